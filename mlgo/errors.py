@@ -1,0 +1,9 @@
+"""The errors that a user can put right. The command line prints them without a traceback."""
+
+
+class MlgoError(Exception):
+    """Says what was found, why it matters and what to do."""
+
+
+class FormatError(MlgoError, ValueError):
+    """A file is damaged, or not of the kind expected. The message names it."""

@@ -1,0 +1,1 @@
+"""Problems, configs and the features that trees ask about. Standard library only."""

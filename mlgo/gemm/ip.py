@@ -1,0 +1,26 @@
+"""The name under which a file holds a device's trees."""
+
+import re
+
+ACL_IPS = frozenset(
+    {
+        *("g31", "g51", "g51big", "g51lit", "g52", "g52lit", "g57", "g68", "g71", "g72", "g76", "g77"),
+        *("g78", "g78ae", "g310", "g510", "g610", "g615", "g620", "g710", "g715", "g720"),
+        *("t600", "t700", "t800", "midgard"),
+    }
+)
+
+
+def acl_ip(device_name: str) -> str | None:
+    """The ip that ACL looks up for a device; None where it asks for `5th Gen`, which no file can hold."""
+    if not (match := re.search(r"Mali-(([A-Za-z]\d*)\w*)", device_name)):
+        return None
+    word, model = match[1].lower(), match[2].lower()
+    known = next((name for name in (word, model) if name in ACL_IPS), None)
+    return known or ("midgard" if word.startswith("t") else None)
+
+
+def device_ip(device_name: str) -> str:
+    """ACL's name for a Mali that it knows, else a slug that starts with a letter."""
+    slug = "-".join(re.findall(r"[a-z0-9]+", re.sub(r"\((r|tm)\)", "", device_name.lower())))
+    return acl_ip(device_name) or (slug if slug[:1].isalpha() else f"device-{slug}".rstrip("-"))

@@ -1,0 +1,1 @@
+"""Decision trees, the DotMLGO format, models and cards. Standard library only."""

@@ -1,0 +1,24 @@
+import subprocess
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def mlgo_cli(tmp_path):
+    """Runs the real program in the test's own folder, and checks how it ended."""
+
+    def run(*arguments, fails=False, env=None):
+        command = [sys.executable, "-m", "mlgo", *map(str, arguments)]
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300)
+        assert "Traceback" not in done.stderr, done.stderr
+        assert (done.returncode != 0) == fails, done.stdout + done.stderr
+        return done
+
+    return run

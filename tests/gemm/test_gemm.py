@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+
+from mlgo import Problem
+from mlgo.gemm.config import clamp, flaw, from_label
+from mlgo.gemm.ip import acl_ip, device_ip
+
+
+@pytest.mark.parametrize("size", [-3, 2.5, "4", 2**32])
+def test_a_dimension_is_a_whole_number(size):
+    with pytest.raises(ValueError, match=r"^k is"):
+        Problem(1, 1, size)
+
+
+def test_numpy_integers_become_plain_ones():
+    assert Problem(np.int32(70_000), np.int32(70_000), 1).flops == 9_800_000_000
+
+
+@pytest.mark.parametrize("label", ["native[4 4]", "avx512_16x12", "reshaped[1 2 3]", "native[4 4 -4]"])
+def test_other_labels_are_opaque(label):
+    assert from_label(label) is None
+
+
+@pytest.mark.parametrize(
+    ("label", "shape", "clamped"),
+    [
+        ("reshaped-only-rhs[4 4 4 0 1 0 1]", (49, 64, 32), "reshaped-only-rhs[4 4 4 16 1 0 1]"),
+        ("reshaped-only-rhs[4 8 4 64 0 0 0]", (1, 256, 128), "reshaped-only-rhs[1 8 4 32 0 0 0]"),
+        ("reshaped[4 4 4 16 2 1 1 1 0]", (3, 3, 30), "reshaped[4 4 4 1 1 1 1 1 0]"),
+        ("native[8 4 4]", (5, 1, 1), "native[5 4 4]"),
+    ],
+)
+def test_clamping(label, shape, clamped):
+    assert str(clamp(from_label(label), Problem(*shape))) == clamped
+
+
+@pytest.mark.parametrize(
+    ("label", "dtype", "reason"),
+    [
+        ("native[0 4 4]", "f32", "m0 is 0"),
+        ("native[4 32 4]", "f32", "n0 is 32"),
+        ("reshaped[6 4 4 1 1 0 0 0 0]", "f32", "m0 is 6"),
+        ("reshaped-only-rhs[4 1 4 1 0 1 0]", "f16", "n0 is 1"),
+        ("reshaped-only-rhs[4 4 2 1 0 1 1]", "f32", "k0 must be 4, 8 or 16"),
+        ("reshaped-only-rhs[4 4 4 1 0 1 1]", "qasymm8", "image"),
+    ],
+)
+def test_a_flaw_is_named(label, dtype, reason):
+    assert reason in flaw(from_label(label), dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "acl", "ours"),
+    [
+        ("Mali-G610 MC6 r0p0", "g610", "g610"),
+        ("Mali-G720-Immortalis MC12", "g720", "g720"),
+        ("Mali-G78AE r0p1", "g78ae", "g78ae"),
+        ("Mali-G76MP4", "g76", "g76"),
+        ("Mali-T860", "midgard", "midgard"),
+        ("Mali-LODX r0p0", None, "mali-lodx-r0p0"),
+        ("Mali-G925", None, "mali-g925"),
+        ("13th Gen Intel(R) Core(TM) i7", None, "device-13th-gen-intel-core-i7"),
+    ],
+)
+def test_ip_names(name, acl, ours):
+    assert (acl_ip(name), device_ip(name)) == (acl, ours)
