@@ -1,0 +1,3 @@
+from mlgo.cli.app import main
+
+main()

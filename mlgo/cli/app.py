@@ -1,0 +1,75 @@
+"""The `mlgo` program: its commands, and the one place where errors become messages."""
+
+import os
+import signal
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated, NoReturn
+
+import typer
+
+import mlgo
+from mlgo.errors import MlgoError
+
+# In the order that `--help` lists them. Each is the function `command` of its own module.
+COMMANDS = {
+    "tune": "tune",
+    "devices": "devices",
+    "shapes": "shapes",
+    "collect": "collect",
+    "import": "import_",
+    "dump": "dump",
+    "train": "train",
+    "export": "export",
+    "predict": "predict",
+    "evaluate": "evaluate",
+    "check": "check",
+    "report": "report",
+    "compare": "compare",
+    "gemm-tuner": "gemm_tuner",
+}
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for name, module in COMMANDS.items():
+    if find_spec(f"mlgo.cli.{module}"):
+        app.command(name)(import_module(f"mlgo.cli.{module}").command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"mlgo {mlgo.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Time GEMM kernels on an OpenCL device, and learn decision trees that pick the fastest.
+
+    Example: mlgo tune resnet50
+    """
+
+
+def main() -> None:
+    # SIGTERM unwinds as Ctrl-C does, so that child processes end and drafts are removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="mlgo")
+    except MlgoError as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else str(error))
+
+
+def _fail(message: str) -> NoReturn:
+    sys.exit(f"error: {message}")

@@ -1,0 +1,39 @@
+"""The tables of a store. A change raises `VERSION`, and brings a migration from each released version."""
+
+APPLICATION_ID = int.from_bytes(b"mlgo")
+VERSION = 1
+
+TABLES = (
+    """CREATE TABLE setups (
+        id INTEGER PRIMARY KEY,
+        bench TEXT NOT NULL, kernels TEXT NOT NULL, launch TEXT NOT NULL,
+        device TEXT NOT NULL, driver TEXT NOT NULL, ip TEXT NOT NULL,
+        recency INTEGER NOT NULL,  -- highest for the setup last collected
+        UNIQUE (bench, kernels, launch, device, driver))""",
+    """CREATE TABLE defaults (
+        setup INTEGER NOT NULL REFERENCES setups, dtype TEXT NOT NULL, candidate TEXT NOT NULL,
+        PRIMARY KEY (setup, dtype))""",
+    """CREATE TABLE problems (
+        id INTEGER PRIMARY KEY, setup INTEGER NOT NULL REFERENCES setups,
+        m INTEGER NOT NULL, n INTEGER NOT NULL, k INTEGER NOT NULL, b INTEGER NOT NULL, dtype TEXT NOT NULL,
+        count INTEGER, names TEXT,  -- its usage, the names as a JSON list; NULL if no user asked for it
+        UNIQUE (setup, m, n, k, b, dtype))""",
+    "CREATE TABLE candidates (id INTEGER PRIMARY KEY, label TEXT NOT NULL UNIQUE)",
+    """CREATE TABLE cells (
+        problem INTEGER NOT NULL REFERENCES problems, candidate INTEGER NOT NULL REFERENCES candidates,
+        time_us REAL, pack_us REAL, samples_us TEXT,  -- a timing, the samples as a JSON list
+        fault TEXT, detail TEXT,                      -- or a failure
+        PRIMARY KEY (problem, candidate)) WITHOUT ROWID""",
+    """CREATE TABLE drift (
+        setup INTEGER NOT NULL REFERENCES setups, at REAL NOT NULL,  -- Unix time
+        slowdown REAL NOT NULL,  -- of the reference cell, against its first timing
+        PRIMARY KEY (setup, at))""",
+    """CREATE TABLE work_groups (
+        problem INTEGER NOT NULL REFERENCES problems, candidate TEXT NOT NULL, launch TEXT NOT NULL,
+        time_us REAL,  -- NULL if it failed
+        PRIMARY KEY (problem, candidate, launch))""",
+    """CREATE TABLE searches (
+        problem INTEGER PRIMARY KEY REFERENCES problems, candidate TEXT NOT NULL,
+        launch TEXT,  -- NULL where the derived launch won
+        time_us REAL NOT NULL, level TEXT NOT NULL, complete INTEGER NOT NULL)""",
+)

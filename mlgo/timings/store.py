@@ -1,0 +1,174 @@
+"""The store: every cell measured, under its setup. Each write is committed before it returns."""
+
+import json
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import astuple
+from functools import cache
+from typing import Any, Self
+
+from mlgo.files import StrPath
+from mlgo.gemm.problem import Problem
+from mlgo.timings.database import Database
+from mlgo.timings.records import Cell, Failure, Fault, Setup, Table, Timing, Usage
+
+_IS_PROBLEM = "setup = ? AND m = ? AND n = ? AND k = ? AND b = ? AND dtype = ?"
+
+
+class Store:
+    """Methods take a setup's id, from `register` or `setups`. Threads and processes may share a store."""
+
+    def __init__(self, path: StrPath, *, write: bool = False) -> None:
+        """With `write`, a missing file is created."""
+        self.database = Database(path, write=write)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.database.close()
+
+    def setups(self) -> dict[int, Setup]:
+        """By id, ending with the one last collected."""
+        with self.database.transaction() as sql:
+            rows = sql.execute(
+                "SELECT id, bench, kernels, launch, device, driver, ip FROM setups ORDER BY recency"
+            )
+            return {number: Setup(*fields) for number, *fields in rows}
+
+    def register(self, setup: Setup, defaults: Mapping[str, str] | None = None) -> int:
+        """The id of `setup`, which becomes the one last collected. `defaults` are by dtype."""
+        with self.database.transaction(write=True) as sql:
+            sql.execute(
+                """INSERT INTO setups
+                VALUES (NULL, ?, ?, ?, ?, ?, ?, (SELECT coalesce(max(recency), 0) + 1 FROM setups))
+                ON CONFLICT (bench, kernels, launch, device, driver)
+                DO UPDATE SET recency = excluded.recency, ip = coalesce(nullif(excluded.ip, ''), ip)""",
+                astuple(setup),
+            )
+            number = list(self.setups())[-1]
+            rows = ((number, *default) for default in (defaults or {}).items())
+            sql.executemany("INSERT OR REPLACE INTO defaults VALUES (?, ?, ?)", rows)
+            return number
+
+    def set_usage(self, setup: int, usage: Mapping[Problem, Usage]) -> None:
+        with self.database.transaction(write=True) as sql:
+            rows = [(u.count, json.dumps(u.names), problem_id(sql, setup, p)) for p, u in usage.items()]
+            sql.executemany("UPDATE problems SET count = ?, names = ? WHERE id = ?", rows)
+
+    def add(self, setup: int, cells: Iterable[Cell], *, replace: bool = True) -> int:
+        """Commit `cells` together, and count those written. Without `replace`, known cells stay."""
+        with self.database.transaction(write=True) as sql:
+            problem = cache(lambda problem: problem_id(sql, setup, problem))
+            candidate = cache(lambda label: _candidate_id(sql, label))
+            rows = [(problem(c.problem), candidate(c.candidate), *_columns(c.result)) for c in cells]
+            verb = "REPLACE" if replace else "IGNORE"
+            return sql.executemany(f"INSERT OR {verb} INTO cells VALUES (?, ?, ?, ?, ?, ?, ?)", rows).rowcount
+
+    def table(self, setup: int, problems: Iterable[Problem] | None = None) -> Table:
+        """The times of `problems`, or of all. A problem with no cell has no row."""
+        with self.database.transaction() as sql:
+            defaults = dict(sql.execute("SELECT dtype, candidate FROM defaults WHERE setup = ?", (setup,)))
+            table = Table(defaults=defaults, setup=self.setups()[setup])
+            labels = dict(sql.execute("SELECT id, label FROM candidates"))
+            for number, problem, usage in _problems(sql, setup, problems):
+                rows = sql.execute(
+                    "SELECT candidate, coalesce(time_us, 9e999) FROM cells WHERE problem = ?", (number,)
+                )
+                if times := {labels[candidate]: time_us for candidate, time_us in rows}:
+                    table.times[problem] = times
+                if usage:
+                    table.usage[problem] = usage
+            return table
+
+    def cells(self, setup: int, problems: Iterable[Problem] | None = None) -> Iterator[Cell]:
+        """Cells in full, with their samples or the cause of their failure."""
+        with self.database.transaction() as sql:
+            found = _problems(sql, setup, problems)
+        for number, problem, _ in found:
+            with self.database.transaction() as sql:
+                rows = sql.execute(
+                    """SELECT label, time_us, pack_us, samples_us, fault, detail
+                    FROM cells JOIN candidates ON id = candidate WHERE problem = ? ORDER BY label""",
+                    (number,),
+                ).fetchall()
+            yield from (Cell(problem, label, _result(*columns)) for label, *columns in rows)
+
+    def add_drift(self, setup: int, slowdown: float) -> None:
+        with self.database.transaction(write=True) as sql:
+            sql.execute("INSERT OR IGNORE INTO drift VALUES (?, ?, ?)", (setup, time.time(), slowdown))
+
+    def drift(self, setup: int) -> list[tuple[float, float]]:
+        """(Unix time, slowdown of the reference cell), in order."""
+        with self.database.transaction() as sql:
+            return sql.execute(
+                "SELECT at, slowdown FROM drift WHERE setup = ? ORDER BY at", (setup,)
+            ).fetchall()
+
+    def merge(self, other: "Store") -> int:
+        """Take in all that `other` knows and this store does not, and count the new cells."""
+        added = 0
+        for theirs, setup in other.setups().items():
+            with other.database.transaction() as sql:
+                defaults = dict(
+                    sql.execute("SELECT dtype, candidate FROM defaults WHERE setup = ?", (theirs,))
+                )
+                problems = _problems(sql, theirs, None)
+                tuned = {
+                    (table, problem): sql.execute(f"SELECT * FROM {table} WHERE problem = ?", (n,)).fetchall()
+                    for n, problem, _ in problems
+                    for table in ("work_groups", "searches")
+                }
+            with self.database.transaction(write=True) as sql:
+                ours = self.register(setup, defaults)
+                known = {problem for _, problem, usage in _problems(sql, ours, None) if usage}
+                self.set_usage(ours, {p: usage for _, p, usage in problems if usage and p not in known})
+                added += self.add(ours, other.cells(theirs), replace=False)
+                drift = ((ours, *row) for row in other.drift(theirs))
+                sql.executemany("INSERT OR IGNORE INTO drift VALUES (?, ?, ?)", drift)
+                for (table, problem), rows in tuned.items():
+                    for _, *columns in rows:
+                        insert = f"INSERT OR IGNORE INTO {table} VALUES (?{', ?' * len(columns)})"
+                        sql.execute(insert, (problem_id(sql, ours, problem), *columns))
+        return added
+
+
+def problem_id(sql: sqlite3.Connection, setup: int, problem: Problem) -> int:
+    """The id of `problem`, which is added if it is new."""
+    key = setup, *problem.shape, problem.dtype
+    sql.execute("INSERT OR IGNORE INTO problems (setup, m, n, k, b, dtype) VALUES (?, ?, ?, ?, ?, ?)", key)
+    return int(sql.execute(f"SELECT id FROM problems WHERE {_IS_PROBLEM}", key).fetchone()[0])
+
+
+def _candidate_id(sql: sqlite3.Connection, label: str) -> int:
+    sql.execute("INSERT OR IGNORE INTO candidates (label) VALUES (?)", (label,))
+    return int(sql.execute("SELECT id FROM candidates WHERE label = ?", (label,)).fetchone()[0])
+
+
+def _problems(
+    sql: sqlite3.Connection, setup: int, wanted: Iterable[Problem] | None
+) -> list[tuple[int, Problem, Usage | None]]:
+    select = "SELECT id, m, n, k, b, dtype, count, names FROM problems WHERE "
+    if wanted is None:
+        rows = sql.execute(select + "setup = ? ORDER BY m, n, k, b, dtype", (setup,)).fetchall()
+    else:
+        rows = [row for p in wanted for row in sql.execute(select + _IS_PROBLEM, (setup, *p.shape, p.dtype))]
+    return [
+        (
+            number,
+            Problem(m, n, k, b=b, dtype=dtype),
+            Usage(count, tuple(json.loads(names))) if count else None,
+        )
+        for number, m, n, k, b, dtype, count, names in rows
+    ]
+
+
+def _columns(result: Timing | Failure) -> tuple[Any, ...]:
+    if isinstance(result, Failure):
+        return None, None, None, result.fault.value, result.detail
+    return result.time_us, result.pack_us, json.dumps(result.samples_us, separators=(",", ":")), None, None
+
+
+def _result(time_us: float, pack_us: float | None, samples: str, fault: str, detail: str) -> Timing | Failure:
+    return Failure(Fault(fault), detail) if fault else Timing(time_us, tuple(json.loads(samples)), pack_us)
