@@ -1,0 +1,67 @@
+"""What a user must be told so that a file reaches ACL, and helps once it is there."""
+
+import os
+
+from mlgo.files import StrPath
+from mlgo.gemm.ip import ACL_IPS, acl_ip
+from mlgo.timings.records import Setup
+
+# Where ACL's built-in f32 choice may be an MMUL kernel (CLGEMMDefaultTypeValhall.cpp).
+_MMUL_IPS = ("g615", "g620", "g715", "g720")
+_SET_TARGET = "have the application call CLScheduler::get().set_target() with that GPU"
+
+
+def naming(device_name: str, ip: str | None) -> list[str]:
+    """The name that ACL will look up on this device, and what to do if `ip`, the file's, is another."""
+    looked_up = acl_ip(device_name)
+    if looked_up is None:
+        lines = [
+            f"ACL does not know {device_name!r}, and will look up '5th Gen', which no file can hold: "
+            "it will ignore every file on this device."
+        ]
+        if "Mali-LODX" in device_name:
+            lines.append("An RK3588's old driver says this; one that says Mali-G610 makes ACL look up g610.")
+        if ip in ACL_IPS:
+            return [*lines, f"To use these trees as {ip}, {_SET_TARGET}."]
+        return [*lines, f"To use a file here, give a GPU that ACL knows as --ip (g610), and {_SET_TARGET}."]
+    lines = [f"ACL will look up {looked_up!r} on {device_name}."]
+    if ip and ip != looked_up:
+        remedy = f"leave --ip out, or {_SET_TARGET}" if ip in ACL_IPS else "leave --ip out"
+        lines.append(f"--ip is {ip!r}, so ACL will not find these trees on this device: {remedy}.")
+    return lines
+
+
+def warnings(ip: str, dtype: str, setup: Setup | None) -> list[str]:
+    """Why trees for ACL under (`ip`, `dtype`), trained on timings of `setup`, may not help."""
+    lines = []
+    if setup and setup.bench == "mlgo":
+        lines.append(
+            "the timings came from mlgo's kernels, which are a stand-in for ACL's: the file may be slower "
+            "than none. `mlgo collect --acl DIR` times ACL's own"
+        )
+    if ip not in ACL_IPS:
+        hint = f"did you mean {ip.lower()}?" if ip.lower() in ACL_IPS else "it knows only Malis, such as g710"
+        lines.append(f"ACL never looks up the ip {ip!r}, so it will ignore these trees: {hint}")
+    if displaces_mmul(ip, dtype):
+        lines.append(
+            f"on {ip}, ACL may choose its MMUL kernels for {dtype}. A file cannot name them, so its strategy "
+            "tree displaces them: time the network with and without the file"
+        )
+    return lines
+
+
+def displaces_mmul(ip: str, dtype: str) -> bool:
+    return ip in _MMUL_IPS and dtype != "qasymm8"
+
+
+def how_to_load(path: StrPath) -> str:
+    name = os.fspath(path)
+    return f"""\
+To load it, copy {name} to the device and give its path as:
+  Arm NN (C++)        MLGOTuningFilePath, a GpuAcc option in IRuntime::CreationOptions::m_BackendOptions
+  ExecuteNetwork      --MLGOTuningFilePath, which works only together with --tuning-path
+  ACL graph examples  --mlgo-file
+The TFLite delegate's gpu-mlgo-tuning-file and the Android driver's -g are accepted, but never reach ACL.
+ACL drops a file without a word. To confirm that it took effect, profile with and without it: the GEMM
+kernels' names or GWS must change (`mlgo compare BEFORE AFTER`). Then tune work-group sizes again.
+Step by step: docs/mali.md"""

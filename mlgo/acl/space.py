@@ -1,0 +1,76 @@
+"""The configs worth timing for ACL: all obeyed, and defined by rule rather than fitted to a GPU.
+
+Each choice that makes up a config is some steps away from the usual one. A level holds the configs
+within so many steps in all, and the nearest come first.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+from itertools import product
+
+from mlgo.acl.obeys import obeyed
+from mlgo.gemm.config import Config, Strategy
+from mlgo.gemm.problem import ITEM_SIZE
+from mlgo.timings.bench import Level
+
+_REACH = {"rapid": 1, "normal": 2, "exhaustive": 5}
+# One step's operands, (m0 + n0) * k0 values, should leave a Mali's 64 registers room for the sums.
+_OPERAND_BYTES = 192
+
+# (m0, n0) -> steps. Large products want a square tile; a few rows want many small work-items.
+_TILES = {
+    Strategy.RESHAPED_ONLY_RHS: {
+        **{(4, 4): 0, (1, 2): 0, (2, 4): 1, (2, 2): 1, (1, 4): 1, (4, 8): 2, (8, 4): 2, (5, 4): 2},
+        **{(4, 2): 2, (2, 8): 3, (1, 8): 3, (3, 4): 3, (6, 4): 3, (5, 8): 3, (8, 2): 3},
+    },
+    Strategy.RESHAPED: {(4, 4): 0, (8, 4): 1, (4, 8): 2, (2, 4): 2, (4, 2): 3, (2, 2): 3, (5, 4): 3},
+    Strategy.NATIVE: {(4, 4): 0, (1, 4): 1, (2, 4): 1, (1, 2): 1, (5, 2): 2, (2, 8): 2, (1, 8): 2, (4, 2): 3},
+}
+# (v0, h0, interleaved) -> steps. Interleaving makes neighbouring work-items read neighbouring memory.
+_LAYOUTS = {
+    Strategy.RESHAPED_ONLY_RHS: {(1, 4, True): 0, (1, 32, True): 1, (1, 1, False): 2, (1, 0, True): 3},
+    Strategy.RESHAPED: {(4, 2, True): 0, (2, 2, False): 1, (16, 16, True): 2},
+    Strategy.NATIVE: {(1, 1, False): 0},
+}
+
+
+def candidates(dtype: str, level: Level, *, images: bool) -> list[Config]:
+    """Most promising first. Each level begins with the level below."""
+    within = (config for steps, config in _ranked(dtype) if steps <= _REACH[level])
+    return [config for config in within if images or not config.export_cl_image]
+
+
+def default(dtype: str) -> Config:
+    """The centre of this space. It is ours: ACL's built-in choice varies with the GPU and the shape."""
+    return _ranked(dtype)[0][1]
+
+
+@cache
+def _ranked(dtype: str) -> list[tuple[int, Config]]:
+    return sorted((pair for pair in _grid(dtype) if obeyed(pair[1], dtype)), key=lambda pair: pair[0])
+
+
+def _grid(dtype: str) -> Iterator[tuple[int, Config]]:
+    for strategy, tiles in _TILES.items():
+        packs = strategy is not Strategy.NATIVE
+        for (m0, n0), (v0, h0, interleaved) in product(tiles, _LAYOUTS[strategy]):
+            depths = _depths(m0, n0, dtype)
+            for k0, flipped, image in product(depths, *[(False, True) if packs else (False,)] * 2):
+                steps = tiles[m0, n0] + _LAYOUTS[strategy][v0, h0, interleaved] + depths[k0] + flipped + image
+                config = Config(
+                    *(strategy, m0, n0, k0),
+                    v0=v0,
+                    h0=h0,
+                    interleave_lhs=interleaved and strategy is Strategy.RESHAPED,
+                    interleave_rhs=interleaved,
+                    transpose_rhs=packs and not flipped,
+                    export_cl_image=image,
+                )
+                yield steps, config
+
+
+def _depths(m0: int, n0: int, dtype: str) -> dict[int, int]:
+    """k0 -> steps, from the deepest whose operands fit."""
+    fitting = (k0 for k0 in (16, 8, 4) if (m0 + n0) * k0 * ITEM_SIZE[dtype] <= _OPERAND_BYTES)
+    usual = next(fitting, 4)
+    return {k0: 2 * abs(k0.bit_length() - usual.bit_length()) for k0 in (2, 4, 8, 16)}
