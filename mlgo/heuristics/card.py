@@ -1,0 +1,71 @@
+"""The card beside a .mlgo file: all that DotMLGO cannot say about its trees."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from mlgo.files import StrPath
+from mlgo.gemm.problem import DTYPES, Problem
+from mlgo.heuristics.document import read_document, write_document
+from mlgo.heuristics.scores import Scores
+from mlgo.timings.records import Setup
+
+REACH = 2  # how far beyond the trained range, as a factor, the trees are trusted
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """Where the trees of one ip and data type came from, and how well they do."""
+
+    ip: str  # empty where the timings named no device
+    dtype: str
+    reader: Literal["acl", "mlgo"]
+    setup: Setup | None
+    ranges: dict[str, tuple[int, int]]  # the least and greatest m, n, k and b in training
+    scores: Scores
+    warnings: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.dtype not in DTYPES:
+            raise ValueError(f"unknown dtype {self.dtype!r:.40}")
+        if set(self.ranges) != set("mnkb"):
+            raise ValueError("ranges should have m, n, k and b")
+
+    def covers(self, problem: Problem) -> bool:
+        """Whether m, n, k and b each lie within a factor of 2 of the trained range."""
+        return problem.dtype == self.dtype and all(
+            low / REACH <= getattr(problem, name) <= high * REACH for name, (low, high) in self.ranges.items()
+        )
+
+
+@dataclass(frozen=True)
+class Card:
+    sha256: str  # of the .mlgo file
+    entries: tuple[Facts, ...]
+
+    def describes(self, content: bytes) -> bool:
+        """False if the .mlgo file, whose bytes these are, has changed since the card was written."""
+        return self.sha256 == digest(content)
+
+    def facts(self, ip: str, dtype: str) -> Facts | None:
+        return next((facts for facts in self.entries if (facts.ip, facts.dtype) == (ip, dtype)), None)
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def card_path(heuristics: StrPath) -> Path:
+    return Path(f"{os.fspath(heuristics)}.json")
+
+
+def read_card(heuristics: StrPath) -> Card | None:
+    """The card beside the .mlgo file `heuristics`, or None if it has none."""
+    path = card_path(heuristics)
+    return read_document(path, "card", Card) if path.exists() else None
+
+
+def write_card(heuristics: StrPath, card: Card) -> None:
+    write_document(card_path(heuristics), "card", card)

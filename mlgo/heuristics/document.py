@@ -1,0 +1,104 @@
+"""Versioned JSON files, read into dataclasses whose annotations are the schema."""
+
+import json
+import re
+from dataclasses import fields, is_dataclass
+from types import UnionType
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from mlgo.errors import FormatError
+from mlgo.files import StrPath, read_file, write_file
+
+T = TypeVar("T")
+
+VERSION = 1
+MAX_BYTES = 1 << 27
+_NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def write_document(path: StrPath, kind: str, record: object) -> None:
+    write_file(path, _layout({"format": f"mlgo-{kind}", "version": VERSION, **encode(record)}, "") + "\n")
+
+
+def read_document(path: StrPath, kind: str, schema: type[T]) -> T:
+    """Raises `FormatError`, naming the file and the field, unless all of it fits `schema`."""
+    try:
+        content = json.loads(read_file(path, limit=MAX_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path} is not an mlgo {kind}: it is not valid JSON ({error})") from None
+    found = content.get("format") if isinstance(content, dict) else None
+    if found != f"mlgo-{kind}":
+        raise FormatError(f"{path} is not an mlgo {kind}: its format is {found!r:.40}, not 'mlgo-{kind}'")
+    if (version := content.get("version")) != VERSION:
+        raise FormatError(
+            f"{path} is a {kind} of version {version!r:.20}, but this mlgo reads version {VERSION}: "
+            "upgrade mlgo, or train and export again"
+        )
+    try:
+        record: T = _decode(schema, content, kind)
+    except ValueError as error:
+        raise FormatError(f"{path} is damaged: {error}") from None
+    return record
+
+
+def encode(value: Any) -> Any:
+    """`value` in JSON's own types."""
+    if is_dataclass(value):
+        return {field.name: encode(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, dict):
+        return {key: encode(item) for key, item in value.items()}
+    return [encode(item) for item in value] if isinstance(value, tuple | list) else value
+
+
+def _layout(value: Any, indent: str) -> str:
+    """Indented JSON that keeps a node, a shape or a problem on one line."""
+    inner = indent + "  "
+    if isinstance(value, dict) and any(isinstance(item, dict | list) for item in value.values()):
+        ends, lines = "{}", [f"{json.dumps(key)}: {_layout(item, inner)}" for key, item in value.items()]
+    elif isinstance(value, list) and any(isinstance(item, dict | list) for item in value):
+        ends, lines = "[]", [_layout(item, inner) for item in value]
+    else:
+        return json.dumps(value, allow_nan=False)
+    return f"{ends[0]}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{ends[1]}"
+
+
+def _decode(schema: Any, value: Any, where: str) -> Any:
+    origin, parts = get_origin(schema), get_args(schema)
+    if origin is UnionType:
+        return _decode(next((part for part in parts if type(value) is part), parts[0]), value, where)
+    if origin is Literal:
+        _require(value in parts, where, " or ".join(parts), value)
+    elif origin is tuple:
+        _require(isinstance(value, list), where, "a list", value)
+        parts = parts[:1] * len(value) if parts[-1] is ... else parts
+        _require(len(value) == len(parts), where, f"a list of {len(parts)}", value)
+        return tuple(_decode(parts[i], item, f"{where}[{i}]") for i, item in enumerate(value))
+    elif origin is dict:
+        _require(isinstance(value, dict), where, "an object", value)
+        return {_decode(parts[0], k, where): _decode(parts[1], v, f"{where}.{k}") for k, v in value.items()}
+    elif is_dataclass(schema):
+        return _record(schema, value, where)
+    elif schema is float:
+        _require(type(value) in (int, float) and abs(value) < 3e38, where, _NAMES[float], value)
+        return float(value)
+    elif value is not None or schema is not type(None):
+        printable = not (isinstance(value, str) and _SURROGATE.search(value))
+        _require(type(value) is schema and printable, where, _NAMES[schema], value)
+    return value
+
+
+def _record(schema: Any, value: Any, where: str) -> Any:
+    _require(isinstance(value, dict), where, "an object", value)
+    if missing := [field.name for field in fields(schema) if field.name not in value]:
+        raise ValueError(f"{where} has no {missing[0]!r}")
+    values = {f.name: _decode(f.type, value[f.name], f"{where}.{f.name}") for f in fields(schema)}
+    try:
+        return schema(**values)
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from None
+
+
+def _require(holds: bool, where: str, expected: str, value: object) -> None:
+    if not holds:
+        raise ValueError(f"{where} should be {expected}, not {value!r:.40}")

@@ -1,0 +1,56 @@
+"""Writes a model as DotMLGO, with its card, once the text is seen to give the model's answers."""
+
+from collections.abc import Sequence
+
+from mlgo.errors import MlgoError
+from mlgo.files import StrPath, require_writable, write_file
+from mlgo.gemm.config import from_label
+from mlgo.heuristics.card import Card, card_path, digest, write_card
+from mlgo.heuristics.forest import Forest
+from mlgo.heuristics.model import Entry
+from mlgo.heuristics.reader import parse
+from mlgo.heuristics.tree import leaves
+from mlgo.heuristics.writer import render
+
+
+def export(path: StrPath, entries: Sequence[Entry]) -> None:
+    """Each entry needs its ip. Nothing is written unless all is well."""
+    forests: dict[tuple[str, str], Forest] = {}
+    for entry in entries:
+        forest = _forest(entry)
+        if not entry.ip:
+            raise MlgoError("a timing table names no device: say which GPU it is for, as in --ip g710")
+        if (entry.ip, entry.dtype) in forests:
+            raise MlgoError(
+                f"two models have {entry.dtype} trees for {entry.ip}, but a file holds one set: "
+                "leave one out, or train one model on all the timings"
+            )
+        forests[entry.ip, entry.dtype] = forest
+    content = render(forests).encode()
+    written = parse(content, f"the text for {path}")
+    for entry in entries:
+        _require_same_answers(entry, written[entry.ip, entry.dtype])
+    require_writable(card_path(path))
+    write_file(path, content)
+    write_card(path, Card(digest(content), tuple(entry.facts for entry in entries)))
+
+
+def _forest(entry: Entry) -> Forest:
+    if entry.forest:
+        return entry.forest
+    labels = [*(leaf.value for leaf in leaves(entry.tree)), *entry.pins.values()]
+    opaque = next((label for label in labels if not from_label(label)), labels[0])
+    raise MlgoError(
+        f"the {entry.dtype} model chooses {opaque!r}, but DotMLGO holds only configs such as "
+        "'reshaped-only-rhs[4 4 4 8 1 0 0]'. `mlgo predict` and `mlgo evaluate` take the model itself."
+    )
+
+
+def _require_same_answers(entry: Entry, forest: Forest) -> None:
+    for problem in entry.problems:
+        wanted, found = entry.choose(problem), forest.config(problem)
+        if found is None or found != from_label(wanted or ""):
+            raise MlgoError(
+                f"nothing was written: for {problem} the model chooses {wanted}, but the file would "
+                f"give {found or 'no answer'}. If the model was edited, train it again."
+            )

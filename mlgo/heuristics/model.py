@@ -1,0 +1,165 @@
+"""The model that `mlgo train` writes: one entry for each ip and data type."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, fields
+from typing import Any, TypeAlias, TypeVar
+
+from mlgo.errors import FormatError
+from mlgo.files import StrPath
+from mlgo.gemm.config import Strategy, from_label, from_leaf
+from mlgo.gemm.features import FEATURES, features, float32
+from mlgo.gemm.problem import Problem
+from mlgo.heuristics.card import Facts
+from mlgo.heuristics.document import read_document, write_document
+from mlgo.heuristics.forest import Forest
+from mlgo.heuristics.tree import COMPARISONS, MAX_NODES, Condition, Leaf, Tree, answer, assemble, nodes
+from mlgo.heuristics.writer import spell
+
+T = TypeVar("T")
+_Preorder: TypeAlias = tuple[tuple[str, str, float] | str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry(Facts):
+    tree: Tree[str]  # over all candidates
+    pins: dict[Problem, str]  # the measured problems on which `tree` is overruled
+    forest: Forest | None  # the same choices as DotMLGO's trees; None if one of them is an opaque label
+    problems: tuple[Problem, ...]  # those trained on
+
+    def choose(self, problem: Problem) -> str | None:
+        """The label of the chosen candidate; None only if the tree is deeper than ACL would look."""
+        return self.pins.get(problem) or answer(self.tree, features(problem))
+
+    @property
+    def facts(self) -> Facts:
+        return Facts(**_facts(self))
+
+
+def outline(tree: Tree[Any]) -> Iterator[str]:
+    """The tree as indented lines of if, elif and else."""
+    stack = [(tree, "", False)]
+    while stack:
+        node, indent, otherwise = stack.pop()
+        if isinstance(node, Leaf):
+            yield f"{indent}{'else: ' if otherwise else ''}{node.value}"
+            continue
+        threshold = spell(node.threshold).removesuffix(".0")
+        test = f"{indent}{'elif' if otherwise else 'if'} {node.feature} {node.op} {threshold}:"
+        stack.append((node.no, indent, True))
+        if isinstance(node.yes, Leaf):
+            yield f"{test} {node.yes.value}"
+        else:
+            yield test
+            stack.append((node.yes, indent + "  ", False))
+
+
+@dataclass(frozen=True)
+class _StoredForest:
+    strategy: _Preorder
+    configs: dict[str, _Preorder]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _StoredEntry(Facts):
+    tree: _Preorder
+    pins: tuple[tuple[int, int, int, int, str], ...]
+    forest: _StoredForest | None
+    problems: tuple[tuple[int, int, int, int], ...]
+
+
+@dataclass(frozen=True)
+class _StoredModel:
+    entries: tuple[_StoredEntry, ...]
+
+
+def is_model(path: StrPath) -> bool:
+    """Whether a file is to be read as a model, not as DotMLGO."""
+    with open(path, "rb") as file:
+        return b"{" in file.read(64).partition(b"<")[0]
+
+
+def write_model(path: StrPath, entries: Iterable[Entry]) -> None:
+    write_document(path, "model", _StoredModel(tuple(map(_store, entries))))
+
+
+def read_model(path: StrPath) -> list[Entry]:
+    """Raises `FormatError`, naming the file and the field, if anything in it is amiss."""
+    entries = []
+    for number, stored in enumerate(read_document(path, "model", _StoredModel).entries):
+        try:
+            entries.append(_restore(stored))
+        except ValueError as error:
+            raise FormatError(f"{path} is damaged: model.entries[{number}]: {error}") from None
+    if not entries:
+        raise FormatError(f"{path} is damaged: it has no entries")
+    return entries
+
+
+def _facts(facts: Facts) -> dict[str, Any]:
+    return {field.name: getattr(facts, field.name) for field in fields(Facts)}
+
+
+def _store(entry: Entry) -> _StoredEntry:
+    forest = None
+    if entry.forest and entry.forest.strategy:
+        configs = {
+            str(strategy): _flatten(tree, lambda leaf, s=strategy: from_leaf(s, leaf))
+            for strategy, tree in entry.forest.configs.items()
+        }
+        forest = _StoredForest(_flatten(entry.forest.strategy), configs)
+    return _StoredEntry(
+        **_facts(entry),
+        tree=_flatten(entry.tree),
+        pins=tuple((*problem.shape, label) for problem, label in entry.pins.items()),
+        forest=forest,
+        problems=tuple(problem.shape for problem in entry.problems),
+    )
+
+
+def _restore(stored: _StoredEntry) -> Entry:
+    def problem(m: int, n: int, k: int, b: int) -> Problem:
+        return Problem(m, n, k, b=b, dtype=stored.dtype)
+
+    forest = None
+    if stored.forest:
+        configs = {Strategy(name): _config_tree(name, tree) for name, tree in stored.forest.configs.items()}
+        forest = Forest(_tree(stored.forest.strategy, Strategy), configs)
+    return Entry(
+        **_facts(stored),
+        tree=_tree(stored.tree, str),
+        pins={problem(*pin[:4]): pin[4] for pin in stored.pins},
+        forest=forest,
+        problems=tuple(problem(*shape) for shape in stored.problems),
+    )
+
+
+def _flatten(tree: Tree[Any], label: Callable[..., object] = str) -> _Preorder:
+    return tuple(
+        str(label(n.value)) if isinstance(n, Leaf) else (n.feature, n.op, float(spell(n.threshold)))
+        for n in nodes(tree)
+    )
+
+
+def _config_tree(strategy: str, preorder: _Preorder) -> Tree[tuple[int, ...]]:
+    def leaf(label: str) -> tuple[int, ...]:
+        if not (config := from_label(label)) or config.strategy != strategy:
+            raise ValueError(f"{label!r:.60} is not a {strategy} config")
+        return config.leaf
+
+    return _tree(preorder, leaf)
+
+
+def _tree(preorder: _Preorder, leaf: Callable[[str], T]) -> Tree[T]:
+    if len(preorder) > MAX_NODES:
+        raise ValueError(f"a tree has more than {MAX_NODES:,} nodes")
+    parts = [Leaf(leaf(node)) if isinstance(node, str) else _condition(*node) for node in preorder]
+    try:
+        return assemble(parts)
+    except (IndexError, ValueError):
+        raise ValueError("a tree's nodes do not join up: each branch needs two sides") from None
+
+
+def _condition(feature: str, op: str, threshold: float) -> Condition:
+    if feature not in FEATURES or op not in COMPARISONS or threshold < 0:
+        raise ValueError(f"a tree cannot ask whether {feature:.20} {op:.20} {threshold}")
+    return feature, op, float32(threshold)

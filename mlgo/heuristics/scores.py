@@ -1,0 +1,133 @@
+"""How well choices do on a table of times. A share is best time ÷ chosen time, so 1 is perfect."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from mlgo.gemm.problem import Problem
+
+Times: TypeAlias = Mapping[Problem, Mapping[str, float]]
+Choices: TypeAlias = Mapping[Problem, str]
+
+WORST_NAMED = 5
+_DIGITS = 5  # so that no stored figure shows the last bits of a platform's logarithm
+
+
+@dataclass(frozen=True, slots=True)
+class Shortfall:
+    problem: Problem
+    chosen: str
+    best: str
+    share: float
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """Shares of best over `problems` problems. A choice that failed counts as the slowest of its row."""
+
+    mean: float  # geometric
+    p5: float
+    worst: float
+    worst_problems: tuple[Shortfall, ...]
+    problems: int
+    failed: int
+    unmeasured: int  # further problems, left out because the table has no time for the choice
+    floor: float  # the mean if those too count as the slowest of their rows
+    gain: float | None  # the default's time ÷ the chosen time, as a geometric mean; None with no default
+
+
+@dataclass(frozen=True, slots=True)
+class Baseline:
+    """One candidate used for every problem."""
+
+    candidate: str
+    score: Score
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    unseen: Score | None  # cross-validated by problem; None where there are too few problems for that
+    measured: Score | None  # on the training problems, so no guide to any other
+    single: Baseline | None  # the best one candidate, chosen with hindsight
+    default: Baseline | None
+    problems: int
+    candidates: int
+    cells: int
+
+    @property
+    def sparse(self) -> bool:
+        """Whether "best" is only the best of the cells measured."""
+        return self.cells < self.problems * self.candidates
+
+
+def score(times: Times, choices: Choices, default: str | None = None) -> Score | None:
+    """None if no choice was measured. A problem on which nothing ran has no best, and is passed over."""
+    scored: list[Shortfall] = []
+    floors: list[float] = []
+    gains: list[float] = []
+    failed = 0
+    for problem, chosen in choices.items():
+        row = times[problem]
+        if not (ran := [(time, label) for label, time in row.items() if time < math.inf]):
+            continue
+        (fastest, best), (slowest, _) = min(ran), max(ran)
+        taken = min(row.get(chosen, math.inf), slowest)
+        floors.append(fastest / taken)
+        if chosen in row:
+            failed += row[chosen] == math.inf
+            scored.append(Shortfall(problem, chosen, best, fastest / taken))
+            if default is not None and row.get(default, math.inf) < math.inf:
+                gains.append(row[default] / taken)
+    if not scored:
+        return None
+    scored.sort(key=lambda s: (s.share, s.problem))
+    shares = [s.share for s in scored]
+    named = [Shortfall(s.problem, s.chosen, s.best, round(s.share, _DIGITS)) for s in scored[:WORST_NAMED]]
+    below, part = divmod(0.05 * (len(shares) - 1), 1)
+    low, high = shares[int(below)], shares[min(int(below) + 1, len(shares) - 1)]
+    return Score(
+        mean=_geometric_mean(shares),
+        p5=round(low + part * (high - low), _DIGITS),
+        worst=named[0].share,
+        worst_problems=tuple(s for s in named if s.share < 1),
+        problems=len(shares),
+        failed=failed,
+        unmeasured=len(floors) - len(shares),
+        floor=_geometric_mean(floors),
+        gain=_geometric_mean(gains) if gains else None,
+    )
+
+
+def baseline(times: Times, candidate: str | None, default: str | None = None) -> Baseline | None:
+    if candidate is None or not (result := score(times, dict.fromkeys(times, candidate), default)):
+        return None
+    return Baseline(candidate, result)
+
+
+def best_single(times: Times) -> str | None:
+    """The candidate that loses least if it counts as the slowest of each row in which it has no time."""
+    saved: dict[str, float] = {}
+    for row in times.values():
+        ran = {label: math.log(time) for label, time in row.items() if time < math.inf}
+        slowest = max(ran.values(), default=0)
+        for label, log_time in ran.items():
+            saved[label] = saved.get(label, 0) + slowest - log_time
+    return min(saved, key=lambda label: (-round(saved[label], 9), label), default=None)
+
+
+def summarise(times: Times, *, unseen: Choices, measured: Choices, default: str | None) -> Scores:
+    return Scores(
+        unseen=score(times, unseen, default),
+        measured=score(times, measured, default),
+        single=baseline(times, best_single(times), default),
+        default=baseline(times, default, default),
+        problems=len(times),
+        candidates=len({label for row in times.values() for label in row}),
+        cells=sum(map(len, times.values())),
+    )
+
+
+def _geometric_mean(values: Iterable[float]) -> float:
+    logs = [math.log(value) for value in values]
+    return round(math.exp(math.fsum(logs) / len(logs)), _DIGITS)
