@@ -40,6 +40,7 @@ class Timing:
     time_us: float
     samples_us: tuple[float, ...] = ()  # as the device reported them
     pack_us: float | None = None  # packing the right operand, which is not counted
+    rounds: int = 1  # above 1 for a finalist, timed again in turn with its close rivals
 
 
 class Fault(StrEnum):

@@ -21,8 +21,8 @@ TABLES = (
     "CREATE TABLE candidates (id INTEGER PRIMARY KEY, label TEXT NOT NULL UNIQUE)",
     """CREATE TABLE cells (
         problem INTEGER NOT NULL REFERENCES problems, candidate INTEGER NOT NULL REFERENCES candidates,
-        time_us REAL, pack_us REAL, samples_us TEXT,  -- a timing, the samples as a JSON list
-        fault TEXT, detail TEXT,                      -- or a failure
+        time_us REAL, pack_us REAL, samples_us TEXT, rounds INTEGER,  -- a timing, the samples as a JSON list
+        fault TEXT, detail TEXT,                                      -- or a failure
         PRIMARY KEY (problem, candidate)) WITHOUT ROWID""",
     """CREATE TABLE drift (
         setup INTEGER NOT NULL REFERENCES setups, at REAL NOT NULL,  -- Unix time

@@ -64,7 +64,9 @@ class Store:
             candidate = cache(lambda label: _candidate_id(sql, label))
             rows = [(problem(c.problem), candidate(c.candidate), *_columns(c.result)) for c in cells]
             verb = "REPLACE" if replace else "IGNORE"
-            return sql.executemany(f"INSERT OR {verb} INTO cells VALUES (?, ?, ?, ?, ?, ?, ?)", rows).rowcount
+            return sql.executemany(
+                f"INSERT OR {verb} INTO cells VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows
+            ).rowcount
 
     def table(self, setup: int, problems: Iterable[Problem] | None = None) -> Table:
         """The times of `problems`, or of all. A problem with no cell has no row."""
@@ -89,11 +91,18 @@ class Store:
         for number, problem, _ in found:
             with self.database.transaction() as sql:
                 rows = sql.execute(
-                    """SELECT label, time_us, pack_us, samples_us, fault, detail
+                    """SELECT label, time_us, pack_us, samples_us, rounds, fault, detail
                     FROM cells JOIN candidates ON id = candidate WHERE problem = ? ORDER BY label""",
                     (number,),
                 ).fetchall()
             yield from (Cell(problem, label, _result(*columns)) for label, *columns in rows)
+
+    def finalists(self, setup: int, problems: Iterable[Problem]) -> dict[Problem, set[str]]:
+        """The candidates that were timed in several rounds."""
+        select = "SELECT label FROM cells JOIN candidates ON id = candidate WHERE problem = ? AND rounds > 1"
+        with self.database.transaction() as sql:
+            found = _problems(sql, setup, problems)
+            return {problem: {label for (label,) in sql.execute(select, (n,))} for n, problem, _ in found}
 
     def add_drift(self, setup: int, slowdown: float) -> None:
         with self.database.transaction(write=True) as sql:
@@ -166,9 +175,16 @@ def _problems(
 
 def _columns(result: Timing | Failure) -> tuple[Any, ...]:
     if isinstance(result, Failure):
-        return None, None, None, result.fault.value, result.detail
-    return result.time_us, result.pack_us, json.dumps(result.samples_us, separators=(",", ":")), None, None
+        return None, None, None, None, result.fault.value, result.detail
+    samples = json.dumps(result.samples_us, separators=(",", ":"))
+    return result.time_us, result.pack_us, samples, result.rounds, None, None
 
 
-def _result(time_us: float, pack_us: float | None, samples: str, fault: str, detail: str) -> Timing | Failure:
-    return Failure(Fault(fault), detail) if fault else Timing(time_us, tuple(json.loads(samples)), pack_us)
+def _result(
+    time_us: float, pack_us: float | None, samples: str, rounds: int, fault: str, detail: str
+) -> Timing | Failure:
+    return (
+        Failure(Fault(fault), detail)
+        if fault
+        else Timing(time_us, tuple(json.loads(samples)), pack_us, rounds)
+    )
