@@ -18,6 +18,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, alig
         print("  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip())
 
 
+def print_text(text: str) -> None:
+    print(_printable(text))
+
+
 def note(message: str) -> None:
     sys.stdout.flush()
     print(_printable(message), file=sys.stderr)

@@ -1,0 +1,84 @@
+"""`mlgo export`."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from mlgo.cli import options
+from mlgo.cli.output import next_step, print_table, print_text, warn
+from mlgo.errors import MlgoError
+
+if TYPE_CHECKING:
+    from mlgo.heuristics.model import Entry
+
+
+def command(
+    file: Annotated[Path, Argument(metavar="[FILE]", help="The .mlgo file to write.")] = options.HEURISTICS,
+    models: Annotated[
+        list[Path] | None,
+        Option("--model", metavar="JSON", help="A trained model; model.json by default. May be repeated."),
+    ] = None,
+    ip: options.Ip = None,
+) -> None:
+    """Write the trees as a .mlgo file, with a card beside it. Several models merge into one file.
+
+    --ip names the models that were trained from a table; if there are none, it renames them all.
+
+    Example: mlgo export heuristics.mlgo --model g610.json --model g710.json
+    """
+    from mlgo.heuristics.card import card_path
+    from mlgo.heuristics.model import read_model
+
+    models = models or [options.MODEL]
+    for model in models:
+        if not model.exists():
+            raise MlgoError(f"there is no model {model}: run `mlgo train` first, or name one with --model")
+        if model.resolve() in (file.resolve(), card_path(file).resolve()):
+            raise MlgoError(f"{file} or its card would overwrite the model {model}: give it another name")
+    entries = export_entries(file, [entry for model in models for entry in read_model(model)], ip)
+    print_export(file, entries)
+    name = shlex.quote(str(file))
+    next_step(f"mlgo check {name}" if _for_acl(entries) else f"mlgo predict {name} M N K")
+
+
+def export_entries(file: Path, entries: Sequence[Entry], ip: str | None = None) -> list[Entry]:
+    """Write the file and its card, and return the entries as the card has them."""
+    from mlgo.heuristics.export import export
+    from mlgo.learn.cautions import export_warnings
+
+    all_named = all(entry.ip for entry in entries)
+    named = [replace(entry, ip=ip) if ip and (all_named or not entry.ip) else entry for entry in entries]
+    advised = [replace(entry, warnings=(*entry.warnings, *export_warnings(entry))) for entry in named]
+    export(file, advised)
+    return advised
+
+
+def print_export(file: Path, entries: Sequence[Entry]) -> None:
+    from mlgo.acl.advice import how_to_load
+    from mlgo.heuristics.card import card_path
+    from mlgo.heuristics.tree import leaves
+
+    print_text(f"Wrote {file} and its card, {card_path(file)}. Read back, it gives the model's answers.\n")
+    rows = []
+    for entry in entries:
+        assert entry.forest is not None
+        trees = {"strategy": entry.forest.strategy, **entry.forest.configs}
+        sizes = ", ".join(f"{name} {len(leaves(tree))}" for name, tree in trees.items() if tree)
+        rows.append((entry.ip, entry.dtype, entry.reader, len(entry.problems), sizes))
+    print_table(("ip", "dtype", "for", "problems", "leaves, pins included"), rows, align="<<<>")
+    for warning in dict.fromkeys(warning for entry in entries for warning in entry.warnings):
+        warn(warning)
+    in_python = f"To load it in Python: mlgo.Predictor({str(file)!r})"
+    print_text("\n" + (how_to_load(file) if _for_acl(entries) else in_python))
+
+
+def _for_acl(entries: Sequence[Entry]) -> bool:
+    from mlgo.gemm.ip import ACL_IPS
+
+    return any(entry.reader == "acl" or entry.ip in ACL_IPS for entry in entries)

@@ -1,0 +1,116 @@
+"""`mlgo train`."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from mlgo.cli import options
+from mlgo.cli.output import next_step, print_json, print_text, warn
+from mlgo.cli.scores import MEASURED, UNSEEN, count, print_scores
+from mlgo.errors import MlgoError
+from mlgo.files import require_writable
+
+if TYPE_CHECKING:
+    from mlgo.heuristics.model import Entry
+    from mlgo.timings.records import Table
+
+
+def command(
+    tables: Annotated[
+        list[Path] | None,
+        Argument(metavar="[TABLE]...", help="Timing tables, in place of the store.", show_default=False),
+    ] = None,
+    store: options.StorePath = options.STORE,
+    setup: options.SetupId = None,
+    model: options.ModelPath = options.MODEL,
+    reader: options.For = None,
+    no_images: options.NoImages = False,
+    max_leaves: Annotated[
+        int | None, Option("--max-leaves", metavar="N", min=1, help="Cap each tree, pins included.")
+    ] = None,
+    seed: options.Seed = 0,
+    json: options.Json = False,
+) -> None:
+    """Learn trees that pick the fastest candidate, and score them on problems that they never saw.
+
+    Example: mlgo train --for acl
+    """
+    if tables and (store != options.STORE or setup is not None):
+        raise MlgoError("--store and --setup choose timings from a store: leave them out, or the TABLE")
+    require_writable(model)
+    if any(model.resolve() == source.resolve() for source in tables or [store]):
+        raise MlgoError(f"--model {model} would overwrite the timings: give it another name")
+    table = load_tables(tables) if tables else load_store(store, setup)
+
+    from mlgo.heuristics.model import write_model
+    from mlgo.learn.training import train
+
+    entries = train(table, reader=reader, images=not no_images, max_leaves=max_leaves, seed=seed)
+    write_model(model, entries)
+    if json:
+        print_json({"model": str(model), "entries": [describe(entry) for entry in entries]})
+    else:
+        print_training(entries, model)
+    next_step(_next_command(entries, model))
+
+
+def load_tables(paths: Sequence[Path]) -> Table:
+    from mlgo.tables.timings import read_table
+
+    table, remarks = read_table(paths)
+    for remark in remarks:
+        warn(remark)
+    return table
+
+
+def load_store(path: Path, setup: int | None) -> Table:
+    from mlgo.cli.setups import choose_setup
+    from mlgo.timings.store import Store
+
+    with Store(path) as store:
+        return store.table(choose_setup(store, setup))
+
+
+def describe(entry: Entry) -> dict[str, object]:
+    from mlgo.heuristics.document import encode
+
+    return {**encode(entry.facts), **_sizes(entry)}
+
+
+def print_training(entries: Sequence[Entry], model: Path) -> None:
+    for entry in entries:
+        scores, sizes = entry.scores, _sizes(entry)
+        print_text(
+            f"{entry.ip} {entry.dtype}, for {entry.reader}: {count(scores.problems, 'problem')}, "
+            f"{count(scores.candidates, 'candidate')}, {count(scores.cells, 'cell')}".lstrip()
+        )
+        print(
+            f"A tree of {count(sizes['leaves'], 'leaf', 'leaves')} and {count(sizes['pins'], 'pin')}, "
+            f"using {count(sizes['chosen'], 'candidate')}."
+        )
+        print_scores(scores, {UNSEEN: scores.unseen, MEASURED: scores.measured})
+        if not scores.unseen:
+            print("\nThere are too few timings to score the trees on unseen problems.")
+        for warning in entry.warnings:
+            warn(warning)
+        print()
+    print_text(f"Wrote {model}.")
+
+
+def _sizes(entry: Entry) -> dict[str, int]:
+    from mlgo.heuristics.tree import leaves
+
+    labels = [leaf.value for leaf in leaves(entry.tree)]
+    return {"leaves": len(labels), "pins": len(entry.pins), "chosen": len({*labels, *entry.pins.values()})}
+
+
+def _next_command(entries: Sequence[Entry], model: Path) -> str:
+    if not all(entry.forest for entry in entries):
+        return f"mlgo predict {shlex.quote(str(model))} M N K"
+    named = "" if model == options.MODEL else f" --model {shlex.quote(str(model))}"
+    return f"mlgo export {options.HEURISTICS}{named}{'' if entries[0].ip else ' --ip NAME'}"

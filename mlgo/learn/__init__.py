@@ -1,0 +1,1 @@
+"""From a table of times to trees, with honest scores."""

@@ -1,0 +1,28 @@
+"""What whoever deploys an entry's trees should be told. Needs no numpy, so that export starts at once."""
+
+from mlgo.acl import advice
+from mlgo.acl.obeys import crash, obeyed
+from mlgo.gemm.config import from_leaf
+from mlgo.gemm.ip import ACL_IPS
+from mlgo.heuristics.model import Entry
+from mlgo.heuristics.tree import leaves
+
+
+def export_warnings(entry: Entry) -> list[str]:
+    """Nothing unless the trees were trained for ACL, or stand under an ip that it will look up."""
+    if not entry.forest or (entry.reader != "acl" and entry.ip not in ACL_IPS):
+        return []
+    lines = advice.warnings(entry.ip, entry.dtype, entry.setup)
+    configs = {from_leaf(s, leaf.value) for s, tree in entry.forest.configs.items() for leaf in leaves(tree)}
+    if ignored := [config for config in configs if not obeyed(config, entry.dtype)]:
+        outcome = "crash on" if any(crash(config, entry.dtype) for config in ignored) else "ignore"
+        lines.append(
+            f"the {entry.dtype} trees were trained for mlgo, and ACL would {outcome} some of their answers "
+            "(`mlgo check` lists them): if ACL is to read the file, use `mlgo train --for acl`"
+        )
+    if any(config.export_cl_image for config in configs):
+        lines.append(
+            f"some {entry.dtype} leaves read the weights as an image, which fails ACL's validation in a product "
+            "whose right operand is not constant: if the application has one, use `mlgo train --no-images`"
+        )
+    return lines
