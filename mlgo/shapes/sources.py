@@ -1,0 +1,108 @@
+"""From the SOURCEs of a command to the problems that they hold."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from mlgo.errors import MlgoError
+from mlgo.gemm.ip import ACL_IPS
+from mlgo.gemm.problem import DTYPES, MAX_DIMENSION, Problem
+from mlgo.shapes.acl_lowering import Target, lower_for_acl
+from mlgo.shapes.dims import parse_dims
+from mlgo.shapes.formats import read_source
+from mlgo.shapes.layers import SIGNED, Layer, LeftOut, Network
+from mlgo.shapes.lowering import Shape, lower_plainly
+from mlgo.tables.dtypes import parse_dtype
+from mlgo.tables.shapes import merge
+from mlgo.timings.records import Usage
+
+_Rules = Callable[[Layer], Shape | str]
+
+_PLAIN = "Plain lowering: a convolution is one product (OH·OW, Cout, kh·kw·Cin); --for acl uses ACL's rules."
+_SIGNED = (
+    "Signed 8-bit layers are tuned as qasymm8. ACL takes their configs from the qasymm8 trees but keeps its "
+    "built-in strategy, since DotMLGO has no name for the type."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    problems: dict[Problem, Usage]  # in the order first met
+    assumed: list[str]  # lines to print
+    left_out: list[LeftOut]
+
+
+def load_workload(
+    sources: Sequence[str],
+    *,
+    dtypes: Sequence[str] = (),
+    reader: str = "mlgo",
+    ip: str | None = None,
+    layout: str = "nhwc",
+    fast_math: bool = False,
+    dims: Sequence[str] = (),
+) -> Workload:
+    """`dtypes` replace the sources' own. `ip`, `layout` and `fast_math` matter when `reader` is acl."""
+    wanted, sizes = list(dict.fromkeys(map(parse_dtype, dtypes))), parse_dims(dims)
+    target = Target(ip and ip.lower().removeprefix("mali-"), layout, fast_math) if reader == "acl" else None
+    rules = partial(lower_for_acl, target=target) if target else lower_plainly
+    networks = {source: read_source(source, sizes) for source in sources}
+
+    uses: list[tuple[Problem, Usage]] = []
+    left_out: list[LeftOut] = []
+    for source, network in networks.items():
+        found = list(_lower(network, wanted, rules))
+        if all(isinstance(item, LeftOut) for item in found):
+            raise MlgoError(_no_gemm(source, [item for item in found if isinstance(item, LeftOut)], target))
+        uses += (item for item in found if not isinstance(item, LeftOut))
+        left_out += (item for item in found if isinstance(item, LeftOut))
+
+    assumed = [line for network in networks.values() for line in network.assumed]
+    layers = [layer for n in networks.values() for layer in n.layers if not isinstance(layer, LeftOut)]
+    if layers:
+        assumed.insert(0, _describe(target) if target else _PLAIN)
+    if layers and not target and (fast_math or layout != "nhwc"):
+        assumed.append("--layout and --fast-math change nothing without --for acl.")
+    if not wanted and any(layer.dtype == SIGNED for layer in layers):
+        assumed.append(_SIGNED)
+    axes = {axis for network in networks.values() for axis in network.axes}
+    assumed += (f"--dim {name} is unused: no source has such an axis." for name in sizes if name not in axes)
+    return Workload(merge(uses), list(dict.fromkeys(assumed)), left_out)
+
+
+def _lower(network: Network, dtypes: list[str], rules: _Rules) -> Iterator[tuple[Problem, Usage] | LeftOut]:
+    for layer in network.layers:
+        if isinstance(layer, LeftOut):
+            yield layer
+        else:
+            yield from (_lower_layer(replace(layer, dtype=dtype), rules) for dtype in dtypes or [layer.dtype])
+    for problem, usage in network.problems:
+        yield from ((replace(problem, dtype=dtype), usage) for dtype in dtypes or [problem.dtype])
+
+
+def _lower_layer(layer: Layer, rules: _Rules) -> tuple[Problem, Usage] | LeftOut:
+    dtype = "qasymm8" if layer.dtype == SIGNED else layer.dtype
+    if isinstance(shape := rules(layer), str):
+        return LeftOut(layer.name, shape)
+    if dtype not in DTYPES:
+        return LeftOut(layer.name, f"of type {dtype}, which has no kernels (--dtype names another)")
+    if min(shape) < 1:
+        return LeftOut(layer.name, "empty: an axis has size 0")
+    if max(shape) > MAX_DIMENSION:
+        return LeftOut(layer.name, f"too large: a dimension is above {MAX_DIMENSION}")
+    m, n, k, b = shape
+    return Problem(m, n, k, b=b, dtype=dtype), Usage(1, (layer.name,))
+
+
+def _describe(target: Target) -> str:
+    gpu = target.ip if target.ip in ACL_IPS else "its newest GPUs (--ip names another, such as g76)"
+    return f"ACL's lowering for {gpu}, in {target.layout.upper()}, with{'' if target.fast_math else 'out'} fast math."
+
+
+def _no_gemm(source: str, left_out: list[LeftOut], target: Target | None) -> str:
+    reasons = Counter(layer.reason for layer in left_out)
+    if not reasons:
+        return f"{source} has no GEMM to tune: it holds no convolution, dense layer or matrix product"
+    listing = "".join(f"\n  {count} left out: {reason}" for reason, count in reasons.most_common(10))
+    return f"{source} has no GEMM to tune{' under --for acl' if target else ''}:{listing}"

@@ -1,0 +1,114 @@
+"""Timing tables: `m,n,k,b,candidate,time_us`, and optionally `dtype` and `status`."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache
+from statistics import median
+
+from mlgo.errors import FormatError
+from mlgo.files import StrPath
+from mlgo.gemm.problem import Problem
+from mlgo.tables.content import read_content
+from mlgo.tables.sheet import Columns, Sheet
+from mlgo.tables.text import format_text, parse_text
+from mlgo.timings.records import Cell, Failure, Fault, Table, Timing
+
+_COLUMNS = Columns(
+    "timing table",
+    names=("m", "n", "k", "b", "dtype", "candidate", "time_us", "status"),
+    required=("m", "n", "k", "candidate", "time_us"),
+)
+_OK = "ok"
+_FAULTS = {fault.value: Failure(fault) for fault in Fault}
+_IMPOSSIBLE = Failure(Fault.WRONG, "its time is zero, negative or not a number")
+_UNKNOWN = Failure(Fault.RUN, f"its status is none of {', '.join((_OK, *_FAULTS))}")
+
+# A cell is one time, the times of its repeats, or a failure. Most are one time, which needs no list.
+_Entry = float | list[float] | Failure
+_Entries = dict[Problem, dict[str, _Entry]]
+
+
+def read_timings(path: StrPath) -> tuple[list[Cell], list[str]]:
+    """The cells, and remarks to print. Repeats give their median, and fail only if all of them do."""
+    entries, remarks = _read([path])
+    return [Cell(p, label, _result(e)) for p, row in entries.items() for label, e in row.items()], remarks
+
+
+def read_table(paths: Iterable[StrPath]) -> tuple[Table, list[str]]:
+    """As `read_timings`, for several files taken as one, and with the times alone."""
+    entries, remarks = _read(paths)
+    return Table({p: {label: _time(e) for label, e in row.items()} for p, row in entries.items()}), remarks
+
+
+def format_timings(cells: Iterable[Cell]) -> str:
+    label = cache(format_text)
+    lines = [",".join(_COLUMNS.names)]
+    for cell in cells:
+        p, result = cell.problem, cell.result
+        outcome = f"{result.time_us},{_OK}" if isinstance(result, Timing) else f",{result.fault}"
+        lines.append(f"{p.m},{p.n},{p.k},{p.b},{p.dtype},{label(cell.candidate)},{outcome}")
+    return "\n".join(lines) + "\n"
+
+
+def _read(paths: Iterable[StrPath]) -> tuple[_Entries, list[str]]:
+    entries: _Entries = {}
+    remarks = []
+    for path in paths:
+        doubts = _add_rows(Sheet(path, read_content(path), _COLUMNS), entries)
+        for failure, lines in doubts.items():
+            shown = ", ".join(map(str, lines[:5])) + (f" and {len(lines) - 5} more" if lines[5:] else "")
+            remarks.append(f"{path}, line{'s' * (len(lines) > 1)} {shown}: taken as failed: {failure.detail}")
+    return entries, remarks
+
+
+def _add_rows(sheet: Sheet, entries: _Entries) -> dict[Failure, list[int]]:
+    """Returns the lines that were taken as failures without saying so themselves."""
+    doubts = defaultdict(list)
+    # Only the time differs from row to row, so every other cell is parsed once.
+    row_of = cache(lambda *cells: entries.setdefault(sheet.problem(*cells), {}))
+    label_of, failure_of, real = cache(_label), cache(_failure), sheet.numbers.real
+    with sheet.rows() as rows:
+        for m, n, k, b, dtype, candidate, time_us, status in rows:
+            row, label = row_of(m, n, k, b, dtype), label_of(candidate)
+            entry = failure_of(status) or real("time_us", time_us)
+            if isinstance(entry, float) and not 0 < entry < math.inf:
+                entry = _IMPOSSIBLE
+            if isinstance(entry, Failure) and entry.detail:
+                doubts[entry].append(sheet.line)
+            row[label] = _with_repeat(row[label], entry) if label in row else entry
+    if not row_of.cache_info().currsize:
+        raise FormatError(f"{sheet.path} has a header but no timings")
+    return doubts
+
+
+def _label(cell: str) -> str:
+    if label := parse_text(cell):
+        return label
+    raise FormatError("the candidate is empty")
+
+
+def _failure(status: str) -> Failure | None:
+    word = status.strip().lower() or _OK
+    return None if word == _OK else _FAULTS.get(word, _UNKNOWN)
+
+
+def _with_repeat(known: _Entry, repeat: float | Failure) -> _Entry:
+    if isinstance(repeat, Failure):
+        return known
+    if isinstance(known, list):
+        known.append(repeat)
+        return known
+    return repeat if isinstance(known, Failure) else [known, repeat]
+
+
+def _time(entry: _Entry) -> float:
+    if isinstance(entry, list):
+        return median(entry)
+    return math.inf if isinstance(entry, Failure) else entry
+
+
+def _result(entry: _Entry) -> Timing | Failure:
+    if isinstance(entry, Failure):
+        return entry
+    return Timing(_time(entry), tuple(entry) if isinstance(entry, list) else ())
