@@ -62,14 +62,15 @@ def export_entries(file: Path, entries: Sequence[Entry], ip: str | None = None) 
 def print_export(file: Path, entries: Sequence[Entry]) -> None:
     from mlgo.acl.advice import how_to_load
     from mlgo.heuristics.card import card_path
+    from mlgo.heuristics.forest import Forest
     from mlgo.heuristics.tree import leaves
 
     print_text(f"Wrote {file} and its card, {card_path(file)}. Read back, it gives the model's answers.\n")
     rows = []
     for entry in entries:
-        assert entry.forest is not None
-        trees = {"strategy": entry.forest.strategy, **entry.forest.configs}
-        sizes = ", ".join(f"{name} {len(leaves(tree))}" for name, tree in trees.items() if tree)
+        forest = entry.forest or Forest()
+        trees = [("strategy", forest.strategy), *forest.configs.items()]
+        sizes = ", ".join(f"{name} {len(leaves(tree))}" for name, tree in trees if tree)
         rows.append((entry.ip, entry.dtype, entry.reader, len(entry.problems), sizes))
     print_table(("ip", "dtype", "for", "problems", "leaves, pins included"), rows, align="<<<>")
     for warning in dict.fromkeys(warning for entry in entries for warning in entry.warnings):

@@ -24,7 +24,8 @@ def print_scores(scores: Scores, trees: Mapping[str, Score | None]) -> None:
     header = ["share of best", "mean", "5th pct", "worst", "problems"]
     header += ["over default"] if scores.default else []
     print()
-    print_table(header, (_row(name, score)[: len(header)] for name, score in rows.items()), align="<>>>>>")
+    cells = (_row(name, score)[: len(header)] for name, score in rows.items())
+    print_table(header, cells, align="<".ljust(len(header), ">"))
     if scores.sparse:
         print(
             f"\nOnly {scores.cells:,} of {scores.problems * scores.candidates:,} cells were measured, so "

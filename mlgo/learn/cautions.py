@@ -22,7 +22,7 @@ def export_warnings(entry: Entry) -> list[str]:
         )
     if any(config.export_cl_image for config in configs):
         lines.append(
-            f"some {entry.dtype} leaves read the weights as an image, which fails ACL's validation in a product "
-            "whose right operand is not constant: if the application has one, use `mlgo train --no-images`"
+            f"some {entry.dtype} leaves read the weights as an image, which fails ACL's validation where "
+            "the right operand is not constant: for such an application, use `mlgo train --no-images`"
         )
     return lines

@@ -62,7 +62,7 @@ def with_pins(tree: Tree[T], pins: Mapping[Problem, T]) -> Tree[T]:
 
 def _match(otherwise: Leaf[T], pins: Mapping[tuple[float, ...], T], axis: int = 0) -> Tree[T]:
     if axis == 4:
-        return Leaf(*pins.values())
+        return Leaf(next(iter(pins.values())))
     sizes = sorted({shape[axis] for shape in pins})
     if len(sizes) > _CHAIN:
         middle = between(*sizes[len(sizes) // 2 - 1 :][:2])

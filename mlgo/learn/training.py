@@ -1,7 +1,5 @@
 """From a table of times to a model: for each data type, a tree, its pins, DotMLGO's trees and scores."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from mlgo.acl.obeys import obeyed
@@ -12,9 +10,8 @@ from mlgo.gemm.problem import DTYPES, Problem
 from mlgo.heuristics.forest import Forest
 from mlgo.heuristics.model import Entry
 from mlgo.heuristics.scores import Times, summarise
-from mlgo.heuristics.tree import Leaf, Tree, answer, leaves
+from mlgo.heuristics.tree import Leaf, answer, leaves
 from mlgo.learn.fitting import estimate_regret, fit_tree
-from mlgo.learn.growth import Array
 from mlgo.learn.pins import choose_pins, room_for_pins, with_pins
 from mlgo.learn.projection import graft, relabel
 from mlgo.timings.records import Table, Usage
@@ -65,7 +62,7 @@ def _entry(table: Table, dtype: str, reader: str, images: bool, max_leaves: int 
         pinned = pinned[: room_for_pins(max_leaves - len(leaves(tree)))]
     pins = {problems[row]: labels[c] for row, c in sorted(pinned)}
     named = relabel(tree, labels.__getitem__)
-    unseen = {}
+    unseen: dict[Problem, str] = {}
     for held in np.array_split(np.random.RandomState(seed).permutation(len(problems)), FOLDS):
         rest = np.setdiff1d(np.arange(len(problems)), held)
         if len(held) and len(rest):
@@ -80,7 +77,7 @@ def _entry(table: Table, dtype: str, reader: str, images: bool, max_leaves: int 
         for strategy in Strategy:
             if own := [c for c in configs if configs[c].strategy is strategy]:
                 within = regret[:, [labels.index(c) for c in own]]
-                scion = relabel(fit_tree(shapes, within, weights, 1, seed), lambda i: configs[own[i]])  # noqa: B023
+                scion = relabel(fit_tree(shapes, within, weights, 1, seed), lambda i: configs[own[i]])
                 ours = {p: configs[c].leaf for p, c in pins.items() if c in own}
                 trees[strategy] = with_pins(
                     relabel(graft(joint, strategy, scion, problems), lambda c: c.leaf), ours
