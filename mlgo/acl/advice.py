@@ -11,8 +11,18 @@ _MMUL_IPS = ("g615", "g620", "g715", "g720")
 _SET_TARGET = "have the application call CLScheduler::get().set_target() with that GPU"
 
 
+def unnamed(ip: str | None) -> str:
+    """What a setup calls a device that is known only by `--ip`, if at all."""
+    return f"unnamed {ip or 'GPU'}"
+
+
 def naming(device_name: str, ip: str | None) -> list[str]:
     """The name that ACL will look up on this device, and what to do if `ip`, the file's, is another."""
+    if device_name == unnamed(ip):
+        line = f"The GPU's name could not be read on the device, so the trees will be under {ip!r}"
+        if ip not in ACL_IPS:
+            return [f"{line}, which ACL never looks up: give a Mali that it knows as --ip (g610)."]
+        return [f"{line}. ACL looks that up only if OpenCL calls the GPU a Mali of that model: ask clinfo."]
     looked_up = acl_ip(device_name)
     if looked_up is None:
         lines = [

@@ -53,9 +53,10 @@ def _ranked(dtype: str) -> list[tuple[int, Config]]:
 def _grid(dtype: str) -> Iterator[tuple[int, Config]]:
     for strategy, tiles in _TILES.items():
         packs = strategy is not Strategy.NATIVE
+        flags = (False, True) if packs else (False,)
         for (m0, n0), (v0, h0, interleaved) in product(tiles, _LAYOUTS[strategy]):
             depths = _depths(m0, n0, dtype)
-            for k0, flipped, image in product(depths, *[(False, True) if packs else (False,)] * 2):
+            for k0, flipped, image in product(depths, flags, flags):
                 steps = tiles[m0, n0] + _LAYOUTS[strategy][v0, h0, interleaved] + depths[k0] + flipped + image
                 config = Config(
                     *(strategy, m0, n0, k0),

@@ -1,0 +1,153 @@
+"""The JSON that a benchmark program writes about one run, from ACL 19.11 to today."""
+
+import json
+import math
+import os
+import re
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlgo.acl.programs import PROGRAMS
+from mlgo.errors import FormatError, MlgoError
+from mlgo.files import read_file
+from mlgo.gemm.config import FIELDS, Config, Strategy, from_leaf
+from mlgo.gemm.problem import Problem
+from mlgo.timings.records import Failure, Fault, Timing
+
+SUFFIXES = (".gemmtuner_benchmark", ".gemm_benchmark", ".mlgo_benchmark")
+_MAX_BYTES = 1 << 22
+_MS_PER_UNIT = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3}
+_KIND_OF_PROGRAM = {name: kind for kind, name in PROGRAMS.items()}
+_RUN_ONCE = ("gemm_reshape_rhs_matrix", "gemmlowp_matrix_b_reduction")  # for constant weights
+# ACL escapes nothing, and these strings may hold quotes: build flags, paths and compiler logs.
+_UNESCAPED = (
+    ('"Version" : "', '","CommandLine" : '),
+    ('"CommandLine" : "', '","CL_DEVICE_VERSION" : '),
+    ('"errors" : ["', '"], "expected_errors" : '),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    version: str  # ACL's
+    driver: str
+    problem: Problem
+    config: Config
+    kernels: Mapping[str, list[float]]  # the milliseconds of each iteration, by kernel
+    error: str
+
+    @property
+    def result(self) -> Timing | Failure:
+        """The median iteration of the kernels that run on every call."""
+        if self.error:
+            unbuilt = re.search("build|not found in the CLKernelLibrary", self.error, re.IGNORECASE)
+            return Failure(Fault.BUILD if unbuilt else Fault.RUN, self.error)
+        if not any(map(multiplies, self.kernels)):
+            return Failure(Fault.INVALID, "ACL rejected the config, and measured nothing")
+        for name, times in self.kernels.items():
+            if not all(0 <= time < math.inf for time in times) or (multiplies(name) and not min(times)):
+                return Failure(Fault.WRONG, f"an impossible time for {name}")
+        counted = (times for name, times in self.kernels.items() if not name.startswith(_RUN_ONCE))
+        samples = tuple(round(1000 * sum(times), 4) for times in zip(*counted, strict=False))
+        once = [1000 * max(times) for name, times in self.kernels.items() if name.startswith(_RUN_ONCE)]
+        return Timing(round(statistics.median(samples), 4), samples, sum(once) if once else None)
+
+
+def multiplies(kernel: str) -> bool:
+    return "_mm_" in kernel
+
+
+def read_runs(path: Path) -> tuple[list[Run], list[str]]:
+    """The runs in a file or anywhere under a folder, and a remark on each file that was skipped."""
+    runs: list[Run] = []
+    skipped: list[str] = []
+    files = [str(path)] if path.is_file() else []
+    for folder, _, names in os.walk(path, onerror=None if files else _raise):
+        files += (os.path.join(folder, name) for name in names if name.lower().endswith(SUFFIXES))
+    if not files:
+        raise MlgoError(f"{path} holds no {', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]} file")
+    for file in sorted(files):
+        try:
+            runs.append(parse_run(read_file(file, limit=_MAX_BYTES).decode("utf-8-sig", "replace")))
+        except (MlgoError, OSError) as error:
+            skipped.append(f"skipped {file}: {error.strerror if isinstance(error, OSError) else error}")
+    if not runs:
+        raise FormatError("\n".join((f"no benchmark file in {path} could be read", *skipped)))
+    return runs, skipped
+
+
+def parse_run(text: str) -> Run:
+    try:
+        return _run(json.loads(_escaped(text)))
+    except (json.JSONDecodeError, RecursionError):
+        raise FormatError("it is cut short or is not JSON") from None
+    except KeyError as error:
+        raise FormatError(f"it lacks {error}") from None
+    except (TypeError, AttributeError, OverflowError):
+        raise FormatError("it is not laid out as a benchmark program's JSON") from None
+    except ValueError as error:
+        raise FormatError(str(error)) from None
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def _escaped(text: str) -> str:
+    for opening, closing in _UNESCAPED:
+        before, _, rest = text.partition(opening)
+        value, found, after = rest.partition(closing)
+        if found:
+            text = f"{before}{opening}{json.dumps(value)[1:-1]}{closing}{after}"
+    return text
+
+
+def _run(document: Any) -> Run:
+    if len(document["tests"]) != 1:
+        raise ValueError(f"it holds {len(document['tests'])} tests, not one")
+    ((name, test),) = document["tests"].items()
+    if (program := name.rpartition("/")[2]) not in _KIND_OF_PROGRAM:
+        raise ValueError(f"{program[:80]!r} is not one of ACL's GEMM benchmark programs")
+    kernels = _kernels(test.get("measurements", {}))
+    problem, config = _arguments(document["CommandLine"], *_KIND_OF_PROGRAM[program], kernels)
+    version = re.search(r"arm_compute_version=(\S+)", document.get("Version", ""))
+    driver = document.get("CL_DEVICE_VERSION", "").strip()
+    error = " ".join(test.get("errors", ())).strip("; ")[:500]
+    return Run(version[1] if version else "", driver, problem, config, kernels, error)
+
+
+def _kernels(measurements: Mapping[str, Any]) -> dict[str, list[float]]:
+    launches = []
+    for key, measurement in measurements.items():
+        if timer := re.match(r"OpenCLTimer/(\w+)(?:.* #(\d+))?", key):
+            if not measurement["raw"] or measurement["unit"] not in _MS_PER_UNIT:
+                raise ValueError(f"{timer[1]} has no times, or an unknown unit")
+            times = [time * _MS_PER_UNIT[measurement["unit"]] for time in measurement["raw"]]
+            launches.append((int(timer[2] or 0), timer[1], times))
+    if measurements and not launches:
+        raise ValueError("it has no kernel times: run the program with --instruments=OPENCL_TIMER_MS")
+    # A run of one iteration lists the tuner's trials too. A kernel's last launch is the tuned one.
+    return {name: times for _, name, times in sorted(launches)}
+
+
+def _arguments(
+    command_line: str, strategy: Strategy, quantized: bool, kernels: Mapping[str, object]
+) -> tuple[Problem, Config]:
+    given = re.search(r"--example_args=(\S*)", command_line)
+    words = given[1].lower().split(",") if given else []
+    types = [word.removeprefix("--type=") for word in words if word.startswith("--type=")]
+    numbers = [word for word in words if word and not word.startswith("--")]
+    wanted = 4 + len(FIELDS[strategy])
+    if strategy is not Strategy.NATIVE and (quantized or len(numbers) == wanted - 1):
+        # The image flag is 1 where today's programs are not given it, but older ones have none.
+        image = any(name.endswith("_texture") for name in kernels) if kernels else bool(types)
+        numbers[wanted - 1 :] = [str(int(image and not quantized))]
+    if len(numbers) < wanted or not all(re.fullmatch(r"\d{1,10}", word) for word in numbers[:wanted]):
+        raise ValueError(f"its --example_args do not give M,N,K,B and a whole {strategy} config")
+    m, n, k, b, *leaf = map(int, numbers[:wanted])
+    problem = Problem(m, n, k, b=b, dtype="qasymm8" if quantized else types[-1] if types else "f32")
+    problem.require_runnable()
+    return problem, from_leaf(strategy, leaf)

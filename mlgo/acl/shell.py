@@ -1,0 +1,183 @@
+"""One long-lived `sh` on the device, reached directly or through the user's own `ssh` or `adb`.
+
+Commands go down its standard input, so every transport has one connection and one layer of quoting.
+A program runs in the background while the shell goes on reading. The end of input, however it comes
+about, therefore stops the program and removes its files.
+"""
+
+import contextlib
+import os
+import re
+import select
+import shlex
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mlgo.errors import MlgoError
+from mlgo.timings.bench import DeviceLostError
+
+_CONNECT_S = 60  # long enough to type a password
+_REPLY_S = 20  # past a program's own limit, after which the link is taken for dead
+_RECONNECT_PAUSES_S = (0, 1, 2, 4, 8)
+_KEPT_BYTES = 1 << 20
+_SSH_OPTIONS = ("-T", "-o", "ConnectTimeout=15", "-o", "ServerAliveInterval=5")
+
+# A program starts only once its pid is on file, and `tidy` moves the folder first, so none slips through.
+# `tidy` checks the pid's command line, since the pid may by now belong to another process.
+_PRELUDE = r"""
+exec 2>&1
+tidy() {
+    mv "$1" "$1.old" || return
+    pid=$(cat "$1.old/pid") && grep -qF "$1" "/proc/$pid/cmdline" && kill "$pid"
+    rm -rf "$1.old"
+} 2>/dev/null
+run() {
+    rm -f "$scratch/result"
+    LD_LIBRARY_PATH=.${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} sh -c \
+        'echo $$ >"$0/pid" && exec timeout -s KILL "$@" "--json-file=$0/result"' "$scratch" "$@"
+    status=$?
+    echo "$mark:"
+    cat "$scratch/result" 2>/dev/null
+    echo "$mark $status"
+}
+trap 'tidy "$scratch"' EXIT
+trap exit HUP INT PIPE TERM
+"""
+
+
+class LinkDroppedError(DeviceLostError):
+    """The shell went away. The next call connects again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    status: int
+    output: str  # standard output and error
+    result: str  # the program's JSON file, or as much as it wrote
+    seconds: float
+
+
+def transport(*, ssh: str | None, adb: str | None) -> list[str]:
+    """The command that starts a shell on the device."""
+    if ssh is not None and adb is not None:
+        raise MlgoError("give --ssh or --adb, not both")
+    for flag, name in ("--ssh", ssh), ("--adb", adb):
+        if name is not None and name[:1] in ("", "-"):
+            raise MlgoError(f"{flag} {name!r} does not name a device")
+    if ssh:
+        return ["ssh", *_SSH_OPTIONS, ssh, "sh"]
+    return ["adb", "-s", adb, "shell", "sh"] if adb else ["sh"]
+
+
+class Shell:
+    """Runs benchmark programs in `directory`, one at a time."""
+
+    def __init__(self, command: Sequence[str], directory: str) -> None:
+        self._command, self._directory = command, directory
+        self._process: subprocess.Popen[bytes] | None = None
+        self._mark = ""  # ends each reply, and names the connection's scratch folder
+        self._heard = b""
+        self._connect()
+
+    def ask(self, script: str) -> str:
+        """What a quick script of ours prints."""
+        self._send(f'{{ {script}\n}} </dev/null 2>/dev/null; echo "$mark 0"')
+        return self._await(_REPLY_S).output
+
+    def run(self, command: Sequence[str], limit_s: int, deadline: float) -> Reply | None:
+        """The device kills the program after `limit_s`. None if `deadline` came first."""
+        for pause in _RECONNECT_PAUSES_S if self._process is None else ():
+            if time.monotonic() + pause > deadline:
+                return None
+            time.sleep(pause)
+            try:
+                self._connect()
+                break
+            except MlgoError as error:
+                if pause == _RECONNECT_PAUSES_S[-1]:
+                    raise DeviceLostError(f"the link dropped and did not come back: {error}") from None
+        self._send(f"wait; run {limit_s} {shlex.join(command)} </dev/null &")
+        if (left := deadline - time.monotonic()) > limit_s + _REPLY_S:
+            return self._await(limit_s + _REPLY_S)
+        if not (reply := self._listen(left)):
+            self.close()
+        return reply
+
+    def close(self) -> str:
+        """End the shell, and return what the transport had to say."""
+        process, self._process = self._process, None
+        if process is None:
+            return ""
+        with process, self._complaints:
+            assert process.stdin
+            process.stdin.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(3)
+            process.kill()
+            self._complaints.seek(0)
+            return self._complaints.read()[-500:].decode(errors="replace").strip()
+
+    def _connect(self) -> None:
+        self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            self._process = subprocess.Popen(
+                self._command,
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._complaints,
+            )
+        except OSError as error:
+            self._complaints.close()
+            raise MlgoError(f"cannot run {self._command[0]}: {error.strerror}. Is it on PATH?") from None
+        old, mark = self._mark, f"mlgo-{os.urandom(8).hex()}"
+        self._mark, self._heard = mark, b""
+        # The device may not have noticed a dropped link, and a program left running would skew the times.
+        leftovers = f'tidy "${{TMPDIR:-/tmp}}/{old}"' if old else ""
+        home, path = (
+            ("~/", self._directory[2:]) if self._directory.startswith("~/") else ("", self._directory)
+        )
+        try:
+            self._send(
+                f'{_PRELUDE}mark={mark}; scratch="${{TMPDIR:-/tmp}}/$mark"; {leftovers}\n'
+                f'mkdir -m 700 "$scratch" && CDPATH= cd -- {home}{shlex.quote(path)}; echo "$mark $?"'
+            )
+            reply = self._await(_CONNECT_S)
+            if reply.status:
+                raise MlgoError(f"cannot work in {self._directory} on the device: {reply.output[-300:]}")
+        except BaseException:
+            self._mark = old
+            self.close()
+            raise
+
+    def _send(self, script: str) -> None:
+        assert self._process
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError):  # listening finds out, and says why
+            self._process.stdin.write(os.fsencode(script) + b"\n")
+
+    def _await(self, seconds: float) -> Reply:
+        if reply := self._listen(seconds):
+            return reply
+        raise self._dropped(f"gave no answer in {seconds:.0f} s")
+
+    def _listen(self, seconds: float) -> Reply | None:
+        assert self._process
+        assert self._process.stdout
+        start, stream = time.monotonic(), self._process.stdout
+        while not (end := re.search(rb"%b (\d+)\s" % self._mark.encode(), self._heard)):
+            left = start + seconds - time.monotonic()
+            if left <= 0 or not select.select([stream], [], [], left)[0]:
+                return None
+            if not (more := stream.read(1 << 16)):
+                raise self._dropped("ended")
+            self._heard = (self._heard + more)[-_KEPT_BYTES:]
+        text, self._heard = self._heard[: end.start()].decode(errors="replace"), b""
+        output, _, result = text.partition(f"{self._mark}:")
+        return Reply(int(end[1]), output.strip(), result, time.monotonic() - start)
+
+    def _dropped(self, how: str) -> LinkDroppedError:
+        return LinkDroppedError(f"`{shlex.join(self._command)}` {how}. {self.close()}".strip())
