@@ -1,0 +1,155 @@
+"""What ACL would do with each leaf of a file that it loads."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from mlgo.acl import advice
+from mlgo.acl.obeys import crash, strategies
+from mlgo.gemm.config import Config, Strategy, flaw, from_leaf
+from mlgo.gemm.ip import ACL_IPS
+from mlgo.heuristics.forest import Forest, Forests
+from mlgo.heuristics.tree import COMPARISONS, MAX_BRANCHES_PASSED, Branch, Leaf, Tree, leaves
+
+# The lowest and highest value that each dimension can have at a node.
+_Bounds = Mapping[str, tuple[float, float]]
+_ANY_SHAPE: _Bounds = dict.fromkeys("mnkb", (1, math.inf))
+# Older releases give these to Malis that they do not know, and an application can set them.
+_FAMILIES = ("bifrost", "valhall")
+
+
+class Effect(StrEnum):
+    CLAMPED = "clamped"
+    IGNORED = "ignored"
+    CRASH = "crash"
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    line: int
+    effect: Effect
+    ip: str
+    dtype: str
+    leaf: str
+    reason: str
+
+
+def findings(forests: Forests) -> list[Finding]:
+    """One for each leaf that ACL would not run just as it is written, in the order of the file."""
+    found = []
+    for (ip, dtype), forest in forests.items():
+        for strategy, tree in _trees(forest).items():
+            for leaf, depth, bounds in _reach(tree):
+                value = leaf.value if strategy is None else from_leaf(strategy, leaf.value)
+                if verdict := _verdict(value, ip, dtype, depth, bounds):
+                    found.append(Finding(leaf.line, verdict[0], ip, dtype, str(value), verdict[1]))
+    return sorted(found, key=lambda finding: finding.line)
+
+
+def count_leaves(forests: Forests) -> int:
+    return sum(len(leaves(tree)) for forest in forests.values() for tree in _trees(forest).values())
+
+
+def warnings(forests: Forests) -> list[str]:
+    """What concerns a whole tree, or one that is missing."""
+    lines = [] if forests else ["the file holds no trees, so it changes nothing"]
+    for (ip, dtype), forest in forests.items():
+        if ip not in ACL_IPS:
+            lines += advice.warnings(ip, dtype, None)
+            continue
+        if forest.strategy is None:
+            lines.append(f"{ip} {dtype}: with no strategy tree, ACL chooses the strategy itself")
+        else:
+            lines += advice.warnings(ip, dtype, None)
+            chosen = {leaf.value for leaf in leaves(forest.strategy)}
+            lines += (
+                f"{ip} {dtype}: with no {strategy} config tree, ACL uses its own config for that strategy"
+                for strategy in strategies(dtype)
+                if strategy in chosen and strategy not in forest.configs
+            )
+        only_rhs = forest.configs.get(Strategy.RESHAPED_ONLY_RHS)
+        if dtype != "qasymm8" and only_rhs and any(leaf.value[-1] for leaf in leaves(only_rhs)):
+            lines.append(
+                f"{ip} {dtype}: image leaves fail CLGEMM::validate where the right operand is not constant. "
+                "If the application has such products, train with --no-images"
+            )
+    return list(dict.fromkeys(lines))
+
+
+def _trees(forest: Forest) -> dict[Strategy | None, Tree[Any]]:
+    """By the strategy whose config each gives; the strategy tree is under None."""
+    trees: dict[Strategy | None, Tree[Any]] = {None: forest.strategy} if forest.strategy else {}
+    trees.update(forest.configs.items())
+    return trees
+
+
+def _verdict(
+    value: Strategy | Config, ip: str, dtype: str, depth: int, bounds: _Bounds
+) -> tuple[Effect, str] | None:
+    if ip not in ACL_IPS and ip not in _FAMILIES:
+        return Effect.IGNORED, f"ACL never looks up {ip!r}"
+    if any(low > high for low, high in bounds.values()):
+        return Effect.IGNORED, "no shape can reach it"
+    if depth > MAX_BRANCHES_PASSED:
+        return Effect.IGNORED, f"it lies under {depth} branches, and ACL gives up after {MAX_BRANCHES_PASSED}"
+    if isinstance(value, Strategy):
+        taken = value in strategies(dtype)
+        return (
+            None
+            if taken
+            else (Effect.IGNORED, f"ACL discards it for {dtype}, and chooses the strategy itself")
+        )
+    if value.strategy not in strategies(dtype):
+        return Effect.IGNORED, f"ACL never reads the {value.strategy} config tree for {dtype}"
+    if how := crash(value, dtype):
+        return Effect.CRASH, how
+    if why := flaw(value, dtype):
+        reason = f"{why}, so ACL uses its own config"
+        if dtype != "qasymm8" and value.strategy is Strategy.RESHAPED_ONLY_RHS:
+            reason += ". Where it runs native (a non-constant right operand) it has no fallback, and may stop"
+        return Effect.IGNORED, reason
+    clamps = _clamps(value, bounds)
+    return (Effect.CLAMPED, "; ".join(clamps)) if clamps else None
+
+
+def _clamps(config: Config, bounds: _Bounds) -> list[str]:
+    """The fields that shrink on the smallest shapes that may reach the leaf."""
+    fewest = {"M": bounds["m"][0], "N": bounds["n"][0]}
+    fields = [("h0", config.h0, "N", config.n0)]
+    if config.strategy is Strategy.RESHAPED:
+        fields.insert(0, ("v0", config.v0, "M", config.m0))
+    else:
+        fields.insert(0, ("m0", config.m0, "M", 1))
+    return ["v0 = 0 becomes 1"] * (config.v0 == 0) + [
+        f"{name} shrinks where {side} < {size * block}"
+        for name, size, side, block in fields
+        if size > max(1, fewest[side] // block)
+    ]
+
+
+def _reach(tree: Tree[Any]) -> Iterator[tuple[Leaf[Any], int, _Bounds]]:
+    """Each leaf, with the branches above it and the bounds that they set. Ratios set none."""
+    stack = [(tree, 0, _ANY_SHAPE)]
+    while stack:
+        node, depth, bounds = stack.pop()
+        if isinstance(node, Leaf):
+            yield node, depth, bounds
+        elif node.feature in bounds:
+            sides = zip((node.yes, node.no), _split(node, *bounds[node.feature]), strict=True)
+            stack += ((child, depth + 1, {**bounds, node.feature: span}) for child, span in sides)
+        else:
+            stack += (node.yes, depth + 1, bounds), (node.no, depth + 1, bounds)
+
+
+def _split(branch: Branch[Any], low: float, high: float) -> tuple[tuple[float, float], tuple[float, float]]:
+    """The whole numbers from `low` to `high` that go each way."""
+    if branch.op == "==":
+        value = round(branch.threshold)
+        if not COMPARISONS["=="](value, branch.threshold):
+            return (1, 0), (low, high)
+        return (max(low, value), min(high, value)), (low + (low == value), high - (high == value))
+    last = math.floor(branch.threshold) if branch.op in ("<=", ">") else math.ceil(branch.threshold) - 1
+    below, above = (low, min(high, last)), (max(low, last + 1), high)
+    return (below, above) if branch.op in ("<", "<=") else (above, below)
