@@ -104,6 +104,24 @@ class Store:
             found = _problems(sql, setup, problems)
             return {problem: {label for (label,) in sql.execute(select, (n,))} for n, problem, _ in found}
 
+    def finalist_near(self, setup: int, time_us: float) -> Cell | None:
+        """The finalist whose time is closest to `time_us`."""
+        with self.database.transaction() as sql:
+            rows = sql.execute(
+                """SELECT m, n, k, b, dtype, label, time_us FROM cells
+                JOIN problems ON problems.id = problem JOIN candidates ON candidates.id = candidate
+                WHERE setup = ? AND rounds > 1 ORDER BY max(time_us / ?, ? / time_us) LIMIT 1""",
+                (setup, time_us, time_us),
+            )
+            for m, n, k, b, dtype, label, found_us in rows:
+                return Cell(Problem(m, n, k, b=b, dtype=dtype), label, Timing(found_us))
+            return None
+
+    def version(self) -> int:
+        """A number that changes when another process commits."""
+        with self.database.transaction() as sql:
+            return int(sql.execute("PRAGMA data_version").fetchone()[0])
+
     def add_drift(self, setup: int, slowdown: float) -> None:
         with self.database.transaction(write=True) as sql:
             sql.execute("INSERT OR IGNORE INTO drift VALUES (?, ?, ?)", (setup, time.time(), slowdown))
