@@ -1,0 +1,124 @@
+"""What `collect` and `tune` print of a collection: a bar as it goes, and a summary when it ends."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+from rich import progress as bars
+from rich.console import Console
+
+from mlgo.cli.output import note, warn
+from mlgo.collect.job import Job, run_job
+from mlgo.collect.summary import OnProgress, Progress, Summary
+from mlgo.errors import MlgoError
+from mlgo.timings.records import Failure, Setup
+
+_LISTED = 5
+
+
+def collect_aloud(job: Job) -> list[Summary]:
+    """Raises if not one problem has a time at the end, since nothing could be trained."""
+    try:
+        with _bar() as progress:
+            summaries = run_job(job, say=note, progress=progress)
+    except KeyboardInterrupt:
+        note(f"Interrupted. What was measured is in {job.store}, and the same command resumes.")
+        raise typer.Exit(130) from None
+    for summary in summaries:
+        _warn_of_trouble(summary)
+        print(*_describe(summary, job), sep="\n")
+    if not any(summary.timed for summary in summaries):
+        raise MlgoError(f"no problem has a time: {_why_none(summaries[0])}")
+    return summaries
+
+
+@contextmanager
+def _bar() -> Iterator[OnProgress | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    columns = bars.BarColumn(), bars.TextColumn("{task.description}", markup=False)
+    with bars.Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
+        tasks: dict[Setup, bars.TaskID] = {}
+
+        def show(progress: Progress) -> None:
+            if progress.setup not in tasks:
+                tasks[progress.setup] = bar.add_task("", total=1)
+            left = "" if progress.seconds_left is None else f", {_duration(progress.seconds_left)} left"
+            text = f"{_count(progress.measured, 'cell')}{left}"
+            bar.update(tasks[progress.setup], completed=progress.done, description=text)
+
+        yield show
+
+
+def _describe(summary: Summary, job: Job) -> Iterator[str]:
+    seconds = summary.seconds
+    where = (
+        f"{summary.devices} devices of {summary.setup.device}"
+        if summary.devices > 1
+        else summary.setup.device
+    )
+    again = f", and {_count(summary.retimed, 'repeat')}" if summary.retimed else ""
+    yield (
+        f"Measured {_count(summary.measured, 'cell')}{again} on {where} in {_duration(seconds)}: "
+        f"{_rate(summary.measured / seconds)} cells a second."
+    )
+    if summary.busy_s:
+        yield (
+            f"The device was busy {summary.busy_s / summary.devices / seconds:.1%} of the time; "
+            f"choosing cells took {summary.thinking_s / seconds:.1%}."
+        )
+    if summary.slowdowns:
+        span = f"{min(summary.slowdowns):.2f} to {max(summary.slowdowns):.2f} times its first time"
+        if summary.shifts:
+            yield f"Drift: the reference cell took {span}. Times are corrected for it; raw samples are not."
+        else:
+            yield f"The device held its speed: the reference cell took {span}."
+    left = f"Left unmeasured: {summary.unmeasured:,} of {_count(summary.cells, 'cell')}"
+    if not summary.unmeasured:
+        yield f"{left}."
+    elif summary.complete:
+        yield f"{left}, none likely to win (--level exhaustive measures them all)."
+    else:
+        limit = "--max-measurements" if summary.measured == job.max_measurements else "The budget"
+        bare = f", with {_count(len(summary.untimed), 'problem')} still untimed" if summary.untimed else ""
+        yield f"{left}{bare}. {limit} ended the run; the same command measures more."
+
+
+def _warn_of_trouble(summary: Summary) -> None:
+    for problem, reason in list(summary.skipped.items())[:_LISTED]:
+        warn(f"skipped {problem}: {reason}")
+    if len(summary.skipped) > _LISTED:
+        warn(f"skipped {_count(len(summary.skipped) - _LISTED, 'more problem')}")
+    failures = [(cell, cell.result) for cell in summary.failures if isinstance(cell.result, Failure)]
+    for fault, count in Counter(failure.fault for _, failure in failures).most_common():
+        cell, failure = next(pair for pair in failures if pair[1].fault is fault)
+        detail = f": {failure.detail.splitlines()[0][:200]}" if failure.detail else ""
+        warn(f"{_count(count, 'cell')} {fault}, first {cell.candidate} on {cell.problem}{detail}")
+    if failures:
+        note("Failures are stored, never win, and are skipped next time; --retry-failed measures them again.")
+
+
+def _why_none(summary: Summary) -> str:
+    if not summary.cells:
+        return "all were skipped"
+    if summary.complete:
+        return "every cell has failed (--retry-failed measures them again)"
+    return "the run ended before a cell did, so give it a larger --budget or smaller problems"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _rate(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 10 or not rate else f"{rate:.2g}"
+
+
+def _duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 2:
+        return f"{seconds:.{int(seconds < 10)}f} s"
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"

@@ -1,0 +1,42 @@
+"""Close finalists, timed again in turn: the fastest of many single timings is mostly the luckiest."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+from statistics import median
+
+import numpy as np
+
+from mlgo.collect.grid import Grid
+from mlgo.timings.records import Cell, Timing
+
+ROUNDS = 3
+_CLOSE = 1.15
+_FINALISTS = 4
+
+
+def heats(grid: Grid) -> dict[int, list[int]]:
+    """By row, the columns to time together. A finalist settled before may lead them, to set the scale."""
+    close = np.isfinite(grid.times) & (grid.times <= _CLOSE * grid.best[:, None])
+    found = {}
+    for row in np.flatnonzero((close & ~grid.settled).any(axis=1) & (close.sum(axis=1) > 1)).tolist():
+        times, settled = grid.times[row], grid.settled[row]
+        columns = np.flatnonzero(close[row])
+        columns = columns[times[columns] <= np.unique(times[columns])[:_FINALISTS][-1]]
+        if settled[columns].all():  # known without asking for forms, so a large store resumes at once
+            continue
+        finalists = list(islice(grid.distinct(row, sorted(columns.tolist(), key=times.item)), _FINALISTS))
+        fresh = [column for column in finalists if not settled[column]]
+        if fresh and len(finalists) > 1:
+            found[row] = [column for column in finalists if settled[column]][:1] + fresh
+    return found
+
+
+def verdict(rounds: Sequence[Cell], scale: float = 1.0) -> Cell:
+    """One cell's rounds as one result. The first timing is left out, since it was picked for being low."""
+    timings = [cell.result for cell in rounds if isinstance(cell.result, Timing)]
+    if len(timings) < len(rounds):
+        return max(rounds, key=lambda cell: cell.time_us)  # a cell that fails now and then must not win
+    time_us = scale * median(timing.time_us for timing in timings)
+    samples = tuple(sample for timing in timings for sample in timing.samples_us)
+    return replace(rounds[0], result=Timing(time_us, samples, timings[0].pack_us, len(timings)))

@@ -1,0 +1,92 @@
+"""What is known of some problems of one data type, as arrays of (problems, candidates)."""
+
+import math
+from collections.abc import Hashable, Iterable, Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlgo.gemm.problem import Problem
+from mlgo.timings.bench import Bench, Level
+from mlgo.timings.records import Cell, Timing, Usage
+
+Place = tuple[int, int]  # a cell's row and column
+
+
+class Grid:
+    """Rows go from the least work to the most; columns from the default to the least promising."""
+
+    def __init__(self, bench: Bench, usage: Mapping[Problem, Usage], level: Level) -> None:
+        self.bench = bench
+        self.problems = sorted(usage, key=lambda problem: (problem.flops, problem))
+        self.counts = np.array([usage[problem].count for problem in self.problems], dtype=float)
+        dtype = self.problems[0].dtype
+        self.default = bench.default(dtype)
+        self.labels = sorted(bench.candidates(dtype, level), key=lambda label: label != self.default)
+        self.rows = {problem: row for row, problem in enumerate(self.problems)}
+        self.columns = {label: column for column, label in enumerate(self.labels)}
+        shape = len(self.problems), len(self.labels)
+        self.times = np.full(shape, np.nan)  # infinite for a failure
+        self.settled = np.zeros(shape, dtype=bool)  # timed again as a finalist
+        self.absent = np.zeros(shape, dtype=bool)  # the bench has no such cell
+        self.retry = np.zeros(shape, dtype=bool)  # a failure to be measured again
+        self.changes = 0
+        self._twins: dict[int, list[list[int]]] = {}
+        self.recorded = bench.setup.bench == "table"  # timing a cell again would tell nothing new
+
+    @property
+    def missing(self) -> NDArray[np.bool_]:
+        return np.where(self.absent, False, np.isnan(self.times))
+
+    @property
+    def best(self) -> NDArray[np.float64]:
+        """Each row's least time; infinite if it has none."""
+        return np.fmin.reduce(self.times, axis=1, initial=math.inf)  # type: ignore[no-any-return]
+
+    def wants(self, row: int, column: int) -> bool:
+        return math.isnan(self.times[row, column]) or bool(self.retry[row, column])
+
+    def load(self, times: Mapping[Problem, Mapping[str, float]]) -> None:
+        self.changes += 1
+        for problem, known in times.items():
+            self.times[self.rows[problem]] = [known.get(label, math.nan) for label in self.labels]
+        if self.recorded:  # a table's holes must be known before cells are counted
+            for row in np.flatnonzero(self.missing.any(axis=1)).tolist():
+                self.twins(row)
+
+    def settle(self, finalists: Mapping[Problem, set[str]]) -> None:
+        for problem, labels in finalists.items():
+            self.settled[self.rows[problem], [self.columns[c] for c in labels if c in self.columns]] = True
+
+    def twins(self, row: int) -> list[list[int]]:
+        """For each column, all those of the same form. Asked a row at a time, since forms take work."""
+        if row not in self._twins:
+            forms = [self.bench.form(self.problems[row], label) for label in self.labels]
+            groups: dict[Hashable, list[int]] = {None: []}
+            for column, form in enumerate(forms):
+                if form is not None:
+                    groups.setdefault(form, []).append(column)
+            self._twins[row] = [groups[form] for form in forms]
+            self.absent[row] = [form is None for form in forms]
+            self.retry[row] &= ~self.absent[row]
+            self.changes += None in forms
+        return self._twins[row]
+
+    def distinct(self, row: int, columns: Iterable[int]) -> Iterable[int]:
+        """The first of `columns` in each form."""
+        twins, taken = self.twins(row), set()
+        for column in columns:
+            if twins[column] and twins[column][0] not in taken:
+                taken.add(twins[column][0])
+                yield column
+
+    def enter(self, cell: Cell) -> list[Cell]:
+        """Note a result, and return it under the name of each candidate that it stands for."""
+        self.changes += 1
+        row = self.rows[cell.problem]
+        settled = isinstance(cell.result, Timing) and cell.result.rounds > 1
+        columns = self.twins(row)[self.columns[cell.candidate]]
+        for column in columns:
+            self.times[row, column], self.settled[row, column] = cell.time_us, settled
+            self.retry[row, column] = False
+        return [Cell(cell.problem, self.labels[column], cell.result) for column in columns]

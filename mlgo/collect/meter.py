@@ -1,0 +1,123 @@
+"""One device, watched as it measures: a known cell is timed again between stretches of work.
+
+If that reference slows or speeds up, times are corrected and the stretch in doubt is timed again. If it
+fails, the fault is the device's, and the failures before it are not held against their cells.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from statistics import median
+from typing import Protocol
+
+from mlgo.timings.bench import Bench, DeviceLostError, Request
+from mlgo.timings.records import Cell, Timing
+
+_STRETCH_S = 0.5  # of device time
+_FEWEST, _MOST = 32, 1024  # cells a stretch: enough to keep parallel builds busy
+_SHIFT = 0.06  # less than this, or than the reference's own scatter allows, is noise
+_STREAK = 12  # this many failures in a row put the device in doubt
+
+
+@dataclass(frozen=True, slots=True)
+class Drift:
+    slowdown: float  # of the reference, against its stored time
+    shift: bool = False  # later times are corrected by it
+
+
+Events = Generator[Cell | Drift, None, None]
+
+
+class Measurer(Protocol):
+    def measure(self, requests: Sequence[Request], reference: Cell | None, deadline: float) -> Events:
+        """Cells as they finish. One that comes twice was timed again, and the later result stands."""
+
+
+class Meter:
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
+        self._slowdown = 1.0
+        self._scatter: deque[float] = deque(maxlen=9)
+        self._probed: Cell | None = None
+        self._stretch = _FEWEST
+
+    def measure(self, requests: Sequence[Request], reference: Cell | None, deadline: float) -> Events:
+        if reference and reference != self._probed:  # the device may have warmed or cooled since the last run
+            yield from self._probe(reference, deadline)
+        waiting = list(requests)
+        while waiting and time.monotonic() < deadline:
+            size = self._stretch
+            while (
+                size < min(len(waiting), 2 * self._stretch)
+                and waiting[size].problem == waiting[size - 1].problem
+            ):
+                size += 1
+            stretch, waiting = waiting[:size], waiting[size:]
+            before = self._slowdown
+            waiting[:0] = yield from self._checked(stretch, reference, deadline)
+            if self._slowdown != before:
+                yield from self._checked(stretch, reference, deadline)
+
+    def _checked(
+        self, requests: Sequence[Request], reference: Cell | None, deadline: float
+    ) -> Generator[Cell | Drift, None, list[Request]]:
+        """Time a stretch and then the reference. Returns what a streak of failures cut off."""
+        suspects: list[Cell] = []
+        done, busy_s = set(), 0.0
+        asked = [replace(request, cutoff_us=request.cutoff_us * self._slowdown) for request in requests]
+        with closing(self._bench.measure(asked, deadline)) as cells:
+            for cell in cells:
+                done.add((cell.problem, cell.candidate))
+                if isinstance(cell.result, Timing):
+                    busy_s += sum(cell.result.samples_us) / 1e6
+                    yield from suspects
+                    suspects = []
+                    yield replace(cell, result=replace(cell.result, time_us=cell.time_us / self._slowdown))
+                elif not reference:
+                    yield cell
+                else:
+                    suspects.append(cell)
+                    if len(suspects) == _STREAK:
+                        break
+        if busy_s:
+            self._stretch = int(min(max(_STRETCH_S * len(done) / busy_s, _FEWEST), _MOST))
+        if reference and done:
+            yield from self._probe(reference, deadline + 1)
+        yield from suspects
+        return (
+            [r for r in requests if (r.problem, r.candidate) not in done] if len(suspects) == _STREAK else []
+        )
+
+    def _probe(self, reference: Cell, deadline: float) -> Events:
+        tolerance = max(_SHIFT, 3 * median(self._scatter or [0]))
+        readings: list[float] = []
+        # A shift takes three readings in a row, since one may have been disturbed.
+        while len(readings) < 3 and all(abs(reading) > tolerance for reading in readings):
+            if (time_us := self._time(reference, deadline)) is None:
+                return
+            readings.append(math.log(time_us / reference.time_us / self._slowdown))
+        self._probed = reference
+        if min(readings) > tolerance or max(readings) < -tolerance:
+            self._slowdown *= math.exp(median(readings))
+            self._scatter.append(max(readings) - min(readings))
+            yield Drift(self._slowdown, shift=True)
+        else:
+            self._scatter.append(abs(readings[0]))
+            yield Drift(self._slowdown * math.exp(readings[-1]))
+
+    def _time(self, reference: Cell, deadline: float) -> float | None:
+        """None if the deadline came first."""
+        for _ in range(2):
+            cells = list(self._bench.measure([Request(reference.problem, reference.candidate)], deadline))
+            if not cells:
+                return None
+            if isinstance(result := cells[0].result, Timing):
+                return result.time_us
+            cause = f"{result.fault}: {result.detail}"
+        raise DeviceLostError(
+            f"{self._bench.setup.device} has stopped working: {reference.candidate} ran on "
+            f"{reference.problem} before, and now fails ({cause})"
+        )
