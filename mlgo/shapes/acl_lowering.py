@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from mlgo.shapes.layers import DEPTHWISE, Conv, Dense, Layer, MatMul, Sizes, TransposedConv
 from mlgo.shapes.lowering import Shape, is_depthwise, lower_plainly
 
+_FLOATS = "f32", "f16"
 _MIDGARD = ("midgard", "t600", "t700", "t800")
 _OLD = (*_MIDGARD, "g71", "g72")
 _MATMUL = "ACL runs it with its MatMul kernels, which no tree chooses"
@@ -76,6 +77,7 @@ def _transposed(layer: TransposedConv, target: Target) -> Shape | str:
         dtype=layer.dtype,
         batch=layer.batch,
         size=tuple(size + k - 1 for size, k in zip(layer.output_size, layer.kernel, strict=True)),
+        output_size=layer.output_size,
         inputs=layer.inputs,
         outputs=layer.outputs,
         kernel=layer.kernel,
@@ -92,10 +94,11 @@ def _method(conv: Conv, target: Target) -> str:
     if key in _ALWAYS_GEMM or conv.dilation != (1, 1):
         return "gemm"
     tall = min(conv.size[0], conv.output_size[0]) > 720 and conv.kernel[0] == 9 and conv.padding[0] < 3
-    if tall and (not nchw or (conv.kernel == (9, 9) and conv.stride[1] <= 2)):
+    floats = conv.dtype in _FLOATS
+    if tall and (not nchw or (not floats and conv.kernel == (9, 9) and conv.stride[1] <= 2)):
         return "direct"
     if not nchw:
-        return _nhwc_method(conv, target) if conv.dtype in ("f32", "f16") else "gemm"
+        return _nhwc_method(conv, target) if floats else "gemm"
     if conv.kernel[0] > 5 and conv.inputs > conv.outputs and _fft_is_valid(conv, target):
         return "fft"
     return "winograd" if conv.inputs >= 16 and _winograd_is_valid(conv, target) else "gemm"
@@ -132,7 +135,7 @@ def _winograd_tile(conv: Conv, target: Target) -> Sizes | None:
 def _winograd_is_valid(conv: Conv, target: Target) -> bool:
     exact = conv.dtype == "f32" and min(conv.kernel) < 5
     return (
-        (exact or (target.fast_math and conv.dtype in ("f32", "f16")))
+        (exact or (target.fast_math and conv.dtype in _FLOATS))
         and conv.stride == (1, 1)
         and all(pad <= k // 2 for pad, k in zip(conv.padding, conv.kernel * 2, strict=True))
         and _winograd_tile(conv, target) is not None
@@ -143,6 +146,6 @@ def _fft_is_valid(conv: Conv, target: Target) -> bool:
     return (
         (conv.dtype == "f32" or (conv.dtype == "f16" and target.fast_math))
         and conv.kernel[0] == conv.kernel[1]
-        and (conv.stride[0] == conv.stride[1] or conv.stride[1] == 1)
+        and conv.output_size == conv.size
         and set(conv.padding) == {conv.kernel[0] // 2}
     )

@@ -1,13 +1,22 @@
 """Which kind of source this is, and so which reader gets it."""
 
 import os
+import re
+from importlib.util import find_spec
 
 from mlgo.errors import MlgoError
+from mlgo.files import read_file
+from mlgo.shapes.armnn.details import read_profile
+from mlgo.shapes.armnn.documents import is_profile
 from mlgo.shapes.dims import Dims
 from mlgo.shapes.layers import Network
 from mlgo.shapes.suites import SUITES, read_suite
+from mlgo.shapes.tuner_file import is_tuner_file, read_tuner_file
 from mlgo.tables.content import read_content
 from mlgo.tables.shapes import parse_shapes
+
+MODEL_LIMIT = 4 << 30
+_MODEL_MAGIC = {"tflite": rb"(?s)....TFL3", "onnx": rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a]"}
 
 
 def read_source(source: str, dims: Dims) -> Network:
@@ -17,4 +26,31 @@ def read_source(source: str, dims: Dims) -> Network:
         raise MlgoError(
             f"{source} is neither a file nor a built-in suite. The suites are {', '.join(SUITES)}"
         )
-    return Network(problems=list(parse_shapes(source, read_content(source)).items()))
+    if (suffix := os.path.splitext(source)[1][1:].lower()) in _MODEL_MAGIC:
+        return _read_model(suffix, source, read_file(source, limit=MODEL_LIMIT), dims)
+    content = read_content(source)
+    for kind, magic in _MODEL_MAGIC.items():
+        if re.match(magic, content):
+            return _read_model(kind, source, content, dims)
+    if is_profile(content):
+        return read_profile(source, content)
+    if is_tuner_file(content):
+        return read_tuner_file(source, content)
+    if b"\0" in content[:4096] and not source.lower().endswith((".csv", ".tsv", ".txt", ".xlsx")):
+        raise MlgoError(
+            f"{source} is of no kind that mlgo reads: give an ONNX or TFLite model, a shape CSV, "
+            "an Arm NN profile or an acl_tuner.csv"
+        )
+    return Network(problems=list(parse_shapes(source, content).items()))
+
+
+def _read_model(kind: str, path: str, content: bytes, dims: Dims) -> Network:
+    if not find_spec(kind):
+        raise MlgoError(f'reading {path} needs the {kind} extra: in the clone, run pip install ".[{kind}]"')
+    if kind == "onnx":
+        from mlgo.shapes.onnx.reader import read_onnx
+
+        return read_onnx(path, content, dims)
+    from mlgo.shapes.tflite_reader import read_tflite
+
+    return read_tflite(path, content)

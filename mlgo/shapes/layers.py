@@ -12,6 +12,7 @@ Sizes = tuple[int, ...]  # one for each spatial axis, height before width
 
 # A layer's dtype is a problem's, or this, or its format's name for a type that has no kernels.
 SIGNED = "qasymm8_signed"
+DEPTHWISE = "depthwise, which is no GEMM"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -20,6 +21,7 @@ class Conv:
     dtype: str = "f32"
     batch: int
     size: Sizes  # of the input
+    output_size: Sizes
     inputs: int  # channels, over all groups
     outputs: int
     kernel: Sizes
@@ -30,12 +32,6 @@ class Conv:
     bias: bool = True
     layout: str | None = None  # where a profile shows which one ran
     method: str | None = None  # likewise: gemm, winograd, direct, indirect or fft
-
-    @property
-    def output_size(self) -> Sizes:
-        before, after = self.padding[: len(self.size)], self.padding[len(self.size) :]
-        axes = zip(self.size, before, after, self.kernel, self.stride, self.dilation, strict=True)
-        return tuple((size + a + b - d * (k - 1) - 1) // s + 1 for size, a, b, k, s, d in axes)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -94,10 +90,8 @@ class Network:
     layers: list[Layer | LeftOut] = field(default_factory=list)
     problems: list[tuple[Problem, Usage]] = field(default_factory=list)  # given outright, with no layer
     assumed: list[str] = field(default_factory=list)
+    assumed_for: dict[str, list[str]] = field(default_factory=dict)  # what concerns one `--for` alone
     axes: set[str] = field(default_factory=set)  # the symbolic axes that --dim can bind
-
-
-DEPTHWISE = "depthwise, which is no GEMM"
 
 
 def same_padding(size: Sizes, kernel: Sizes, stride: Sizes, dilation: Sizes) -> Sizes:

@@ -59,6 +59,7 @@ def load_workload(
         left_out += (item for item in found if isinstance(item, LeftOut))
 
     assumed = [line for network in networks.values() for line in network.assumed]
+    assumed += (line for network in networks.values() for line in network.assumed_for.get(reader, ()))
     layers = [layer for n in networks.values() for layer in n.layers if not isinstance(layer, LeftOut)]
     if layers:
         assumed.insert(0, _describe(target) if target else _PLAIN)
@@ -97,7 +98,8 @@ def _lower_layer(layer: Layer, rules: _Rules) -> tuple[Problem, Usage] | LeftOut
 
 def _describe(target: Target) -> str:
     gpu = target.ip if target.ip in ACL_IPS else "its newest GPUs (--ip names another, such as g76)"
-    return f"ACL's lowering for {gpu}, in {target.layout.upper()}, with{'' if target.fast_math else 'out'} fast math."
+    fast_math = "with" if target.fast_math else "without"
+    return f"ACL's lowering for {gpu}, in {target.layout.upper()}, {fast_math} fast math."
 
 
 def _no_gemm(source: str, left_out: list[LeftOut], target: Target | None) -> str:

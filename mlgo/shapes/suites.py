@@ -23,6 +23,7 @@ def _conv(
         name=name,
         batch=batch,
         size=(size, size),
+        output_size=(size // stride, size // stride),
         inputs=inputs,
         outputs=outputs,
         kernel=(k, k),

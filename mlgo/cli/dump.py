@@ -1,0 +1,45 @@
+"""`mlgo dump`: a store's measured cells as a timing table."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from mlgo.cli import options
+from mlgo.cli.output import next_step, note
+from mlgo.errors import MlgoError
+
+
+def command(
+    store: options.StorePath = options.STORE,
+    setup: options.SetupId = None,
+    output: Annotated[
+        Path | None,
+        Option("-o", "--output", metavar="CSV", help="A .csv or .csv.gz file, in place of standard output."),
+    ] = None,
+) -> None:
+    """Write the measured cells of one setup as a timing table, failures included.
+
+    Example: mlgo dump -o timings.csv.gz
+    """
+    from mlgo.cli.setups import choose_setup
+    from mlgo.tables.content import write_content
+    from mlgo.tables.timings import format_timings
+    from mlgo.timings.store import Store
+
+    with Store(store) as opened:
+        if output and output.exists() and output.samefile(store):
+            raise MlgoError(f"-o {output} is the store itself, and would be overwritten: choose another name")
+        chosen = choose_setup(opened, setup)
+        cells, described = list(opened.cells(chosen)), opened.setups()[chosen]
+    if not cells:
+        raise MlgoError(f"setup {chosen} of {store} has no cells: run `mlgo collect` or `mlgo import` first")
+    if output:
+        write_content(output, format_timings(cells))
+        note(f"Wrote {len(cells):,} cells of {described} to {output}.")
+        next_step(f"mlgo train {shlex.quote(str(output))}")
+    else:
+        sys.stdout.buffer.write(format_timings(cells).encode())
+        sys.stdout.buffer.flush()

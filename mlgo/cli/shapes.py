@@ -1,0 +1,106 @@
+"""`mlgo shapes`: the GEMMs of a network."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from mlgo.cli import options
+from mlgo.cli.output import next_step, note, print_json, print_table
+from mlgo.errors import MlgoError
+
+if TYPE_CHECKING:
+    from mlgo.shapes.sources import Workload
+
+
+def command(
+    sources: options.Sources = None,
+    output: Annotated[
+        Path | None, Option("-o", "--output", metavar="CSV", help="Also write the problems as a shape CSV.")
+    ] = None,
+    json: options.Json = False,
+    dtypes: options.Dtypes = None,
+    reader: Annotated[
+        options.Reader, Option("--for", help="Lower layers plainly (mlgo), or by ACL's rules.")
+    ] = options.Reader.MLGO,
+    ip: options.Ip = None,
+    layout: options.LayoutName = options.Layout.NHWC,
+    fast_math: options.FastMath = False,
+    dims: options.Dims = None,
+) -> None:
+    """List the GEMMs of a network, with each one's share of the arithmetic.
+
+    The built-in suites are resnet50, mobilenet-v2, bert-base, decoder-prefill, decoder-decode and general.
+
+    Example: mlgo shapes model.tflite --for acl --ip g710 -o shapes.csv
+    """
+    from mlgo.shapes.sources import load_workload
+    from mlgo.shapes.suites import SUITES
+    from mlgo.tables.content import write_content
+    from mlgo.tables.shapes import format_shapes
+
+    if not sources:
+        raise MlgoError(f"name a SOURCE: a model, a profile, a CSV or a built-in suite ({', '.join(SUITES)})")
+    if output and output.exists() and any(Path(s).exists() and output.samefile(s) for s in sources):
+        raise MlgoError(f"-o {output} is also a SOURCE, and would be overwritten: choose another name")
+    workload = load_workload(
+        sources,
+        dtypes=dtypes or (),
+        reader=reader,
+        ip=ip,
+        layout=layout,
+        fast_math=fast_math,
+        dims=dims or (),
+    )
+    if output:
+        write_content(output, format_shapes(workload.problems))
+    if json:
+        print_json([asdict(problem) | {"count": usage.count} for problem, usage in workload.problems.items()])
+    else:
+        _print_problems(workload)
+    print_assumptions(workload)
+    flags = ["--for", "acl"] * (reader == "acl")
+    if output:
+        note(f"Wrote {output}.")
+    else:
+        flags += ["--ip", ip] if ip else []
+        flags += ["--layout", "nchw"] * (layout == "nchw") + ["--fast-math"] * fast_math
+        flags += (word for dtype in dtypes or () for word in ("--dtype", dtype))
+        flags += (word for dim in dims or () for word in ("--dim", dim))
+    next_step(shlex.join(["mlgo", "tune", *([str(output)] if output else sources), *flags]))
+
+
+def print_assumptions(workload: "Workload") -> None:
+    """What was assumed, and which layers were left out and why. Every command that takes a SOURCE says so."""
+    for line in workload.assumed:
+        note(line)
+    by_reason: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    for layer in workload.left_out:
+        by_reason[layer.reason][layer.name] = None
+    for reason, names in by_reason.items():
+        note(f"Left out {len(names)} layer{'s' * (len(names) > 1)}: {reason}\n  {_few(list(names), 200)}")
+
+
+def _print_problems(workload: "Workload") -> None:
+    flops = {problem: problem.flops * usage.count for problem, usage in workload.problems.items()}
+    total = sum(flops.values())
+    rows = (
+        (*p.shape, p.dtype, usage.count, f"{flops[p] / total:.1%}", _few(usage.names, 60))
+        for p, usage in sorted(workload.problems.items(), key=lambda item: -flops[item[0]])
+    )
+    print_table(("m", "n", "k", "b", "dtype", "count", "share", "layers"), rows, align=">>>><>>")
+    print(f"{len(flops)} problem{'s' * (len(flops) > 1)}, {total // 2:,} multiply-adds")
+
+
+def _few(names: Sequence[str], width: int) -> str:
+    """As many names as fit. Of a long one, the end says most."""
+    shown: list[str] = []
+    for name in names:
+        if shown and len(", ".join((*shown, name))) > width:
+            return f"{', '.join(shown)} and {len(names) - len(shown)} more"
+        shown.append((name if len(name) <= width else f"...{name[3 - width :]}").replace("\n", " "))
+    return ", ".join(shown)

@@ -1,0 +1,1 @@
+"""What Arm NN's profiler prints: the layers of a network, and their times."""

@@ -1,0 +1,82 @@
+"""The JSON documents in a log. Arm NN's are often not JSON, so this parser asks only that brackets pair up.
+
+It keeps duplicate keys, and takes commas as optional, a name unescaped and log lines anywhere.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from mlgo.errors import FormatError
+
+MAX_DEPTH = 100
+
+_OPENING = r'"ArmNN"\s*:\s*\{|"Graph"\s*:\s*\[|"Name"\s*:\s*"\w+Workload_Construct"\s*\{'
+_START = re.compile(_OPENING)
+_TOKEN = re.compile(
+    r"""^[ \t]*+"(?P<heading>.*)":[ ]\{[ \t\r]*$          # the key may hold anything, quotes too
+      | ^(?:Trace|Debug|Info|Warning|Error|Fatal):.*
+      | "(?P<string>(?:[^"\\\n]++|\\.)*+)"?(?P<colon>[ \t]*:)?
+      | \[(?P<numbers>[-+.,eE\d\s]*+)\]
+      | (?P<open>[\[{]) | (?P<close>[\]}])""",
+    re.MULTILINE | re.VERBOSE,
+)
+
+
+@dataclass(slots=True)
+class Node:
+    """An object or an array. A list of numbers is kept as its text."""
+
+    key: str = ""
+    values: dict[str, str] = field(default_factory=dict)  # of a duplicate key, the first
+    children: list["Node"] = field(default_factory=list)
+
+    def child(self, *keys: str) -> "Node | None":
+        """The child under the first of `keys` that there is."""
+        return next((child for key in keys for child in self.children if child.key == key), None)
+
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+def is_profile(content: bytes) -> bool:
+    return bool(re.search(_OPENING.encode(), content))
+
+
+def documents(path: str, content: bytes) -> Iterator[tuple[Node, list[Node]]]:
+    """Each document, with the nodes that were still open if the text ended inside it."""
+    text, position = content.decode(errors="replace"), 0
+    while start := _START.search(text, position):
+        stack, key, position = [root := Node()], "", len(text)
+        for token in _TOKEN.finditer(text, start.start()):
+            parent = stack[-1]
+            match token.lastgroup:
+                case "colon":
+                    key = _unescape(token["string"])
+                case "string" | "numbers" as kind:
+                    parent.values.setdefault(key, token[kind])
+                    key = ""
+                case "heading" | "open":
+                    node, key = Node(_unescape(token["heading"] or "") or key), ""
+                    if not node.key and "Name" in parent.values:  # 21.08 prints it before the brace
+                        node.values["Name"] = parent.values.pop("Name")
+                    parent.children.append(node)
+                    stack.append(node)
+                    if len(stack) > MAX_DEPTH:
+                        raise FormatError(f"{path} nests deeper than the limit of {MAX_DEPTH} levels")
+                case "close" if len(stack) > 1:
+                    stack.pop()
+            if len(stack) == 1 and (root.children or "Graph" in root.values):
+                position = token.end()
+                break
+        yield root, stack[1:]
+
+
+def _unescape(key: str) -> str:
+    try:
+        return str(json.loads(f'"{key}"')) if "\\" in key else key
+    except ValueError:
+        return key

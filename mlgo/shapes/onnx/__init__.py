@@ -1,0 +1,1 @@
+"""ONNX models. Needs the `onnx` extra."""
