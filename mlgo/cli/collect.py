@@ -22,7 +22,7 @@ _UNITS = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _PART = r"(\d{1,9}(?:\.\d*)?|\.\d+) ?(ms|sec|s|min|m|h|$) ?"
 
 
-def _seconds(text: str) -> float:
+def parse_seconds(text: str) -> float:
     spelt = text.strip().lower()
     seconds = sum(float(number) * _UNITS[unit] for number, unit in re.findall(_PART, spelt))
     if not (seconds and re.fullmatch(f"(?:{_PART})+", spelt)):
@@ -36,7 +36,7 @@ Budget = Annotated[
     Option(
         "--budget",
         metavar="90s",
-        parser=_seconds,
+        parser=parse_seconds,
         help="Stop after this long: 90s, unless --level is exhaustive or --max-measurements is given.",
     ),
 ]

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from mlgo.collect.allowance import Allowance
+from mlgo.collect.fleet import Fleet
 from mlgo.collect.grid import Grid
 from mlgo.collect.ledger import Ledger
-from mlgo.collect.meter import Measurer, Meter
+from mlgo.collect.meter import Meter
 from mlgo.collect.search import Search
 from mlgo.collect.session import Session
 from mlgo.collect.summary import OnProgress, Progress, Summary
@@ -23,7 +24,7 @@ _MOST_PROBLEMS, _MOST_CELLS = 1500, 160_000
 
 
 def collect(
-    bench: Bench,
+    bench: Bench | Fleet,
     store: Store,
     problems: Mapping[Problem, Usage],
     *,
@@ -34,12 +35,10 @@ def collect(
     retry_failed: bool = False,
     progress: OnProgress | None = None,
     background: Mapping[Problem, Usage] | None = None,
-    measurer: Measurer | None = None,
 ) -> Summary:
     """Measure what `store` lacks of `problems`, within `budget` seconds and `max_measurements` cells.
 
     `background` problems get a fifth of what may be spent or, with no limit, of the cells measured.
-    A farm gives its own `measurer`, since each of its devices drifts alone.
     """
     allowance = Allowance(*(math.inf if limit is None else limit for limit in (budget, max_measurements)))
     skipped = {problem: reason for problem in problems if (reason := bench.refusal(problem))}
@@ -55,7 +54,9 @@ def collect(
     clock = _Clock(summary, allowance, grids if fill else [], progress)
 
     with Ledger(store, summary.setup_id) as ledger:
-        session = Session(measurer or Meter(bench), store, ledger, summary, clock.tick)
+        session = Session(
+            bench if isinstance(bench, Fleet) else Meter(bench), store, ledger, summary, clock.tick
+        )
 
         def run(grids: list[Grid], allowance: Allowance, fill: bool = False) -> bool:
             searches = [Search(session, grid, summary, seed, retry_failed) for grid in grids]
@@ -85,11 +86,12 @@ def collect(
         summary.unmeasured += int(grid.missing.sum())
         summary.timed += int(np.isfinite(grid.best).sum())
         summary.untimed += [grid.problems[row] for row in np.flatnonzero(np.isinf(grid.best))]
+    summary.devices = len(bench.remotes) if isinstance(bench, Fleet) else 1
     summary.seconds = allowance.elapsed
     return summary
 
 
-def _grids(bench: Bench, usage: Mapping[Problem, Usage], level: Level) -> Iterator[Grid]:
+def _grids(bench: Bench | Fleet, usage: Mapping[Problem, Usage], level: Level) -> Iterator[Grid]:
     for dtype in sorted({problem.dtype for problem in usage}):
         problems = sorted(problem for problem in usage if problem.dtype == dtype)
         size = min(_MOST_PROBLEMS, _MOST_CELLS // len(bench.candidates(dtype, level)) or 1)

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from mlgo.collect.fleet import Fleet
 from mlgo.gemm.problem import Problem
 from mlgo.timings.bench import Bench, Level
 from mlgo.timings.records import Cell, Timing, Usage
@@ -16,7 +17,7 @@ Place = tuple[int, int]  # a cell's row and column
 class Grid:
     """Rows go from the least work to the most; columns from the default to the least promising."""
 
-    def __init__(self, bench: Bench, usage: Mapping[Problem, Usage], level: Level) -> None:
+    def __init__(self, bench: Bench | Fleet, usage: Mapping[Problem, Usage], level: Level) -> None:
         self.bench = bench
         self.problems = sorted(usage, key=lambda problem: (problem.flops, problem))
         self.counts = np.array([usage[problem].count for problem in self.problems], dtype=float)
@@ -33,6 +34,10 @@ class Grid:
         self.changes = 0
         self._twins: dict[int, list[list[int]]] = {}
         self.recorded = bench.setup.bench == "table"  # timing a cell again would tell nothing new
+
+    @property
+    def devices(self) -> int:
+        return self.bench.devices if isinstance(self.bench, Fleet) else 1
 
     @property
     def missing(self) -> NDArray[np.bool_]:

@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlgo.acl.advice import naming
+from mlgo.collect.cluster import DaskCluster, LocalCluster
 from mlgo.collect.collector import collect
-from mlgo.collect.meter import Measurer
+from mlgo.collect.farm import run_farm
+from mlgo.collect.fleet import Fleet
 from mlgo.collect.recipe import Recipe
 from mlgo.collect.replay import open_replay
 from mlgo.collect.summary import OnProgress, Summary
@@ -83,8 +85,10 @@ def run_job(job: Job, *, say: Say, progress: OnProgress | None = None) -> list[S
     if budget is None and job.level != "exhaustive" and job.max_measurements is None:
         budget = DEFAULT_BUDGET_S
 
-    def collect_on(bench: Bench, measurer: Measurer | None = None) -> Summary:
+    def collect_on(bench: Bench | Fleet) -> Summary:
         problems, background = _problems(job, bench.setup, recorded, say)
+        if isinstance(bench, Fleet):
+            bench.expect([*problems, *background], job.level)
         with Store(job.store, write=True) as store:
             _introduce(job, bench.setup, store, len(problems), say)
             # Starting up counts, but must not leave a short budget with nothing.
@@ -100,9 +104,13 @@ def run_job(job: Job, *, say: Say, progress: OnProgress | None = None) -> list[S
                 retry_failed=job.retry_failed,
                 progress=progress,
                 background=background,
-                measurer=measurer,
             )
 
+    devices = [] if job.scheduler else recipe.local_devices()
+    if job.scheduler or len(devices) > 1:
+        cluster = DaskCluster(job.scheduler) if job.scheduler else LocalCluster(devices)
+        with closing(cluster):
+            return run_farm(cluster, recipe, collect_on, say)
     with closing(recipe.open()) as bench:
         return [collect_on(bench)]
 

@@ -11,7 +11,6 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from statistics import median
-from typing import Protocol
 
 from mlgo.timings.bench import Bench, DeviceLostError, Request
 from mlgo.timings.records import Cell, Timing
@@ -31,11 +30,6 @@ class Drift:
 Events = Generator[Cell | Drift, None, None]
 
 
-class Measurer(Protocol):
-    def measure(self, requests: Sequence[Request], reference: Cell | None, deadline: float) -> Events:
-        """Cells as they finish. One that comes twice was timed again, and the later result stands."""
-
-
 class Meter:
     def __init__(self, bench: Bench) -> None:
         self._bench = bench
@@ -43,8 +37,10 @@ class Meter:
         self._scatter: deque[float] = deque(maxlen=9)
         self._probed: Cell | None = None
         self._stretch = _FEWEST
+        self._rest_until = 0.0
 
     def measure(self, requests: Sequence[Request], reference: Cell | None, deadline: float) -> Events:
+        """Cells as they finish. One that comes twice was timed again, and the later result stands."""
         if reference and reference != self._probed:  # the device may have warmed or cooled since the last run
             yield from self._probe(reference, deadline)
         waiting = list(requests)
@@ -84,7 +80,7 @@ class Meter:
                         break
         if busy_s:
             self._stretch = int(min(max(_STRETCH_S * len(done) / busy_s, _FEWEST), _MOST))
-        if reference and done:
+        if reference and done and (suspects or time.monotonic() >= self._rest_until):
             yield from self._probe(reference, deadline + 1)
         yield from suspects
         return (
@@ -100,6 +96,9 @@ class Meter:
                 return
             readings.append(math.log(time_us / reference.time_us / self._slowdown))
         self._probed = reference
+        # Where each cell starts a process, as ACL's do, a check after every few would be a large share.
+        overhead_s = self._bench.overhead(reference.problem, reference.candidate)
+        self._rest_until = time.monotonic() + 10 * overhead_s * (overhead_s > 0.1)
         if min(readings) > tolerance or max(readings) < -tolerance:
             self._slowdown *= math.exp(median(readings))
             self._scatter.append(max(readings) - min(readings))

@@ -49,7 +49,7 @@ class Prices:
         """For each row, a cell that needs no build."""
         if self._in_cells:
             return np.ones_like(self.run_s)
-        return np.maximum(self.run_s + self._fixed_s, max(self._least, 1e-6))
+        return np.maximum((self.run_s + self._fixed_s) / self._grid.devices, max(self._least, 1e-6))
 
     def build(self, row: int, column: int) -> float:
         return 0.0 if self._in_cells else max(self._overhead(row, column) - self._fixed_s, 0)

@@ -1,6 +1,8 @@
 """Which bench to open. A farm sends this to its workers, and each opens its own."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
+from typing import Any
 
 from mlgo.timings.bench import Bench
 
@@ -15,6 +17,20 @@ class Recipe:
     reader: str | None = None
     ip: str | None = None
     images: bool = True
+
+    def local_devices(self) -> list[str]:
+        """The OpenCL devices that `device` selects; none where there can be only one bench."""
+        if self.replay or self.acl or not self.device:
+            return []
+        from mlgo.collect.kernels import local_devices
+
+        return local_devices(self.device)
+
+    def open_as_worker(self) -> Bench:
+        """A worker's environment names its device, since the client's flags cannot name one for each."""
+        variables = {flag: os.getenv(f"MLGO_{flag.upper()}") for flag in ("device", "acl", "ssh", "adb")}
+        own: dict[str, Any] = {flag: value for flag, value in variables.items() if value}
+        return replace(self, **own).open()
 
     def open(self) -> Bench:
         if self.replay:

@@ -62,6 +62,7 @@ class Search:
         grid, session = self.grid, self._session
         if grid.recorded:
             return
+        session.find_reference()
         flops = 0
         if np.isnan(grid.times).all():
             for row, problem in enumerate(grid.problems):

@@ -10,9 +10,10 @@ import numpy as np
 
 from mlgo.collect import finals
 from mlgo.collect.allowance import Allowance
+from mlgo.collect.fleet import Fleet
 from mlgo.collect.grid import Grid, Place
 from mlgo.collect.ledger import Ledger
-from mlgo.collect.meter import Drift, Measurer
+from mlgo.collect.meter import Drift, Meter
 from mlgo.collect.summary import Summary
 from mlgo.errors import MlgoError
 from mlgo.timings.bench import Request
@@ -26,7 +27,12 @@ _HOPELESS = 32  # failures, with no success at all
 
 class Session:
     def __init__(
-        self, measurer: Measurer, store: Store, ledger: Ledger, summary: Summary, tick: Callable[[], None]
+        self,
+        measurer: Meter | Fleet,
+        store: Store,
+        ledger: Ledger,
+        summary: Summary,
+        tick: Callable[[], None],
     ) -> None:
         self._measurer, self._store, self._ledger = measurer, store, ledger
         self._summary, self._setup, self._tick = summary, summary.setup_id, tick

@@ -1,0 +1,9 @@
+import pytest
+
+from mlgo.timings.store import Store
+
+
+@pytest.fixture
+def store(tmp_path):
+    with Store(tmp_path / "timings.db", write=True) as opened:
+        yield opened

@@ -1,0 +1,152 @@
+"""On a real Dask cluster on loopback, started with the stock commands that docs/farm.md gives."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+
+from mlgo import MlgoError
+from mlgo.collect.cluster import DaskCluster, LocalCluster
+from mlgo.collect.collector import collect
+from mlgo.collect.farm import run_farm
+from mlgo.collect.recipe import Recipe
+from mlgo.timings.store import Store
+from tests.collect.simulated import LABELS, Simulated, problems, true_us, write_table
+
+PROBLEMS = problems(24)
+
+
+class Tagged(Simulated):
+    """Signs each timing, in `pack_us`, with the number of its device."""
+
+    def result(self, request):
+        result = super().result(request)
+        return replace(result, pack_us=self.tag) if hasattr(result, "pack_us") else result
+
+
+@dataclass(frozen=True, kw_only=True)
+class Devices(Recipe):
+    """A device is named MODEL-NUMBER. A "Flaky" one is a "Sim" that soon stops working."""
+
+    cell_s: float = 0.002
+
+    def open(self):
+        model, number = self.device.split("-")
+        if model == "None":
+            raise MlgoError("there is no OpenCL driver")
+        fault = (lambda count, _: count > 50) if model == "Flaky" else None
+        bench = Tagged(cell_s=self.cell_s, name=model.replace("Flaky", "Sim"), fault=fault)
+        bench.tag = int(number)
+        return bench
+
+
+@pytest.fixture
+def dask(tmp_path):
+    """Starts a scheduler, and gives its address and a function that starts a worker."""
+    pytest.importorskip("distributed", reason="the farm extra is not installed")
+    started, file = [], tmp_path / "scheduler.json"
+
+    def start(*arguments, **variables):
+        env = os.environ | variables | {"PYTHONPATH": str(Path(__file__).parents[2])}
+        command = [sys.executable, "-m", "dask", *arguments, "--host", "127.0.0.1", "--no-dashboard"]
+        started.append(subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.DEVNULL))
+        return started[-1]
+
+    try:
+        start("scheduler", "--port", "0", "--dashboard-address", "127.0.0.1:0", "--scheduler-file", file)
+        until(lambda: file.exists() and file.read_text().endswith("}"))
+        address = json.loads(file.read_text())["address"]
+        yield (
+            address,
+            lambda device: start(
+                "worker",
+                address,
+                "--nthreads=1",
+                "--no-nanny",
+                "--dashboard-address=127.0.0.1:0",
+                MLGO_DEVICE=device,
+            ),
+        )
+    finally:
+        for process in started:
+            process.kill()
+            process.wait()
+
+
+def until(condition):
+    assert any(condition() or time.sleep(0.05) for _ in range(1200))
+
+
+def farm(cluster, path, recipe, **options):
+    def collect_on(fleet):
+        fleet.expect(list(PROBLEMS), options.get("level", "normal"))
+        with Store(path, write=True) as store:
+            return collect(fleet, store, PROBLEMS, **options)
+
+    said = []
+    return run_farm(cluster, recipe, collect_on, said.append), said
+
+
+def devices_by_problem(store, setup):
+    found = defaultdict(set)
+    for cell in store.cells(setup):
+        assert cell.time_us == pytest.approx(true_us(cell.problem, cell.candidate))
+        found[cell.problem].add(cell.result.pack_us)
+    return found
+
+
+def test_a_worker_dies_and_another_joins(dask, store):
+    address, start_worker = dask
+    doomed = start_worker("Sim-1")
+    start_worker("Sim-2")
+    with closing(DaskCluster(address)) as cluster, ThreadPoolExecutor() as threads:
+        until(lambda: len(cluster.workers()) == 2)
+        run = threads.submit(farm, cluster, store.database.path, Devices(cell_s=0.012), level="exhaustive")
+        until(lambda: store.setups() and sum(cell.result.pack_us == 1 for cell in store.cells(1)) > 30)
+        doomed.kill()
+        start_worker("Sim-3")
+        (summary,), said = run.result()
+    assert (summary.measured, summary.unmeasured, summary.complete) == (len(PROBLEMS) * len(LABELS), 0, True)
+    assert "Lost the worker" in said[0]
+    devices = devices_by_problem(store, 1)
+    assert devices.keys() == PROBLEMS.keys()
+    assert all(len(used) == 1 for used in devices.values())
+
+
+def test_the_command_replays_on_a_farm_what_it_would_alone(dask, mlgo_cli, tmp_path):
+    address, start_worker = dask
+    start_worker("")
+    replay = "collect", "--replay", write_table(tmp_path / "table.csv", 20), "--max-measurements", 100
+    mlgo_cli(*replay, "--store", "alone.db")
+    mlgo_cli(*replay, "--store", "farm.db", "--scheduler", address)
+    with Store(tmp_path / "alone.db") as alone, Store(tmp_path / "farm.db") as farmed:
+        assert list(farmed.cells(1)) == list(alone.cells(1)) != []
+
+
+def test_like_devices_share_the_work_and_others_get_their_own_timings(store):
+    devices = "Sim-1", "Sim-2", "Flaky-3", "None-4", "Other-5"
+    with closing(LocalCluster(devices)) as cluster:
+        summaries, said = farm(cluster, store.database.path, Devices(), budget=60)
+    ids = {summary.setup.device: summary.setup_id for summary in summaries if summary.complete}
+    shared, alone = (devices_by_problem(store, ids[model]) for model in ("Sim", "Other"))
+    assert alone == {problem: {5} for problem in PROBLEMS}
+    assert shared.keys() == PROBLEMS.keys()
+    assert all(len(used) == 1 for used in shared.values())
+    assert set().union(*shared.values()) >= {1, 2}
+    assert any("no OpenCL driver" in line for line in said)
+
+
+def test_a_farm_with_no_working_device_says_why(store):
+    with (
+        closing(LocalCluster(["None-1"])) as cluster,
+        pytest.raises(MlgoError, match=r"no worker could.*no OpenCL driver"),
+    ):
+        farm(cluster, store.database.path, Devices())
