@@ -7,7 +7,7 @@ from mlgo.gemm.problem import MAX_DIMENSION, Problem
 from mlgo.shapes.layers import Network
 from mlgo.timings.records import Usage
 
-_ROW = re.compile(r'"?(\w[\w .]*_MP\d+)"?(?:\s*[;,\t]\s*\d+){3}')
+_ROW = re.compile(r'"?(\w[\w .]*_MP\d+)"?\s*[;,\t]')
 _HEADER = re.compile(r'"?lws\b', re.IGNORECASE)
 # Words hold no leading digit, bar the flags 3di and 3do, so the first run of numbers is the shape.
 _GEMM = re.compile(r"gemm(lowp)?_mm_(\w*?)_(\d+)_(\d+)_(\d+)_(\d+)_")
@@ -22,7 +22,7 @@ def read_tuner_file(path: str, content: bytes) -> Network:
     problems: dict[Problem, Usage] = {}
     assumed = {f"{path} has each kernel once, however often it runs, so every count is 1.": None}
     for number, line in enumerate(_lines(content), 1):
-        if not line.lstrip('"').startswith(("gemm_mm_", "gemmlowp_mm_")):
+        if "gemm_mm_" not in line and "gemmlowp_mm_" not in line:
             continue
         if not (row := _ROW.match(line)) or not (gemm := _GEMM.match(row[1])):
             raise FormatError(f"{path}, line {number}: a truncated or damaged row; rows are `id;x;y;z`")

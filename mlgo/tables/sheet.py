@@ -17,6 +17,7 @@ from mlgo.tables.numbers import Numbers, is_number
 
 MAX_LINE = 1 << 17  # characters; the csv module's own limit for a cell
 _SEPARATORS = ",;\t| "
+_REMARK = re.compile(r"\s*(#(?!N/A|[A-Z/0]+[!?])|```)")  # but #N/A and #REF! are broken cells
 _HEAD = 1000  # lines searched for the header, and rows searched for the decimal mark
 _NUMERIC = ("m", "n", "k", "b", "count", "time_us")
 _ALIASES = {"batch": "b", "batch_size": "b", "data_type": "dtype", "timeus": "time_us"}
@@ -72,7 +73,7 @@ class Sheet:
             self.line = self._skip + reader.line_num
             if len(row) != width or not row[m].isdigit():
                 # Tables that were joined end to end repeat their header.
-                if _is_remark(row) or _names(row) == header:
+                if not any(map(is_number, row[m : m + 1])) and (_is_remark(row) or _names(row) == header):
                     continue
                 if any(map(str.strip, row[width:])):
                     raise FormatError(
@@ -142,14 +143,16 @@ def _names(row: Sequence[str]) -> list[str]:
 
 
 def _is_remark(row: Sequence[str]) -> bool:
-    return not any(map(str.strip, row)) or row[0].lstrip().startswith("#")
+    return not any(map(str.strip, row)) or bool(_REMARK.match(row[0]))
 
 
 def _headerless_start(head: Sequence[str]) -> tuple[str, int] | None:
     """The separator and the lines to skip, if numbers come before anything that could be a header."""
     for number, separator, row in _splits(head, _SEPARATORS):
         cells = [cell for cell in row if cell.strip()]
-        if sum(map(is_number, cells)) >= 2 and is_number(cells[0]) and len(cells) >= 3:
+        numbers = sum(map(is_number, cells))
+        # A row with a bad cell is still a row, so that the error names it. A title has many words.
+        if len(row) >= 3 and numbers >= (len(cells) if separator == " " else 2) and not _is_remark(row):
             above = _splits(head[: number - 1], separator.strip(" "))
             headed = any(sum(map(bool, r)) >= len(cells) and not _is_remark(r) for *_, r in above)
             return None if headed else (separator, number - 1)

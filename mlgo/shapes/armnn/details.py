@@ -25,6 +25,7 @@ _WORKLOAD = re.compile(
     r"(?:2d)?(?:Float|Float32|Uint8)?Workload(?:_Construct)?"
 )
 _DTYPES = {"Float32": "f32", "Float16": "f16", "QAsymmU8": "qasymm8", "QAsymmS8": SIGNED, "QSymmS8": SIGNED}
+_LAYOUTS = "nhwc", "nchw", "ndhwc", "ncdhw"
 _NO_DETAILS = (
     "is an Arm NN profile with no layer details, so it holds no shapes. Run ExecuteNetwork with "
     "-e --output-network-details, or the delegate with enable-internal-profiling and "
@@ -85,7 +86,8 @@ def _layer(entry: Node, name: str, backend: str, kind: str) -> Layer | LeftOut:
         *batch, m, n = output
         return MatMul(name=name, dtype=dtype, m=m, n=n, k=math.prod(source[-2:]) // m, batch=math.prod(batch))
 
-    layout = entry.values.get("DataLayout", "NHWC").lower()
+    if (layout := entry.values.get("DataLayout", "NHWC").strip().lower()) not in _LAYOUTS:
+        raise ValueError(f"unknown DataLayout {layout[:20]!r}")
     weights, weights_dtype = _tensor(entry, "Weights 0", "Input 1")
     (batch_size, inputs, size), (_, outputs, output_size) = _axes(source, layout), _axes(output, layout)
     kernel = weights[:3] if kind == "Convolution3d" else _axes(weights, layout)[2]

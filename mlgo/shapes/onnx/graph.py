@@ -65,10 +65,17 @@ def _walk(
 def _in_order(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodeProto]:
     """ONNX asks for nodes in order, but runtimes do not, so some converters append theirs at the end."""
     makers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
-    needs = {i: [makers[name] for name in node.input if name in makers] for i, node in enumerate(nodes)}
+    needs = {i: [makers[name] for name in _reads(node) if name in makers] for i, node in enumerate(nodes)}
     if all(maker < i for i, needed in needs.items() for maker in needed):
         return nodes
     return [nodes[i] for i in TopologicalSorter(needs).static_order()]
+
+
+def _reads(node: onnx.NodeProto) -> list[str]:
+    """The node's inputs, and what its bodies take from around them."""
+    inside = list(nodes_within([node]))[1:]
+    made = {name for each in inside for name in each.output}
+    return [*node.input, *(name for each in inside for name in each.input if name not in made)]
 
 
 def _outputs(node: onnx.NodeProto, inputs: Mapping[str, Tensor], opset: int) -> list[Tensor]:
