@@ -27,17 +27,21 @@ _SSH_OPTIONS = ("-T", "-o", "ConnectTimeout=15", "-o", "ServerAliveInterval=5")
 
 # A program starts only once its pid is on file, and `tidy` moves the folder first, so none slips through.
 # `tidy` checks the pid's command line, since the pid may by now belong to another process.
+# It signals the program as well as its timer, since not every `timeout` passes a signal on.
 _PRELUDE = r"""
 exec 2>&1
 tidy() {
-    mv "$1" "$1.old" || return
-    pid=$(cat "$1.old/pid") && grep -qF "$1" "/proc/$pid/cmdline" && kill "$pid"
+    mv "$1" "$1.old"
+    read -r pid timer <"$1.old/pid" && grep -q "${1##*/}" "/proc/$pid/cmdline" &&
+        { kill "$timer"; kill -9 "$pid"; }
     rm -rf "$1.old"
 } 2>/dev/null
 run() {
+    limit=$1
+    shift
     rm -f "$scratch/result"
-    LD_LIBRARY_PATH=.${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} sh -c \
-        'echo $$ >"$0/pid" && exec timeout -s KILL "$@" "--json-file=$0/result"' "$scratch" "$@"
+    LD_LIBRARY_PATH=.${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} timeout -s KILL "$limit" \
+        sh -c 'echo $$ $PPID >"$0/pid" && exec "$@" "--json-file=$0/result"' "$scratch" "$@"
     status=$?
     echo "$mark:"
     cat "$scratch/result" 2>/dev/null
@@ -137,12 +141,11 @@ class Shell:
         self._mark, self._heard = mark, b""
         # The device may not have noticed a dropped link, and a program left running would skew the times.
         leftovers = f'tidy "${{TMPDIR:-/tmp}}/{old}"' if old else ""
-        home, path = (
-            ("~/", self._directory[2:]) if self._directory.startswith("~/") else ("", self._directory)
-        )
+        path = self._directory.removeprefix("~/")
+        home = "" if path == self._directory else "~/"
         try:
             self._send(
-                f'{_PRELUDE}mark={mark}; scratch="${{TMPDIR:-/tmp}}/$mark"; {leftovers}\n'
+                f'mark={mark}; scratch="${{TMPDIR:-/tmp}}/$mark"{_PRELUDE}{leftovers}\n'
                 f'mkdir -m 700 "$scratch" && CDPATH= cd -- {home}{shlex.quote(path)}; echo "$mark $?"'
             )
             reply = self._await(_CONNECT_S)
