@@ -1,0 +1,1 @@
+"""Our GEMM kernels: what to build and how to launch it, and the driver calls that do so."""

@@ -1,0 +1,107 @@
+// The M0 x N0 sums that a work-item keeps in registers, and how they reach the output.
+
+typedef VECTOR(Sum, N0) SumRow;
+
+typedef struct {
+    SumRow sums[M0];
+#if HALF_MATH  // products are summed in half for a short run of K, then carried into float
+    Row run[M0];
+    int length;
+#elif QASYMM8  // each operand's sums along K, for the other's zero point
+    uint lhs_sums[M0];
+    Row rhs_sums;
+#endif
+} Tile;
+
+INLINE void clear(Tile *tile) {
+    EACH(i, M0, 1) tile->sums[i].v = 0;
+#if HALF_MATH
+    EACH(i, M0, 1) tile->run[i].v = 0;
+    tile->length = 0;
+#elif QASYMM8
+    EACH(i, M0, 1) tile->lhs_sums[i] = 0;
+    tile->rhs_sums.v = 0;
+#endif
+}
+
+// Add the outer product of a column of the left operand and a row of the right.
+INLINE void update(Tile *tile, const Lane a[M0], const Row *b) {
+#if HALF_MATH
+    EACH(i, M0, 1) tile->run[i].v += a[i] * b->v;
+#elif FOLD == 4
+    EACH(i, M0, 1) EACH(j, N0, 1) tile->sums[i].s[j] = dot4(a[i], b->s[j], tile->sums[i].s[j]);
+    EACH(i, M0, 1) tile->lhs_sums[i] = dot4(a[i], 0x01010101u, tile->lhs_sums[i]);
+    EACH(j, N0, 1) tile->rhs_sums.s[j] = dot4(b->s[j], 0x01010101u, tile->rhs_sums.s[j]);
+#else
+    EACH(i, M0, 1) tile->sums[i].v += a[i] * b->v;
+#if QASYMM8
+    EACH(i, M0, 1) tile->lhs_sums[i] += a[i];
+    tile->rhs_sums.v += b->v;
+#endif
+#endif
+}
+
+// Say that `lanes` more updates were made.
+INLINE void carry(Tile *tile, int lanes) {
+#if HALF_MATH
+    if ((tile->length += lanes) < HALF_RUN) return;
+    EACH(i, M0, 1) {
+        EACH(j, N0, 1) tile->sums[i].s[j] += (float)tile->run[i].s[j];
+        tile->run[i].v = 0;
+    }
+    tile->length = 0;
+#endif
+}
+
+// Leave in `sums` this slice's whole share of the result.
+INLINE void settle(Tile *tile, Job job, int slice) {
+    carry(tile, HALF_RUN);
+#if QASYMM8  // sum (a - za)(b - zb) = sum ab - zb sum a - za sum b + K za zb
+    uint za = job.lhs_zero, zb = job.rhs_zero, both = slice ? 0 : job.k * za * zb;
+    EACH(i, M0, 1) tile->sums[i].v += both - zb * tile->lhs_sums[i] - za * tile->rhs_sums.v;
+#endif
+}
+
+INLINE void store(const Tile *tile, global Output *out, Job job, int row, int col) {
+    out += row * job.n + col;
+    if (job.n % OUT_UNIT == 0 && row + M0 <= job.m && col + N0 <= job.n) {
+        EACH(i, M0, 1) EACH(j, N0, OUT_UNIT) {
+            VECTOR(Sum, OUT_UNIT) unit;
+            EACH(u, OUT_UNIT, 1) unit.s[u] = tile->sums[i].s[j + u];
+            WRITE(OUT_UNIT, out + i * job.n + j, unit.v);
+        }
+    } else {
+        SumRow sums[M0];  // a copy, since indexing `tile` at run time would take it out of registers
+        EACH(i, M0, 1) sums[i].v = tile->sums[i].v;
+        EACH_BELOW(i, M0, job.m - row) EACH_BELOW(j, N0, job.n - col) WRITE(1, out + i * job.n + j, sums[i].s[j]);
+    }
+}
+
+// Add up the tiles of a work-group's slices of K, PASS_ROWS rows at a time, and store the totals.
+// Each total is summed by one work-item in slice order, so it has the same bits on every run.
+INLINE void reduce(const Tile *tile, local Sum *shares, global Output *out, Job job, int row, int col, int3 group) {
+    int tiles = group.x * group.y, slice = get_local_id(2);
+    int pitch = tiles * group.z + tiles % 32;  // padded, so that a warp's slices read different banks
+    shares += get_local_id(1) * group.x + get_local_id(0);
+    EACH(first, M0, PASS_ROWS) {
+        int count = (M0 - first < PASS_ROWS ? M0 - first : PASS_ROWS) * N0;
+        if (first) barrier(CLK_LOCAL_MEM_FENCE);
+        EACH(e, PASS_ROWS * N0, 1) if (e < count) shares[e * pitch + slice * tiles] = tile->sums[first + e / N0].s[e % N0];
+        barrier(CLK_LOCAL_MEM_FENCE);
+        for (uint e = slice; e < count; e += group.z) {
+            Sum total = 0;
+            for (int z = 0; z < group.z; z++) total += shares[e * pitch + z * tiles];
+            int i = row + first + e / N0, j = col + e % N0;
+            if (i < job.m && j < job.n) WRITE(1, out + i * job.n + j, total);
+        }
+    }
+}
+
+// Every work-item of a group that splits K must come here.
+INLINE void finish(Tile *tile, local void *scratch, global Output *out, Job job, int batch, int3 group) {
+    int row = get_global_id(1) * M0, col = get_global_id(0) * N0;
+    out += batch * job.m * job.n;
+    settle(tile, job, SPLIT ? get_local_id(2) : 0);
+    if (SPLIT && group.z > 1) reduce(tile, scratch, out, job, row, col, group);
+    else store(tile, out, job, row, col);
+}

@@ -1,0 +1,100 @@
+// What each data type is in memory (Value, Output), in a register (Lane) and when summed (Sum).
+// READ and WRITE move `w` lanes through an aligned pointer, which PoCL does 3x as fast as vloadN.
+
+#pragma OPENCL FP_CONTRACT ON
+
+#define JOIN(a, b) a##b
+#define VEC(type, w) JOIN(type, w)
+#define CONVERT(type, w) JOIN(convert_##type, w)
+#define VECTOR(type, w) union { VEC(type, w) v; type s[w]; }
+#define INLINE static inline __attribute__((always_inline))
+// Arrays stay in registers only while every index is a constant, so loops over them are unrolled.
+#define EACH(i, count, stride) _Pragma("unroll") for (int i = 0; i < (count); i += (stride))
+#if CPU  // a ragged edge is rare, and unrolling it would double the time of a build
+#define EACH_BELOW(i, count, limit) _Pragma("unroll 1") for (int i = 0; i < min(count, limit); i++)
+#else
+#define EACH_BELOW(i, count, limit) EACH(i, count, 1) if (i < (limit))
+#endif
+
+#if HALF_MATH  // NVIDIA's compiler fails on a half vector read through a `restrict` pointer
+#define UNALIASED
+#else
+#define UNALIASED restrict
+#endif
+
+// A width of 1 is spelt like any other.
+#define uchar1 uchar
+#define ushort1 ushort
+#define uint1 uint
+#define long1 long
+#define half1 half
+#define float1 float
+#define as_int1 as_int
+#define convert_uchar1 convert_uchar
+#define convert_uint1 convert_uint
+#define convert_long1 convert_long
+#define vloada_half1 vload_half
+#define vstorea_half1 vstore_half
+
+// The sizes of one call. Mirrored by `Job` in plan.py.
+typedef struct { int blocks, pitch, batch; } Layout;
+typedef struct {
+    int m, n, k, b;
+    Layout lhs, rhs;
+    int lhs_zero, rhs_zero, out_zero, multiplier, shift;
+} Job;
+
+#if F32
+#define Value float
+#define Bits uint
+#define Lane float
+#define Sum float
+#define Output float
+#define READ(w, p) (*(global const VEC(float, w) *)(p))
+#define WRITE(w, p, sums) (*(global VEC(float, w) *)(p) = (sums))
+
+#elif F16
+#define Value half
+#define Bits ushort
+#define Sum float
+#define Output half
+#define WRITE(w, p, sums) JOIN(vstorea_half, w)(sums, 0, p)
+#if HALF_MATH
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+#define Lane half
+#define READ(w, p) (*(global const VEC(half, w) *)(p))
+#else
+#define Lane float
+#define READ(w, p) JOIN(vloada_half, w)(0, p)
+#endif
+
+#elif QASYMM8
+// Unsigned sums wrap without harm: the result is exact whenever it fits an int32.
+#define Value uchar
+#define Bits uchar
+#define Lane uint
+#define Sum uint
+#if FOLD == 4  // a lane holds four neighbours along K, for dot4()
+#define READ(w, p) (*(global const VEC(uint, w) *)(p))
+#else
+#define READ(w, p) CONVERT(uint, w)(*(global const VEC(uchar, w) *)(p))
+#endif
+#if REQUANTIZE
+#define Output uchar
+#define SCALED(w, sums) \
+    ((CONVERT(long, w)(JOIN(as_int, w)(sums)) * job.multiplier + (1L << job.shift >> 1)) >> job.shift)
+#define WRITE(w, p, sums) \
+    (*(global VEC(uchar, w) *)(p) = CONVERT(uchar, w)(clamp(SCALED(w, sums) + job.out_zero, 0L, 255L)))
+#else
+#define Output uint
+#define WRITE(w, p, sums) (*(global VEC(uint, w) *)(p) = (sums))
+#endif
+#endif
+
+#define STEP (K0 / FOLD)  // lanes of K in a block
+typedef VECTOR(Lane, N0) Row;
+
+#if STAGED
+#define GROUP (RHS_TILES * LHS_TILES * SLICES)
+#define ITEM ((uint)((get_local_id(2) * LHS_TILES + get_local_id(1)) * RHS_TILES + get_local_id(0)))
+#endif
