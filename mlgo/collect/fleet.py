@@ -19,8 +19,8 @@ Work = dict[Problem, dict[str, Request]]
 
 _TICK_S = 0.2
 _GRACE_S = 20  # with no worker left, for one to join or be restarted
-_ROWS = 32  # problems whose forms are fetched together
-_BUNDLE = 256  # cells; problems share a task up to this, since a task costs as much as ten GPU cells
+_FORMS = 8000  # fetched together
+_BUNDLE = 1000  # cells; problems share a task up to this, since a task costs as much as ten GPU cells
 
 
 class Remote(Protocol):
@@ -96,7 +96,7 @@ class Fleet:
 
         A problem that moves takes its earlier cells with it, to be timed again.
         """
-        room = min(sum(map(len, waiting.values())) / (3 * self.devices), _BUNDLE)
+        room = min(sum(map(len, waiting.values())) / (2 * self.devices), _BUNDLE)
         own = [problem for problem in waiting if self._homes.get(problem) is remote]
         free = [problem for problem in waiting if not (home := self._homes.get(problem)) or home.lost]
         begun = (
@@ -125,8 +125,9 @@ class Fleet:
     def _row(self, problem: Problem) -> dict[str, tuple[int, float]]:
         if problem not in self._rows:
             others = (p for p, why in self._refusals.items() if not why and p.dtype == problem.dtype)
-            page = [problem, *[p for p in others if p not in self._rows][:_ROWS]]
-            rows = self._ask(Station.rows, page, self.candidates(problem.dtype, self._level))
+            labels = self.candidates(problem.dtype, self._level)
+            page = [problem, *[p for p in others if p not in self._rows][: _FORMS // len(labels)]]
+            rows = self._ask(Station.rows, page, labels)
             self._rows.update(zip(page, rows, strict=True))
         return self._rows[problem]
 

@@ -9,8 +9,8 @@ import time
 from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
-from statistics import median
+from dataclasses import dataclass
+from statistics import median, median_low
 
 from mlgo.timings.bench import Bench, DeviceLostError, Request
 from mlgo.timings.records import Cell, Timing
@@ -34,7 +34,7 @@ class Meter:
     def __init__(self, bench: Bench) -> None:
         self._bench = bench
         self._slowdown = 1.0
-        self._scatter: deque[float] = deque(maxlen=9)
+        self._scatter: deque[float] = deque([0.0], maxlen=9)
         self._probed: Cell | None = None
         self._stretch = _FEWEST
         self._rest_until = 0.0
@@ -63,7 +63,7 @@ class Meter:
         """Time a stretch and then the reference. Returns what a streak of failures cut off."""
         suspects: list[Cell] = []
         done, busy_s = set(), 0.0
-        asked = [replace(request, cutoff_us=request.cutoff_us * self._slowdown) for request in requests]
+        asked = [Request(r.problem, r.candidate, r.cutoff_us * self._slowdown) for r in requests]
         with closing(self._bench.measure(asked, deadline)) as cells:
             for cell in cells:
                 done.add((cell.problem, cell.candidate))
@@ -71,7 +71,10 @@ class Meter:
                     busy_s += sum(cell.result.samples_us) / 1e6
                     yield from suspects
                     suspects = []
-                    yield replace(cell, result=replace(cell.result, time_us=cell.time_us / self._slowdown))
+                    timing = Timing(
+                        cell.time_us / self._slowdown, cell.result.samples_us, cell.result.pack_us
+                    )
+                    yield Cell(cell.problem, cell.candidate, timing)
                 elif not reference:
                     yield cell
                 else:
@@ -88,7 +91,7 @@ class Meter:
         )
 
     def _probe(self, reference: Cell, deadline: float) -> Events:
-        tolerance = max(_SHIFT, 3 * median(self._scatter or [0]))
+        tolerance = max(_SHIFT, 3 * median_low(self._scatter))
         readings: list[float] = []
         # A shift takes three readings in a row, since one may have been disturbed.
         while len(readings) < 3 and all(abs(reading) > tolerance for reading in readings):
@@ -96,15 +99,14 @@ class Meter:
                 return
             readings.append(math.log(time_us / reference.time_us / self._slowdown))
         self._probed = reference
+        self._scatter.append(abs(readings[0]))  # shifts count too: if they keep coming, they are noise
         # Where each cell starts a process, as ACL's do, a check after every few would be a large share.
         overhead_s = self._bench.overhead(reference.problem, reference.candidate)
         self._rest_until = time.monotonic() + 10 * overhead_s * (overhead_s > 0.1)
         if min(readings) > tolerance or max(readings) < -tolerance:
             self._slowdown *= math.exp(median(readings))
-            self._scatter.append(max(readings) - min(readings))
             yield Drift(self._slowdown, shift=True)
         else:
-            self._scatter.append(abs(readings[0]))
             yield Drift(self._slowdown * math.exp(readings[-1]))
 
     def _time(self, reference: Cell, deadline: float) -> float | None:

@@ -36,7 +36,7 @@ class Search:
             with self._thinking():
                 heats = {} if grid.recorded else finals.heats(grid)
                 places = [(row, column) for row, column in np.argwhere(grid.retry).tolist()]
-                reserve_s = min(1.5 * sum(self._seconds(heats).values()), _FINALS_SHARE * allowance.seconds)
+                reserve_s = min(2 * sum(self._seconds(heats).values()), _FINALS_SHARE * allowance.seconds)
                 hurried = stalled or allowance.seconds_left <= reserve_s
                 if not places and not hurried and grid.missing.any():
                     rng = np.random.default_rng(self._seed)

@@ -1,0 +1,74 @@
+"""How much faster a farm collects than one worker, on a real local Dask cluster.
+
+    python scripts/bench_farm.py TABLE [--workers 8] [--cell-ms 2]
+
+Each worker replays the table, slowed to a device's speed. Times are the collector's own, so they leave out
+the start of the cluster.
+"""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from pathlib import Path
+
+from distributed import LocalCluster
+
+from mlgo.collect.cluster import DaskCluster
+from mlgo.collect.collector import collect
+from mlgo.collect.farm import run_farm
+from mlgo.collect.fleet import Fleet
+from mlgo.collect.recipe import Recipe
+from mlgo.collect.replay import Replay
+from mlgo.collect.summary import Summary
+from mlgo.tables.timings import read_timings
+from mlgo.timings.bench import Request
+from mlgo.timings.records import Cell, Setup, Usage
+from mlgo.timings.store import Store
+
+
+class SlowReplay(Replay):
+    cell_s = 0.0
+
+    def measure(self, requests: Sequence[Request], deadline: float) -> Generator[Cell, None, None]:
+        due = time.monotonic()
+        for cell in super().measure(requests, deadline):
+            due += self.cell_s
+            time.sleep(max(due - time.monotonic(), 0))
+            yield cell
+
+
+def collect_with(workers: int, replay: Replay, folder: str) -> Summary:
+    def collect_on(fleet: Fleet) -> Summary:
+        while fleet.devices < workers:
+            time.sleep(0.05)
+        fleet.expect(replay.problems, "exhaustive")
+        with Store(Path(folder, f"{workers}.db"), write=True) as store:
+            return collect(fleet, store, dict.fromkeys(replay.problems, Usage()), level="exhaustive")
+
+    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(n_workers=workers, threads_per_worker=1, **loopback) as local,
+        closing(DaskCluster(local.scheduler_address)) as cluster,
+    ):
+        return run_farm(cluster, Recipe(replay=replay), collect_on, print)[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("table")
+    parser.add_argument("--workers", type=int, default=8)
+    parser.add_argument("--cell-ms", type=float, default=2.0)
+    arguments = parser.parse_args()
+    replay = SlowReplay(Setup("table", "", "", arguments.table, ""), read_timings(arguments.table)[0])
+    replay.cell_s = arguments.cell_ms / 1000
+    with tempfile.TemporaryDirectory() as folder:
+        runs = [collect_with(workers, replay, folder) for workers in (1, arguments.workers)]
+    for run in runs:
+        print(f"workers {run.devices}: {run.measured:,} cells in {run.seconds:.1f} s, {run.unmeasured} left")
+    print(f"speed-up {runs[0].seconds / runs[1].seconds:.2f}")
+
+
+if __name__ == "__main__":
+    main()
