@@ -10,7 +10,7 @@ from mlgo.gemm.config import Config
 from mlgo.gemm.problem import Problem
 from mlgo.opencl.device import Device
 from mlgo.opencl.lanes import Lanes
-from mlgo.opencl.layout import ceil_div
+from mlgo.opencl.layout import ceil_div, round_up
 
 Style = Literal["plain", "acl", "split", "staged"]
 _PASS_SUMS = 32  # that a work-item puts in local memory at once, when slices of K are added up
@@ -133,16 +133,25 @@ _STAGED_SHAPES = (((16, 8, 1), 8), ((16, 8, 1), 16), ((8, 8, 2), 16), ((8, 4, 4)
 
 
 def _cycles(device: Device, work: _Work, launch: Launch) -> float:
+    """A rough cost on the busiest compute unit, good only for ranking the launches of one config.
+
+    The constants are round figures in cycles for a desktop GPU, checked by scripts/bench_gemm.py.
+    """
     x, y, z = launch.group or (1, 1, 1)
     staged, tile, size = launch.style == "staged", work.m0 * work.n0, x * y * z
     groups = ceil_div(ceil_div(work.across, x) * ceil_div(work.down, y) * work.batches, device.compute_units)
-    turns = ceil_div(work.k, launch.depth or z * work.step)
-    depth = turns * launch.depth / z if staged else ceil_div(work.k, work.step) * work.step / z
-    load = (0.4 if staged else 1.3 * max(1, 32 / (x * work.n0))) * (work.m0 + work.n0)
-    issue = groups * size * (depth * (tile + load) + 50 + (z > 1) * (3 * tile + 70)) / 128
-    memory = groups * (x * work.n0 + y * work.m0) * work.k * 0.013
+    turns = ceil_div(work.k, launch.depth or z * work.step)  # round a work-item's loop
+    depth = (turns * launch.depth if staged else round_up(work.k, work.step)) / z
+
+    # A row of tiles narrower than a cache line wastes part of each load.
+    loads = (work.m0 + work.n0) * (0.6 if staged else 0.5 * max(1, 32 / (x * work.n0)))
+    adding_up = 10 * tile + 20 if z > 1 else 0
+    arithmetic = groups * size * (depth * (tile + loads) + 30 + adding_up) / 128
+    # Each group fetches its own rows and columns, so a small one fetches more for each result.
+    traffic = groups * (x * work.n0 + y * work.m0) * work.k * 0.03
+    # Every turn waits for memory, and only groups that fit in the registers together share the wait.
     waves = ceil_div(groups, max(1, 65536 // (size * (40 + 2 * tile))))
-    return issue + memory + waves * turns * (300 + 0.4 * launch.depth / z * tile if staged else 530)
+    return arithmetic + traffic + waves * (turns * (250 if staged else 500) + z)
 
 
 def _power_of_two(count: int) -> int:
