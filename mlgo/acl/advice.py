@@ -6,7 +6,7 @@ from mlgo.files import StrPath
 from mlgo.gemm.ip import ACL_IPS, acl_ip
 from mlgo.timings.records import Setup
 
-# Where ACL's built-in f32 choice may be an MMUL kernel (CLGEMMDefaultTypeValhall.cpp).
+# Where ACL's built-in float choice may be an MMUL kernel (CLGEMMDefaultTypeValhall.cpp).
 _MMUL_IPS = ("g615", "g620", "g715", "g720")
 _SET_TARGET = "have the application call CLScheduler::get().set_target() with that GPU"
 
@@ -52,16 +52,12 @@ def warnings(ip: str, dtype: str, setup: Setup | None) -> list[str]:
     if ip not in ACL_IPS:
         hint = f"did you mean {ip.lower()}?" if ip.lower() in ACL_IPS else "it knows only Malis, such as g710"
         lines.append(f"ACL never looks up the ip {ip!r}, so it will ignore these trees: {hint}")
-    if displaces_mmul(ip, dtype):
+    if ip in _MMUL_IPS and dtype != "qasymm8":
         lines.append(
             f"on {ip}, ACL may choose its MMUL kernels for {dtype}. A file cannot name them, so its strategy "
             "tree displaces them: time the network with and without the file"
         )
     return lines
-
-
-def displaces_mmul(ip: str, dtype: str) -> bool:
-    return ip in _MMUL_IPS and dtype != "qasymm8"
 
 
 def how_to_load(path: StrPath) -> str:

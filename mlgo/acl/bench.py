@@ -72,7 +72,7 @@ class AclBench:
                 "cannot find the GPU's name on the device: install clinfo there, or give --ip (g610)"
             )
         self._memory = device.memory_bytes(shell)
-        self._overheads: dict[Strategy, float] = {}
+        self._overhead_s = 0.0  # a running mean
         self._dialect, run = self._greet()
         self._images = images and self._dialect.typed and self._works(_IMAGE, math.inf)
         self.setup = Setup("acl", run.version, "acl", name or advice.unnamed(ip), run.driver, ip)
@@ -107,10 +107,7 @@ class AclBench:
 
     def overhead(self, problem: Problem, candidate: str) -> float:
         """Each process builds its kernels afresh, so this is never small."""
-        config = from_label(candidate)
-        return self._overheads.get(
-            config.strategy if config else _PLAIN.strategy, self._overheads[_PLAIN.strategy]
-        )
+        return self._overhead_s
 
     def measure(self, requests: Sequence[Request], deadline: float) -> Generator[Cell, None, None]:
         for request in requests:
@@ -176,7 +173,7 @@ class AclBench:
             return _Outcome(Failure(Fault.CRASH if reply.status > 128 else Fault.RUN, f"{ending}: {said}"))
         if isinstance(result := run.result, Timing):
             spent = max(reply.seconds - len(result.samples_us) * result.time_us / 1e6, 0)
-            self._overheads[config.strategy] = (spent + self._overheads.get(config.strategy, spent)) / 2
+            self._overhead_s = (spent + (self._overhead_s or spent)) / 2
         return _Outcome(result, run, reply.output)
 
 

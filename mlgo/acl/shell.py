@@ -21,22 +21,23 @@ from mlgo.timings.bench import DeviceLostError
 
 _CONNECT_S = 60  # long enough to type a password
 _REPLY_S = 20  # past a program's own limit, after which the link is taken for dead
+_GRACE_S = 2  # past a deadline, for a program that may be nearly done
 _RECONNECT_PAUSES_S = (0, 1, 2, 4, 8)
 _KEPT_BYTES = 1 << 20
 _SSH_OPTIONS = ("-T", "-o", "ConnectTimeout=15", "-o", "ServerAliveInterval=5")
 
+# `halt` checks the pid's command line, since the pid may by now belong to another process. It signals the
+# program as well as its timer, since not every `timeout` passes a signal on.
 # A program starts only once its pid is on file, and `tidy` moves the folder first, so none slips through.
-# `tidy` checks the pid's command line, since the pid may by now belong to another process.
-# It signals the program as well as its timer, since not every `timeout` passes a signal on.
 _PRELUDE = r"""
 exec 2>&1
-tidy() {
-    mv "$1" "$1.old"
-    read -r pid timer <"$1.old/pid" && grep -q "${1##*/}" "/proc/$pid/cmdline" &&
+halt() {
+    read -r pid timer <"$1/pid" && grep -q "$(basename "$1" .old)" "/proc/$pid/cmdline" &&
         { kill "$timer"; kill -9 "$pid"; }
-    rm -rf "$1.old"
 } 2>/dev/null
+tidy() { mv "$1" "$1.old"; halt "$1.old"; rm -rf "$1.old"; } 2>/dev/null
 run() {
+    trap : TERM  # under busybox, the program's parent is this shell
     limit=$1
     shift
     rm -f "$scratch/result"
@@ -104,10 +105,11 @@ class Shell:
                 if pause == _RECONNECT_PAUSES_S[-1]:
                     raise DeviceLostError(f"the link dropped and did not come back: {error}") from None
         self._send(f"wait; run {limit_s} {shlex.join(command)} </dev/null &")
-        if (left := deadline - time.monotonic()) > limit_s + _REPLY_S:
+        if (left := deadline + _GRACE_S - time.monotonic()) > limit_s + _REPLY_S:
             return self._await(limit_s + _REPLY_S)
         if not (reply := self._listen(left)):
-            self.close()
+            self._send('halt "$scratch"')
+            self._await(_REPLY_S)
         return reply
 
     def close(self) -> str:

@@ -130,12 +130,14 @@ def test_a_hung_program_is_killed_on_the_device(board, link, monkeypatch):
 
 
 @everywhere
-def test_the_deadline_stops_a_program_and_records_nothing(board, link):
+def test_the_deadline_stops_a_program_but_keeps_the_connection(board, link, monkeypatch):
+    monkeypatch.setattr(shell, "_GRACE_S", 0.2)
     board.play(faults={"77,77": "hang"})
     with opened(board, **link) as bench:
         assert results(bench, BAD, GOOD, deadline=time.monotonic() + 0.3) == []
-        board.assert_tidy()
         assert isinstance(results(bench, GOOD)[0], Timing)
+    assert not link or board.connections() == 1
+    board.assert_tidy()
 
 
 def test_a_killed_collector_leaves_nothing_on_the_device(board, ssh):
