@@ -111,6 +111,8 @@ def command(
         dims=tuple(dims or ()),
     )
     summaries = collect_aloud(job)
+    if not any(summary.timed for summary in summaries):
+        return
     train = ["mlgo", "train"]
     train += ["--store", str(store)] if store != options.STORE else []
     train += ["--setup", str(summaries[0].setup_id)] if len(summaries) > 1 else []

@@ -1,6 +1,7 @@
 """What `collect` and `tune` print of a collection: a bar as it goes, and a summary when it ends."""
 
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ _LISTED = 5
 
 
 def collect_aloud(job: Job) -> list[Summary]:
-    """Raises if not one problem has a time at the end, since nothing could be trained."""
+    """A summary whose `timed` is zero leaves nothing to train on, and the user has been told why."""
     try:
         with _bar() as progress:
             summaries = run_job(job, say=note, progress=progress)
@@ -28,10 +29,19 @@ def collect_aloud(job: Job) -> list[Summary]:
         raise typer.Exit(130) from None
     for summary in summaries:
         _warn_of_trouble(summary)
-        print(*_describe(summary, job), sep="\n")
-    if not any(summary.timed for summary in summaries):
-        raise MlgoError(f"no problem has a time: {_why_none(summaries[0])}")
+        if summary.cells:
+            print(*_describe(summary, job), sep="\n")
+    if all(summary.cells and summary.complete and not summary.timed for summary in summaries):
+        raise MlgoError(f"every cell of these problems in {job.store} has failed: --retry-failed tries again")
     return summaries
+
+
+class _TimeLeft(bars.ProgressColumn):
+    """Counts down by itself, since a build or a slow cell sends no news."""
+
+    def render(self, task: bars.Task) -> str:
+        ends = task.fields.get("ends")
+        return f"{_duration(max(ends - time.monotonic(), 0))} left" if ends else ""
 
 
 @contextmanager
@@ -39,16 +49,16 @@ def _bar() -> Iterator[OnProgress | None]:
     if not sys.stderr.isatty():
         yield None
         return
-    columns = bars.BarColumn(), bars.TextColumn("{task.description}", markup=False)
+    columns = bars.BarColumn(), bars.TextColumn("{task.description}"), _TimeLeft()
     with bars.Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
         tasks: dict[Setup, bars.TaskID] = {}
 
         def show(progress: Progress) -> None:
             if progress.setup not in tasks:
                 tasks[progress.setup] = bar.add_task("", total=1)
-            left = "" if progress.seconds_left is None else f", {_duration(progress.seconds_left)} left"
-            text = f"{_count(progress.measured, 'cell')}{left}"
-            bar.update(tasks[progress.setup], completed=progress.done, description=text)
+            ends = progress.seconds_left and time.monotonic() + progress.seconds_left
+            cells = _count(progress.measured, "cell")
+            bar.update(tasks[progress.setup], completed=progress.done, description=cells, ends=ends)
 
         yield show
 
@@ -65,6 +75,8 @@ def _describe(summary: Summary, job: Job) -> Iterator[str]:
         f"Measured {_count(summary.measured, 'cell')}{again} on {where} in {_duration(seconds)}: "
         f"{_rate(summary.measured / seconds)} cells a second."
     )
+    if summary.background:
+        yield f"{summary.background:,} of them are of `general`, since ACL applies the trees to every GEMM."
     if summary.busy_s:
         yield (
             f"The device was busy {summary.busy_s / summary.devices / seconds:.1%} of the time; "
@@ -92,6 +104,10 @@ def _warn_of_trouble(summary: Summary) -> None:
         warn(f"skipped {problem}: {reason}")
     if len(summary.skipped) > _LISTED:
         warn(f"skipped {_count(len(summary.skipped) - _LISTED, 'more problem')}")
+    if not summary.cells:
+        warn("every problem was skipped, so nothing was measured")
+    elif not (summary.timed or summary.complete):
+        warn("no problem has a time yet: give a larger --budget, or smaller problems")
     failures = [(cell, cell.result) for cell in summary.failures if isinstance(cell.result, Failure)]
     for fault, count in Counter(failure.fault for _, failure in failures).most_common():
         cell, failure = next(pair for pair in failures if pair[1].fault is fault)
@@ -99,14 +115,6 @@ def _warn_of_trouble(summary: Summary) -> None:
         warn(f"{_count(count, 'cell')} {fault}, first {cell.candidate} on {cell.problem}{detail}")
     if failures:
         note("Failures are stored, never win, and are skipped next time; --retry-failed measures them again.")
-
-
-def _why_none(summary: Summary) -> str:
-    if not summary.cells:
-        return "all were skipped"
-    if summary.complete:
-        return "every cell has failed (--retry-failed measures them again)"
-    return "the run ended before a cell did, so give it a larger --budget or smaller problems"
 
 
 def _count(number: int, noun: str) -> str:

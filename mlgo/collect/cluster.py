@@ -33,10 +33,12 @@ class DaskCluster:
     def __init__(self, scheduler: str) -> None:
         try:
             import distributed
+            from distributed.comm.addressing import resolve_address
         except ImportError:
             raise MlgoError('--scheduler needs Dask: run `pip install ".[farm]"` in the clone') from None
         client: Any = distributed.Client  # its annotations are partial
         try:
+            resolve_address(scheduler)  # a client with a bad address hangs as it closes
             self._client = client(scheduler, timeout=_CONNECT_S, set_as_default=False)
         except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise MlgoError(f"--scheduler {scheduler}: cannot reach a Dask scheduler: {error}") from None

@@ -73,13 +73,15 @@ def collect(
             return not searches
 
         summary.complete = run(grids, allowance.part(1 - _BACKGROUND_SHARE * bool(extra)), fill)
-        if extra:
-            cells = allowance.cells - allowance.measured
-            if cells == math.inf and budget is None:
-                cells = round(summary.measured * _BACKGROUND_SHARE / (1 - _BACKGROUND_SHARE))
+        # Once the problems asked for are done, the same command again must measure nothing.
+        if extra and (summary.measured or not store.table(summary.setup_id, extra).times):
+            own, cells = summary.measured, allowance.cells_left
+            if not allowance.limited:
+                known = sum(int((~np.isnan(grid.times)).sum()) for grid in grids)
+                cells = round(known * _BACKGROUND_SHARE / (1 - _BACKGROUND_SHARE))
             seconds = min(allowance.seconds * _BACKGROUND_SHARE, allowance.seconds_left)
-            if summary.measured or allowance.limited:
-                run(list(_grids(bench, extra, level)), Allowance(seconds, cells, within=allowance))
+            run(list(_grids(bench, extra, level)), Allowance(seconds, cells, within=allowance))
+            summary.background = summary.measured - own
 
     for grid in grids:
         summary.cells += int((~grid.absent).sum())
@@ -111,6 +113,7 @@ class _Clock:
 
     def start(self) -> None:
         self._missing = self._missing or self._count()
+        self.tick()
 
     def tick(self) -> None:
         allowance = self._allowance
@@ -119,7 +122,7 @@ class _Clock:
         self._due = elapsed + 0.1
         filled = 1 - self._count() / self._missing if self._missing else 0
         done = min(max(filled, elapsed / allowance.seconds, allowance.measured / allowance.cells), 1)
-        left = elapsed * (1 - done) / done if done else None
+        left = elapsed * (1 - done) / done if done else None  # with a budget, that is what is left of it
         self._report(Progress(self._summary.setup, self._summary.measured, done, left))
 
     def _count(self) -> int:

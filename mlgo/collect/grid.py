@@ -48,6 +48,9 @@ class Grid:
         """Each row's least time; infinite if it has none."""
         return np.fmin.reduce(self.times, axis=1, initial=math.inf)  # type: ignore[no-any-return]
 
+    def overhead(self, row: int, column: int) -> float:
+        return self.bench.overhead(self.problems[row], self.labels[column])
+
     def wants(self, row: int, column: int) -> bool:
         return math.isnan(self.times[row, column]) or bool(self.retry[row, column])
 

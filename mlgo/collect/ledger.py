@@ -2,10 +2,10 @@
 
 import threading
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
 from mlgo.collect.meter import Drift
+from mlgo.errors import MlgoError
 from mlgo.timings.records import Cell
 from mlgo.timings.store import Store
 
@@ -25,8 +25,9 @@ class Ledger:
         self._change = threading.Condition()
         self._writing = threading.Lock()
         self._closed = threading.Event()
-        self._thread = ThreadPoolExecutor(1)
-        self._writer = self._thread.submit(self._write)
+        self._error: MlgoError | None = None
+        self._writer = threading.Thread(target=self._write, daemon=True)
+        self._writer.start()
 
     def __enter__(self) -> Self:
         return self
@@ -35,19 +36,21 @@ class Ledger:
         with self._change:
             self._closed.set()
             self._change.notify()
-        self._thread.shutdown()
+        self._writer.join()
         self.flush()
 
     def add(self, results: Iterable[Cell | Drift]) -> None:
-        self._raise_writers_error()
+        if self._error:
+            raise self._error
         with self._change:
             self._waiting.extend(results)
             self._change.notify()
 
     def flush(self) -> None:
-        """Return once all is committed. After a failed write, the store is not touched again."""
-        self._raise_writers_error()
+        """Return once all is committed."""
         self._commit()
+        if self._error:
+            raise self._error
 
     def _write(self) -> None:
         while not self._closed.is_set():
@@ -57,15 +60,16 @@ class Ledger:
             self._closed.wait(_PAUSE_S)
 
     def _commit(self) -> None:
+        """After a failed write, the store is not touched again."""
         with self._writing:
-            if results := self._waiting[:]:
+            if self._error or not (results := self._waiting[:]):
+                return
+            try:
                 with self._store.database.transaction(write=True):
                     self._store.add(self._setup, (cell for cell in results if isinstance(cell, Cell)))
                     for drift in (result for result in results if isinstance(result, Drift)):
                         self._store.add_drift(self._setup, drift.slowdown)
-                with self._change:
-                    del self._waiting[: len(results)]
-
-    def _raise_writers_error(self) -> None:
-        if self._writer.done():
-            self._writer.result()
+            except MlgoError as error:
+                self._error = MlgoError(f"{error}. Earlier results are safe, and the same command resumes")
+            with self._change:
+                del self._waiting[: len(results)]

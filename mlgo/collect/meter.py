@@ -13,11 +13,12 @@ from dataclasses import dataclass
 from statistics import median, median_low
 
 from mlgo.timings.bench import Bench, DeviceLostError, Request
-from mlgo.timings.records import Cell, Timing
+from mlgo.timings.records import Cell, Fault, Timing
 
 _STRETCH_S = 0.5  # of device time
 _FEWEST, _MOST = 32, 1024  # cells a stretch: enough to keep parallel builds busy
 _SHIFT = 0.06  # less than this, or than the reference's own scatter allows, is noise
+_OVERTIME_S = 0.5  # for the reading that closes a run
 _STREAK = 12  # this many failures in a row put the device in doubt
 
 
@@ -28,6 +29,11 @@ class Drift:
 
 
 Events = Generator[Cell | Drift, None, None]
+
+
+def describe(cell: Cell) -> str:
+    result = cell.result
+    return f"{result.time_us:g} us" if isinstance(result, Timing) else f"{result.fault}: {result.detail}"
 
 
 class Meter:
@@ -45,50 +51,52 @@ class Meter:
             yield from self._probe(reference, deadline)
         waiting = list(requests)
         while waiting and time.monotonic() < deadline:
-            size = self._stretch
-            while (
-                size < min(len(waiting), 2 * self._stretch)
-                and waiting[size].problem == waiting[size - 1].problem
-            ):
-                size += 1
-            stretch, waiting = waiting[:size], waiting[size:]
-            before = self._slowdown
-            waiting[:0] = yield from self._checked(stretch, reference, deadline)
+            size = self._size(waiting)
+            stretch, waiting, before = waiting[:size], waiting[size:], self._slowdown
+            timed, cut_off = yield from self._checked(stretch, reference, deadline)
+            waiting[:0] = cut_off
             if self._slowdown != before:
-                yield from self._checked(stretch, reference, deadline)
+                yield from self._checked(timed, reference, deadline)
+
+    def _size(self, waiting: list[Request]) -> int:
+        """A stretch ends with a problem, unless that would double it."""
+        size, most = self._stretch, min(len(waiting), 2 * self._stretch)
+        while size < most and waiting[size].problem == waiting[size - 1].problem:
+            size += 1
+        return size
 
     def _checked(
         self, requests: Sequence[Request], reference: Cell | None, deadline: float
-    ) -> Generator[Cell | Drift, None, list[Request]]:
-        """Time a stretch and then the reference. Returns what a streak of failures cut off."""
+    ) -> Generator[Cell | Drift, None, tuple[list[Request], list[Request]]]:
+        """Time a stretch and then the reference. Returns those timed, and those that failures cut off."""
+        left = {(request.problem, request.candidate): request for request in requests}
+        timed: list[Request] = []
         suspects: list[Cell] = []
-        done, busy_s = set(), 0.0
+        doubt, busy_s = 0, 0.0
         asked = [Request(r.problem, r.candidate, r.cutoff_us * self._slowdown) for r in requests]
         with closing(self._bench.measure(asked, deadline)) as cells:
             for cell in cells:
-                done.add((cell.problem, cell.candidate))
-                if isinstance(cell.result, Timing):
-                    busy_s += sum(cell.result.samples_us) / 1e6
+                request, result = left.pop((cell.problem, cell.candidate)), cell.result
+                if isinstance(result, Timing):
+                    timed.append(request)
+                    busy_s += sum(result.samples_us) / 1e6
                     yield from suspects
-                    suspects = []
-                    timing = Timing(
-                        cell.time_us / self._slowdown, cell.result.samples_us, cell.result.pack_us
-                    )
-                    yield Cell(cell.problem, cell.candidate, timing)
+                    suspects, doubt = [], 0
+                    corrected = Timing(result.time_us / self._slowdown, result.samples_us, result.pack_us)
+                    yield Cell(cell.problem, cell.candidate, corrected)
                 elif not reference:
                     yield cell
                 else:
                     suspects.append(cell)
-                    if len(suspects) == _STREAK:
+                    doubt += _STREAK // 2 if result.fault is Fault.TIMEOUT else 1  # a hang takes long
+                    if doubt >= _STREAK:
                         break
         if busy_s:
-            self._stretch = int(min(max(_STRETCH_S * len(done) / busy_s, _FEWEST), _MOST))
-        if reference and done and (suspects or time.monotonic() >= self._rest_until):
-            yield from self._probe(reference, deadline + 1)
+            self._stretch = int(min(max(_STRETCH_S * len(timed) / busy_s, _FEWEST), _MOST))
+        if reference and (suspects or (timed and time.monotonic() >= self._rest_until)):
+            yield from self._probe(reference, deadline + _OVERTIME_S)
         yield from suspects
-        return (
-            [r for r in requests if (r.problem, r.candidate) not in done] if len(suspects) == _STREAK else []
-        )
+        return timed, list(left.values()) if doubt >= _STREAK else []
 
     def _probe(self, reference: Cell, deadline: float) -> Events:
         tolerance = max(_SHIFT, 3 * median_low(self._scatter))
@@ -115,10 +123,9 @@ class Meter:
             cells = list(self._bench.measure([Request(reference.problem, reference.candidate)], deadline))
             if not cells:
                 return None
-            if isinstance(result := cells[0].result, Timing):
-                return result.time_us
-            cause = f"{result.fault}: {result.detail}"
+            if isinstance(cells[0].result, Timing):
+                return cells[0].time_us
         raise DeviceLostError(
             f"{self._bench.setup.device} has stopped working: {reference.candidate} ran on "
-            f"{reference.problem} before, and now fails ({cause})"
+            f"{reference.problem} before, and now fails ({describe(cells[0])})"
         )

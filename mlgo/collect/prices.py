@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from mlgo.collect.allowance import Allowance
 from mlgo.collect.grid import Grid, Place
 
-_RUNS = 6  # about what a bench gives a cell, warm-up included
+RUNS = 6  # about what a bench gives a cell, warm-up included
 _FLOPS_A_US = 2e4  # a slow device's, until there is a timing to go by
 
 
@@ -24,6 +24,17 @@ def expected_us(grid: Grid) -> NDArray[np.float64]:
     return np.where(timed, best, np.exp(np.interp(work, work[timed], np.log(best[timed])) + beyond))
 
 
+def cell_seconds(grid: Grid) -> NDArray[np.float64]:
+    """For each row, the time that a cell takes if it needs no build."""
+    return (RUNS * expected_us(grid) / 1e6 + _fixed_seconds(grid)) / grid.devices
+
+
+def _fixed_seconds(grid: Grid) -> float:
+    """What every cell costs beside its runs: the least overhead of some that were timed, and so built."""
+    timed = np.argwhere(np.isfinite(grid.times))
+    return min((grid.overhead(*place) for place in timed[:: len(timed) // 8 + 1]), default=0.0)
+
+
 class Prices:
     """A price is in seconds if there is a budget, and never under a cell's share of `--max-measurements`.
 
@@ -32,34 +43,31 @@ class Prices:
 
     def __init__(self, grid: Grid, allowance: Allowance) -> None:
         self._grid = grid
-        self._in_cells = grid.recorded or allowance.seconds > allowance.cells * 1e6
+        self._in_cells = grid.recorded or (allowance.seconds == math.inf and allowance.limited)
+        self._cell_s, self._fixed_s = cell_seconds(grid), _fixed_seconds(grid)
+        self.runs: NDArray[np.float64]  # for each row, of a cell that needs no build
         if self._in_cells:
-            self.total, self.left, self._least = allowance.cells, allowance.cells_left, 1.0
+            self.total, self.left = allowance.cells, allowance.cells_left
+            self.runs = np.ones_like(self._cell_s)
         elif allowance.cells == math.inf:
-            self.total, self.left, self._least = allowance.seconds, allowance.seconds_left, 0.0
+            self.total, self.left, self.runs = allowance.seconds, allowance.seconds_left, self._cell_s
         else:
-            self.total, self._least = allowance.seconds, allowance.seconds / allowance.cells
-            self.left = min(allowance.seconds_left, allowance.cells_left * self._least)
-        self.run_s = _RUNS * expected_us(grid) / 1e6  # for each row, of a cell near its best
-        # A cell timed before needs no build, so the least overhead among those is what every cell costs.
-        timed = np.argwhere(np.isfinite(grid.times))
-        self._fixed_s = min((self._overhead(*place) for place in timed[:: len(timed) // 8 + 1]), default=0.0)
-
-    def runs(self) -> NDArray[np.float64]:
-        """For each row, a cell that needs no build."""
-        if self._in_cells:
-            return np.ones_like(self.run_s)
-        return np.maximum((self.run_s + self._fixed_s) / self._grid.devices, max(self._least, 1e-6))
+            least = allowance.seconds / allowance.cells
+            self.total, self.left = (
+                allowance.seconds,
+                min(allowance.seconds_left, allowance.cells_left * least),
+            )
+            self.runs = np.maximum(self._cell_s, least)
 
     def build(self, row: int, column: int) -> float:
-        return 0.0 if self._in_cells else max(self._overhead(row, column) - self._fixed_s, 0)
+        return 0.0 if self._in_cells else max(self._grid.overhead(row, column) - self._fixed_s, 0)
 
     def afford(self, places: Iterable[Place], amount: float) -> list[Place]:
         """As many of the first `places` as `amount` pays for, and at least one."""
-        runs, unbuilt = self.runs(), Counter[int]()
+        unbuilt = Counter[int]()
         taken: list[Place] = []
         for row, column in places:
-            amount -= runs[row]
+            amount -= self.runs[row]
             if build := self.build(row, column):
                 # Shapes share most builds: the more cells of a candidate, the likelier that the next has one.
                 unbuilt[column] += 1
@@ -73,7 +81,4 @@ class Prices:
         """What a stretch of time is worth."""
         if self._grid.recorded:
             return 0.0
-        return seconds / float(np.median(self.run_s) + self._fixed_s) if self._in_cells else seconds
-
-    def _overhead(self, row: int, column: int) -> float:
-        return self._grid.bench.overhead(self._grid.problems[row], self._grid.labels[column])
+        return seconds / float(np.median(self._cell_s)) if self._in_cells else seconds

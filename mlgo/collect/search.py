@@ -8,15 +8,14 @@ import numpy as np
 
 from mlgo.collect import finals
 from mlgo.collect.allowance import Allowance
-from mlgo.collect.grid import Grid, Place
+from mlgo.collect.grid import Grid
 from mlgo.collect.planner import Planner
-from mlgo.collect.prices import Prices
+from mlgo.collect.prices import cell_seconds
 from mlgo.collect.session import REFERENCE_US, Session
 from mlgo.collect.summary import Summary
 
 _FINALS_SHARE = 0.2  # of a budget, at most
 _FINALS_S = 6.0  # of rounds at a time, which is what a kill can lose
-_FILL_CELLS = 20_000  # at a time
 
 
 class Search:
@@ -29,19 +28,18 @@ class Search:
 
     def run(self, allowance: Allowance, fill: bool) -> bool:
         """Whether nothing worthwhile is left. With `fill`, every cell is worthwhile."""
-        grid, planner, stalled = self.grid, None, False
+        grid, stalled, complete = self.grid, False, False
+        planner = Planner(grid, allowance, self._seed)
         while allowance.seconds_left:
             if grid.missing.any() or grid.retry.any():
                 self._open(allowance)
             with self._thinking():
                 heats = {} if grid.recorded else finals.heats(grid)
-                places = [(row, column) for row, column in np.argwhere(grid.retry).tolist()]
-                reserve_s = min(2 * sum(self._seconds(heats).values()), _FINALS_SHARE * allowance.seconds)
+                reserve_s = self._reserve(heats, allowance)
                 hurried = stalled or allowance.seconds_left <= reserve_s
+                places = [(row, column) for row, column in np.argwhere(grid.retry).tolist()]
                 if not places and not hurried and grid.missing.any():
-                    rng = np.random.default_rng(self._seed)
-                    planner = planner or Planner(grid, allowance, rng)
-                    places = self._page(rng) if fill else planner.next()
+                    places = planner.page() if fill else planner.next()
             changes = grid.changes
             if places and allowance.cells_left and not hurried:
                 window = Allowance(allowance.seconds_left - reserve_s, allowance.cells_left, within=allowance)
@@ -52,10 +50,10 @@ class Search:
                 if grid.changes == changes:
                     break
             else:
-                self._session.require_a_success()
-                return not (places or hurried)
-        self._session.require_a_success()
-        return False
+                complete = not (places or hurried)
+                break
+        self._session.conclude()
+        return complete
 
     def _open(self, allowance: Allowance) -> None:
         """Time the default on ever larger problems, which prices the rest and gives a reference cell."""
@@ -66,6 +64,8 @@ class Search:
         flops = 0
         if np.isnan(grid.times).all():
             for row, problem in enumerate(grid.problems):
+                if flops and problem.flops > 1000 * flops:
+                    break  # it might take the whole budget
                 if problem.flops > 8 * flops and not allowance.spent:
                     flops = problem.flops
                     session.measure(grid, [(row, 0)], allowance)
@@ -77,25 +77,19 @@ class Search:
             session.settle(grid, {row: [column]}, allowance, self._seed)
             session.find_reference()
 
-    def _page(self, rng: np.random.Generator) -> list[Place]:
-        """Missing cells, of rows in no order, so that the pace so far tells the time left."""
-        grid, missing = self.grid, self.grid.missing
-        rows = rng.permutation(np.flatnonzero(missing.any(axis=1)))[
-            : max(_FILL_CELLS // len(grid.labels), 1)
-        ].tolist()
-        if not grid.recorded and not self._session.reference:
-            rows = [min(rows)]
-        # A first time in each row lets the clear losers after it stop at one run.
-        elif not grid.recorded and (new := [row for row in rows if np.isnan(grid.times[row]).all()]):
-            return [(row, int(missing[row].argmax())) for row in new]
-        return [(row, column) for row in rows for column in np.flatnonzero(missing[row]).tolist()]
-
-    def _seconds(self, heats: dict[int, list[int]]) -> dict[int, float]:
-        cell_s = Prices(self.grid, Allowance(1, np.inf)).runs()
-        return {row: finals.ROUNDS * len(columns) * float(cell_s[row]) for row, columns in heats.items()}
+    def _reserve(self, heats: dict[int, list[int]], allowance: Allowance) -> float:
+        """The seconds to keep for finals: none while they could give a bare problem its first times."""
+        if not heats:
+            return 0
+        cell_s = cell_seconds(self.grid)
+        needed = sum(finals.ROUNDS * len(columns) * cell_s[row] for row, columns in heats.items())
+        reserve_s = min(2 * float(needed), _FINALS_SHARE * allowance.seconds)
+        bare = np.isnan(self.grid.times).all(axis=1)
+        return 0 if (cell_s[bare] < reserve_s / finals.ROUNDS).any() else reserve_s
 
     def _settle(self, heats: dict[int, list[int]], allowance: Allowance) -> None:
-        seconds, room = self._seconds(heats), min(_FINALS_S, allowance.seconds_left / 2)
+        cell_s, room = cell_seconds(self.grid), min(_FINALS_S, allowance.seconds_left / 2)
+        seconds = {row: finals.ROUNDS * len(columns) * cell_s[row] for row, columns in heats.items()}
         chosen: dict[int, list[int]] = {}
         for row in sorted(heats, key=lambda row: seconds[row] / self.grid.counts[row] ** 2):
             if (room := room - seconds[row]) < 0 and chosen:

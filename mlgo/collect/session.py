@@ -13,7 +13,7 @@ from mlgo.collect.allowance import Allowance
 from mlgo.collect.fleet import Fleet
 from mlgo.collect.grid import Grid, Place
 from mlgo.collect.ledger import Ledger
-from mlgo.collect.meter import Drift, Meter
+from mlgo.collect.meter import Drift, Meter, describe
 from mlgo.collect.summary import Summary
 from mlgo.errors import MlgoError
 from mlgo.timings.bench import Request
@@ -37,6 +37,7 @@ class Session:
         self._measurer, self._store, self._ledger = measurer, store, ledger
         self._summary, self._setup, self._tick = summary, summary.setup_id, tick
         self._held: list[Cell] = []
+        self._in_vain: list[Cell] = []
         self._version = store.version()
         self.reference: Cell | None = None
 
@@ -65,21 +66,21 @@ class Session:
                     self._summary.failures.append(cell)
             else:
                 self._summary.retimed += 1
-            # Until something works, failures may be the device's, and so stay out of the store.
             self._held += grid.enter(cell)
-            if working := working or isinstance(cell.result, Timing):
+            working = working or isinstance(cell.result, Timing)
+            # Without a sign that the device works, failures may be its own, and so stay out of the store.
+            if working or self.reference:
                 self._ledger.add(self._held)
                 self._held.clear()
-            elif len({(held.problem, id(held.result)) for held in self._held}) >= _HOPELESS:
-                self.require_a_success()
+            self._in_vain = [] if working else [*self._in_vain, cell]
+            if len(self._in_vain) >= _HOPELESS:
+                raise self._hopeless()
 
-    def require_a_success(self) -> None:
-        if self._held and isinstance(failure := (cell := self._held[0]).result, Failure):
-            raise MlgoError(
-                f"every candidate tried on {self._summary.setup.device} failed, so the cause is probably "
-                f"the device or its driver, and no failure was stored. The first was {cell.candidate} on "
-                f"{cell.problem}: {failure.fault}: {failure.detail}"
-            )
+    def conclude(self) -> None:
+        """End a grid's search. It is an error if nothing has shown that the device works."""
+        if self._held:
+            raise self._hopeless()
+        self._in_vain = []
 
     def settle(self, grid: Grid, heats: Mapping[int, list[int]], allowance: Allowance, seed: int) -> None:
         """Time each row's columns in shuffled rounds, so that a warming device favours none."""
@@ -115,6 +116,13 @@ class Session:
             self._ledger.flush()
             self.reference = self._store.finalist_near(self._setup, REFERENCE_US)
         return bool(self.reference)
+
+    def _hopeless(self) -> MlgoError:
+        first = self._in_vain[0]
+        return MlgoError(
+            f"every {first.problem.dtype} candidate tried on {self._summary.setup.device} failed, so "
+            f"the run stopped. The first was {first.candidate} on {first.problem}: {describe(first)}"
+        )
 
     def _unknown(self, grid: Grid, places: Sequence[Place]) -> Iterator[Place]:
         """Those that need the device: one of each form, unless a twin or another collector has timed it."""

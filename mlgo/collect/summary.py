@@ -14,6 +14,7 @@ class Summary:
     setup: Setup
     setup_id: int
     measured: int = 0  # failures included
+    background: int = 0  # of those, on problems that were not asked for
     retimed: int = 0  # further timings: of finalists, and of cells that a drift put in doubt
     failures: list[Cell] = field(default_factory=list)
     skipped: dict[Problem, str] = field(default_factory=dict)  # with the reason

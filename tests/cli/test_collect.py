@@ -59,9 +59,9 @@ def test_another_setup_is_named_and_kept_apart(mlgo_cli, table, tmp_path):
 
 def test_problems_that_the_bench_refuses_are_named(mlgo_cli, table, tmp_path):
     (tmp_path / "shapes.csv").write_text("m,n,k\n7,7,7\n")
-    done = mlgo_cli("collect", "shapes.csv", "--replay", table, fails=True)
+    done = mlgo_cli("collect", "shapes.csv", "--replay", table)
     assert "skipped 7,7,7,1 f32: the table has no time for it" in done.stderr
-    assert "all were skipped" in done.stderr
+    assert done.stderr.endswith("every problem was skipped, so nothing was measured\n")
 
 
 @pytest.mark.parametrize(
@@ -70,6 +70,7 @@ def test_problems_that_the_bench_refuses_are_named(mlgo_cli, table, tmp_path):
         (["--store", "nowhere/t.db"], "there is no folder"),
         (["--replay", "table.csv", "--acl", "bin"], "--replay and --acl"),
         (["--adb", "1234"], "--acl DIR"),
+        (["--replay", "table.csv", "--scheduler", "bogus://x"], "--scheduler"),
         (["--replay", "absent.csv"], "absent.csv"),
         (["--replay", "table.csv", "--dtype", "f16"], "has no cell"),
         (["--replay", "table.csv", "--store", "table.csv"], "not an mlgo store"),

@@ -4,6 +4,7 @@ import sys
 import time
 from collections import Counter
 from dataclasses import replace
+from itertools import takewhile
 from statistics import geometric_mean
 
 import pytest
@@ -80,6 +81,13 @@ def test_a_short_budget_holds_and_gives_each_problem_the_default_and_rivals(stor
     assert summary.seconds < 2.5 * 1.1 + 3
     assert len(bench.built) < len(LABELS)
     assert all(DEFAULT in times(store)[p] and len(times(store)[p]) >= 3 for p in PROBLEMS)
+
+
+def test_a_slow_problem_waits_until_the_others_are_covered(store):
+    small, huge = Problem(8, 8, 8), Problem(8192, 8192, 8192)
+    collect(bench := Simulated(), store, {small: Usage(), huge: Usage()}, budget=5)
+    before = takewhile(lambda request: request.problem == small, bench.asked)
+    assert len({request.candidate for request in before}) >= 4
 
 
 def test_a_cell_that_never_fits_ends_the_run(store):
@@ -161,7 +169,7 @@ def test_a_problem_where_everything_fails_does_not_stop_the_rest(store):
 @pytest.mark.parametrize("asked", [PROBLEMS, problems(1)])
 def test_when_every_candidate_fails_it_stops_early_and_stores_nothing(store, level, asked):
     bench = Simulated(fault=lambda *_: True)
-    with pytest.raises(MlgoError, match=r"every candidate.*out of resources"):
+    with pytest.raises(MlgoError, match=r"every f32 candidate.*out of resources"):
         collect(bench, store, asked, level=level)
     assert len(bench.asked) <= 2 * len(LABELS)
     assert times(store) == {}
@@ -215,6 +223,20 @@ def test_background_problems_get_a_fifth(store, options):
     cells = Counter(cell.problem in background for cell in store.cells(1))
     assert cells[False] == 4 * cells[True] > 0
     assert store.table(1).usage == PROBLEMS
+
+
+def test_the_background_stops_when_the_problems_asked_for_are_done(store):
+    options = {"background": problems(400, seed=1), "budget": 2}
+    assert collect(Simulated(cell_s=0.001), store, problems(3), **options).background > 0
+    assert collect(Simulated(), store, problems(3), **options).measured == 0
+
+
+def test_a_type_that_always_fails_stops_a_working_device_early(store):
+    collect(Simulated(), store, problems(3))
+    halves = {replace(problem, dtype="f16"): Usage() for problem in PROBLEMS}
+    with pytest.raises(MlgoError, match="every f16 candidate"):
+        collect(Simulated(fault=lambda _, r: r.problem.dtype == "f16"), store, halves, level="exhaustive")
+    assert len(list(store.cells(1, halves))) <= 2 * len(LABELS)
 
 
 def test_each_data_type_gets_its_share(store):
