@@ -3,10 +3,47 @@
 The names in `__all__` and the command line are public. Submodules are private.
 """
 
-from mlgo.errors import FormatError, MlgoError
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mlgo.errors import FormatError, MlgoError, MlgoWarning
 from mlgo.gemm.config import Config, Strategy
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.heuristics import Heuristics
 
+if TYPE_CHECKING:
+    from mlgo.runtime.predictor import Predictor
+    from mlgo.runtime.quantized import Quantized
+
+if TYPE_CHECKING:
+    from mlgo.learn.selector import KernelSelector
+
 __version__ = "0.1.0"
-__all__ = ["Config", "FormatError", "Heuristics", "MlgoError", "Problem", "Strategy"]
+__all__ = [
+    "Config",
+    "FormatError",
+    "Heuristics",
+    "MlgoError",
+    "MlgoWarning",
+    "Predictor",
+    "Problem",
+    "Quantized",
+    "Strategy",
+]
+
+# Imported on first use, so that nobody waits for numpy who does not need it.
+_LAZY = {
+    "Predictor": "mlgo.runtime.predictor",
+    "Quantized": "mlgo.runtime.quantized",
+}
+
+if not TYPE_CHECKING:  # a checker would take any misspelt name for one of these
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'mlgo' has no attribute {name!r}")
+        globals()[name] = value = getattr(import_module(_LAZY[name]), name)
+        return value

@@ -5,5 +5,9 @@ class MlgoError(Exception):
     """Says what was found, why it matters and what to do."""
 
 
+class MlgoWarning(UserWarning):
+    """Something was set aside, and the work went on without it."""
+
+
 class FormatError(MlgoError, ValueError):
     """A file is damaged, or not of the kind expected. The message names it."""

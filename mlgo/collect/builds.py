@@ -16,11 +16,11 @@ Build = Future[bytes | Failure]
 
 
 class Builds:
-    def __init__(self, device: Device, name: str | None, environment: dict[str, str]) -> None:
+    def __init__(self, device: Device, name: str | None, threads: int | None) -> None:
         # Each process holds a context, which takes some hundreds of MiB of a GPU's memory.
         self.width = max(1, min(os.cpu_count() or 1, 16, device.memory_bytes >> 31))
         self.seconds = 2.0 if device.kind == "CPU" else 0.5  # of a recent build
-        self._workers = [Worker(name, environment) for _ in range(self.width)]
+        self._workers = [Worker(name, threads) for _ in range(self.width)]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         for worker in self._workers:
             self._idle.put(worker)

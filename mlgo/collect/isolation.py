@@ -32,7 +32,7 @@ class WorkerLostError(Exception):
 class Child:
     """One process, for one thread at a time. Any thread may `kill` it."""
 
-    def __init__(self, environment: dict[str, str]) -> None:
+    def __init__(self) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         # Idle BLAS threads spin, which would take cores from a CPU device while it is timed.
         ours = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
@@ -41,7 +41,7 @@ class Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=os.environ | ours | environment,
+            env=os.environ | ours,
             start_new_session=True,  # so that Ctrl-C does not look like a driver's crash
         )
 
@@ -87,8 +87,8 @@ class Child:
 class Worker:
     """A child with a device open. One that is lost is replaced at the next call."""
 
-    def __init__(self, device: str | None, environment: dict[str, str]) -> None:
-        self._device, self._environment = device, environment
+    def __init__(self, device: str | None, threads: int | None) -> None:
+        self._device, self._threads = device, threads
         self._child: Child | None = None
         self._killed = False
 
@@ -111,11 +111,11 @@ class Worker:
             child.close()
 
     def _open(self) -> Child:
-        self._child = child = Child(self._environment)
+        self._child = child = Child()
         if self._killed:
             child.kill()
         try:
-            child.call("open", self._device, timeout=_OPENING_S)
+            child.call("open", self._device, self._threads, timeout=_OPENING_S)
         except (WorkerLostError, MlgoError) as error:
             raise DeviceLostError(f"cannot open the OpenCL device: {error}") from None
         return child

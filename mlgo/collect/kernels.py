@@ -40,15 +40,15 @@ def open_kernel_bench(
     reader: str | None = None,
     images: bool = True,
     ip: str | None = None,
-    environment: dict[str, str] | None = None,
+    threads: int | None = None,
 ) -> "KernelBench":
-    """`reader` is acl to launch as ACL does, the default on a Mali. `environment` is for the driver."""
-    return KernelBench(device, reader, images, ip, environment or {})
+    """`reader` is acl to launch as ACL does, the default on a Mali. `threads` limits a CPU."""
+    return KernelBench(device, reader, images, ip, threads)
 
 
 def local_devices(device: str | None) -> list[str]:
     """The numbers of all the devices that `--device` selects."""
-    with closing(Child({})) as child:
+    with closing(Child()) as child:
         try:
             numbers = child.call("matching_devices", device, timeout=_PROBING_S)
         except WorkerLostError as error:
@@ -58,13 +58,13 @@ def local_devices(device: str | None) -> list[str]:
 
 class KernelBench:
     def __init__(
-        self, name: str | None, reader: str | None, images: bool, ip: str | None, environment: dict[str, str]
+        self, name: str | None, reader: str | None, images: bool, ip: str | None, threads: int | None
     ) -> None:
-        self._timer = Worker(name, environment)
+        self._timer = Worker(name, threads)
         self._devices: dict[str, Device] = {}
         device = self.device("f32")
         self._like_acl, self._images = (reader == "acl" if reader else device.is_mali), images
-        self._builds = Builds(device, name, environment)
+        self._builds = Builds(device, name, threads)
         self._seen: set[str] = set()  # candidates that have been built in some variant
         setup = setup_of(device, like_acl=self._like_acl)
         self.setup = replace(setup, ip=ip or setup.ip)
@@ -86,7 +86,7 @@ class KernelBench:
         return list(map(str, configs))
 
     def default(self, dtype: str) -> str:
-        return str(acl_space.default(dtype) if self._like_acl else space.default(self.device(dtype), dtype))
+        return self.candidates(dtype, "rapid")[0]
 
     def refusal(self, problem: Problem) -> str | None:
         device, (m, n, k, b) = self.device(problem.dtype), problem.shape

@@ -18,12 +18,12 @@ class Service:
 
         return matching_devices(wanted)
 
-    def open(self, wanted: str | None) -> object:
+    def open(self, wanted: str | None, threads: int | None) -> object:
         from mlgo.opencl.context import Context
         from mlgo.opencl.discovery import find_device
         from mlgo.opencl.timer import Timer
 
-        timer = Timer(Context.on(find_device(wanted)))
+        timer = Timer(Context.on(find_device(wanted, threads)))
         self.build, self.time, self.device_for = timer.build, timer.time, timer.context.device_for
         return timer.context.device
 

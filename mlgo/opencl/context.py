@@ -4,6 +4,7 @@ import threading
 import warnings
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import pyopencl as cl
@@ -57,6 +58,10 @@ class Context:
                 )
             self._kernels[variant] = kernels
         return self._kernels[variant]
+
+    @cached_property
+    def gather(self) -> cl.Kernel:
+        return cl.Kernel(self.build(kernel_file("gather")), "gather")
 
     def build(self, code: str | bytes) -> cl.Program:
         arguments = (code,) if isinstance(code, str) else ([self.cl_device], [code])

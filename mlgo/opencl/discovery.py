@@ -1,5 +1,7 @@
 """Finds the OpenCL devices, and the one that a user means."""
 
+from functools import cache
+
 import pyopencl as cl
 
 from mlgo.errors import MlgoError
@@ -40,8 +42,17 @@ def matching_devices(wanted: str | int | None) -> list[int]:
     raise MlgoError(f"no OpenCL device matches {wanted!r}. The devices are:\n{known}")
 
 
-def find_device(wanted: str | int | None) -> cl.Device:
-    return all_devices()[matching_devices(wanted)[0]]
+def find_device(wanted: str | int | None, threads: int | None = None) -> cl.Device:
+    """With `threads`, a CPU is cut down to that many compute units."""
+    device = all_devices()[matching_devices(wanted)[0]]
+    if threads and _kind(device) == "CPU" and threads < device.max_compute_units:
+        return _part(device, threads)
+    return device
+
+
+@cache
+def _part(device: cl.Device, units: int) -> cl.Device:
+    return device.create_sub_devices([cl.device_partition_property.EQUALLY, units])[0]  # type: ignore[list-item]
 
 
 def describe(device: cl.Device) -> Device:

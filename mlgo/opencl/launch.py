@@ -69,8 +69,8 @@ def as_acl(problem: Problem, config: Config) -> Launch:
 
 def acl_grid(problem: Problem, config: Config) -> tuple[int, int, int]:
     return (
-        _power_of_two(ceil_div(problem.n, config.n0)),
-        _power_of_two(ceil_div(problem.m, config.m0)),
+        power_of_two(ceil_div(problem.n, config.n0)),
+        power_of_two(ceil_div(problem.m, config.m0)),
         problem.b,
     )
 
@@ -109,7 +109,7 @@ def _options(device: Device, work: _Work) -> Iterator[Launch]:
     # A GPU without local memory has few registers to a core too, and takes only small groups.
     largest = min(device.max_group, 256 if device.real_local else 64)
     yield Launch("split", (min(8, largest), max(1, min(8, largest // 8)), 1))
-    across, down, steps = map(_power_of_two, (work.across, work.down, ceil_div(work.k, work.step)))
+    across, down, steps = map(power_of_two, (work.across, work.down, ceil_div(work.k, work.step)))
     shapes = dict.fromkeys((min(x, across), min(y, down)) for x, y in _DIRECT_SHAPES)
     launches = [
         Launch("split", (x, y, z))
@@ -154,6 +154,6 @@ def _cycles(device: Device, work: _Work, launch: Launch) -> float:
     return arithmetic + traffic + waves * (turns * (250 if staged else 500) + z)
 
 
-def _power_of_two(count: int) -> int:
+def power_of_two(count: int) -> int:
     """The least that is `count` or more."""
     return 1 << (count - 1).bit_length()

@@ -40,24 +40,29 @@ class Packed:
 class Gemm:
     def __init__(self, context: Context, plan: Plan) -> None:
         self.plan, self._context = plan, context
-        self._kernels = context.kernels(variant_of(plan))
-        self._multiply = self._kernels["multiply"]
+        self.kernels = context.kernels(variant_of(plan))
+        self._multiply = self.kernels["multiply"]
         self._item = ITEM_SIZE[plan.problem.dtype]
         self._job = plan.job(Quantization())
-        self._grid, self._group = plan.grid, plan.launch.group
         self._scratch: Any = cl.LocalMemory(plan.local_bytes)
-        if plan.launch.style == "acl" and self._group:
+        group = plan.launch.group
+        if plan.launch.style == "acl" and group:
             info = cl.kernel_work_group_info.WORK_GROUP_SIZE
             limit: Any = self._multiply.get_work_group_info(info, context.cl_device)
-            if math.prod(self._group) > limit:
-                self._group = None  # as ACL does: the driver chooses
+            group = group if math.prod(group) <= limit else None  # as ACL does: the driver chooses
+        # The global and local size of each kernel.
+        self.sizes: dict[str, tuple[tuple[int, ...], tuple[int, ...] | None]] = {
+            "pack_lhs": (_pack_grid(*_lines(plan.lhs)[::-1], plan.problem.b), _PACK_GROUP),
+            "pack_rhs": (_pack_grid(*_lines(plan.rhs), plan.rhs_batches), _PACK_GROUP),
+            "multiply": (plan.grid, group),
+        }
 
     def pack_rhs(self, queue: cl.CommandQueue, rhs: cl.Buffer, allocate: Allocator) -> Packed:
         layout, batches = self.plan.rhs, self.plan.rhs_batches
         if not layout.packed:
             return Packed(rhs, [])
         packed = allocate(layout.values * batches * self._item)
-        events = [self._pack(queue, "pack_rhs", rhs, packed, (*_lines(layout), batches))]
+        events = [self._pack(queue, "pack_rhs", rhs, packed, None)]
         if not layout.image:
             return Packed(packed, events)
 
@@ -78,26 +83,32 @@ class Gemm:
         out: cl.Buffer,
         allocate: Allocator,
         quantization: Quantization | None = None,
+        wait_for: list[cl.Event] | None = None,
     ) -> list[cl.Event]:
         """Enqueue all that runs on every call. `queue` must run its commands in order."""
         events, layout = [], self.plan.lhs
         if layout.packed:
-            batches = self.plan.problem.b
-            matrix, lhs = lhs, allocate(layout.values * batches * self._item)
-            events.append(self._pack(queue, "pack_lhs", matrix, lhs, (*_lines(layout)[::-1], batches)))
+            matrix, lhs = lhs, allocate(layout.values * self.plan.problem.b * self._item)
+            events.append(self._pack(queue, "pack_lhs", matrix, lhs, wait_for))
         job = self.plan.job(quantization) if quantization else self._job
         with self._context.lock:
             self._multiply.set_args(lhs, rhs.memory, out, job, self._scratch)
-            events.append(cl.enqueue_nd_range_kernel(queue, self._multiply, self._grid, self._group))
+            events.append(
+                cl.enqueue_nd_range_kernel(queue, self._multiply, *self.sizes["multiply"], None, wait_for)
+            )
         return events
 
     def _pack(
-        self, queue: cl.CommandQueue, name: str, matrix: cl.Buffer, packed: cl.Buffer, lines: tuple[int, ...]
+        self,
+        queue: cl.CommandQueue,
+        name: str,
+        matrix: cl.Buffer,
+        packed: cl.Buffer,
+        wait_for: list[cl.Event] | None,
     ) -> cl.Event:
-        grid = tuple(map(round_up, lines, _PACK_GROUP))
         with self._context.lock:
-            self._kernels[name].set_args(matrix, packed, self._job)
-            return cl.enqueue_nd_range_kernel(queue, self._kernels[name], grid, _PACK_GROUP)
+            self.kernels[name].set_args(matrix, packed, self._job)
+            return cl.enqueue_nd_range_kernel(queue, self.kernels[name], *self.sizes[name], None, wait_for)
 
     def _pixel(self) -> cl.ImageFormat:
         if self.plan.lanes.size == 2:
@@ -110,3 +121,7 @@ def _lines(layout: Layout) -> tuple[int, int]:
     """How many lines a packed operand has along i and along K."""
     steps = ceil_div(layout.k, layout.k0)
     return (layout.tiles * layout.size, steps) if layout.k_fast else (layout.tiles, steps * layout.k0)
+
+
+def _pack_grid(*lines: int) -> tuple[int, ...]:
+    return tuple(map(round_up, lines, _PACK_GROUP))

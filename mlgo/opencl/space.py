@@ -17,9 +17,9 @@ from mlgo.timings.bench import Level
 _REACH = {"rapid": 0, "normal": 1, "exhaustive": 3}
 
 
-def default(device: Device, dtype: str) -> Config:
+def default(dtype: str, *, cpu: bool) -> Config:
     """What one would write without measuring: packed weights, and a middling tile of one load's width."""
-    if device.kind == "CPU":
+    if cpu:
         return Config(Strategy.RESHAPED_ONLY_RHS, 4, 8, 4)
     k0, transposed = 16 // ITEM_SIZE[dtype], dtype == "qasymm8"
     return Config(Strategy.RESHAPED_ONLY_RHS, 4, 4, k0, h0=16, interleave_rhs=True, transpose_rhs=transposed)
@@ -27,9 +27,10 @@ def default(device: Device, dtype: str) -> Config:
 
 def candidates(device: Device, dtype: str, level: Level, *, images: bool) -> list[Config]:
     """The default, then the rest, most promising first."""
-    within = (config for steps, config in _ranked(device.kind == "CPU", dtype) if steps <= _REACH[level])
+    cpu = device.kind == "CPU"
+    within = (config for steps, config in _ranked(cpu, dtype) if steps <= _REACH[level])
     allowed = (c for c in within if (images and device.max_image) or not c.export_cl_image)
-    return list(dict.fromkeys((default(device, dtype), *allowed)))
+    return list(dict.fromkeys((default(dtype, cpu=cpu), *allowed)))
 
 
 @cache

@@ -94,6 +94,7 @@ class Specimens:
 
 def _product(a: NDArray[Any], b: NDArray[Any], dtype: str) -> NDArray[Any]:
     wide, zeros = (np.float64, QUANTIZATION[:2]) if dtype == "qasymm8" else (np.float32, (0, 0))
-    left, width = a.astype(wide) - zeros[0], max(1, (1 << 24) // len(b))  # which bounds the widened copy
+    left: NDArray[Any] = a.astype(wide) - zeros[0]
+    width = max(1, (1 << 24) // len(b))  # which bounds the widened copy
     parts = [left @ (b[:, at : at + width].astype(wide) - zeros[1]) for at in range(0, b.shape[1], width)]
     return np.hstack(parts).astype(np.int64).astype(OUTPUT_TYPES[dtype])

@@ -1,0 +1,85 @@
+"""A predictor's .mlgo file: what it says for one device, and how far that can be trusted."""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+from mlgo.errors import MlgoError
+from mlgo.files import StrPath, read_file
+from mlgo.gemm.config import Config, flaw
+from mlgo.gemm.problem import Problem
+from mlgo.heuristics.card import Facts, card_path, read_card
+from mlgo.heuristics.forest import Forest, Forests
+from mlgo.heuristics.reader import MAX_BYTES, parse
+from mlgo.timings.records import Setup
+
+_flaw = lru_cache(maxsize=1024)(flaw)
+
+
+class Trees:
+    def __init__(self, name: str, forests: dict[str, Forest], facts: dict[str, Facts]) -> None:
+        """`forests` and `facts` are by data type. With no forests, `name` says why."""
+        self.name, self._forests, self._facts = name, forests, facts
+
+    def ask(self, problem: Problem) -> tuple[Config | None, str]:
+        """A valid config if there is one, and what is amiss with it or why there is none."""
+        if (forest := self._forests.get(problem.dtype)) is None:
+            return None, f"{self.name} has no {problem.dtype} trees" if self._forests else self.name
+        if (config := forest.config(problem)) is None:
+            return None, f"{self.name} lacks a tree that this shape needs"
+        if reason := _flaw(config, problem.dtype):
+            return None, f"{self.name} gives {config}, which is invalid: {reason}"
+        if (facts := self._facts.get(problem.dtype)) and not facts.covers(problem):
+            trained = ", ".join(f"{name} {low} to {high}" for name, (low, high) in facts.ranges.items())
+            return config, f"the shape lies far outside those that {self.name} was trained on ({trained})"
+        return config, ""
+
+    def other_drivers(self, setup: Setup) -> list[str]:
+        """Remarks on trees that were timed on this device, but under another driver or other kernels."""
+        theirs = {facts.setup for facts in self._facts.values() if facts.setup}
+        return sorted(
+            f"{self.name} was timed with {' and '.join(other.differences(setup))}. "
+            "Its trees still apply; `mlgo tune` would renew them."
+            for other in theirs
+            if other.device == setup.device and other != setup
+        )
+
+
+def load_trees(path: StrPath, ip: str, warn: Callable[[str], None]) -> Trees:
+    """Raises if the file is missing, damaged or for another GPU. Trouble with its card is only warned of."""
+    forests, facts = read_trees(path, warn)
+    if not (ours := {dtype: forest for (name, dtype), forest in forests.items() if name == ip}):
+        others = ", ".join(sorted({name for name, _ in forests})) or "no device"
+        raise MlgoError(
+            f"{path} is for another GPU: it has trees for {others}, not for {ip}. "
+            "Run `mlgo tune` on this device, or name one of those as the ip."
+        )
+    return Trees(str(path), ours, {entry.dtype: entry for entry in facts if entry.ip == ip})
+
+
+def read_trees(path: StrPath, warn: Callable[[str], None]) -> tuple[Forests, tuple[Facts, ...]]:
+    """From a .mlgo file and its card, or from a model."""
+    try:
+        content = read_file(path, limit=MAX_BYTES)
+    except FileNotFoundError:
+        raise MlgoError(f"{path} is missing: check the path, or make the file with `mlgo tune`") from None
+    except OSError as error:
+        raise MlgoError(f"cannot read {path}: {error.strerror}") from None
+    if not content.lstrip().startswith(b"<"):
+        from mlgo.heuristics.model import is_model, read_model
+
+        if is_model(path):
+            entries = read_model(path)
+            return {(entry.ip, entry.dtype): entry.forest or Forest() for entry in entries}, tuple(entries)
+    try:
+        forests = parse(content, str(path))
+    except MlgoError as error:
+        raise type(error)(f"{error}. The file is damaged: export it again.") from None
+    try:
+        card = read_card(path)
+    except (MlgoError, OSError) as error:
+        warn(f"the card is set aside, so the trees answer for every shape: {error}")
+        return forests, ()
+    if card and not card.describes(content):
+        warn(f"{card_path(path)} is stale, since {path} has changed: the trees now answer for every shape")
+        return forests, ()
+    return forests, card.entries if card else ()
