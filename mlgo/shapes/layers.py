@@ -16,7 +16,9 @@ DEPTHWISE = "depthwise, which is no GEMM"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Conv:
+class _Sliding:
+    """A kernel that slides over images."""
+
     name: str
     dtype: str = "f32"
     batch: int
@@ -26,28 +28,21 @@ class Conv:
     outputs: int
     kernel: Sizes
     stride: Sizes = (1, 1)
-    dilation: Sizes = (1, 1)
-    padding: Sizes = (0, 0, 0, 0)  # every axis's start, then every axis's end: top, left, bottom, right
     groups: int = 1
-    bias: bool = True
     layout: str | None = None  # where a profile shows which one ran
-    method: str | None = None  # likewise: gemm, winograd, direct, indirect or fft
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class TransposedConv:
-    name: str
-    dtype: str = "f32"
-    batch: int
-    size: Sizes
-    output_size: Sizes
-    inputs: int
-    outputs: int
-    kernel: Sizes
-    stride: Sizes
-    groups: int = 1
+class Conv(_Sliding):
+    dilation: Sizes = (1, 1)
+    padding: Sizes = (0, 0, 0, 0)  # every axis's start, then every axis's end: top, left, bottom, right
+    bias: bool = True
+    method: str | None = None  # where a profile shows it: gemm, winograd, direct, indirect or fft
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TransposedConv(_Sliding):
     per_channel: bool = False  # the weights are quantised with a scale for each output channel
-    layout: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

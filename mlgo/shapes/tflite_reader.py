@@ -50,7 +50,8 @@ def read_tflite(path: str, content: bytes) -> Network:
                 )
     # A flatbuffer is read where it lies, so damage shows as an offset that leads nowhere.
     except (struct.error, LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        raise FormatError(f"{path} is a truncated or damaged TFLite model ({error})") from None
+        cause = "it points outside itself" if isinstance(error, struct.error) else error
+        raise FormatError(f"{path} is a truncated or damaged TFLite model: {cause}") from None
     if model.SubgraphsLength() > 1:
         network.assumed.append(f"Each of the {model.SubgraphsLength()} subgraphs of {path} counts once.")
     return network
@@ -122,17 +123,20 @@ class _Graph:
 
         (batch, height, width, channels), (outputs, kh, kw, depth) = _shape(source), _shape(weights)
         _, output_height, output_width, _ = _shape(output)
+        common: dict[str, Any] = {
+            "name": name,
+            "dtype": dtype,
+            "batch": batch,
+            "output_size": (output_height, output_width),
+            "inputs": channels,
+            "outputs": outputs,
+            "kernel": (kh, kw),
+        }
         if kind == "TRANSPOSE_CONV":
             options = _options(operator, tflite.TransposeConvOptions())
             return TransposedConv(
-                name=name,
-                dtype=dtype,
-                batch=batch,
+                **common,
                 size=(height, width),
-                output_size=(output_height, output_width),
-                inputs=channels,
-                outputs=outputs,
-                kernel=(kh, kw),
                 stride=(options.StrideH(), options.StrideW()),
                 per_channel=bool(weights.Quantization()) and weights.Quantization().ScaleLength() > 1,
             )
@@ -145,14 +149,8 @@ class _Graph:
             top, left, bottom, right = padding = self._padded.get(inputs[0], (0, 0, 0, 0))
             height, width = height - top - bottom, width - left - right
         return Conv(
-            name=name,
-            dtype=dtype,
-            batch=batch,
+            **common,
             size=(height, width),
-            output_size=(output_height, output_width),
-            inputs=channels,
-            outputs=outputs,
-            kernel=(kh, kw),
             stride=stride,
             dilation=dilation,
             padding=padding,

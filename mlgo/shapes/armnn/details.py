@@ -2,6 +2,7 @@
 
 import math
 import re
+from typing import Any
 
 from mlgo.errors import FormatError, MlgoError
 from mlgo.shapes.armnn.documents import Node, documents
@@ -94,35 +95,29 @@ def _layer(entry: Node, name: str, backend: str, kind: str) -> Layer | LeftOut:
     if not len(size) == len(output_size) == len(kernel) == (3 if kind == "Convolution3d" else 2):
         raise ValueError("its tensors have the wrong number of axes")
     stride = _numbers(entry, "Stride(X,Y)", (1, 1))[::-1]
+    common: dict[str, Any] = {
+        "name": name,
+        "dtype": dtype,
+        "batch": batch_size,
+        "size": size,
+        "output_size": output_size,
+        "inputs": inputs,
+        "outputs": outputs,
+        "kernel": kernel,
+        "stride": stride,
+        "layout": layout,
+    }
     if kind == "TransposeConvolution2d":
         return TransposedConv(
-            name=name,
-            dtype=dtype,
-            batch=batch_size,
-            size=size,
-            output_size=output_size,
-            inputs=inputs,
-            outputs=outputs,
-            kernel=kernel,
-            stride=stride,
+            **common,
             per_channel=weights_dtype == "QSymmS8",  # the type that Arm NN gives per-channel weights
-            layout=layout,
         )
     # Another backend's method says nothing of the GPU's. ACL's indirect method prints as Unknown.
     method = entry.values.get("Convolution Method", "").lower() if backend == "Cl" else ""
     return Conv(
-        name=name,
-        dtype=dtype,
-        batch=batch_size,
-        size=size,
-        output_size=output_size,
-        inputs=inputs,
-        outputs=outputs,
-        kernel=kernel,
-        stride=stride,
+        **common,
         dilation=_numbers(entry, "Dilation(X,Y)", (1, 1))[::-1],
         padding=_numbers(entry, "Padding(T,L,B,R)", (0, 0, 0, 0)),
-        layout=layout,
         method=method.replace("unknown", "indirect") or None,
     )
 

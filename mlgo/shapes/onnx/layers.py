@@ -1,6 +1,7 @@
 """The ONNX operators that multiply matrices, as layers."""
 
 import re
+from typing import Any
 
 import onnx
 
@@ -72,37 +73,28 @@ def layer_of(step: Step) -> Layer | LeftOut | None:
         raise ValueError(
             f"the weights {list(weights.shape)} of {name} do not fit its input {list(source.shape)}"
         )
+    common: dict[str, Any] = {
+        "name": name,
+        "dtype": dtype,
+        "batch": batch,
+        "size": size,
+        "output_size": output_size,
+        "inputs": inputs,
+        "outputs": outputs,
+        "kernel": kernel,
+        "stride": stride,
+        "groups": groups,
+    }
     if kind == "ConvTranspose":
-        return TransposedConv(
-            name=name,
-            dtype=dtype,
-            batch=batch,
-            size=size,
-            output_size=output_size,
-            inputs=inputs,
-            outputs=outputs,
-            kernel=kernel,
-            stride=stride,
-            groups=groups,
-            per_channel=weights.per_channel and dtype != "f32",
-        )
+        return TransposedConv(**common, per_channel=weights.per_channel and dtype != "f32")
     pads, mode = options.get("pads") or (0,) * 2 * len(size), options.get("auto_pad")
     if mode in (b"SAME_UPPER", b"SAME_LOWER"):
         pads = same_padding(size, kernel, stride, dilation)
     start, end = spatial(pads[: len(pads) // 2], 0), spatial(pads[len(pads) // 2 :], 0)
     return Conv(
-        name=name,
-        dtype=dtype,
-        batch=batch,
-        size=size,
-        output_size=output_size,
-        inputs=inputs,
-        outputs=outputs,
-        kernel=kernel,
-        stride=stride,
+        **common,
         dilation=dilation,
         padding=end + start if mode == b"SAME_LOWER" else start + end,
-        groups=groups,
         bias=bias_at is not None and any(node.input[bias_at : bias_at + 1]),
     )
 
