@@ -6,26 +6,22 @@ The names in `__all__` and the command line are public. Submodules are private.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
 from mlgo.errors import FormatError, MlgoError, MlgoWarning
 from mlgo.gemm.config import Config, Strategy
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.heuristics import Heuristics
 
 if TYPE_CHECKING:
+    from mlgo.learn.selector import KernelSelector
     from mlgo.runtime.predictor import Predictor
     from mlgo.runtime.quantized import Quantized
-
-if TYPE_CHECKING:
-    from mlgo.learn.selector import KernelSelector
 
 __version__ = "0.1.0"
 __all__ = [
     "Config",
     "FormatError",
     "Heuristics",
+    "KernelSelector",
     "MlgoError",
     "MlgoWarning",
     "Predictor",
@@ -36,6 +32,7 @@ __all__ = [
 
 # Imported on first use, so that nobody waits for numpy who does not need it.
 _LAZY = {
+    "KernelSelector": "mlgo.learn.selector",
     "Predictor": "mlgo.runtime.predictor",
     "Quantized": "mlgo.runtime.quantized",
 }

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -63,13 +63,13 @@ def print_export(file: Path, entries: Sequence[Entry]) -> None:
     from mlgo.acl.advice import how_to_load
     from mlgo.heuristics.card import card_path
     from mlgo.heuristics.forest import Forest
-    from mlgo.heuristics.tree import leaves
+    from mlgo.heuristics.tree import Tree, leaves
 
     print_text(f"Wrote {file} and its card, {card_path(file)}. Read back, it gives the model's answers.\n")
     rows = []
     for entry in entries:
         forest = entry.forest or Forest()
-        trees = [("strategy", forest.strategy), *forest.configs.items()]
+        trees: list[tuple[str, Tree[Any] | None]] = [("strategy", forest.strategy), *forest.configs.items()]
         sizes = ", ".join(f"{name} {len(leaves(tree))}" for name, tree in trees if tree)
         rows.append((entry.ip, entry.dtype, entry.reader, len(entry.problems), sizes))
     print_table(("ip", "dtype", "for", "problems", "leaves, pins included"), rows, align="<<<>")

@@ -45,6 +45,11 @@ def print_scores(scores: Scores, trees: Mapping[str, Score | None]) -> None:
         print_table(("m,n,k,b", "share", "chosen", "best"), lines, align="<>")
 
 
+def table_size(scores: Scores) -> str:
+    sizes = (scores.problems, "problem"), (scores.candidates, "candidate"), (scores.cells, "cell")
+    return ", ".join(count(*size) for size in sizes)
+
+
 def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 

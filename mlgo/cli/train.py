@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from mlgo.cli import options
 from mlgo.cli.output import next_step, print_json, print_text, warn
-from mlgo.cli.scores import MEASURED, UNSEEN, count, print_scores
+from mlgo.cli.scores import MEASURED, UNSEEN, count, print_scores, table_size
 from mlgo.errors import MlgoError
 from mlgo.files import require_writable
 
@@ -85,10 +85,9 @@ def describe(entry: Entry) -> dict[str, object]:
 def print_training(entries: Sequence[Entry], model: Path) -> None:
     for entry in entries:
         scores, sizes = entry.scores, _sizes(entry)
-        print_text(
-            f"{entry.ip} {entry.dtype}, for {entry.reader}: {count(scores.problems, 'problem')}, "
-            f"{count(scores.candidates, 'candidate')}, {count(scores.cells, 'cell')}".lstrip()
-        )
+        print_text(f"{entry.ip} {entry.dtype}, for {entry.reader}: {table_size(scores)}".lstrip())
+        for reason, number in entry.left_out.items():
+            print_text(f"Left out, also of the best times: {count(number, 'candidate')} that {reason}.")
         print(
             f"A tree of {count(sizes['leaves'], 'leaf', 'leaves')} and {count(sizes['pins'], 'pin')}, "
             f"using {count(sizes['chosen'], 'candidate')}."

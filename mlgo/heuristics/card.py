@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -25,6 +25,7 @@ class Facts:
     setup: Setup | None
     ranges: dict[str, tuple[int, int]]  # the least and greatest m, n, k and b in training
     scores: Scores
+    left_out: dict[str, int] = field(default_factory=dict)  # how many candidates were barred, by reason
     warnings: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:

@@ -1,28 +1,101 @@
-"""Fits one tree to a matrix of times."""
+"""The whole learner, on arrays: complete the table, distil a tree, and pin what it gets wrong."""
+
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
-from mlgo.gemm.features import FEATURES, features
-from mlgo.gemm.problem import Problem
-from mlgo.heuristics.tree import Branch, Leaf, Tree
-from mlgo.learn.growth import Array, Cuts, Node, grow
-
-
-def estimate_regret(shapes: Array, times: Array, labels: list[str]) -> Array:
-    logs = np.log(times)
-    regret = logs - np.where(np.isfinite(logs), logs, 99).min(axis=1, keepdims=True)
-    return np.where(np.isnan(regret), 1, regret)
+from mlgo.errors import MlgoError
+from mlgo.gemm.features import FEATURES
+from mlgo.heuristics.tree import Leaf, Tree, leaves
+from mlgo.learn.completion import complete
+from mlgo.learn.distil import distil
+from mlgo.learn.geometry import Array, feature_matrix
+from mlgo.learn.pins import choose_pins, room_for_pins
 
 
-def fit_tree(shapes: Array, regret: Array, weights: Array, max_leaves: int | None, seed: int) -> Tree[int]:
-    x = np.array([features(Problem(m, n, k, b=b)) for m, n, k, b in shapes])
-    cuts = Cuts(x)
-    costs = np.rint(np.minimum(regret, 1000).T * 1000 * weights)
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """A table of one data type, with a row for each distinct shape and a column for each candidate."""
 
-    def build(node: Node) -> Tree[int]:
-        if not node.sides:
-            return Leaf(node.candidate)
-        threshold = float(cuts.thresholds[node.column][node.cut])
-        return Branch(FEATURES[node.column], "<=", threshold, *map(build, node.sides))
+    shapes: Array
+    times: Array  # NaN where a cell was not measured, and infinite where it failed
+    weights: Array
 
-    return build(grow(cuts.bins(x), costs, np.arange(len(x)), min(4, (max_leaves or 16).bit_length() - 1)))
+    @property
+    def avoidable(self) -> Array:
+        """The cells that failed, in rows where not all did."""
+        failed = np.isinf(self.times)
+        return failed & ~failed.all(axis=1, keepdims=True)
+
+    def rows(self, rows: Array) -> Self:
+        return type(self)(self.shapes[rows], self.times[rows], self.weights[rows])
+
+
+@dataclass(frozen=True, slots=True)
+class Fit:
+    tree: Tree[int]  # its leaves are columns
+    pins: dict[int, int]  # columns by row
+
+
+def fit(matrix: Matrix, max_leaves: int | None, seed: int) -> Fit:
+    """No choice has failed on its own row, unless every candidate has."""
+    tree = fit_tree(matrix, max_leaves, seed)
+    pins = choose_pins(matrix.shapes, matrix.times, matrix.weights, choices(tree, matrix.shapes))
+    if max_leaves is None:
+        return Fit(tree, pins)
+    if _overflows(tree, matrix, max_leaves):
+        raise too_few_leaves(max_leaves)
+    return Fit(tree, dict(list(pins.items())[: room_for_pins(max_leaves - len(leaves(tree)))]))
+
+
+def fit_tree(matrix: Matrix, max_leaves: int | None, seed: int) -> Tree[int]:
+    """A failure counts against a candidate in its region, and is left to a pin where there is room."""
+    with threadpool_limits(1):  # on matrices this small, more threads only wait for each other
+        regret = complete(matrix.shapes, matrix.times)
+        tree = distil(matrix.shapes, regret, matrix.weights, max_leaves, seed)
+    if max_leaves is None or not _overflows(tree, matrix, max_leaves):
+        return tree
+    costs = np.where(matrix.avoidable, np.inf, regret * matrix.weights[:, None])
+    return _avoiding(tree, feature_matrix(matrix.shapes), costs)
+
+
+def choices(tree: Tree[int], shapes: Array) -> Array:
+    """The answer of a tree of `<=` branches for each shape."""
+    features, chosen = feature_matrix(shapes), np.zeros(len(shapes), dtype=int)
+    stack = [(tree, np.arange(len(shapes)))]
+    while stack:
+        node, rows = stack.pop()
+        if isinstance(node, Leaf):
+            chosen[rows] = node.value
+        else:
+            yes = features[rows, FEATURES.index(node.feature)] <= node.threshold
+            stack += (node.yes, rows[yes]), (node.no, rows[~yes])
+    return chosen
+
+
+def too_few_leaves(max_leaves: int) -> MlgoError:
+    return MlgoError(
+        f"with a cap of {max_leaves} on leaves, a tree would choose a candidate where it failed: "
+        "raise --max-leaves"
+    )
+
+
+def _overflows(tree: Tree[int], matrix: Matrix, max_leaves: int) -> bool:
+    """Whether the tree's failures need more pins than the cap has room for."""
+    failures = matrix.avoidable[np.arange(len(matrix.shapes)), choices(tree, matrix.shapes)]
+    return int(failures.sum()) > room_for_pins(max_leaves - len(leaves(tree)))
+
+
+def _avoiding(tree: Tree[int], features: Array, costs: Array) -> Tree[int]:
+    """Gives each leaf whose candidate failed on one of its rows the best that did not, if there is one."""
+    if isinstance(tree, Leaf):
+        totals = costs.sum(axis=0)
+        return Leaf(int(totals.argmin())) if totals[tree.value] == np.inf > totals.min() else tree
+    yes = features[:, FEATURES.index(tree.feature)] <= tree.threshold
+    return replace(
+        tree,
+        yes=_avoiding(tree.yes, features[yes], costs[yes]),
+        no=_avoiding(tree.no, features[~yes], costs[~yes]),
+    )

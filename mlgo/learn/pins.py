@@ -1,45 +1,57 @@
 """Pins: `==` branches that give a measured problem its winner where the tree would lose time."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeVar
 
+import numpy as np
+
 from mlgo.gemm.features import FEATURES, features
 from mlgo.gemm.problem import Problem
-from mlgo.heuristics.tree import COMPARISONS, Branch, Leaf, Tree, answer, leaves
-from mlgo.learn.growth import Array, between
+from mlgo.heuristics.tree import Branch, Leaf, Tree
+from mlgo.learn.completion import measured_regret
+from mlgo.learn.geometry import Array, quantise
+from mlgo.learn.projection import divide
+from mlgo.learn.splits import between
 
 T = TypeVar("T")
 
-NOISE = 0.03  # what repeated timings differ by
-TIE = 0.004  # a loss too small to be worth a pin, or another kernel to compile
+_NOISE = 0.03  # what repeated timings differ by
+_TIE = 0.004  # a loss too small to be worth a pin, or another kernel to compile
 _CHAIN = 64  # the most `==` branches in a row; ACL gives up after 1001 branches
 
 
-def choose_pins(tree: Tree[int], problems: list[Problem], regret: Array, weights: Array) -> dict[int, int]:
-    """Candidates by row, most urgent first. `regret` is infinite where a candidate failed.
+def choose_pins(shapes: Array, times: Array, weights: Array, chosen: Array) -> dict[int, int]:
+    """Candidates by row, most urgent first, where the tree has `chosen` badly.
 
-    Every loss above the noise is pinned, then smaller ones until the mean loss is a tie.
+    A choice is pinned if it failed, loses more than the noise, or was not measured though others were
+    compared. Smaller losses follow, greatest first, until their mean is a tie.
     """
-    values = [features(problem) for problem in problems]
-    losses = [float(row[answer(tree, v)] - row.min()) for row, v in zip(regret, values, strict=True)]
-    used = {leaf.value for leaf in leaves(tree)}
-    twins = defaultdict(list)
-    for row, v in enumerate(values):
-        twins[tuple(v)].append(row)
+    regret = quantise(measured_regret(times), 1 << 20)
+    losses = regret[np.arange(len(chosen)), chosen]
+    losses[np.isnan(losses) & (np.isfinite(regret).sum(axis=1) > 1)] = 2 * _NOISE
+    losses[np.isnan(losses) | np.isinf(times).all(axis=1)] = 0
     # Beyond 2**24, float32 cannot tell neighbouring sizes apart, so neither can a pin.
-    rows = [row for row, *others in twins.values() if not others and losses[row] > TIE]
-    excess = sum(loss for loss in losses if loss <= NOISE) - TIE * len(losses)
+    seen_as = [tuple(shape) for shape in shapes.astype(np.float32).tolist()]
+    twins = Counter(seen_as)
+    in_use = np.isin(np.arange(times.shape[1]), chosen)
+    excess = losses[losses <= _NOISE].sum() - _TIE * len(losses)
     pins = {}
-    for row in sorted(rows, key=lambda row: losses[row], reverse=True):
-        if losses[row] > NOISE or excess > 0:
-            own = regret[row] - regret[row].min()
-            ranked = own.argsort(kind="stable").tolist()
-            pins[row] = next((c for c in ranked if c in used and own[c] <= TIE), ranked[0])
-            used.add(pins[row])
-            excess += own[pins[row]] - (losses[row] if losses[row] <= NOISE else 0)
+    for row in np.argsort(-losses, kind="stable").tolist():
+        if losses[row] <= _NOISE and excess <= 0:
+            break
+        if twins[seen_as[row]] == 1 and losses[row] > _TIE:
+            pins[row] = winner = _winner(regret[row], in_use)
+            in_use[winner] = True
+            excess += np.nan_to_num(regret[row, winner]) - (losses[row] if losses[row] <= _NOISE else 0)
     return dict(sorted(pins.items(), key=lambda pin: -losses[pin[0]] * weights[pin[0]]))
+
+
+def _winner(regret: Array, in_use: Array) -> int:
+    """The best candidate, or one in use that ties with it. If nothing ran, one that was not tried."""
+    untried = np.nan_to_num(regret, nan=1e6, posinf=np.inf)
+    return int(np.argmin(untried + _TIE * ~in_use))
 
 
 def room_for_pins(spare_leaves: int) -> int:
@@ -54,9 +66,7 @@ def with_pins(tree: Tree[T], pins: Mapping[Problem, T]) -> Tree[T]:
         return _match(
             tree, {tuple(features(p)[:4]): value for p, value in pins.items() if value != tree.value}
         )
-    column, holds = FEATURES.index(tree.feature), COMPARISONS[tree.op]
-    yes = {p: value for p, value in pins.items() if holds(features(p)[column], tree.threshold)}
-    no = {p: value for p, value in pins.items() if p not in yes}
+    yes, no = ({problem: pins[problem] for problem in side} for side in divide(tree, pins))
     return replace(tree, yes=with_pins(tree.yes, yes), no=with_pins(tree.no, no))
 
 

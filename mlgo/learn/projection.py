@@ -1,6 +1,6 @@
-"""From one tree over all configs to DotMLGO's strategy tree and config trees."""
+"""Surgery on trees, to project one over all configs onto DotMLGO's strategy tree and config trees."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -29,7 +29,7 @@ def graft(
         return _restrict(scion, problems)
     if isinstance(tree, Leaf):
         return tree
-    yes, no = _divide(tree, problems)
+    yes, no = divide(tree, problems)
     return replace(tree, yes=graft(tree.yes, strategy, scion, yes), no=graft(tree.no, strategy, scion, no))
 
 
@@ -37,15 +37,16 @@ def _restrict(tree: Tree[T], problems: Sequence[Problem]) -> Tree[T]:
     """`tree`, less the sides that none of `problems` reaches."""
     if isinstance(tree, Leaf):
         return tree
-    yes, no = _divide(tree, problems)
+    yes, no = divide(tree, problems)
     if yes and no:
         return replace(tree, yes=_restrict(tree.yes, yes), no=_restrict(tree.no, no))
     return _restrict(tree.yes if yes else tree.no, problems)
 
 
-def _divide(branch: Branch[T], problems: Sequence[Problem]) -> tuple[list[Problem], list[Problem]]:
+def divide(branch: Branch[T], problems: Iterable[Problem]) -> tuple[list[Problem], list[Problem]]:
+    """Those that go each way at a `<=` branch."""
     column = FEATURES.index(branch.feature)
-    sides: Mapping[bool, list[Problem]] = {True: [], False: []}
+    sides: dict[bool, list[Problem]] = {True: [], False: []}
     for problem in problems:
         sides[features(problem)[column] <= branch.threshold].append(problem)
     return sides[True], sides[False]

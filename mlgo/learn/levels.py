@@ -1,0 +1,78 @@
+"""DotMLGO's two levels: a strategy tree, then a config tree for each strategy.
+
+ACL may overrule the strategy and still take the file's config for the one that it runs. So wherever the
+tree over all candidates chooses another strategy, a config tree holds a tree trained within its own.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from mlgo.gemm.config import Config, Strategy, from_label
+from mlgo.gemm.features import features
+from mlgo.gemm.problem import Problem
+from mlgo.heuristics.forest import Forest
+from mlgo.heuristics.tree import Leaf, Tree, answer, leaves
+from mlgo.learn.dataset import Dataset
+from mlgo.learn.fitting import Fit, fit_tree, too_few_leaves
+from mlgo.learn.pins import with_pins
+from mlgo.learn.projection import graft, relabel
+
+# Where ACL must run floats natively, it takes m0, n0 and k0 from the reshaped-only-rhs tree, or else 1, 1, 1.
+_UNTIMED_RHS = Config(Strategy.RESHAPED_ONLY_RHS, 4, 4, 4, h0=4, interleave_rhs=True, transpose_rhs=True)
+
+
+def configs(data: Dataset) -> dict[int, Config]:
+    """By column. Opaque labels have none."""
+    return {column: config for column, label in enumerate(data.labels) if (config := from_label(label))}
+
+
+def fit_within(data: Dataset, strategy: Strategy, max_leaves: int | None, seed: int) -> Tree[Config]:
+    own = {column: config for column, config in configs(data).items() if config.strategy is strategy}
+    matrix = replace(data.matrix, times=data.matrix.times[:, list(own)])
+    tree = fit_tree(matrix.rows(np.flatnonzero(~np.isnan(matrix.times).all(axis=1))), max_leaves, seed)
+    return relabel(tree, list(own.values()).__getitem__)
+
+
+def project(
+    data: Dataset, joint: Fit, scions: Mapping[Strategy, Tree[Config]], max_leaves: int | None, seed: int
+) -> Forest | None:
+    """The same choices as `joint` makes; None if one of them is an opaque label."""
+    config_of = configs(data)
+    if not config_of.keys() >= {*(leaf.value for leaf in leaves(joint.tree)), *joint.pins.values()}:
+        return None
+    tree = relabel(joint.tree, config_of.__getitem__)
+    pins = {data.problems[row]: config_of[column] for row, column in joint.pins.items()}
+    trees = {}
+    for strategy, scion in scions.items():
+        own_pins = {problem: config for problem, config in pins.items() if config.strategy is strategy}
+        while True:
+            grafted = relabel(graft(tree, strategy, scion, data.problems), lambda config: config)
+            pinned = with_pins(grafted, _detours(data, grafted, strategy) | own_pins)
+            if max_leaves is None or len(leaves(pinned)) <= max_leaves:
+                break
+            if isinstance(scion, Leaf):
+                raise too_few_leaves(max_leaves)
+            scion = fit_within(data, strategy, len(leaves(scion)) // 2, seed)
+        trees[strategy] = relabel(pinned, lambda config: config.leaf)
+    if data.reader == "acl" and data.dtype != "qasymm8":
+        trees.setdefault(_UNTIMED_RHS.strategy, Leaf(_UNTIMED_RHS.leaf))
+    strategies = relabel(tree, lambda config: config.strategy)
+    return Forest(
+        with_pins(strategies, {problem: config.strategy for problem, config in pins.items()}), trees
+    )
+
+
+def _detours(data: Dataset, tree: Tree[Config], strategy: Strategy) -> dict[Problem, Config]:
+    """Pins for the problems on which the config that `tree` gives has failed."""
+    columns = {config: column for column, config in configs(data).items() if config.strategy is strategy}
+    pins = {}
+    for row in np.flatnonzero(np.isinf(data.matrix.times).any(axis=1)):
+        problem, times = data.problems[row], data.matrix.times[row]
+        given = answer(tree, features(problem))
+        alive = [config for config, column in columns.items() if times[column] != math.inf]
+        if alive and given not in alive:
+            pins[problem] = alive[np.nan_to_num(times[[columns[c] for c in alive]], nan=math.inf).argmin()]
+    return pins

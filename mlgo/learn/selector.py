@@ -1,0 +1,130 @@
+"""The learner as a scikit-learn estimator."""
+
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.validation import check_consistent_length, check_is_fitted
+
+from mlgo.gemm.problem import MAX_DIMENSION
+from mlgo.heuristics.model import outline
+from mlgo.heuristics.tree import leaves
+from mlgo.learn.fitting import Matrix, choices, fit
+from mlgo.learn.geometry import Array
+from mlgo.learn.projection import relabel
+
+
+class KernelSelector(BaseEstimator):  # type: ignore[misc]
+    """A small decision tree that picks a fast candidate for a GEMM shape, trained to lose the least time.
+
+    `X` has a row for each shape: m, n, k and optionally b, in that order or as columns of those names.
+    `y` has that shape's time for each candidate, in any unit: NaN if it was not measured, and infinite,
+    zero or negative if it failed. A data frame's columns name the candidates; otherwise they are numbered.
+
+    Parameters
+    ----------
+    max_leaves : int or None
+        A cap on the tree, with each pin counted as four leaves. Below it, the size is cross-validated.
+    random_state : int, RandomState or None
+        The same seed and data give the same tree.
+
+    Attributes
+    ----------
+    candidates_ : ndarray of shape (candidates,)
+    n_leaves_ : int
+    pins_ : dict
+        By (m, n, k, b), the winners of the training shapes on which the tree is overruled.
+    """
+
+    def __init__(self, *, max_leaves: int | None = None, random_state: Any = 0) -> None:
+        self.max_leaves = max_leaves
+        self.random_state = random_state
+
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:  # noqa: N803
+        """`sample_weight` is how often each shape runs. Repeats of a shape merge, by their mean log time."""
+        if self.max_leaves is not None and not (
+            isinstance(self.max_leaves, Integral) and self.max_leaves > 0
+        ):
+            raise ValueError(f"max_leaves is {self.max_leaves!r}, but it must be None, or 1 or more")
+        shapes, times = _shapes(X), _times(y)
+        weights = np.ones(len(shapes)) if sample_weight is None else _weights(sample_weight)
+        check_consistent_length(shapes, times, weights)
+        matrix = _merged(Matrix(shapes, times, weights).rows((weights > 0) & ~np.isnan(times).all(axis=1)))
+        if not len(ran := np.flatnonzero(np.isfinite(matrix.times).any(axis=0))):
+            raise ValueError("y has no positive time on a shape of positive weight")
+        seed = self.random_state
+        seed = int(seed if isinstance(seed, Integral) else check_random_state(seed).randint(2**31))
+        fitted = fit(Matrix(matrix.shapes, matrix.times[:, ran], matrix.weights), self.max_leaves, seed)
+        self.candidates_ = np.asarray(getattr(y, "columns", range(times.shape[1])))
+        self._tree = relabel(fitted.tree, ran.tolist().__getitem__)
+        self._pins = {tuple(matrix.shapes[row].tolist()): ran[column] for row, column in fitted.pins.items()}
+        self.pins_ = {shape: self.candidates_[column] for shape, column in self._pins.items()}
+        self.n_leaves_ = len(leaves(self._tree))
+        return self
+
+    def predict(self, X: ArrayLike) -> Array:  # noqa: N803
+        """One of `candidates_` for each shape."""
+        columns = self._columns(X)
+        return self.candidates_[columns]
+
+    def score(self, X: ArrayLike, y: ArrayLike) -> float:  # noqa: N803
+        """Best time ÷ chosen time, as a geometric mean. A choice with no time counts as its row's slowest."""
+        columns = self._columns(X)
+        times = _times(y.reindex(columns=self.candidates_) if hasattr(y, "reindex") else y)
+        if times.shape != (len(columns), len(self.candidates_)):
+            raise ValueError(f"y has the shape {times.shape}, not {len(columns), len(self.candidates_)}")
+        times[np.isinf(times)] = np.nan
+        best, slowest = np.fmin.reduce(times, axis=1), np.fmax.reduce(times, axis=1)
+        taken = np.fmin(times[np.arange(len(times)), columns], slowest)
+        return float(np.exp(np.nanmean(np.log(best / taken))))
+
+    def describe(self) -> str:
+        """The tree, less its pins, as lines of if, elif and else."""
+        check_is_fitted(self)
+        return "\n".join(outline(relabel(self._tree, self.candidates_.__getitem__)))
+
+    def _columns(self, table: ArrayLike) -> Array:
+        check_is_fitted(self)
+        shapes = _shapes(table)
+        chosen = zip(shapes.tolist(), choices(self._tree, shapes), strict=True)
+        return np.array([self._pins.get(tuple(shape), column) for shape, column in chosen])
+
+
+def _shapes(table: Any) -> Array:
+    names = {str(name).lower(): name for name in getattr(table, "columns", ())}
+    if names.keys() >= set("mnk"):
+        table = table[[names[name] for name in "mnkb" if name in names]]
+    sizes = check_array(table, dtype=float, input_name="X")
+    if sizes.shape[1] not in (3, 4):
+        raise ValueError(f"X has {sizes.shape[1]} columns, but a shape is m, n, k and optionally b")
+    if ((sizes % 1 != 0) | (sizes < 1) | (sizes > MAX_DIMENSION)).any():
+        raise ValueError(f"X must hold whole numbers from 1 to {MAX_DIMENSION}")
+    return np.column_stack([sizes, np.ones(len(sizes))])[:, :4].astype(np.int64)
+
+
+def _times(table: ArrayLike) -> Array:
+    times = check_array(table, dtype=float, ensure_all_finite=False, input_name="y")
+    return np.where(times <= 0, np.inf, times)
+
+
+def _weights(values: ArrayLike) -> Array:
+    weights: Array = check_array(
+        values, dtype=float, ensure_2d=False, ensure_non_negative=True, input_name="sample_weight"
+    )
+    return weights
+
+
+def _merged(matrix: Matrix) -> Matrix:
+    """One row for each shape, in sorted order. A cell fails only if none of its repeats ran."""
+    shapes, rows = np.unique(matrix.shapes, axis=0, return_inverse=True)
+    ran, rows = np.isfinite(matrix.times), rows.ravel()
+    logs, runs, failures = totals = np.zeros((3, len(shapes), ran.shape[1]))
+    for total, cells in zip(
+        totals, (np.log(np.where(ran, matrix.times, 1)), ran, np.isinf(matrix.times)), strict=True
+    ):
+        np.add.at(total, rows, cells)
+    times = np.where(runs, np.exp(logs / np.maximum(runs, 1)), np.where(failures, np.inf, np.nan))
+    return Matrix(shapes, times, np.bincount(rows, matrix.weights))

@@ -1,0 +1,108 @@
+"""Grows a tree on the cost of every candidate at every sample.
+
+Costs are whole numbers, so their sums are exact in any order and ties fall alike on every machine.
+"""
+
+import heapq
+import math
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from mlgo.gemm.features import float32
+from mlgo.learn.geometry import Array
+
+_FORESIGHT = 0.25
+_SMALLEST = 4  # samples in a leaf
+
+
+@dataclass(slots=True)
+class Node:
+    """A leaf, or a branch whose first side takes the samples with a bin of at most `cut` in `column`."""
+
+    column: int = 0
+    cut: int = 0
+    sides: tuple["Node", ...] = ()
+
+    def divide(self, bins: Array, samples: Array) -> tuple[Array, Array]:
+        low = bins[self.column, samples] <= self.cut
+        return samples[low], samples[~low]
+
+
+class Cuts:
+    """Where a tree may split: once in each gap between the observed values of a feature."""
+
+    def __init__(self, features: Array) -> None:
+        self._observed = [np.unique(column).astype(float) for column in features.T]
+
+    def bins(self, features: Array) -> Array:
+        """(features, samples): the rank of the nearest observed value."""
+        middles = (np.sqrt(values[:-1] * values[1:]) for values in self._observed)
+        # numpy sorts 16-bit numbers by radix, several times as fast.
+        narrow = np.uint16 if max(map(len, self._observed)) < 1 << 16 else np.uint32
+        return np.array(list(map(np.searchsorted, middles, features.T)), dtype=narrow)
+
+    def threshold(self, node: Node) -> float:
+        return between(*self._observed[node.column][node.cut : node.cut + 2].tolist())
+
+
+def between(low: float, high: float) -> float:
+    """A float32 of few digits, near the middle of the gap, that separates `low` from `high` under <=."""
+    middle = math.sqrt(low * high)
+    for digits in range(1, 10):
+        threshold = float32(float(f"{middle:.{digits}g}"))
+        if low < threshold < high and abs(threshold - middle) < (middle - low) / 3:
+            return threshold
+    return low  # they are neighbours in float32
+
+
+def best_split(bins: Array, costs: Array, *, smallest: int, foresight: float) -> tuple[int, int] | None:
+    """The (column, cut) of most merit among those that leave `smallest` samples on each side.
+
+    `costs` is (candidates, samples). Merit is the cost saved when each side takes its own best candidate.
+    That alone is blind to a split that pays only further down, so `foresight` times a second term is added:
+    how far the sides differ in their mean costs, as a regression tree would measure it.
+    """
+    size = costs.shape[1]
+    total = costs.sum(axis=1, keepdims=True)
+    best, most = None, -math.inf
+    for column, values in enumerate(bins):
+        order = values.argsort(kind="stable")
+        ordered = values[order]
+        ends = np.flatnonzero(ordered[1:] != ordered[:-1])
+        ends = ends[ends.searchsorted(smallest - 1) : ends.searchsorted(size - smallest)]
+        if not len(ends):
+            continue
+        low = costs.take(order, axis=1).cumsum(axis=1).take(ends, axis=1)
+        share = (ends + 1) / size
+        excess = low - total * share
+        spread = excess.var(axis=0) / (4 * share * (1 - share))
+        merit = total.min() - low.min(axis=0) - (total - low).min(axis=0) + foresight * np.sqrt(spread)
+        if merit[at := merit.argmax()] > most:
+            most, below, above = merit[at], int(ordered[ends[at]]), int(ordered[ends[at] + 1])
+            best = column, (below + above - 1) // 2
+    return best
+
+
+def grow(bins: Array, costs: Array, leaves: int) -> Node:
+    """Splits the leaf that has most to gain, until there are `leaves` or nothing is left to gain."""
+    waiting: list[tuple[float, int, Node, Array]] = []
+    serial = count()
+
+    def sprout(samples: Array) -> Node:
+        here, node = costs.take(samples, axis=1), Node()
+        if gain := here.sum(axis=1).min() - here.min(axis=0).sum():
+            heapq.heappush(waiting, (-gain, next(serial), node, samples))
+        return node
+
+    root = sprout(np.arange(costs.shape[1]))
+    while waiting and leaves > 1:
+        *_, node, samples = heapq.heappop(waiting)
+        here = costs.take(samples, axis=1)
+        contenders = here[np.unique(here.argmin(axis=0))]
+        if split := best_split(bins[:, samples], contenders, smallest=_SMALLEST, foresight=_FORESIGHT):
+            node.column, node.cut = split
+            node.sides = tuple(map(sprout, node.divide(bins, samples)))
+            leaves -= 1
+    return root

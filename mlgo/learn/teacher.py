@@ -1,0 +1,71 @@
+"""The teacher: predicts each candidate's loss on any shape, better than a small tree learns it unaided.
+
+It is the mean of a Gaussian process, which follows trends, and extra-trees, which follow cliffs.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from sklearn.ensemble import ExtraTreesRegressor
+
+from mlgo.learn.completion import STEPS
+from mlgo.learn.geometry import FADING, Array, coordinates, likeness, quantise
+
+_KNEE = 0.3  # regret above this is compressed, so that one cliff does not tilt a whole region
+_TREES = 30
+_TUNING_ROWS, _PROCESS_ROWS = 200, 1000  # the process costs the cube of its rows
+_BATCH = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class Smoothness:
+    fading: Array
+    noise: float
+
+
+def targets(regret: Array) -> Array:
+    """What the teacher learns: only the differences within a row bear on a choice."""
+    losses = quantise(_KNEE * np.log1p(regret / _KNEE), STEPS)
+    return losses - quantise(losses.mean(axis=1, keepdims=True), STEPS)
+
+
+def tune(shapes: Array, losses: Array, rng: np.random.RandomState) -> Smoothness:
+    """Which dimensions matter on this device: a coordinate search on the marginal likelihood."""
+    rows = rng.permutation(len(shapes))[:_TUNING_ROWS]
+    points, centred = coordinates(shapes[rows]), losses[rows] - losses[rows].mean(axis=0)
+
+    def surprise(settings: Array) -> float:
+        scaled = points * settings[:-1]
+        covariance = likeness(scaled, scaled) + settings[-1] * np.eye(len(rows))
+        misfit = np.vdot(centred, np.linalg.solve(covariance, centred))
+        return float(len(rows) * np.log(misfit + 1e-9) + np.linalg.slogdet(covariance)[1])
+
+    best = np.append(FADING, 1 / 16)
+    least = surprise(best)
+    for step in 4, 2:
+        for index in range(len(best)):
+            for factor in step, 1 / step:
+                trial = best.copy()
+                trial[index] *= factor
+                if (value := surprise(trial)) < least - 0.1:
+                    best, least = trial, value
+                    break
+    return Smoothness(best[:-1], best[-1])
+
+
+def teach(
+    shapes: Array, losses: Array, smoothness: Smoothness, asked: Array, rng: np.random.RandomState
+) -> Array:
+    """The expected losses on the shapes `asked`, as (shapes, candidates)."""
+    points, queries = coordinates(shapes), coordinates(asked)
+    forest = ExtraTreesRegressor(_TREES, min_samples_leaf=1 + len(shapes) // 2000, random_state=rng)
+    expected: Array = forest.fit(points, losses).predict(queries)
+
+    rows = rng.permutation(len(shapes))[:_PROCESS_ROWS]
+    anchors, mean = points[rows] * smoothness.fading, losses.mean(axis=0)
+    covariance = likeness(anchors, anchors) + smoothness.noise * np.eye(len(rows))
+    weights = np.linalg.solve(covariance, losses[rows] - mean)
+    for start in range(0, len(queries), _BATCH):
+        batch = slice(start, start + _BATCH)
+        expected[batch] += mean + likeness(queries[batch] * smoothness.fading, anchors) @ weights
+    return quantise((expected - expected.min(axis=1, keepdims=True)) / 2, STEPS)
