@@ -29,7 +29,7 @@ class _Lesson:
 
     cuts: Cuts
     bins: Array
-    costs: Array  # (candidates, samples): regret × weight × STEPS
+    costs: Array  # (samples, candidates): regret × weight × STEPS
     weights: Array
     prunings: Prunings
 
@@ -48,7 +48,7 @@ def distil(shapes: Array, regret: Array, weights: Array, max_leaves: int | None,
     for rest, held in folds(len(shapes), _INNER_FOLDS, rng):
         lesson = _learn(shapes[rest], regret[rest], weights[rest], smoothness, _INNER_SAMPLES, rng)
         bins = lesson.cuts.bins(feature_matrix(shapes[held]))
-        costs = lesson.prunings.held_out(bins, regret[held].T * weights[held], np.arange(len(held)))
+        costs = lesson.prunings.held_out(bins, regret[held] * weights[held, None], np.arange(len(held)))
         held_out += costs.take(np.arange(most), mode="clip") / weights.sum()
     lesson = _learn(shapes, regret, weights, smoothness, _SAMPLES, rng)
     taught = lesson.prunings.cost[:most] / lesson.weights.sum() / STEPS
@@ -92,7 +92,7 @@ def _learn(
     # A problem that runs often says no more about its neighbours than any other does.
     lent = np.floor(np.minimum(weights, _UNIT) * (1 - _MEASURED))
     shares = np.concatenate([(weights - lent) * copies, np.tile(lent, copies)])
-    costs = np.ascontiguousarray(np.concatenate([regret, taught]).T * shares * STEPS)
+    costs = np.concatenate([regret, taught]) * shares[:, None] * STEPS
     cuts = Cuts(feature_matrix(shapes))
     bins = cuts.bins(feature_matrix(np.concatenate([shapes, alikes])))
     tree = grow(bins, costs, MOST_LEAVES)
@@ -105,7 +105,7 @@ def _label(skeleton: Node, lesson: _Lesson, regret: Array) -> list[int]:
     for samples in regions(skeleton, lesson.bins, np.arange(len(lesson.weights))):
         worst = regret[samples[samples < len(regret)]].max(axis=0, initial=0)
         risk = _WORST_CASE * np.minimum(worst, 1) * lesson.weights[samples].sum() * STEPS
-        rows.append(lesson.costs[:, samples].sum(axis=1) + np.rint(risk))
+        rows.append(lesson.costs[samples].sum(axis=0) + np.rint(risk))
     costs = np.array(rows)
     kept = np.unique(costs.argmin(axis=1))
     while len(kept) > 1:

@@ -27,7 +27,7 @@ class Prunings:
 
     def held_out(self, bins: Array, costs: Array, samples: Array) -> Array:
         """What each size costs on other samples than it was grown on."""
-        whole = costs[self.candidate, samples].sum(keepdims=True)
+        whole = costs[samples, self.candidate].sum(keepdims=True)
         if not self.sides:
             return whole  # type: ignore[no-any-return]
         parts = zip(self.sides, self.node.divide(bins, samples), strict=True)
@@ -37,7 +37,7 @@ class Prunings:
 
 
 def prune(node: Node, bins: Array, costs: Array, samples: Array) -> Prunings:
-    totals = costs.take(samples, axis=1).sum(axis=1)
+    totals = costs.take(samples, axis=0).sum(axis=0)
     whole, candidate = totals.min(keepdims=True), int(totals.argmin())
     if not node.sides:
         return Prunings(node, candidate, whole, np.zeros(1, dtype=int))

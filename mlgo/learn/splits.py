@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
+from scipy.sparse import csc_array
 
 from mlgo.gemm.features import float32
 from mlgo.learn.geometry import Array
@@ -39,9 +40,7 @@ class Cuts:
     def bins(self, features: Array) -> Array:
         """(features, samples): the rank of the nearest observed value."""
         middles = (np.sqrt(values[:-1] * values[1:]) for values in self._observed)
-        # numpy sorts 16-bit numbers by radix, several times as fast.
-        narrow = np.uint16 if max(map(len, self._observed)) < 1 << 16 else np.uint32
-        return np.array(list(map(np.searchsorted, middles, features.T)), dtype=narrow)
+        return np.array(list(map(np.searchsorted, middles, features.T)))
 
     def threshold(self, node: Node) -> float:
         return between(*self._observed[node.column][node.cut : node.cut + 2].tolist())
@@ -60,47 +59,49 @@ def between(low: float, high: float) -> float:
 def best_split(bins: Array, costs: Array, *, smallest: int, foresight: float) -> tuple[int, int] | None:
     """The (column, cut) of most merit among those that leave `smallest` samples on each side.
 
-    `costs` is (candidates, samples). Merit is the cost saved when each side takes its own best candidate.
+    `costs` is (samples, candidates). Merit is the cost saved when each side takes its own best candidate.
     That alone is blind to a split that pays only further down, so `foresight` times a second term is added:
     how far the sides differ in their mean costs, as a regression tree would measure it.
     """
-    size = costs.shape[1]
-    total = costs.sum(axis=1, keepdims=True)
-    best, most = None, -math.inf
-    for column, values in enumerate(bins):
-        order = values.argsort(kind="stable")
-        ordered = values[order]
-        ends = np.flatnonzero(ordered[1:] != ordered[:-1])
-        ends = ends[ends.searchsorted(smallest - 1) : ends.searchsorted(size - smallest)]
-        if not len(ends):
-            continue
-        low = costs.take(order, axis=1).cumsum(axis=1).take(ends, axis=1)
-        share = (ends + 1) / size
-        excess = low - total * share
-        spread = excess.var(axis=0) / (4 * share * (1 - share))
-        merit = total.min() - low.min(axis=0) - (total - low).min(axis=0) + foresight * np.sqrt(spread)
-        if merit[at := merit.argmax()] > most:
-            most, below, above = merit[at], int(ordered[ends[at]]), int(ordered[ends[at] + 1])
-            best = column, (below + above - 1) // 2
-    return best
+    size, width = len(costs), int(bins.max()) + 1
+    slots = (bins + width * np.arange(len(bins))[:, None]).T.ravel()
+    counts = np.bincount(slots)
+    filled = np.flatnonzero(counts)
+    columns, values = np.divmod(filled, width)
+    # One running sum serves all the columns, since each adds every sample exactly once.
+    taken = counts[filled].cumsum() - columns * size
+    ends = np.flatnonzero((taken >= smallest) & (taken <= size - smallest))
+    if not len(ends):
+        return None
+    counts[filled] = np.arange(len(filled))
+    members = csc_array(
+        (np.ones(len(slots)), counts[slots], np.arange(size + 1) * len(bins)), (len(filled), size)
+    )
+    total = costs.sum(axis=0)[:, None]
+    low = (members @ costs).cumsum(axis=0).T.take(ends, axis=1) - total * columns[ends]
+    share = taken[ends] / size
+    spread = (low - total * share).var(axis=0) / (4 * share * (1 - share))
+    merit = total.min() - low.min(axis=0) - (total - low).min(axis=0) + foresight * np.sqrt(spread)
+    end = ends[merit.argmax()]
+    return int(columns[end]), int(values[end] + values[end + 1] - 1) // 2
 
 
 def grow(bins: Array, costs: Array, leaves: int) -> Node:
     """Splits the leaf that has most to gain, until there are `leaves` or nothing is left to gain."""
-    waiting: list[tuple[float, int, Node, Array]] = []
+    waiting: list[tuple[float, int, Node, Array, Array]] = []
     serial = count()
 
     def sprout(samples: Array) -> Node:
-        here, node = costs.take(samples, axis=1), Node()
-        if gain := here.sum(axis=1).min() - here.min(axis=0).sum():
-            heapq.heappush(waiting, (-gain, next(serial), node, samples))
+        here, node = costs.take(samples, axis=0), Node()
+        winners = here.argmin(axis=1)
+        if gain := here.sum(axis=0).min() - here[np.arange(len(here)), winners].sum():
+            contenders = here.take(np.flatnonzero(np.bincount(winners)), axis=1)
+            heapq.heappush(waiting, (-gain, next(serial), node, samples, contenders))
         return node
 
-    root = sprout(np.arange(costs.shape[1]))
+    root = sprout(np.arange(len(costs)))
     while waiting and leaves > 1:
-        *_, node, samples = heapq.heappop(waiting)
-        here = costs.take(samples, axis=1)
-        contenders = here[np.unique(here.argmin(axis=0))]
+        *_, node, samples, contenders = heapq.heappop(waiting)
         if split := best_split(bins[:, samples], contenders, smallest=_SMALLEST, foresight=_FORESIGHT):
             node.column, node.cut = split
             node.sides = tuple(map(sprout, node.divide(bins, samples)))

@@ -6,7 +6,8 @@ It is the mean of a Gaussian process, which follows trends, and extra-trees, whi
 from dataclasses import dataclass
 
 import numpy as np
-from sklearn.ensemble import ExtraTreesRegressor
+from sklearn import config_context
+from sklearn.tree import ExtraTreeRegressor
 
 from mlgo.learn.completion import STEPS
 from mlgo.learn.geometry import FADING, Array, coordinates, likeness, quantise
@@ -58,8 +59,7 @@ def teach(
 ) -> Array:
     """The expected losses on the shapes `asked`, as (shapes, candidates)."""
     points, queries = coordinates(shapes), coordinates(asked)
-    forest = ExtraTreesRegressor(_TREES, min_samples_leaf=1 + len(shapes) // 2000, random_state=rng)
-    expected: Array = forest.fit(points, losses).predict(queries)
+    expected = _extra_trees(points.astype(np.float32), losses, queries.astype(np.float32), rng)
 
     rows = rng.permutation(len(shapes))[:_PROCESS_ROWS]
     anchors, mean = points[rows] * smoothness.fading, losses.mean(axis=0)
@@ -69,3 +69,13 @@ def teach(
         batch = slice(start, start + _BATCH)
         expected[batch] += mean + likeness(queries[batch] * smoothness.fading, anchors) @ weights
     return quantise((expected - expected.min(axis=1, keepdims=True)) / 2, STEPS)
+
+
+def _extra_trees(points: Array, losses: Array, queries: Array, rng: np.random.RandomState) -> Array:
+    # One tree at a time and unchecked: at this size, scikit-learn's forest spends most of its time on checks.
+    tree = ExtraTreeRegressor(min_samples_leaf=1 + len(points) // 2000, random_state=rng)
+    total = np.zeros((len(queries), losses.shape[1]))
+    with config_context(skip_parameter_validation=True):
+        for _ in range(_TREES):
+            total += tree.fit(points, losses, check_input=False).predict(queries, check_input=False)
+    return total / _TREES

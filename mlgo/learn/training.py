@@ -2,6 +2,7 @@
 
 import numpy as np
 from joblib import Parallel, cpu_count, delayed
+from threadpoolctl import threadpool_limits
 
 from mlgo.errors import MlgoError
 from mlgo.gemm.config import Strategy
@@ -17,8 +18,7 @@ from mlgo.learn.projection import relabel
 from mlgo.timings.records import Table
 
 FOLDS = 5
-_WORTH_WORKERS = 100  # problems; below this, training ends before another process has started
-_MOST_WORKERS = 4  # each holds its own scikit-learn, of about 150 MB
+_MOST_THREADS = 4  # more would only queue for the interpreter
 
 
 def train(
@@ -42,14 +42,14 @@ def _entry(table: Table, data: Dataset, max_leaves: int | None, seed: int) -> En
     matrix, problems, labels, dtype = data.matrix, data.problems, data.labels, data.dtype
     splits = list(folds(len(problems), FOLDS, np.random.RandomState(seed)))
     strategies = [s for s in Strategy if any(config.strategy is s for config in configs(data).values())]
-    workers = min(cpu_count(), _MOST_WORKERS) if len(problems) >= _WORTH_WORKERS else 1
-    joint, *others = Parallel(workers, max_nbytes=None)(
-        [
-            delayed(fit)(matrix, max_leaves, seed),
-            *(delayed(_guess)(matrix, rest, held, max_leaves, seed) for rest, held in splits),
-            *(delayed(fit_within)(data, strategy, max_leaves, seed) for strategy in strategies),
-        ]
-    )
+    jobs = [
+        delayed(fit)(matrix, max_leaves, seed),
+        *(delayed(_guess)(matrix, rest, held, max_leaves, seed) for rest, held in splits),
+        *(delayed(fit_within)(data, strategy, max_leaves, seed) for strategy in strategies),
+    ]
+    # The limit is the whole process's, so the first job to end would otherwise lift it for the others.
+    with threadpool_limits(1):
+        joint, *others = Parallel(min(cpu_count(), _MOST_THREADS), backend="threading")(jobs)
     unseen = {
         problems[row]: labels[column] for guess in others[: len(splits)] for row, column in guess.items()
     }
