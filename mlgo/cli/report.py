@@ -1,0 +1,49 @@
+"""`mlgo report`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from mlgo.cli import options
+from mlgo.cli.output import next_step, print_text, warn
+from mlgo.errors import MlgoError
+from mlgo.files import require_writable
+
+
+def command(
+    store: options.StorePath = options.STORE,
+    setup: options.SetupId = None,
+    model: options.ModelPath = options.MODEL,
+    output: Annotated[
+        Path, Option("-o", "--output", metavar="HTML", help="The page to write.")
+    ] = options.REPORT,
+) -> None:
+    """Say whether the trees are worth shipping, and write the evidence as one HTML page that works offline.
+
+    The verdict is the GEMM time of the problems that you collected, each as often as the network runs it:
+    with the default config, with the model's choices and with the best measured. Nothing is timed anew.
+
+    Example: mlgo report -o resnet50.html
+    """
+    from mlgo.cli.setups import choose_setup
+    from mlgo.heuristics.model import read_model
+    from mlgo.learn.cautions import export_warnings
+    from mlgo.report.page import write_report
+    from mlgo.timings.store import Store
+
+    require_writable(output)
+    for kind, source in ("store", store), ("model", model):
+        if output.resolve() == source.resolve():
+            raise MlgoError(f"-o {output} would overwrite the {kind}: give it another name")
+    with Store(store) as timings:
+        if not model.exists():
+            raise MlgoError(f"there is no model {model}: run `mlgo train` first, or name one with --model")
+        entries = read_model(model)
+        sentences = write_report(output, timings, choose_setup(timings, setup), entries)
+    print_text("\n".join(sentences))
+    for warning in dict.fromkeys(line for entry in entries if entry.ip for line in export_warnings(entry)):
+        warn(warning)
+    print_text(f"\nWrote {output}.")
+    next_step(f"open {shlex.quote(str(output))} in a browser; it ends with how to install the file")

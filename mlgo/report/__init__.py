@@ -1,0 +1,1 @@
+"""The HTML report: whether the file is worth shipping, and the evidence."""

@@ -1,0 +1,33 @@
+"""Figures as the report writes them."""
+
+import math
+
+from mlgo.gemm.problem import Problem
+
+
+def duration(time_us: float) -> str:
+    """Three significant digits, in the unit that suits them."""
+    rounded = float(f"{time_us:.3g}")
+    size, unit = (1e6, "s") if rounded >= 1e6 else (1e3, "ms") if rounded >= 1e3 else (1, "us")
+    return f"{figure(time_us / size)} {unit}"
+
+
+def figure(value: float) -> str:
+    """At least three significant digits, and no exponent."""
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(float(f'{value:.3g}'))))}f}"
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.1f} %"
+
+
+def ratio(factor: float) -> str:
+    return f"{factor:.2f}x"
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def shape(problem: Problem) -> str:
+    return ",".join(map(str, problem.shape))
