@@ -15,10 +15,11 @@ def matching(entries: Sequence[Entry], store: Store, setup: int, table: Table) -
     path, setups = store.database.path, store.setups()
     ours = [entry for entry in entries if entry.setup in (None, setups[setup])]
     if not ours and (theirs := entries[0].setup):
-        remedies = [f"give --setup {number}" for number, other in setups.items() if other == theirs]
+        numbers = {other: number for number, other in setups.items()}
+        remedy = f"give --setup {numbers[theirs]}" if theirs in numbers else "name its store with --store"
         raise MlgoError(
             f"the model was trained on {theirs}, but setup {setup} of {path} is {setups[setup]}. Timings "
-            f"do not carry over: {(remedies or ['name its store with --store'])[0]}, or run `mlgo train` again"
+            f"do not carry over: {remedy}, or run `mlgo train` again"
         )
     timed = {problem.dtype for problem in table.times}
     if not (found := [entry for entry in ours if entry.dtype in timed]):
@@ -38,7 +39,7 @@ def notices(entries: Sequence[Entry], matched: Sequence[Entry], table: Table) ->
     for dtype in sorted({entry.dtype for entry in entries} - judged):
         yield f"The model's {dtype} trees are left out, since this setup has no timings to judge them by."
     if any(entry.setup is None for entry in matched):
-        yield "The model was trained on a timing table, which names no device; the times here are the store's."
+        yield "The model was trained on a table, which names no device; the times here are the store's."
     for entry in matched:
         cells = sum(len(row) for problem, row in table.times.items() if problem.dtype == entry.dtype)
         trained = set(entry.problems)

@@ -102,7 +102,7 @@ def _headline(survey: Survey, totals: Totals) -> str:
         "gain": f"the file gains {gain} over {name}{partial}",
         "noise": f"no clear gain over {name}{partial}: {gain} is within the noise",
         "none": f"no gain over {name}{partial}: the file is just as fast ({gain})",
-        "loss": f"no gain over {name}{partial}: the file is slower, and takes {ratio(1 / totals.gain)} as long",
+        "loss": f"no gain over {name}{partial}: the file is slower ({gain})",
     }[totals.outcome]
 
 

@@ -1,0 +1,59 @@
+"""Trees as lines to read."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import count, islice
+from typing import Any
+
+from mlgo.gemm.config import from_leaf
+from mlgo.gemm.features import features
+from mlgo.gemm.problem import Problem
+from mlgo.heuristics.forest import CONFIG_KINDS, STRATEGY_KIND
+from mlgo.heuristics.model import Entry, outline
+from mlgo.heuristics.tree import Leaf, Tree, answer, assemble, leaves, nodes
+
+_MOST_LINES = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    depth: int
+    keyword: str  # if, elif or else; empty for a tree of one leaf
+    condition: str
+    leaf: str | None  # None where a further test follows
+    problems: int
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    lines: list[Line]
+    leaves: int
+    omitted: int  # leaves beyond the last line
+
+
+def listing(tree: Tree[Any], problems: Iterable[Problem] = (), label: Callable[[Any], str] = str) -> Listing:
+    """Each leaf comes with the number of `problems` that reach it."""
+    labels, numbers = [label(leaf.value) for leaf in leaves(tree)], count()
+    # With numbers for leaves, no label can be mistaken for a part of the outline.
+    numbered = assemble(
+        Leaf(next(numbers)) if isinstance(n, Leaf) else (n.feature, n.op, n.threshold) for n in nodes(tree)
+    )
+    reached = Counter(answer(numbered, features(problem)) for problem in problems)
+    lines = []
+    for text in islice(outline(numbered), _MOST_LINES):
+        test, _, number = text.rpartition(":")
+        keyword, _, condition = test.strip().partition(" ")
+        leaf, through = (labels[int(number)], reached[int(number)]) if number else (None, 0)
+        lines.append(Line((len(test) - len(test.lstrip())) // 2, keyword, condition, leaf, through))
+    return Listing(lines, len(labels), len(labels) - sum(line.leaf is not None for line in lines))
+
+
+def as_written(entry: Entry) -> dict[str, Listing]:
+    """The trees of the .mlgo file, by the names that it gives them."""
+    if not (entry.forest and entry.forest.strategy):
+        return {}
+    found = {STRATEGY_KIND: listing(entry.forest.strategy)}
+    for strategy, tree in entry.forest.configs.items():
+        found[CONFIG_KINDS[strategy]] = listing(tree, label=lambda leaf: str(from_leaf(strategy, leaf)))  # noqa: B023
+    return found
