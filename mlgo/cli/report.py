@@ -30,7 +30,6 @@ def command(
     from mlgo.cli.setups import choose_setup
     from mlgo.heuristics.model import read_model
     from mlgo.learn.cautions import export_warnings
-    from mlgo.report.page import write_report
     from mlgo.timings.store import Store
 
     require_writable(output)
@@ -40,8 +39,11 @@ def command(
     with Store(store) as timings:
         if not model.exists():
             raise MlgoError(f"there is no model {model}: run `mlgo train` first, or name one with --model")
-        entries = read_model(model)
-        sentences = write_report(output, timings, choose_setup(timings, setup), entries)
+        entries, chosen = read_model(model), choose_setup(timings, setup)
+
+        from mlgo.report.page import write_report  # matplotlib takes a second, so mistakes are told first
+
+        sentences = write_report(output, timings, chosen, entries)
     print_text("\n".join(sentences))
     for warning in dict.fromkeys(line for entry in entries if entry.ip for line in export_warnings(entry)):
         warn(warning)

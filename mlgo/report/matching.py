@@ -1,6 +1,5 @@
 """Whether a model can be judged by a store's timings."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 from mlgo.errors import MlgoError
@@ -41,13 +40,15 @@ def notices(entries: Sequence[Entry], matched: Sequence[Entry], table: Table) ->
     if any(entry.setup is None for entry in matched):
         yield "The model was trained on a table, which names no device; the times here are the store's."
     for entry in matched:
-        cells = sum(len(row) for problem, row in table.times.items() if problem.dtype == entry.dtype)
+        if entry.setup and (news := _unlearnt(entry, table)):
+            yield f"The store has {news} that the model did not learn from: run `mlgo train` again."
+
+
+def _unlearnt(entry: Entry, table: Table) -> str | None:
+    rows = {problem: row for problem, row in table.times.items() if problem.dtype == entry.dtype}
+    if entry.left_out:  # the model does not count the cells of candidates that it barred
         trained = set(entry.problems)
-        # The model does not count the cells of candidates that it barred, so then only problems tell.
-        if entry.left_out:
-            ran = (p for p, row in table.times.items() if min(row.values()) < math.inf)
-            more = sum(p.dtype == entry.dtype and p not in trained for p in ran), f"{entry.dtype} problem"
-        else:
-            more = cells - entry.scores.cells, f"{entry.dtype} cell"
-        if entry.setup and more[0] > 0:
-            yield f"The store has {count(*more)} that the model did not learn from: run `mlgo train` again."
+        noun, more = "problem", sum(p not in trained and entry.choose(p) in row for p, row in rows.items())
+    else:
+        noun, more = "cell", sum(map(len, rows.values())) - entry.scores.cells
+    return count(more, f"{entry.dtype} {noun}") if more > 0 else None

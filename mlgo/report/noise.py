@@ -28,8 +28,7 @@ class Noise:
         """The standard error of a time."""
         if not self.known:
             return ASSUMED * timing.time_us
-        own = scatter(timing)
-        within = (self.scatter or 0) if own is None else own
+        within = max(scatter(timing) or 0, self.scatter or 0)  # a handful of samples may agree by luck
         of_median = _MEDIAN_TO_MEAN * within / math.sqrt(len(timing.samples_us) or 1)
         # The reference's readings have a sampling error too, so adding the two would count it twice.
         return timing.time_us * max(of_median, (self.jitter or 0) / math.sqrt(timing.rounds))
@@ -51,4 +50,5 @@ def scatter(timing: Timing) -> float | None:
     if len(logs) < 4:
         return stdev(logs) if len(logs) > 1 else None
     middle = median(logs)
-    return _MAD_TO_SIGMA * median(abs(log - middle) for log in logs)
+    few = len(logs) / (len(logs) - 1)  # one sample is the middle itself, or next to it
+    return _MAD_TO_SIGMA * few * median(abs(log - middle) for log in logs)

@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.model import Entry
@@ -12,7 +13,7 @@ from mlgo.report.noise import Noise, estimate
 from mlgo.timings.records import Cell, Failure, Fault, Table, Timing, Usage
 from mlgo.timings.store import Store
 
-_SIGMAS = 2
+_SIGMAS = 2  # a 95 % bound on chance, and about the luck of the fastest among a few dozen equals
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,11 +41,29 @@ class Row:
         return before / after if before and after else None
 
     @property
-    def noise_us(self) -> float:
-        """The least difference between those two times that means something."""
-        if self.baseline.time_us == self.chosen.time_us:  # one timing serves candidates of equal form
-            return 0.0
-        return _SIGMAS * math.hypot(self.baseline.error_us, self.chosen.error_us)
+    def cost_us(self) -> float:
+        """Of all its calls, with the file."""
+        return self.usage.count * (self.chosen.time_us or 0)
+
+    @property
+    def clear(self) -> bool:
+        """Whether the gain, or the loss, is beyond the noise."""
+        return abs(self.cost_us * ((self.gain or 1) - 1)) > margin_us([self])
+
+
+def margin_us(rows: Iterable[Row]) -> float:
+    """The greatest difference between the baseline's total and the file's that noise could explain.
+
+    Chance errors partly cancel. But each choice was made for its low time, so its luck adds up in full.
+    """
+    # One timing serves all candidates of equal form, and cannot differ from itself.
+    errors = [
+        (row.usage.count * row.baseline.error_us, row.usage.count * row.chosen.error_us)
+        for row in rows
+        if row.baseline.time_us != row.chosen.time_us
+    ]
+    chance, luck = math.hypot(*chain.from_iterable(errors)), sum(chosen for _, chosen in errors)
+    return _SIGMAS * (chance + luck)
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +107,7 @@ def survey(store: Store, setup: int, table: Table, entry: Entry) -> Survey:
         slowest = max(filter(math.isfinite, own[problem].values()), default=None)
         picks = pick(problem, baseline), pick(problem, chosen, slowest), pick(problem, best)
         rows.append(Row(problem, usages[problem], *picks))
-    rows.sort(key=lambda row: -row.usage.count * (row.chosen.time_us or row.best.time_us or 0))
+    rows.sort(key=lambda row: -row.cost_us)
     return Survey(entry, times, rows, bool(asked), baseline, entry.dtype in table.defaults, noise, failures)
 
 

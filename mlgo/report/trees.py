@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, islice
 from typing import Any
 
@@ -32,9 +33,11 @@ class Listing:
     omitted: int  # leaves beyond the last line
 
 
-def listing(tree: Tree[Any], problems: Iterable[Problem] = (), label: Callable[[Any], str] = str) -> Listing:
+def listing(
+    tree: Tree[Any], problems: Iterable[Problem] = (), label: Callable[[Any], object] = str
+) -> Listing:
     """Each leaf comes with the number of `problems` that reach it."""
-    labels, numbers = [label(leaf.value) for leaf in leaves(tree)], count()
+    labels, numbers = [str(label(leaf.value)) for leaf in leaves(tree)], count()
     # With numbers for leaves, no label can be mistaken for a part of the outline.
     numbered = assemble(
         Leaf(next(numbers)) if isinstance(n, Leaf) else (n.feature, n.op, n.threshold) for n in nodes(tree)
@@ -55,5 +58,5 @@ def as_written(entry: Entry) -> dict[str, Listing]:
         return {}
     found = {STRATEGY_KIND: listing(entry.forest.strategy)}
     for strategy, tree in entry.forest.configs.items():
-        found[CONFIG_KINDS[strategy]] = listing(tree, label=lambda leaf: str(from_leaf(strategy, leaf)))  # noqa: B023
+        found[CONFIG_KINDS[strategy]] = listing(tree, label=partial(from_leaf, strategy))
     return found

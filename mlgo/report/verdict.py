@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from statistics import geometric_mean
 from typing import Literal
 
 from mlgo.report.noise import ASSUMED
-from mlgo.report.survey import Pick, Row, Survey
+from mlgo.report.survey import Pick, Row, Survey, margin_us
 from mlgo.report.wording import count, duration, percent, ratio, shape
 from mlgo.timings.records import Setup
 
@@ -25,7 +24,6 @@ class Totals:
     noise_us: float
     problems: int
     calls: int
-    mean_gain: float  # geometric, a problem counting once
 
     @property
     def gain(self) -> float:
@@ -57,7 +55,7 @@ class Verdict:
 def judge(survey: Survey, setup: Setup) -> Verdict:
     dtype, gaps = survey.entry.dtype, list(_gaps(survey))
     if not (totals := _totals(survey.rows)):
-        headline = f"{dtype}: the gain over {_name(survey)} is unknown."
+        headline = f"For {dtype}, the gain over {_name(survey)} is unknown."
         times = f"No problem has a time both with {_name(survey)} and with the file's choice."
         return Verdict(None, "unknown", headline, times, [_whose(survey, setup)], gaps)
     calls = f" in {count(totals.calls, 'call')}" if totals.calls != totals.problems else ""
@@ -67,7 +65,7 @@ def judge(survey: Survey, setup: Setup) -> Verdict:
         "best measured."
     )
     context = [_whose(survey, setup), *_context(survey, totals)]
-    return Verdict(totals, totals.outcome, f"{dtype}: {_headline(survey, totals)}.", times, context, gaps)
+    return Verdict(totals, totals.outcome, f"For {dtype}, {_headline(survey, totals)}.", times, context, gaps)
 
 
 def _totals(all_rows: Sequence[Row]) -> Totals | None:
@@ -81,11 +79,9 @@ def _totals(all_rows: Sequence[Row]) -> Totals | None:
         baseline_us=total(lambda row: row.baseline),
         file_us=total(lambda row: row.chosen),
         best_us=total(lambda row: row.best),
-        # Each choice was made for having a low time, so the errors lean one way and do not cancel.
-        noise_us=sum(row.usage.count * row.noise_us for row in rows),
+        noise_us=margin_us(rows),
         problems=len(rows),
         calls=sum(row.usage.count for row in rows),
-        mean_gain=geometric_mean(row.gain for row in rows if row.gain),
     )
 
 
@@ -95,15 +91,14 @@ def _name(survey: Survey) -> str:
 
 def _headline(survey: Survey, totals: Totals) -> str:
     name, gain = _name(survey), ratio(totals.gain)
-    partial = f", on {totals.problems:,} of {len(survey.rows):,} problems" * (
-        totals.problems < len(survey.rows)
-    )
-    return {
-        "gain": f"the file gains {gain} over {name}{partial}",
-        "noise": f"no clear gain over {name}{partial}: {gain} is within the noise",
-        "none": f"no gain over {name}{partial}: the file is just as fast ({gain})",
-        "loss": f"no gain over {name}{partial}: the file is slower ({gain})",
+    claim = {
+        "gain": f"the file gains {gain} over {name}",
+        "noise": f"there is no clear gain over {name}: {gain} is within the noise",
+        "none": f"there is no gain over {name}: the file is just as fast, {gain}",
+        "loss": f"there is no gain over {name}: the file is slower, {gain}",
     }[totals.outcome]
+    compared, asked = totals.problems, len(survey.rows)
+    return claim if compared == asked else f"{claim} ({compared:,} of {asked:,} problems compared)"
 
 
 def _whose(survey: Survey, setup: Setup) -> str:
@@ -121,13 +116,15 @@ def _context(survey: Survey, totals: Totals) -> Iterator[str]:
     if totals.noise_us and survey.noise.known:
         yield f"Noise and drift could explain a difference of {duration(totals.noise_us)}, or {noise}."
     elif totals.noise_us:
-        yield f"No raw samples show the noise; if each time is good to {ASSUMED * 100:g} %, it is {noise}."
+        yield f"No raw samples show the noise. Errors of {ASSUMED * 100:g} % could explain {noise}."
     if not survey.asked:
         yield "No network was named when these were timed, so every problem counts once."
     cells = sum(len(survey.times.get(row.problem, ())) for row in survey.rows)
     grid = len(survey.rows) * len({label for row in survey.times.values() for label in row})
     if cells < grid:
         yield f"{cells:,} of {grid:,} cells were measured, so a faster candidate may have been missed."
+    if barred := [reason for reason in survey.entry.left_out if reason != "never ran"]:
+        yield f"The best measured includes candidates that {' or that '.join(barred)}; the file does not."
     if unseen := survey.entry.scores.unseen:
         gain = f", and {ratio(unseen.gain)} the default's speed" if unseen.gain else ""
         yield f"On problems that they never saw, the trees reach {percent(unseen.mean)} of the best{gain}."

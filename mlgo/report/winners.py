@@ -42,7 +42,7 @@ class Territory:
 
 
 def territories(times: Times) -> list[Territory]:
-    """Largest first. Many candidates tie, so a tie goes to the one that wins most: else the map is confetti."""
+    """Largest first. A tie goes to the candidate that wins most, or noise would scatter the map."""
     contenders = {
         problem: {label for label, time_us in row.items() if time_us <= best * (1 + TIE)}
         for problem, row in times.items()

@@ -1,0 +1,64 @@
+import pytest
+
+from mlgo.errors import MlgoError
+from mlgo.heuristics.model import write_model
+from tests.report.made import DEFAULT, FAST, GPU, MALI, THIRD, A, B, entry, fill, report
+
+TIMES = {A: {DEFAULT: 100, FAST: 50}}
+
+
+def test_a_replayed_table_goes_from_collect_to_report(tmp_path, mlgo_cli):
+    rows = [f"{m},8,8,1,{c},{t}" for m in (1, 2, 500, 900) for c, t in (("thin", m), ("wide", 100))]
+    (tmp_path / "times.csv").write_text("\n".join(["m,n,k,b,candidate,time_us", *rows]))
+    mlgo_cli("collect", "--replay", "times.csv", "--level", "exhaustive")
+    mlgo_cli("train")
+    done = mlgo_cli("report")
+    assert "1.40 ms with the best single candidate, 203 us with the file" in done.stdout
+    assert "Next: " in done.stderr
+    assert "no .mlgo file can hold it" in (tmp_path / "report.html").read_text()
+
+
+def test_our_kernels_are_called_a_stand_in_only_for_acl(tmp_path, mlgo_cli):
+    fill(tmp_path / "timings.db", TIMES, setup=MALI)
+    write_model(tmp_path / "model.json", [entry(TIMES, setup=MALI)])
+    assert "stand-in" in mlgo_cli("report", "-o", "mali.html").stderr
+    verdict, _, rest = (tmp_path / "mali.html").read_text().partition('id="layers"')
+    assert "stand-in" in verdict
+    assert "may be slower than none" in verdict
+    assert "MLGOTuningFilePath" in rest
+    report(tmp_path, TIMES, setup=GPU)
+    assert "stand-in" not in (tmp_path / "report.html").read_text()
+
+
+def test_a_model_of_another_setup_is_refused_with_the_remedy(tmp_path, mlgo_cli):
+    fill(tmp_path / "timings.db", TIMES, setup=GPU)
+    fill(tmp_path / "timings.db", TIMES, setup=MALI)
+    write_model(tmp_path / "model.json", [entry(TIMES, setup=GPU)])
+    assert "give --setup 1" in mlgo_cli("report", fails=True).stderr
+    assert not (tmp_path / "report.html").exists()
+    assert "gains 2.00x" in mlgo_cli("report", "--setup", 1).stdout
+
+
+def test_what_is_missing_or_would_be_lost_is_named(tmp_path, mlgo_cli):
+    assert "there is no store" in mlgo_cli("report", fails=True).stderr
+    fill(tmp_path / "timings.db", TIMES)
+    assert "there is no model" in mlgo_cli("report", fails=True).stderr
+    assert "would overwrite the store" in mlgo_cli("report", "-o", "timings.db", fails=True).stderr
+
+
+def test_a_model_of_another_type_is_refused(tmp_path):
+    with pytest.raises(MlgoError, match=r"trees for f16, but .* has no such timings"):
+        report(tmp_path, TIMES, [entry(TIMES, dtype="f16")])
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({}, "The store has 2 f32 cells that the model did not learn from"),
+        ({"left_out": {"ACL would not obey": 1}}, "The store has 1 f32 problem that the model did not"),
+        ({"setup": None}, "The model was trained on a table"),
+    ],
+)
+def test_a_model_that_has_not_seen_the_store_gets_a_notice(tmp_path, fields, words):
+    assert words in report(tmp_path, TIMES | {B: {FAST: 3, THIRD: 2}}, [entry(TIMES, **fields)])[-1]
+    assert words in (tmp_path / "report.html").read_text()

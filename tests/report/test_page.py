@@ -1,0 +1,149 @@
+import random
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from mlgo.gemm.problem import Problem
+from mlgo.heuristics.tree import Branch, Leaf
+from mlgo.timings.records import Usage
+from tests.report.browser import Browser
+from tests.report.made import DEFAULT, FAILED, FAST, GPU, THIRD, A, B, C, entry, report
+
+HOSTILE = (
+    "</td></script><script>document.title='lost'</script>",
+    '"><img src=x onerror="document.title=\'lost\'">',
+    r"$x$ $\broken{$ {{ 7 * 7 }} &amp; if m: 3",
+)
+D = Problem(20, 20, 20)
+TIMES = {
+    A: {DEFAULT: 1000, FAST: 100, THIRD: 101},
+    B: {DEFAULT: 99, FAST: 11, THIRD: FAILED},
+    C: {DEFAULT: 2000, FAST: 1500, THIRD: 800},
+    D: {FAST: 5},
+}
+USAGE = {
+    A: Usage(2, ("conv10", "hidden twin")),
+    B: Usage(1, ("conv9",)),
+    C: Usage(1, ("attention",)),
+    D: Usage(1, ("fc",)),
+}
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("Chromium is not installed")
+    browser = Browser(program, tmp_path_factory.mktemp("profile"))
+    yield browser
+    browser.close()
+
+
+@pytest.fixture(scope="module")
+def page(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("page")
+    tree = Branch("m", "<=", 500, Branch("n", "<=", 40, Leaf(FAST), Leaf(DEFAULT)), Leaf(THIRD))
+    report(folder, TIMES, [entry(TIMES, tree=tree, pins={A: FAST})], usage=USAGE, drift=[1, 1.01, 1])
+    return folder / "report.html"
+
+
+def texts(browser, selector):
+    return browser.ask(f"[...document.querySelectorAll({selector!r})].map(e => e.innerText.trim())")
+
+
+def rows(browser, selector):
+    return [[cell.strip() for cell in row.split("\t")] for row in texts(browser, selector)]
+
+
+def test_the_page_needs_nothing_but_itself(browser, page):
+    browser.open(page)
+    requests = [event["request"]["url"] for event in browser.seen("Network.requestWillBeSent")]
+    assert [url for url in requests if not url.startswith("data:")] == [page.as_uri()]
+    assert browser.seen("Log.entryAdded") == browser.seen("Runtime.exceptionThrown") == []
+    assert browser.ask("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
+
+
+def test_the_page_shows_the_evidence(browser, page):
+    browser.open(page)
+    assert texts(browser, "main > :first-child .bars .time") == ["4.10 ms", "1.01 ms", "1.01 ms"]
+    first, *_, last = rows(browser, ".sortable tbody tr")
+    assert first == [
+        "attention",
+        "2.50x",
+        "2,000",
+        "800",
+        "800",
+        "1",
+        "78.7 %",
+        "1000",
+        "8",
+        "16",
+        "1",
+        THIRD,
+    ]
+    assert last[:4] == ["fc", "–", "–", "5.00"]
+    assert [item.split("\n") for item in texts(browser, ".legend li")] == [[FAST, "3"], [THIRD, "1"]]
+    assert rows(browser, "#trees > .frame tbody tr") == [
+        ["if m <= 500"],
+        ["if n <= 40", FAST, "2"],
+        ["else", DEFAULT, "1"],
+        ["else", THIRD, "1"],
+    ]
+    assert ["1000,8,16,1", "53.3 %", FAST, THIRD] in rows(browser, "#unseen tbody tr")
+    assert rows(browser, "#health tbody tr") == [
+        ["build-failed", "1", THIRD, "100,32,256,1 f32", "error: out of <registers>"]
+    ]
+    assert texts(browser, "#device dd")[:2] == ["Made-up GPU", "driver 7"]
+
+
+def test_clicks_sort_by_value_and_keep_blanks_last(browser, page):
+    browser.open(page)
+
+    def order_after(title):
+        browser.click(f"[...document.querySelectorAll('th button')].find(b => b.innerText == {title!r})")
+        return [text.split()[0] for text in texts(browser, ".sortable .name")]
+
+    assert order_after("Gain") == ["conv10", "conv9", "attention", "fc"]  # 10.00x, 9.00x, 2.50x, none
+    assert order_after("Gain") == ["attention", "conv9", "conv10", "fc"]
+    assert order_after("M") == ["attention", "conv9", "fc", "conv10"]
+    assert order_after("Layer") == ["attention", "conv9", "conv10", "fc"]
+    assert texts(browser, "th[aria-sort=ascending]") == texts(browser, "th[aria-sort]") == ["Layer"]
+    assert "hidden twin" not in texts(browser, ".sortable")[0]
+    browser.click("document.querySelector('.name summary')")
+    assert "hidden twin" in texts(browser, ".sortable")[0]
+
+
+def test_names_and_labels_stay_text_and_fit_a_phone(browser, tmp_path):
+    setup = replace(GPU, device=HOSTILE[0] + "x" * 200, driver=HOSTILE[1], ip=HOSTILE[1])
+    problems = dict(zip((A, B, C), HOSTILE, strict=True))
+    times = {p: {label: 1 if label == own else 9 for label in HOSTILE} for p, own in problems.items()}
+    usage = {problem: Usage(1, (name, "half a pair \ud83d" * 50)) for problem, name in problems.items()}
+    model = entry(times, HOSTILE[2], setup=setup, pins=problems)
+    report(tmp_path, times, [model], usage=usage, setup=setup, default=HOSTILE[0], heuristics=HOSTILE[0])
+    browser.open(tmp_path / "report.html", width=360)
+    assert browser.ask("document.title") == f"mlgo report: {setup.device}"
+    assert browser.ask("[document.scripts.length, document.images.length]") == [1, 3]
+    assert sorted(texts(browser, ".name summary")) == sorted(f"{name} +1" for name in HOSTILE)
+    assert sorted(texts(browser, ".legend code")) == sorted(HOSTILE)
+    assert texts(browser, ".tree code") == [HOSTILE[2]]
+    assert browser.ask("document.documentElement.scrollWidth") <= 360
+
+
+def test_thousands_of_problems_make_a_small_page_and_all_count(tmp_path):
+    rng = random.Random(0)
+    problems = [Problem(m, rng.randint(1, 4096), rng.randint(1, 4096)) for m in range(1, 4001)]
+    times = {p: {DEFAULT: 100, FAST: 50, f"rival {rng.randrange(300)}": 25} for p in problems}
+    usage = {problem: Usage(1, (f"block{problem.m}/conv",)) for problem in problems}
+    model = entry(times, pins=dict.fromkeys(problems, FAST))
+    assert "400 ms with the default config, 200 ms with" in report(tmp_path, times, [model], usage=usage)[1]
+    page = (tmp_path / "report.html").read_text()
+    assert "500 costliest of 4,000 problems" in page
+    assert len(page) < 1_000_000
+
+
+def test_the_same_store_gives_the_same_page(tmp_path):
+    pages = []
+    for _ in range(2):
+        report(tmp_path, TIMES, usage=USAGE)
+        pages.append((tmp_path / "report.html").read_bytes())
+    assert pages[0] == pages[1]
