@@ -12,7 +12,7 @@ import numpy as np
 from mlgo.learn.geometry import FADING, Array, coordinates, likeness, quantise
 
 STEPS = 1024  # regret is kept as a multiple of 1 / STEPS
-_FAILURE = 2.0  # a failure's regret, unless its row has worse
+FAILURE = 2.0  # a failure's regret, unless its row has worse
 _UNKNOWN = 0.3  # the least regret of a cell about which nothing is known
 _NEAR_BEST = 0.1
 _SHARED, _OWN, _NOISE = 0.3, 0.15, 0.05  # variances, beside 1 for the part that is smooth over shapes
@@ -31,7 +31,7 @@ def complete(shapes: Array, times: Array) -> Array:
     regret = quantise(measured_regret(times), STEPS)
     ran, missing = np.isfinite(regret), np.isnan(regret)
     slowest = np.where(ran, regret, 0).max(axis=1, keepdims=True)
-    regret = np.where(ran, regret, np.maximum(slowest, np.where(missing, _UNKNOWN, _FAILURE)))
+    regret = np.where(ran, regret, np.maximum(slowest, np.where(missing, _UNKNOWN, FAILURE)))
     # Only candidates that come near the best could be chosen, so the others are not worth estimating.
     merit = (ran * np.maximum(_NEAR_BEST - regret, 0) * STEPS).round().sum(axis=0)
     columns = np.argsort(-merit, kind="stable")[:_MOST_CANDIDATES]
@@ -81,7 +81,7 @@ def _fill(points: Array, regret: Array, known: Array) -> Array:
 
     deviation = np.sqrt((abs((values * weights).sum()) + _UNKNOWN**2) / (1 + (counts - 1).sum()))
     evidence = near**2 @ (known * (1 - 1 / counts))
-    guess = np.expm1(np.clip(mean, 0, np.log1p(_FAILURE))) + _CAUTION * deviation / np.sqrt(1 + 2 * evidence)
+    guess = np.expm1(np.clip(mean, 0, np.log1p(FAILURE))) + _CAUTION * deviation / np.sqrt(1 + 2 * evidence)
     return np.where(known, regret, quantise(guess, STEPS) + 1 / STEPS)
 
 

@@ -9,17 +9,17 @@ from mlgo.gemm.features import FEATURES
 from mlgo.heuristics.tree import Branch, Leaf, Tree
 from mlgo.learn.completion import STEPS
 from mlgo.learn.geometry import Array, feature_matrix, look_alikes
+from mlgo.learn.portfolio import PRICE, predictable, shortlist, with_clear_winners
 from mlgo.learn.pruning import Prunings, prune, regions
 from mlgo.learn.splits import Cuts, Node, grow
-from mlgo.learn.teacher import Smoothness, targets, teach, tune
+from mlgo.learn.teacher import Smoothness, forecast, targets, teach, tune
 
 MOST_LEAVES = 80
-_MOST_CANDIDATES = 20
 _INNER_FOLDS = 3
 _SAMPLES, _INNER_SAMPLES = 8000, 2000
 _UNIT = 16  # the median weight, once weights are whole numbers
 _MEASURED = 0.15  # the share of a problem's weight that stays on its own timings
-_LEAF, _CANDIDATE = 0.00006, 0.0002  # the mean regret that one more of each must save
+_LEAF = 0.00006  # the mean regret that one more leaf must save
 _WORST_CASE = 0.02  # the weight of a leaf's worst regret beside its mean
 
 
@@ -37,12 +37,16 @@ class _Lesson:
 def distil(shapes: Array, regret: Array, weights: Array, max_leaves: int | None, seed: int) -> Tree[int]:
     """A tree whose leaves are columns of `regret`, which is finite."""
     weights = np.maximum(np.rint(_UNIT * weights / max(np.median(weights), weights.max() / 1e6)), 1)
-    columns = portfolio(regret, weights)
-    regret, rng = regret[:, columns], np.random.RandomState(seed)
+    columns, rng = shortlist(regret, weights), np.random.RandomState(seed)
     most = min(max_leaves or MOST_LEAVES, MOST_LEAVES)
-    if len(columns) == 1 or len(shapes) == 1 or most == 1:
+    if len(columns) > 1 and most > 1:
+        losses = targets(regret[:, columns])
+        smoothness = tune(shapes, losses, rng)
+        proven = predictable(*forecast(shapes, losses, smoothness, rng))
+        columns = [columns[kept] for kept in with_clear_winners(proven, regret[:, columns], weights)]
+    if len(columns) == 1 or most == 1:
         return Leaf(columns[0])
-    smoothness = tune(shapes, targets(regret), rng)
+    regret = regret[:, columns]
 
     held_out = np.zeros(most)
     for rest, held in folds(len(shapes), _INNER_FOLDS, rng):
@@ -63,19 +67,6 @@ def folds(size: int, count: int, rng: np.random.RandomState) -> Iterator[tuple[A
     if size > 1:
         for held in np.array_split(rng.permutation(size), min(count, size)):
             yield np.setdiff1d(np.arange(size), held), np.sort(held)
-
-
-def portfolio(regret: Array, weights: Array) -> list[int]:
-    """Greedily, the few candidates that a perfect chooser would need. The first is the best single one."""
-    chosen: list[int] = []
-    reached = np.full((len(regret), 1), np.inf)
-    while len(chosen) < _MOST_CANDIDATES:
-        totals = weights @ np.minimum(regret, reached)
-        if weights @ reached[:, 0] - totals.min() < weights.sum() * _CANDIDATE / 2:
-            break
-        chosen.append(int(totals.argmin()))
-        reached = np.minimum(reached, regret[:, chosen[-1:]])
-    return chosen
 
 
 def _learn(
@@ -110,7 +101,7 @@ def _label(skeleton: Node, lesson: _Lesson, regret: Array) -> list[int]:
     kept = np.unique(costs.argmin(axis=1))
     while len(kept) > 1:
         without = [costs[:, kept[kept != c]].min(axis=1).sum() for c in kept]
-        if min(without) - costs[:, kept].min(axis=1).sum() > _CANDIDATE * lesson.weights.sum() * STEPS:
+        if min(without) - costs[:, kept].min(axis=1).sum() > PRICE * lesson.weights.sum() * STEPS:
             break
         kept = np.delete(kept, np.argmin(without))
     return kept[costs[:, kept].argmin(axis=1)].tolist()  # type: ignore[no-any-return]

@@ -54,6 +54,18 @@ def tune(shapes: Array, losses: Array, rng: np.random.RandomState) -> Smoothness
     return Smoothness(best[:-1], best[-1])
 
 
+def forecast(
+    shapes: Array, losses: Array, smoothness: Smoothness, rng: np.random.RandomState
+) -> tuple[Array, Array]:
+    """Some rows of `losses`, and what the process expects of each when it is left out."""
+    rows = rng.permutation(len(shapes))[:_PROCESS_ROWS]
+    points = coordinates(shapes[rows]) * smoothness.fading
+    # The constant stands for each candidate's mean, which must be found without the row too.
+    precision = np.linalg.inv(1 + likeness(points, points) + smoothness.noise * np.eye(len(rows)))
+    errors = precision @ losses[rows] / precision.diagonal()[:, None]
+    return losses[rows], quantise(losses[rows] - errors, STEPS)
+
+
 def teach(
     shapes: Array, losses: Array, smoothness: Smoothness, asked: Array, rng: np.random.RandomState
 ) -> Array:
