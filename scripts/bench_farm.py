@@ -41,7 +41,8 @@ class SlowReplay(Replay):
 
 def collect_with(workers: int, replay: Replay, folder: str) -> Summary:
     def collect_on(fleet: Fleet) -> Summary:
-        while fleet.devices < workers:
+        patience = time.monotonic() + 60
+        while fleet.devices < workers and time.monotonic() < patience:
             time.sleep(0.05)
         fleet.expect(replay.problems, "exhaustive")
         with Store(Path(folder, f"{workers}.db"), write=True) as store:

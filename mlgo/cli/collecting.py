@@ -77,7 +77,7 @@ def _describe(summary: Summary, job: Job) -> Iterator[str]:
     )
     if summary.background:
         yield f"{summary.background:,} of them are of `general`, since ACL applies the trees to every GEMM."
-    if summary.busy_s:
+    if summary.busy_s and not job.replay:
         yield (
             f"The device was busy {summary.busy_s / summary.devices / seconds:.1%} of the time; "
             f"choosing cells took {summary.thinking_s / seconds:.1%}."

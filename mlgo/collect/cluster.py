@@ -53,11 +53,21 @@ class DaskCluster:
         return partial(Recipe.open_as_worker, recipe)
 
     def submit(self, worker: str, function: Callable[[], T]) -> Future[T]:
-        task: Future[T] = self._client.submit(function, key=f"mlgo-{uuid.uuid4().hex}", workers=[worker])
+        from distributed.protocol import pickle
+
+        # As bytes, or the scheduler would unpack every request and every cell of a replayed table.
+        packed, key = pickle.dumps(function), f"mlgo-{uuid.uuid4().hex}"  # type: ignore[no-untyped-call]
+        task: Future[T] = self._client.submit(_run, packed, key=key, workers=[worker])
         return task
 
     def close(self) -> None:
         self._client.close()
+
+
+def _run(packed: bytes) -> object:
+    from distributed.protocol import pickle
+
+    return pickle.loads(packed)()  # type: ignore[no-untyped-call]
 
 
 class LocalCluster:

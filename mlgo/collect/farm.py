@@ -21,7 +21,6 @@ from mlgo.timings.records import Setup
 T = TypeVar("T")
 
 _POLL_S = 0.1
-_ANSWER_S = 10  # for a result that is ready to be fetched
 _FIRST_WORKER_S = 30
 _MOST_SETUPS = 64  # at a time
 
@@ -65,13 +64,13 @@ class Worker:
             else:
                 task = self._cluster.submit(self._address, function)
                 self._tasks[task] = result
-                task.add_done_callback(self._finish)
+                threading.Thread(target=self._finish, args=(task,), daemon=True).start()
         return result
 
     def _finish(self, task: Future[Any]) -> None:
         try:
-            value = task.result(_ANSWER_S) if task in self._tasks else None
-        except Exception as error:  # whatever stops one worker must not stop the others
+            value = task.result()  # may never come, so each task has a thread of its own
+        except BaseException as error:  # whatever stops one worker must not stop the others
             self.lose(str(error) if isinstance(error, MlgoError) else repr(error))
         else:
             with self._lock:

@@ -18,6 +18,7 @@ T = TypeVar("T")
 Work = dict[Problem, dict[str, Request]]
 
 _TICK_S = 0.2
+_OVERTIME_S = 2  # for results to come back, since a worker may be cut off without a word
 _GRACE_S = 20  # with no worker left, for one to join or be restarted
 _FORMS = 8000  # fetched together
 _BUNDLE = 1000  # cells; problems share a task up to this, since a task costs as much as ten GPU cells
@@ -73,7 +74,7 @@ class Fleet:
         for request in requests:
             waiting[request.problem][request.candidate] = request
         running: dict[Future[Report | None], tuple[Remote, Work]] = {}
-        while running or (waiting and time.monotonic() < deadline):
+        while (running or waiting) and time.monotonic() < deadline + _OVERTIME_S * bool(running):
             busy = [remote for remote, _ in running.values()]
             for remote in self._living(deadline):
                 seconds = deadline - time.monotonic()

@@ -13,7 +13,7 @@ from mlgo.gemm.config import from_label
 from mlgo.gemm.problem import Problem
 from mlgo.tables.timings import read_timings
 from mlgo.timings.bench import Level, Request
-from mlgo.timings.records import Cell, Setup
+from mlgo.timings.records import Cell, Failure, Setup, Timing
 
 
 class Replay:
@@ -21,10 +21,13 @@ class Replay:
 
     def __init__(self, setup: Setup, cells: Sequence[Cell]) -> None:
         self.setup = setup
-        self._rows: dict[Problem, dict[str, Cell]] = defaultdict(dict)
+        # Plain numbers, since a farm sends the table to each worker and objects are slow to pack.
+        self._rows: dict[Problem, dict[str, tuple[float, tuple[float, ...]] | Failure]] = defaultdict(dict)
         self._labels: dict[str, set[str]] = defaultdict(set)
         for cell in cells:
-            self._rows[cell.problem][cell.candidate] = cell
+            result = cell.result
+            plain = result if isinstance(result, Failure) else (result.time_us, result.samples_us)
+            self._rows[cell.problem][cell.candidate] = plain
             self._labels[cell.problem.dtype].add(cell.candidate)
 
     @property
@@ -50,7 +53,10 @@ class Replay:
         for request in requests:
             if time.monotonic() > deadline:
                 return
-            yield self._rows[request.problem][request.candidate]
+            plain = self._rows[request.problem][request.candidate]
+            yield Cell(
+                request.problem, request.candidate, plain if isinstance(plain, Failure) else Timing(*plain)
+            )
 
     def close(self) -> None:
         pass

@@ -4,7 +4,9 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from typer import BadParameter
@@ -95,6 +97,28 @@ def test_two_collectors_on_one_store(tmp_path):
     both = [subprocess.Popen([*command, "--seed", seed], cwd=tmp_path) for seed in "12"]
     assert [process.wait() for process in both] == [0, 0]
     assert len(cells(tmp_path / "timings.db")) == 300 * len(LABELS)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the script looks for orphans in /proc")
+def test_three_kills_lose_nothing(tmp_path):
+    script = Path(__file__).parents[2] / "scripts" / "kill_collect.py"
+    table = write_table(tmp_path / "table.csv", 300)
+    done = subprocess.run([sys.executable, script, "--kills=3", "--", "--replay", table], capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert b"6,000 cells" in done.stdout
+
+
+def test_ctrl_c_on_real_kernels_keeps_what_was_measured(tmp_path):
+    (tmp_path / "shapes.csv").write_text("m,n,k\n8,8,8\n")
+    command, path = [*COLLECT, "shapes.csv", "--level", "exhaustive"], tmp_path / "timings.db"
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, start_new_session=True) as process:
+        while process.poll() is None and not (path.exists() and cells(path)):
+            time.sleep(0.05)
+        os.killpg(process.pid, signal.SIGINT)
+        errors = process.communicate(timeout=60)[1]
+    assert process.returncode == 130
+    assert errors.endswith(b"the same command resumes.\n")
+    assert cells(path)
 
 
 def test_a_full_disk_is_an_error_and_the_store_resumes(mlgo_cli, tmp_path):

@@ -13,11 +13,12 @@ from pathlib import Path
 
 import pytest
 
-from mlgo import MlgoError
+from mlgo import MlgoError, Problem
 from mlgo.collect.cluster import DaskCluster, LocalCluster
 from mlgo.collect.collector import collect
 from mlgo.collect.farm import run_farm
 from mlgo.collect.recipe import Recipe
+from mlgo.timings.records import Usage
 from mlgo.timings.store import Store
 from tests.collect.simulated import LABELS, Simulated, problems, true_us, write_table
 
@@ -142,6 +143,18 @@ def test_like_devices_share_the_work_and_others_get_their_own_timings(store):
     assert all(len(used) == 1 for used in shared.values())
     assert set().union(*shared.values()) >= {1, 2}
     assert any("no OpenCL driver" in line for line in said)
+
+
+def test_two_local_devices_time_real_kernels(store):
+    def collect_on(fleet):
+        fleet.expect(list(asked), "rapid")
+        return collect(fleet, store, asked, level="rapid", max_measurements=4)
+
+    asked = {Problem(8, 8, 8): Usage(), Problem(8, 16, 8): Usage()}
+    with closing(LocalCluster(["0", "cpu"])) as cluster:
+        summaries = run_farm(cluster, Recipe(), collect_on, pytest.fail)
+    assert sum(summary.devices for summary in summaries) == 2
+    assert all((summary.measured, summary.failures) == (4, []) for summary in summaries)
 
 
 def test_a_farm_with_no_working_device_says_why(store):
