@@ -1,6 +1,6 @@
 """How much faster a farm collects than one worker, on a real local Dask cluster.
 
-    python scripts/bench_farm.py TABLE [--workers 8] [--cell-ms 2]
+    python scripts/bench_farm.py TABLE [--workers 8] [--cell-ms 10]
 
 Each worker replays the table, slowed to a device's speed. Times are the collector's own, so they leave out
 the start of the cluster.
@@ -60,7 +60,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("table")
     parser.add_argument("--workers", type=int, default=8)
-    parser.add_argument("--cell-ms", type=float, default=2.0)
+    parser.add_argument("--cell-ms", type=float, default=10.0)
     arguments = parser.parse_args()
     replay = SlowReplay(Setup("table", "", "", arguments.table, ""), read_timings(arguments.table)[0])
     replay.cell_s = arguments.cell_ms / 1000

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from statistics import median, median_low
 
 from mlgo.timings.bench import Bench, DeviceLostError, Request
-from mlgo.timings.records import Cell, Fault, Timing
+from mlgo.timings.records import Cell, Failure, Fault, Timing
 
 _STRETCH_S = 0.5  # of device time
 _FEWEST, _MOST = 32, 1024  # cells a stretch: enough to keep parallel builds busy
@@ -118,10 +118,10 @@ class Meter:
             yield Drift(self._slowdown * math.exp(readings[-1]))
 
     def _time(self, reference: Cell, deadline: float) -> float | None:
-        """None if the deadline came first."""
+        """None if the deadline came first, or if this run's flags rule the reference out."""
         for _ in range(2):
             cells = list(self._bench.measure([Request(reference.problem, reference.candidate)], deadline))
-            if not cells:
+            if not cells or (isinstance(cells[0].result, Failure) and cells[0].result.fault is Fault.INVALID):
                 return None
             if isinstance(cells[0].result, Timing):
                 return cells[0].time_us

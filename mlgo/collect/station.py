@@ -1,7 +1,10 @@
 """A farm worker's side: its bench stays open between the tasks that a client sends."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,7 +15,7 @@ from mlgo.timings.records import Cell, Setup
 
 T = TypeVar("T")
 
-_REPORT_S = 0.5  # results go back this often, or as they come if they come slower
+_REPORT_S = 0.5  # results go back this often
 _ABANDONED_S = 3600  # a client that was killed never says that it has gone
 
 
@@ -27,7 +30,9 @@ class Station:
     def __init__(self, bench: Bench) -> None:
         self.bench, self.used = bench, time.monotonic()
         self._meter = Meter(bench)
-        self._events: Events | None = None
+        self._thread, self._halting = ThreadPoolExecutor(1), False
+        self._run: Future[None] | None = None
+        self._events: deque[Cell | Drift] = deque()
 
     def offer(self, dtype: str, level: Level) -> tuple[list[str], str | None]:
         """The candidates and the default."""
@@ -51,23 +56,40 @@ class Station:
         return list(map(row, problems))
 
     def begin(self, requests: Sequence[Request], reference: Cell | None, seconds: float) -> Report:
-        self._events = self._meter.measure(requests, reference, time.monotonic() + seconds)
+        """Measuring goes on in a thread, so that the device does not wait while reports travel."""
+        self._halt()
+        events = self._meter.measure(requests, reference, time.monotonic() + seconds)
+        self._run = self._thread.submit(self._drain, events)
         return self.proceed()
 
     def proceed(self) -> Report:
-        due, events, finished = time.monotonic() + _REPORT_S, [], True
-        for event in self._events or ():
-            events.append(event)
-            if time.monotonic() > due:
-                finished = False
-                break
+        assert self._run
+        finished = bool(wait([self._run], _REPORT_S).done)
+        events = [self._events.popleft() for _ in range(len(self._events))]
+        if finished and (error := self._run.exception()):
+            if not events:
+                raise error
+            finished = False  # what came before the error goes first
         latest = {event.candidate: event.problem for event in events if isinstance(event, Cell)}
         return Report(events, {c: self.bench.overhead(problem, c) for c, problem in latest.items()}, finished)
 
     def close(self) -> None:
-        if self._events:
-            self._events.close()
+        self._halt()
+        self._thread.shutdown()
         self.bench.close()
+
+    def _drain(self, events: Events) -> None:
+        with closing(events):
+            for event in events:
+                self._events.append(event)
+                if self._halting:
+                    break
+
+    def _halt(self) -> None:
+        self._halting = True
+        wait([self._run] if self._run else [])
+        self._halting = False
+        self._events.clear()
 
 
 # Kept here and not as a task's result, which Dask would try to spill to disk or move to another worker.
