@@ -97,6 +97,17 @@ class Store:
                 ).fetchall()
             yield from (Cell(problem, label, _result(*columns)) for label, *columns in rows)
 
+    def result(self, setup: int, problem: Problem, candidate: str) -> Timing | Failure:
+        """One cell in full. It must have been measured."""
+        with self.database.transaction() as sql:
+            rows = sql.execute(
+                f"""SELECT time_us, pack_us, samples_us, rounds, fault, detail FROM cells
+                JOIN problems ON problems.id = problem JOIN candidates ON candidates.id = candidate
+                WHERE {_IS_PROBLEM} AND label = ?""",
+                (setup, *problem.shape, problem.dtype, candidate),
+            )
+            return _result(*rows.fetchone())
+
     def finalists(self, setup: int, problems: Iterable[Problem]) -> dict[Problem, set[str]]:
         """The candidates that were timed in several rounds."""
         select = "SELECT label FROM cells JOIN candidates ON id = candidate WHERE problem = ? AND rounds > 1"
@@ -105,13 +116,15 @@ class Store:
             return {problem: {label for (label,) in sql.execute(select, (n,))} for n, problem, _ in found}
 
     def finalist_near(self, setup: int, time_us: float) -> Cell | None:
-        """The finalist whose time is closest to `time_us`."""
+        """The finalist closest to `time_us`; a default if there is one, since any run can time that."""
         with self.database.transaction() as sql:
             rows = sql.execute(
                 """SELECT m, n, k, b, dtype, label, time_us FROM cells
                 JOIN problems ON problems.id = problem JOIN candidates ON candidates.id = candidate
-                WHERE setup = ? AND rounds > 1 ORDER BY max(time_us / ?, ? / time_us) LIMIT 1""",
-                (setup, time_us, time_us),
+                WHERE setup = :setup AND rounds > 1
+                ORDER BY label NOT IN (SELECT candidate FROM defaults WHERE setup = :setup),
+                    max(time_us / :near, :near / time_us) LIMIT 1""",
+                {"setup": setup, "near": time_us},
             )
             for m, n, k, b, dtype, label, found_us in rows:
                 return Cell(Problem(m, n, k, b=b, dtype=dtype), label, Timing(found_us))
