@@ -71,7 +71,8 @@ def write_report(
 
 
 def _part(survey: Survey, setup: Setup) -> _Part:
-    entry, territories = survey.entry, winners.territories(survey.times)
+    entry = survey.entry
+    territories = winners.territories(survey.times, (row.chosen.label for row in survey.rows))
     return _Part(
         entry,
         survey,

@@ -53,7 +53,8 @@ def winner_map(territories: Sequence[Territory], plane: str) -> str:
         mark = territory.mark
         xs, ys = zip(*placed, strict=True)
         area = size * {"s": 0.85, "D": 0.7, ".": 1.4}.get(mark.marker, 1)  # so that they look alike in weight
-        axes.scatter(xs, ys, area, mark.colour, marker=mark.marker, lw=0, rasterized=number > _MOST_SHAPES)
+        dots = axes.scatter(xs, ys, area, mark.colour, marker=mark.marker, lw=0)
+        dots.set(rasterized=number > _MOST_SHAPES, zorder=2 if territory.label else 1)
     for axis, name, (low, high) in zip((axes.xaxis, axes.yaxis), plane, limits, strict=True):
         powers = range(max(0, math.ceil(low)), math.floor(high) + 1, math.ceil((high - low) / 7))
         axis.set_ticks(powers, [_size(power) for power in powers])

@@ -90,11 +90,15 @@ def survey(store: Store, setup: int, table: Table, entry: Entry) -> Survey:
 
     timings: dict[tuple[Problem, str], Timing] = {}
     failures = defaultdict(list)
-    for cell in store.cells(setup, times):
-        if isinstance(cell.result, Failure):
-            failures[cell.result.fault].append(cell)
-        elif cell.candidate in labels.get(cell.problem, ()):
-            timings[cell.problem, cell.candidate] = cell.result
+    with store.database.transaction():
+        for problem, row in times.items():
+            # Reading every cell in full would take longer than all the rest of the report.
+            shown = labels.get(problem, ())
+            for label in (label for label, time_us in row.items() if time_us == math.inf or label in shown):
+                if isinstance(result := store.result(setup, problem, label), Failure):
+                    failures[result.fault].append(Cell(problem, label, result))
+                else:
+                    timings[problem, label] = result
     noise = estimate(timings.values(), [slowdown for _, slowdown in store.drift(setup)])
 
     def pick(problem: Problem, label: str, penalty_us: float | None = None) -> Pick:

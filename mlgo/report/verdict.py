@@ -104,7 +104,9 @@ def _headline(survey: Survey, totals: Totals) -> str:
 def _whose(survey: Survey, setup: Setup) -> str:
     label = survey.baseline or "none"
     if survey.is_default:
-        return f"The default is mlgo's untuned config, {label}. ACL's own choice was not timed."
+        stand_in = setup.bench == "mlgo" and survey.entry.reader == "acl"
+        kernels = ", and these kernels are only a stand-in for its own" if stand_in else ""
+        return f"The default is mlgo's untuned config, {label}. ACL's own choice was not timed{kernels}."
     source = "A table has" if setup.bench == "table" else "These timings have"
     return (
         f"{source} no default, so the baseline is the best single candidate, {label}, chosen with hindsight."

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from mlgo.gemm.problem import Problem
@@ -41,18 +42,19 @@ class Territory:
     problems: list[Problem]
 
 
-def territories(times: Times) -> list[Territory]:
+def territories(times: Times, chosen: Iterable[str]) -> list[Territory]:
     """Largest first. A tie goes to the candidate that wins most, or noise would scatter the map."""
     contenders = {
         problem: {label for label, time_us in row.items() if time_us <= best * (1 + TIE)}
         for problem, row in times.items()
         if (best := min(row.values())) < math.inf
     }
+    favour = Counter(chosen)  # among equal winners, so that the map and the file agree where they can
     found = []
     for mark in MARKS:
         if not (wins := Counter(label for labels in contenders.values() for label in labels)):
             break
-        leader = max(sorted(wins), key=wins.__getitem__)
+        _, _, leader = max((number, favour[label], label) for label, number in wins.items())
         found.append(Territory(leader, mark, [p for p, labels in contenders.items() if leader in labels]))
         contenders = {p: labels for p, labels in contenders.items() if leader not in labels}
     return [*found, Territory(None, OTHER, list(contenders))] if contenders else found
