@@ -9,105 +9,132 @@
 import argparse
 import math
 import statistics
-import warnings
+import sys
+import time
 from collections import defaultdict
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 
+import pyopencl as cl
 from gemm_libraries import Entrant, OpenCL, cublas, openblas
 
 import mlgo
-from mlgo.collect.kernels import KernelBench, Trial, open_kernel_bench
-from mlgo.gemm.config import from_label
+from mlgo.collect.builds import Builds
+from mlgo.gemm.ip import device_ip
 from mlgo.opencl.context import Context
+from mlgo.opencl.device import Device
 from mlgo.opencl.discovery import find_device
 from mlgo.opencl.launch import Launch
-from mlgo.opencl.plan import make_plan
+from mlgo.opencl.plan import Plan, Unrunnable, make_plan
+from mlgo.opencl.space import candidates
+from mlgo.opencl.timer import Timer
+from mlgo.opencl.variant import variant_of
 from mlgo.opencl.work_groups import rivals
 from mlgo.shapes.sources import load_workload
-from mlgo.timings.bench import Request
 from mlgo.timings.records import Timing
 
-ROUNDS, FINALISTS, BURST_US = 5, 2, 5000
+ROUNDS, FINALISTS, BURST_US = 3, 2, 3000
 # Staged launches that the rule never considers, so that it is not compared only with its own options.
 OTHER_STAGED = [((16, 16, 1), 8), ((16, 16, 1), 16), ((8, 16, 1), 16), ((16, 8, 2), 32), ((8, 8, 4), 32)]
 
 Times = dict[str, dict[mlgo.Problem, float]]
 
 
-def winners(bench: KernelBench, trials: list[Trial]) -> dict[mlgo.Problem, list[Trial]]:
-    found = defaultdict(list)
-    for trial, result in bench.try_out(trials, math.inf):
-        if isinstance(result, Timing):
-            found[trial.request.problem].append((result.time_us, trial))
-    return {
-        p: [trial for _, trial in sorted(row, key=lambda x: x[0])[:FINALISTS]] for p, row in found.items()
-    }
-
-
-def launch_trials(bench: KernelBench, problem: mlgo.Problem, config: mlgo.Config) -> list[Trial]:
-    plan = make_plan(bench.device(problem.dtype), problem, config)
+def other_launches(plan: Plan) -> list[Plan]:
+    """On a GPU: the work-group tuner's sizes that fill whole warps, and more staged shapes."""
     if not plan.launch.splits:
         return []
-    launches = [x for x in rivals(plan, "normal") if 64 <= math.prod(x.group) <= 512]
+    launches = [
+        x for x in rivals(plan, "normal") if math.prod(x.group) in (64, 128, 256, 512) and x.group[0] > 1
+    ]
     if plan.config.m0 * plan.config.n0 >= 8:
-        launches += [Launch("staged", group, max(depth, config.k0)) for group, depth in OTHER_STAGED]
-    # A launch of a few work-items on a large product would take most of the run, and cannot win.
-    busy = [x for x in launches if problem.flops < 1e9 or x.style == "staged" or x.group[0] >= 4]
-    return [Trial(Request(problem, str(config), cutoff_us=0), launch) for launch in busy]
+        launches += [Launch("staged", group, max(depth, plan.config.k0)) for group, depth in OTHER_STAGED]
+    return runnable(plan.device, plan.problem, [(plan.config, launch) for launch in launches])
+
+
+def runnable(
+    device: Device, problem: mlgo.Problem, ways: list[tuple[mlgo.Config, Launch | None]]
+) -> list[Plan]:
+    plans = []
+    for config, launch in ways:
+        with suppress(Unrunnable):
+            plans.append(make_plan(device, problem, config, launch))
+    return list(dict.fromkeys(plans))
+
+
+def build(context: Context, name: str | None, plans: list[Plan]) -> None:
+    with closing(Builds(context.device, name, None)) as builds:
+        for plan, built in {variant_of(plan): (plan, builds.of(plan)) for plan in plans}.values():
+            assert isinstance(built.result(), bytes), (plan, built.result())
+            context.kernels(variant_of(plan), built.result())
+
+
+def finalists(opencl: OpenCL, plans: list[Plan]) -> list[Plan]:
+    times = {}
+    for plan in plans:
+        with suppress(cl.Error):  # a work-group too large for the kernel's registers
+            times[plan] = opencl.ours(plan).burst_us(1 if plan.problem.flops > 1e9 else 4)
+    return sorted(times, key=times.get)[:FINALISTS]
 
 
 def race(entrants: dict[str, list[Entrant]], problem: mlgo.Problem, burst: Times, python: Times) -> None:
     """All take turns, for several rounds. Of a name's finalists, a first race picks the one that runs."""
     counts, chosen = {}, {}
-    for name, finalists in entrants.items():
-        for entrant in finalists:
+    for name, rivalry in entrants.items():
+        for entrant in rivalry:
             entrant.burst_us(1)  # builds and warms up
-        counts[name] = min(50, math.ceil(BURST_US / finalists[0].burst_us(1)) + 1)
-        chosen[name] = min(finalists, key=lambda entrant: entrant.burst_us(counts[name]))
+        counts[name] = min(50, math.ceil(BURST_US / rivalry[0].burst_us(1)) + 1)
+        chosen[name] = min(rivalry, key=lambda entrant: entrant.burst_us(counts[name]))
     rounds = [
         {name: entrant.burst_us(counts[name]) for name, entrant in chosen.items()} for _ in range(ROUNDS)
     ]
     for name, entrant in chosen.items():
         burst[name][problem] = statistics.median(times[name] for times in rounds)
         if entrant.python_us:
+            entrant.python_us(1)
             python[name][problem] = statistics.median(entrant.python_us(counts[name]) for _ in range(3))
 
 
 def measure(arguments: argparse.Namespace, problems: list[mlgo.Problem]) -> tuple[str, Times, Times]:
     context = Context.on(find_device(arguments.device))
-    opencl, cpu = OpenCL(context), context.device.kind == "CPU"
-    with closing(open_kernel_bench(device=arguments.device, reader="mlgo")) as bench:
-        ip = arguments.ip or bench.setup.ip
-        predictor = mlgo.Predictor(
-            arguments.file, device=arguments.device, ip=ip, tuning_level="none", strict=True
-        )
-        typed = [replace(problem, dtype=dtype) for dtype in arguments.dtype for problem in problems]
-        picked = {problem: predictor.predict(problem).config for problem in typed}
-        labels = bench.candidates("f32", "normal")
-        best = winners(bench, [Trial(Request(problem, label)) for problem in problems for label in labels])
-        launches = winners(bench, [t for p in problems for t in launch_trials(bench, p, picked[p])])
+    device, opencl, timer = context.device, OpenCL(context), Timer(context)
+    ip, cpu = arguments.ip or device_ip(device.name), device.kind == "CPU"
+    predictor = mlgo.Predictor(
+        arguments.file, device=arguments.device, ip=ip, tuning_level="none", strict=True
+    )
+    typed = [replace(problem, dtype=dtype) for dtype in arguments.dtype for problem in problems]
+    picked = {p: make_plan(context.device_for(p.dtype), p, predictor.predict(p).config) for p in typed}
+    configs = [(config, None) for config in candidates(device, "f32", "normal", images=True)]
+    sweeps = {
+        p: {"best": runnable(device, p, configs), "best launch": other_launches(picked[p])} for p in problems
+    }
+    swept = [plan for sweep in sweeps.values() for plans in sweep.values() for plan in plans]
+    build(context, arguments.device, [*picked.values(), *swept])
+
+    def checked(plan: Plan, predictor: mlgo.Predictor | None = None) -> Entrant:
+        assert isinstance(result := timer.time(plan, 0, b""), Timing), (plan, result)
+        return opencl.ours(plan, predictor)
 
     burst, python = defaultdict(dict), defaultdict(dict)
-    for problem in typed:
+    for number, problem in enumerate(typed):
+        if number % 50 == 0:
+            print(f"{number} of {len(typed)} at {time.strftime('%X')}", file=sys.stderr)
         opencl.load(problem)
-        device = context.device_for(problem.dtype)
-        trees = opencl.ours(make_plan(device, problem, picked[problem]), predictor)
+        trees = checked(picked[problem], predictor)
         entrants = {f"mlgo {problem.dtype}, trees": [trees]}
         if problem.dtype == "f32":
-            for name, trials in (("best", best), ("best launch", launches)):
-                plans = [
-                    make_plan(device, problem, from_label(t.request.candidate), t.launch)
-                    for t in trials.get(problem, [])
-                ]
+            for name, plans in sweeps[problem].items():
                 if plans:
-                    entrants[f"mlgo f32, {name}"] = [trees, *map(opencl.ours, plans)]
+                    entrants[f"mlgo f32, {name}"] = [
+                        Entrant(trees.burst_us),
+                        *map(checked, finalists(opencl, plans)),
+                    ]
             peers = {"CLBlast": opencl.clblast(), **({} if cpu else cublas(problem))}
             peers["OpenBLAS"] = openblas(problem, shares_cores=cpu)
             entrants |= {name: [entrant] for name, entrant in peers.items() if entrant}
         race(entrants, replace(problem, dtype="f32"), burst, python)
     predictor.close()
-    return context.device.name, burst, python
+    return device.name, burst, python
 
 
 def report(title: str, problems: list[mlgo.Problem], burst: Times, python: Times) -> None:
@@ -115,7 +142,8 @@ def report(title: str, problems: list[mlgo.Problem], burst: Times, python: Times
         return statistics.geometric_mean(times[problem] for problem in problems)
 
     ours, flops = mean(burst["mlgo f32, trees"]), mean({problem: problem.flops for problem in problems})
-    print(f"\n{title}\n{'':24}{'us a call':>11}{'GFLOP/s':>10}{'f32 trees are':>15}{'from Python':>16}")
+    print(f"\n{title}")
+    print(f"{'':24}{'us a call':>11}{'GFLOP/s':>10}{'f32 trees are':>15}{'from Python':>16}")
     for name, times in burst.items():
         if all(problem in times for problem in problems):
             in_python = f"{mean(python[name]):.1f}" if name in python else "-"
@@ -153,7 +181,6 @@ def main() -> None:
     parser.add_argument("--plot", metavar="PNG")
     arguments = parser.parse_args()
     arguments.dtype = list(dict.fromkeys(["f32", *arguments.dtype]))
-    warnings.simplefilter("ignore", mlgo.MlgoWarning)
 
     layers = list(load_workload(arguments.sources, dtypes=["f32"]).problems)
     squares = [mlgo.Problem(size, size, size) for size in arguments.alone]

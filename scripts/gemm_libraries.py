@@ -64,15 +64,16 @@ class OpenCL:
             self._clblast = None
 
     def load(self, problem: mlgo.Problem) -> None:
-        self._problem = problem
+        self._problem, self._packings = problem, {}
         self._a, self._b = (cl.array.to_device(self._plain_queue, x) for x in operands(problem))
         self._out = self._allocate(problem.m * problem.n * problem.b * 4)
 
     def ours(self, plan: Plan, predictor: mlgo.Predictor | None = None) -> Entrant:
         """The right operand is packed beforehand, as constant weights are."""
         gemm = Gemm(self.context, plan)
-        packed = gemm.pack_rhs(self.queue, self._b.data, self._allocate)
-        scratch = self._allocate(plan.lhs.values * plan.problem.b * 4)
+        if (packed := self._packings.get(plan.rhs)) is None:
+            packed = self._packings[plan.rhs] = gemm.pack_rhs(self.queue, self._b.data, self._allocate)
+        scratch = self._allocate(plan.lhs.values * plan.problem.b * 4) if plan.lhs.packed else None
         launches = [
             (Pointer(gemm.kernels[name].int_ptr), 3, None, *((Size * 3)(*s) for s in gemm.sizes[name]))
             for name in ["pack_lhs"] * plan.lhs.packed + ["multiply"]
@@ -168,7 +169,8 @@ def openblas(problem: mlgo.Problem, *, shares_cores: bool) -> Entrant:
     call = partial(np.matmul, a, b, out=a @ b)
 
     def clock(count: int) -> float:
-        call()  # wakes its threads
+        if problem.flops < 1e10:
+            call()  # wakes its threads
         time_us = wall_us(call, lambda: None, count if shares_cores else min(count, 5))
         time.sleep(0.15 * shares_cores)  # they spin for a while, which would slow the next entrant
         return time_us

@@ -30,6 +30,8 @@ COMMANDS = {
     "gemm-tuner": "gemm_tuner",
 }
 
+_SETTINGS = {"predict": {"ignore_unknown_options": True}}  # so that -3 is a bad size, not a bad flag
+
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
@@ -39,7 +41,7 @@ app = typer.Typer(
 )
 for name, module in COMMANDS.items():
     if find_spec(f"mlgo.cli.{module}"):
-        app.command(name)(import_module(f"mlgo.cli.{module}").command)
+        app.command(name, context_settings=_SETTINGS.get(name))(import_module(f"mlgo.cli.{module}").command)
 
 
 def _print_version(asked: bool) -> None:

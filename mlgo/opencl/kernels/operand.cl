@@ -17,8 +17,10 @@ typedef VECTOR(Lane, SIDE_UNIT) side_Unit;  // what one load brings: a run of la
 
 #if SIDE_IMAGE
 #define side_Source read_only image2d_t
+#define side_Argument side_Source
 #else
-#define side_Source global const Value *UNALIASED
+#define side_Source global const Value *
+#define side_Argument side_Source UNALIASED
 #endif
 
 // Where a tile's first block lies, as (col, row) if packed and as (i, offset of the batch) if not.

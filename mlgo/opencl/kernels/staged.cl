@@ -31,7 +31,7 @@ INLINE void multiply_pair(Tile *tile, local const Lane *pair) {
 }
 
 kernel __attribute__((reqd_work_group_size(RHS_TILES, LHS_TILES, SLICES)))
-void multiply(lhs_Source lhs, rhs_Source rhs, global Output *UNALIASED out, Job job, local uint4 *scratch) {
+void multiply(lhs_Argument lhs, rhs_Argument rhs, global Output *UNALIASED out, Job job, local uint4 *scratch) {
     local Lane *pairs = (local Lane *)scratch;
     int stages = (job.k + DEPTH * FOLD - 1) / (DEPTH * FOLD);
     int easy = lhs_aligned(job) && rhs_aligned(job) ? job.k / (DEPTH * FOLD) : 0;

@@ -1,0 +1,166 @@
+"""Our Bench on a real device, with faults injected into its real child processes."""
+
+import math
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from mlgo import Problem
+from mlgo.collect import builds, kernels
+from mlgo.collect.kernels import open_kernel_bench
+from mlgo.timings.bench import DeviceLostError, Request
+from mlgo.timings.records import Fault, Timing
+
+LABEL = "reshaped-only-rhs[4 8 4 1 0 0 0]"
+GOOD, BAD, AFTER = Problem(16, 16, 16), Problem(13, 16, 16), Problem(32, 16, 16)
+
+
+@pytest.fixture
+def inject(tmp_path, monkeypatch):
+    """Replaces a method of the timer in every child, for the problem BAD, through `sitecustomize`."""
+
+    def inject(method, action, owner="timer.Timer"):
+        module, _, name = owner.partition(".")
+        source = f"""
+            import os, signal, time
+            from mlgo.opencl.{module} import {name} as owner
+            real = owner.{method}
+            def faulty(self, *arguments):
+                if getattr(self, "plan", arguments[0]).problem.m != 13:
+                    return real(self, *arguments)
+                with open({str(tmp_path / "pids")!r}, "a") as pids:
+                    print(os.getpid(), file=pids)
+                tries = len(open({str(tmp_path / "pids")!r}).readlines())
+                {action}
+                return real(self, *arguments)
+            owner.{method} = faulty
+        """
+        (tmp_path / "sitecustomize.py").write_text(textwrap.dedent(source))
+        monkeypatch.syspath_prepend(tmp_path)
+        return tmp_path / "pids"
+
+    return inject
+
+
+def measure(*problems, deadline=math.inf, label=LABEL):
+    with closing(open_kernel_bench()) as bench:
+        cells = bench.measure([Request(problem, label) for problem in problems], deadline)
+        return {cell.problem: cell.result for cell in cells}
+
+
+def alive(pid):
+    stat = Path(f"/proc/{pid}/stat")
+    return stat.exists() and stat.read_text().rpartition(")")[2].split()[0] != "Z"
+
+
+def test_every_type_is_timed_with_its_samples():
+    results = measure(*(Problem(33, 20, 70, b=2, dtype=dtype) for dtype in ("f32", "f16", "qasymm8")))
+    assert len(results) == 3
+    for timing in results.values():
+        assert len(timing.samples_us) > 1
+        assert 0 < min(timing.samples_us) <= timing.time_us <= max(timing.samples_us)
+        assert timing.pack_us > 0
+
+
+def test_a_clear_loser_is_run_once():
+    with closing(open_kernel_bench()) as bench:
+        (cell,) = bench.measure([Request(Problem(512, 512, 512), LABEL, cutoff_us=1)], math.inf)
+    assert len(cell.result.samples_us) == 1
+
+
+def test_a_crash_is_tried_once_more_and_the_run_goes_on(inject):
+    pids = inject("time", "import ctypes; ctypes.string_at(0)")
+    results = measure(GOOD, BAD, AFTER)
+    assert (results[BAD].fault, "Segmentation fault" in results[BAD].detail) == (Fault.CRASH, True)
+    assert isinstance(results[GOOD], Timing)
+    assert isinstance(results[AFTER], Timing)
+    assert len(set(pids.read_text().split())) == 2
+
+
+def test_a_single_crash_is_forgiven(inject):
+    inject("time", "if tries == 1: os.abort()")
+    assert isinstance(measure(BAD)[BAD], Timing)
+
+
+def test_a_hung_kernel_is_timed_out_and_the_run_goes_on(inject, monkeypatch):
+    pids = inject("time", "time.sleep(1000)")
+    measure(GOOD)  # so that the short limit below is not spent on a build
+    monkeypatch.setattr(kernels, "TIMEOUT_S", 5)
+    results = measure(BAD, AFTER)
+    assert results[BAD].fault is Fault.TIMEOUT
+    assert isinstance(results[AFTER], Timing)
+    assert not alive(pids.read_text().strip())
+
+
+@pytest.mark.parametrize(
+    ("action", "fault"), [("time.sleep(1000)", Fault.TIMEOUT), ("os.abort()", Fault.CRASH)]
+)
+def test_a_build_that_hangs_or_crashes_is_a_failure(inject, monkeypatch, action, fault):
+    inject("build", action)
+    monkeypatch.setattr(builds, "TIMEOUT_S", 2)
+    assert measure(BAD)[BAD].fault is fault
+
+
+def test_a_deadline_ends_a_hang_without_blaming_the_cell(inject):
+    inject("time", "time.sleep(1000)")
+    assert measure(BAD, deadline=time.monotonic() + 6) == {}
+
+
+def test_an_output_left_unwritten_is_wrong(inject):
+    inject("run", "import pyopencl; return [pyopencl.enqueue_marker(arguments[0])]", "operator.Gemm")
+    results = measure(GOOD, BAD)  # GOOD leaves the very values that BAD should have
+    assert results[BAD].fault is Fault.WRONG
+    assert "row 0, column 0" in results[BAD].detail
+
+
+def test_a_time_of_zero_is_a_failure(inject):
+    inject(
+        "time", "import mlgo.opencl.timer as timer; timer.duration_us = lambda events: events[-1].wait() or 0"
+    )
+    assert measure(BAD)[BAD].fault is Fault.WRONG
+
+
+def test_a_launch_that_would_trip_the_watchdog_is_not_made(inject):
+    slow = "timer.duration_us = lambda events: events[-1].wait() or 1e6; timer._SAFE_FLOPS = 1e3"
+    gpu = "from dataclasses import replace; arguments = (replace(arguments[0], device=replace(arguments[0].device, kind='integrated GPU')), *arguments[1:])"  # noqa: E501
+    inject("time", f"import mlgo.opencl.timer as timer; {slow}; {gpu}")
+    failure = measure(BAD)[BAD]
+    assert (failure.fault, failure.detail[:7]) == (Fault.TIMEOUT, "not run")
+
+
+def test_a_lost_device_raises(inject, tmp_path):
+    gone = "import mlgo.opencl.discovery as d; d.all_devices = lambda: 1 / 0"
+    inject("time", f"open({str(tmp_path / 'sitecustomize.py')!r}, 'a').write({gone!r}); os.abort()")
+    with pytest.raises(DeviceLostError):
+        measure(BAD)
+
+
+def test_a_hung_child_ends_with_its_killed_parent(inject, tmp_path):
+    pids = inject("time", "time.sleep(1000)")
+    script = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import {__name__} as t; t.measure(t.BAD)"
+    with subprocess.Popen([sys.executable, "-c", script], cwd=Path(__file__).parents[2]) as parent:
+        while parent.poll() is None and not (pids.exists() and pids.read_text()):
+            time.sleep(0.1)
+        os.kill(parent.pid, signal.SIGKILL)
+    for _ in range(100):
+        if not alive(pids.read_text().strip()):
+            return
+        time.sleep(0.1)
+    pytest.fail("the child outlived its parent")
+
+
+def test_invalid_configs_and_huge_problems_have_reasons():
+    assert measure(GOOD, label="native[9 4 4]")[GOOD].fault is Fault.INVALID
+    with closing(open_kernel_bench()) as bench:
+        assert bench.refusal(Problem(32768, 65536, 384, dtype="f16"))
+        assert bench.refusal(GOOD) is None
+        row = Problem(1, 8, 8)
+        assert bench.form(row, "reshaped-only-rhs[8 8 4 16 1 0 0]") == bench.form(row, LABEL)
+        assert bench.form(GOOD, "reshaped-only-rhs[8 8 4 16 1 0 0]") != bench.form(GOOD, LABEL)

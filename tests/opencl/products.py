@@ -1,0 +1,96 @@
+"""Runs any config under any launch, and checks it against a float64 or integer product.
+
+Run as a script, it checks a list of cases: that is how the tests put it under Oclgrind.
+"""
+
+from dataclasses import replace
+from functools import cache, partial
+
+import numpy as np
+import pyopencl as cl
+
+from mlgo import Problem
+from mlgo.gemm.config import from_label
+from mlgo.opencl.context import Context
+from mlgo.opencl.discovery import find_device
+from mlgo.opencl.launch import Launch
+from mlgo.opencl.operator import Gemm
+from mlgo.opencl.plan import Quantization, make_plan
+
+TYPES = {"f32": np.float32, "f16": np.float16, "qasymm8": np.uint8}
+
+
+@cache
+def context(device=None):
+    return Context.on(find_device(device))
+
+
+def upload(context, array):
+    return cl.Buffer(context.cl, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.ascontiguousarray(array))
+
+
+def operands(problem, shared_rhs=False):
+    (m, n, k, b), rng = problem.shape, np.random.default_rng(problem.shape)
+    draw = partial(rng.integers, 0, 256) if problem.dtype == "qasymm8" else rng.standard_normal
+    return (draw(shape).astype(TYPES[problem.dtype]) for shape in ((b, m, k), (1 if shared_rhs else b, k, n)))
+
+
+def multiply(context, plan, a, b):
+    gemm, allocate = Gemm(context, plan), partial(cl.Buffer, context.cl, cl.mem_flags.READ_WRITE)
+    product = np.full((*a.shape[:2], b.shape[2]), 77, np.int32 if a.dtype == np.uint8 else a.dtype)
+    lhs, rhs, out = (upload(context, array) for array in (a, b, product))
+    packed = gemm.pack_rhs(context.queue, rhs, allocate)
+    gemm.run(context.queue, lhs, packed, out, allocate, Quantization(3, 200))
+    cl.enqueue_copy(context.queue, product, out)
+    return product
+
+
+def check(label, problem, launch=None, *, like_gpu=False, like_acl=False, shared_rhs=False, on=None):
+    """`like_gpu` compiles the kernels as for a GPU with a dot product, and derives a GPU's launch."""
+    on = on or context()
+    device = on.device_for(problem.dtype)
+    if like_gpu:
+        device = replace(device, kind="discrete GPU", real_local=True, dot=device.dot or "PLAIN")
+    launch = launch and Launch.parse(launch)
+    plan = make_plan(device, problem, from_label(label), launch, like_acl=like_acl, shared_rhs=shared_rhs)
+    a, b = operands(problem, shared_rhs)
+    product = multiply(on, plan, a, b)
+    if problem.dtype == "qasymm8":
+        np.testing.assert_array_equal(product, (a.astype(np.int64) - 3) @ (b.astype(np.int64) - 200))
+        return plan
+    exact, size = a.astype(float) @ b.astype(float), np.abs(a).astype(float) @ np.abs(b).astype(float)
+    # A k-term sum in float, in any order; runs of at most 32 terms in half; and a last rounding to half.
+    bound = problem.k * 2.0**-23 * size
+    if problem.dtype == "f16":
+        bound += 2.0**-11 * (device.half_math * min(problem.k, 32) * size + np.abs(exact) + bound) + 2.0**-19
+    np.testing.assert_array_less(np.abs(product - exact), bound + 1e-30)
+    return plan
+
+
+LABELS = [
+    "native[3 4 4]",
+    "native[4 3 2]",
+    "reshaped-only-rhs[4 4 4 2 1 1 0]",
+    "reshaped-only-rhs[5 8 2 3 0 0 0]",
+    "reshaped[4 4 4 2 3 1 1 0 0]",
+    "reshaped[3 2 8 2 0 1 0 1 0]",
+    "reshaped-only-rhs[2 4 4 2 1 0 1]",
+]
+LAUNCHES = [
+    "plain 1 8 1 0",
+    "acl 4 4 2 0",
+    "split 2 2 4 0",
+    "split 3 1 5 0",
+    "staged 4 2 1 8",
+    "staged 2 2 2 8",
+]
+# Each config meets a plain, a split and a staged launch.
+CASES = [(label, launch) for number, label in enumerate(LABELS) for launch in LAUNCHES[number % 2 :: 2]]
+
+if __name__ == "__main__":
+    Context._has_half = lambda _: False  # Oclgrind compiles half arithmetic, but cannot run it
+    for number, (label, launch) in enumerate(CASES):
+        dtype = list(TYPES)[(number + number // 3) % (2 if label.endswith("1]") else 3)]
+        for m, n, k, b in ((1, 1, 1, 1), (7, 11, 19, 2), (5, 8, 32, 1)):
+            check(label, Problem(m, n, k, b=b, dtype=dtype), launch, like_gpu="plain" not in launch)
+    print("checked", number + 1)

@@ -1,0 +1,131 @@
+import os
+import shutil
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import pyopencl as cl
+import pytest
+from hypothesis import Phase, assume, given, settings
+from hypothesis import strategies as st
+
+from mlgo import Config, Problem
+from mlgo.gemm.config import FIELDS, FLAGS, flaw, from_label
+from mlgo.opencl.discovery import all_devices
+from mlgo.opencl.launch import Launch
+from mlgo.opencl.operator import Gemm
+from mlgo.opencl.plan import make_plan
+from tests.opencl import products
+from tests.opencl.products import check
+
+WIDTHS = st.sampled_from([4, 1, 2, 3, 8, 16])
+SIZES = {
+    "m0": st.integers(1, 8),
+    "n0": WIDTHS,
+    "k0": WIDTHS,
+    "v0": st.integers(0, 5),
+    "h0": st.integers(0, 5),
+}
+CONFIGS = st.one_of(
+    st.builds(partial(Config, strategy), **{f: st.booleans() if f in FLAGS else SIZES[f] for f in fields})
+    for strategy, fields in FIELDS.items()
+)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16", "qasymm8"])
+@settings(max_examples=6, phases=[Phase.generate])  # each example is a build
+@given(CONFIGS, st.booleans(), st.integers(0, 2**32))
+def test_any_valid_config_is_right_on_ragged_shapes(dtype, config, like_gpu, seed):
+    assume(not flaw(config, dtype))
+    rng = np.random.default_rng(seed)
+    for round_ in range(8):
+        m, n, k, b = rng.integers((config.m0, 1, 1, 1), (40, 70, 70, 4))
+        whole = 16 if round_ % 3 == 0 else 1  # which takes the kernels' aligned path
+        problem = Problem(m, n * whole, k * whole, b=b, dtype=dtype)
+        check(str(config), problem, "plain 1 8 1 0", like_gpu=like_gpu, shared_rhs=round_ % 2 == 1)
+
+
+@pytest.mark.parametrize(
+    ("label", "dtype", "launch"),
+    [
+        ("native[4 4 4]", "f32", "split 4 2 8 0"),
+        ("reshaped-only-rhs[2 4 16 2 1 1 0]", "qasymm8", "split 2 1 4 0"),
+        ("reshaped[4 4 4 2 2 1 1 0 0]", "f16", "staged 4 2 2 8"),
+    ],
+)
+def test_split_and_staged_launches_are_right_and_repeat_to_the_bit(label, dtype, launch):
+    plan = check(label, Problem(21, 30, 203, b=2, dtype=dtype), launch, like_gpu=True)
+    a, b = products.operands(plan.problem)
+    assert len({products.multiply(products.context(), plan, a, b).tobytes() for _ in range(5)}) == 1
+
+
+@pytest.mark.parametrize("shape", [(1024, 1024, 3072, 1), (1, 1, 1, 1), (17, 33, 5, 3), (16, 200704, 27, 1)])
+def test_a_config_for_large_products_is_right_on_any(shape):
+    check("reshaped[8 8 4 16 16 1 1 0 0]", Problem(*shape[:3], b=shape[3]))
+
+
+def test_a_long_sum_in_half_stays_close():
+    problem = Problem(4, 8, 4608, dtype="f16")
+    plan = check("reshaped-only-rhs[4 8 4 1 0 0 0]", problem)
+    ones = np.ones((1, 4, 4608), np.float16), np.ones((1, 4608, 8), np.float16)
+    # A sum kept in half would stall at 2048.
+    assert (products.multiply(products.context(), plan, *ones) == 4608).all()
+
+
+@pytest.mark.parametrize("shape", [(130, 130, 9, 1), (20, 20, 9, 3), (5, 7, 9, 1)])
+def test_acls_launch_is_right(shape):
+    check("reshaped-only-rhs[4 4 4 2 1 1 0]", Problem(*shape[:3], b=shape[3]), like_acl=True)
+
+
+@pytest.mark.parametrize("device", range(len(all_devices())))
+def test_images_on_every_device(device):
+    on = products.context(device)
+    if not on.device.max_image:
+        pytest.skip("this device has no images")
+    check("reshaped-only-rhs[3 4 8 2 1 1 1]", Problem(10, 21, 19, b=2, dtype="f16"), on=on)
+
+
+def packed_as_documented(matrix, size, k0, blocks, k_fast, interleave):
+    """`matrix` is indexed [i, k]. NaN marks the slots of blocks that do not exist."""
+    tiles, steps = -(-matrix.shape[0] // size), -(-matrix.shape[1] // k0)
+    packed = np.full((-(-tiles // blocks), steps * blocks * size * k0), np.nan, np.float32)
+    for i in range(tiles * size):
+        for k in range(steps * k0):
+            line, pos, w = (i % size, k % k0, k0) if k_fast else (k % k0, i % size, size)
+            j, row = i // size % blocks, i // size // blocks
+            within = (line * blocks + j) * w + pos if interleave else j * size * k0 + line * w + pos
+            inside = i < matrix.shape[0] and k < matrix.shape[1]
+            packed[row, k // k0 * blocks * size * k0 + within] = matrix[i, k] if inside else 0
+    return packed
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+@pytest.mark.parametrize("interleave_lhs", [0, 1])
+def test_packed_layouts_follow_acls_formula(transposed, interleave_lhs):
+    config = from_label(f"reshaped[3 4 2 2 3 {interleave_lhs} {1 - interleave_lhs} {transposed} 0]")
+    context, problem = products.context(), Problem(14, 18, 7, b=2)
+    a, b = products.operands(problem)
+    gemm, made = Gemm(context, make_plan(context.device, problem, config, Launch("plain", (1, 8, 1)))), []
+
+    def allocate(size):
+        made.append(products.upload(context, np.full(size // 4, np.nan, np.float32)))
+        return made[-1]
+
+    lhs, rhs = products.upload(context, a), products.upload(context, b)
+    gemm.run(context.queue, lhs, gemm.pack_rhs(context.queue, rhs, allocate), allocate(14 * 18 * 8), allocate)
+    for buffer, expected in (
+        (made[0], [packed_as_documented(x.T, 4, 2, 3, transposed, not interleave_lhs) for x in b]),
+        (made[2], [packed_as_documented(x, 3, 2, 2, transposed, interleave_lhs) for x in a]),
+    ):
+        cl.enqueue_copy(context.queue, found := np.empty(buffer.size // 4, np.float32), buffer)
+        np.testing.assert_array_equal(found, np.ravel(expected))
+
+
+@pytest.mark.skipif(not shutil.which("oclgrind"), reason="oclgrind is not installed")
+def test_oclgrind_finds_no_bad_access_or_race():
+    # Unoptimised, since Oclgrind lacks some of the intrinsics that inlining and optimising make.
+    options, environment = "-cl-opt-disable -Dalways_inline=", os.environ | {"PYOPENCL_NO_CACHE": "1"}
+    command = ["oclgrind", "--data-races", "--build-options", options, sys.executable, products.__file__]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=500)
+    assert (done.stdout, done.stderr) == (f"checked {len(products.CASES)}\n", "")

@@ -1,0 +1,85 @@
+"""The launch rule, the candidate space and the work-group lists: pure functions of a device's facts."""
+
+import math
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mlgo import Problem
+from mlgo.gemm.config import flaw, from_label
+from mlgo.gemm.problem import DTYPES
+from mlgo.opencl.device import Device
+from mlgo.opencl.plan import Unrunnable, make_plan
+from mlgo.opencl.space import candidates
+from mlgo.opencl.variant import variant_of
+from mlgo.opencl.work_groups import sizes
+
+DESKTOP = Device("Big", "discrete GPU", "1", 132, 1024, 49152, True, 1 << 36, 1 << 34, (32768, 32768))
+MOBILE = replace(DESKTOP, kind="integrated GPU", compute_units=4, max_group=256, real_local=False)
+CPU = replace(MOBILE, kind="CPU")
+TILE = from_label("reshaped-only-rhs[4 4 4 16 1 0 0]")
+
+
+def test_a_thin_layer_splits_k_and_a_large_one_is_staged():
+    thin, large = (
+        make_plan(DESKTOP, p, TILE).launch for p in (Problem(49, 32, 1152), Problem(4096, 4096, 4096))
+    )
+    assert (thin.style, large.style) == ("split", "staged")
+    assert thin.group[2] >= 16
+    assert large.group[2] == 1
+
+
+@given(st.tuples(*[st.integers(1, 5000)] * 3), st.sampled_from(DTYPES), st.data())
+def test_a_derived_launch_fits_its_device(shape, dtype, data):
+    for device in (DESKTOP, MOBILE, CPU, replace(DESKTOP, max_group=32, local_bytes=16384)):
+        config = data.draw(st.sampled_from(candidates(device, dtype, "exhaustive", images=False)))
+        plan = make_plan(device, Problem(*shape, dtype=dtype), config)
+        assert math.prod(plan.launch.group) <= device.max_group
+        assert plan.launch.style != "staged" or device.real_local
+        assert plan.grid[0] * plan.config.n0 >= shape[1]
+        assert plan.grid[1] * plan.config.m0 >= shape[0]
+
+
+@pytest.mark.parametrize(
+    ("shape", "b", "grid", "group"),
+    [
+        ((100, 600, 8), 1, (256, 32, 1), (32, 4, 1)),
+        ((100, 1100, 8), 1, (512, 32, 1), (2, 16, 1)),
+        ((100, 100, 8), 4, (32, 32, 4), (4, 4, 2)),
+        ((4, 600, 8), 1, (256, 1, 1), None),
+    ],
+)
+def test_standing_in_for_acl_launches_as_it_does(shape, b, grid, group):
+    plan = make_plan(DESKTOP, Problem(*shape, b=b), TILE, like_acl=True)
+    assert (plan.grid, plan.launch.group, plan.launch.splits) == (grid, group, False)
+
+
+def test_one_build_serves_every_shape_on_a_cpu():
+    shapes = (4, 1, 1), (64, 64, 64), (1001, 33, 77)
+    assert len({variant_of(make_plan(CPU, Problem(*shape), TILE)) for shape in shapes}) == 1
+
+
+@pytest.mark.parametrize("device", [DESKTOP, CPU])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_levels_nest(device, dtype):
+    rapid, normal, exhaustive = (
+        candidates(device, dtype, level, images=True) for level in ("rapid", "normal", "exhaustive")
+    )
+    assert set(rapid) < set(normal) < set(exhaustive)
+    assert {config.strategy for config in exhaustive} == {"native", "reshaped-only-rhs", "reshaped"}
+    assert not any(flaw(config, dtype) for config in exhaustive)
+
+
+@pytest.mark.parametrize(("limit", "reason"), [(None, "no images"), ((64, 64), "past the device's 64×64")])
+def test_an_image_that_cannot_be_made_has_a_reason(limit, reason):
+    with pytest.raises(Unrunnable, match=reason):
+        make_plan(replace(DESKTOP, max_image=limit), Problem(8, 64, 64), replace(TILE, export_cl_image=True))
+
+
+def test_acls_three_lists():
+    assert len(sizes((64, 64, 4), "rapid")) == 11
+    assert {x for x, _, _ in sizes((12, 1, 1), "normal")} == {2, 3, 4, 6, 8, 12}
+    assert {x for x, _, _ in sizes((16, 1, 36), "normal")} == {1, 2, 3, 4, 5, 8, 15, 16}
+    assert len(sizes((128, 3, 2), "exhaustive")) == 64 * 3 * 2 - 1
