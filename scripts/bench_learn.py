@@ -35,11 +35,13 @@ from mlgo.collect.replay import Replay, open_replay
 from mlgo.gemm.config import from_label, from_leaf
 from mlgo.gemm.features import features
 from mlgo.gemm.problem import Problem
-from mlgo.heuristics.export import export
 from mlgo.heuristics.scores import best_single
 from mlgo.heuristics.tree import leaves
+from mlgo.heuristics.writer import render
+from mlgo.learn.dataset import dataset
 from mlgo.learn.distil import folds
-from mlgo.learn.training import train
+from mlgo.learn.fitting import fit
+from mlgo.learn.levels import fit_within, project, strategies
 from mlgo.tables.timings import format_timings, read_timings
 from mlgo.timings.bench import Request
 from mlgo.timings.records import Cell, Table, Timing, Usage
@@ -63,16 +65,20 @@ def ours(table: Table, reader: str, seed: int) -> tuple[Chooser, int]:
         times = pd.DataFrame(list(table.times.values())).sort_index(axis=1)
         selector = mlgo.KernelSelector(random_state=seed).fit([p.shape for p in table.times], times)
         return lambda problem: str(selector.predict([problem.shape])[0]), selector.n_leaves_
-    (entry,) = train(table, reader=reader, seed=seed)
+    # As `mlgo train` and `mlgo export` do it, less the scores, which would take most of the time.
+    data = dataset(table, next(iter(table.times)).dtype, reader, images=True)
+    joint = fit(data.matrix, None, seed)
+    scions = {strategy: fit_within(data, strategy, None, seed) for strategy in strategies(data)}
     with tempfile.TemporaryDirectory() as folder:
-        export(path := Path(folder, "heuristics.mlgo"), [replace(entry, ip="g710")])
+        path = Path(folder, "heuristics.mlgo")
+        path.write_text(render({("g710", data.dtype): project(data, joint, scions, None, seed)}))
         trees = mlgo.Heuristics.load(path)
 
     def choose(problem: Problem) -> str:
         strategy = trees.strategy("g710", problem)
         return str(from_leaf(strategy, trees.leaf("g710", problem, strategy)))
 
-    return choose, len(leaves(entry.tree))
+    return choose, len(leaves(joint.tree))
 
 
 def classifier(table: Table, reader: str, seed: int) -> tuple[Chooser, int]:

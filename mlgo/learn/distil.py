@@ -45,7 +45,8 @@ def distil(shapes: Array, regret: Array, weights: Array, max_leaves: int | None,
         proven = predictable(*forecast(shapes, losses, smoothness, rng))
         columns = [columns[kept] for kept in with_clear_winners(proven, regret[:, columns], weights)]
     if len(columns) == 1 or most == 1:
-        return Leaf(columns[0])
+        risk = _WORST_CASE * np.minimum(regret.max(axis=0), 1)
+        return Leaf(int(np.argmin(weights @ regret / weights.sum() + risk)))
     regret = regret[:, columns]
 
     held_out = np.zeros(most)

@@ -29,6 +29,11 @@ def configs(data: Dataset) -> dict[int, Config]:
     return {column: config for column, label in enumerate(data.labels) if (config := from_label(label))}
 
 
+def strategies(data: Dataset) -> list[Strategy]:
+    present = {config.strategy for config in configs(data).values()}
+    return [strategy for strategy in Strategy if strategy in present]
+
+
 def fit_within(data: Dataset, strategy: Strategy, max_leaves: int | None, seed: int) -> Tree[Config]:
     own = {column: config for column, config in configs(data).items() if config.strategy is strategy}
     matrix = replace(data.matrix, times=data.matrix.times[:, list(own)])
@@ -59,10 +64,8 @@ def project(
         trees[strategy] = relabel(pinned, lambda config: config.leaf)
     if data.reader == "acl" and data.dtype != "qasymm8":
         trees.setdefault(_UNTIMED_RHS.strategy, Leaf(_UNTIMED_RHS.leaf))
-    strategies = relabel(tree, lambda config: config.strategy)
-    return Forest(
-        with_pins(strategies, {problem: config.strategy for problem, config in pins.items()}), trees
-    )
+    chooser = relabel(tree, lambda config: config.strategy)
+    return Forest(with_pins(chooser, {problem: config.strategy for problem, config in pins.items()}), trees)
 
 
 def _detours(data: Dataset, tree: Tree[Config], strategy: Strategy) -> dict[Problem, Config]:

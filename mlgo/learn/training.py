@@ -5,7 +5,6 @@ from joblib import Parallel, cpu_count, delayed
 from threadpoolctl import threadpool_limits
 
 from mlgo.errors import MlgoError
-from mlgo.gemm.config import Strategy
 from mlgo.gemm.problem import DTYPES
 from mlgo.heuristics.model import Entry
 from mlgo.heuristics.scores import summarise
@@ -13,7 +12,7 @@ from mlgo.learn.dataset import Dataset, dataset
 from mlgo.learn.distil import folds
 from mlgo.learn.fitting import Matrix, choices, fit, fit_tree
 from mlgo.learn.geometry import Array
-from mlgo.learn.levels import configs, fit_within, project
+from mlgo.learn.levels import fit_within, project, strategies
 from mlgo.learn.projection import relabel
 from mlgo.timings.records import Table
 
@@ -41,11 +40,10 @@ def train(
 def _entry(table: Table, data: Dataset, max_leaves: int | None, seed: int) -> Entry:
     matrix, problems, labels, dtype = data.matrix, data.problems, data.labels, data.dtype
     splits = list(folds(len(problems), FOLDS, np.random.RandomState(seed)))
-    strategies = [s for s in Strategy if any(config.strategy is s for config in configs(data).values())]
     jobs = [
         delayed(fit)(matrix, max_leaves, seed),
         *(delayed(_guess)(matrix, rest, held, max_leaves, seed) for rest, held in splits),
-        *(delayed(fit_within)(data, strategy, max_leaves, seed) for strategy in strategies),
+        *(delayed(fit_within)(data, strategy, max_leaves, seed) for strategy in strategies(data)),
     ]
     # The limit is the whole process's, so the first job to end would otherwise lift it for the others.
     with threadpool_limits(1):
@@ -53,7 +51,7 @@ def _entry(table: Table, data: Dataset, max_leaves: int | None, seed: int) -> En
     unseen = {
         problems[row]: labels[column] for guess in others[: len(splits)] for row, column in guess.items()
     }
-    scions = dict(zip(strategies, others[len(splits) :], strict=True))
+    scions = dict(zip(strategies(data), others[len(splits) :], strict=True))
     pins = {problems[row]: labels[column] for row, column in sorted(joint.pins.items())}
     by_tree = {
         p: labels[column] for p, column in zip(problems, choices(joint.tree, matrix.shapes), strict=True)

@@ -1,0 +1,102 @@
+"""`train`, `export` and `evaluate`, as a user runs them."""
+
+import gzip
+import json
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+from mlgo import Heuristics, Problem
+from mlgo.timings.records import Cell, Setup, Timing
+from mlgo.timings.store import Store
+
+THIN, WIDE = "reshaped-only-rhs[1 4 4 8 1 1 0]", "reshaped[4 4 4 2 2 1 1 1 0]"
+
+
+def write_table(path, sizes, labels=(THIN, WIDE), extra=""):
+    rows = (f"{m},64,64,1,{c},{1 + (wide == (m < 30))}\n" for m in sizes for wide, c in enumerate(labels))
+    path.write_text("m,n,k,b,candidate,time_us\n" + "".join(rows) + extra)
+
+
+def test_a_store_and_a_table_go_into_one_file(mlgo_cli, tmp_path):
+    with Store(tmp_path / "timings.db", write=True) as store:
+        setup = store.register(Setup("mlgo", "1", "acl", "Mali-G715", "r1", "g715"), {"f32": THIN})
+        times = {THIN: 3.0, WIDE: 2.0, "native[4 4 4]": 1.0}
+        store.add(setup, [Cell(Problem(m, 8, 8), c, Timing(t)) for m in (8, 80) for c, t in times.items()])
+    done = mlgo_cli("train")
+    for expected in "unseen problems", "measured problems", "best single", "1.50x", "ACL would not obey":
+        assert expected in done.stdout
+    assert "Next: mlgo export heuristics.mlgo\n" in done.stderr
+
+    write_table(tmp_path / "t.csv", [1, 2, 4, 100, 200])
+    mlgo_cli("train", "t.csv", "--model", "t.json", "--for", "acl")
+    assert "--ip" in mlgo_cli("export", "--model", "t.json", fails=True).stderr
+    done = mlgo_cli("export", "h.mlgo", "--model", "model.json", "--model", "t.json", "--ip", "g610")
+    trees = Heuristics.load(tmp_path / "h.mlgo")
+    assert [trees.strategy(ip, Problem(2, 8, 8)) for ip in ("g715", "g610")] == [
+        "reshaped",
+        "reshaped-only-rhs",
+    ]
+    ours, theirs = json.loads((tmp_path / "h.mlgo.json").read_text())["entries"]
+    assert all(word in done.stderr and word in str(ours["warnings"]) for word in ("stand-in", "MMUL"))
+    assert theirs["warnings"] == []
+    assert "MLGOTuningFilePath" in done.stdout
+
+    write_table(tmp_path / "other.csv", [3, 300, 3000])
+    entries = json.loads(mlgo_cli("evaluate", "h.mlgo", "other.csv", "--json").stdout)["entries"]
+    assert [(e["ip"], e["overall"]["mean"]) for e in entries] == [
+        ("g715", pytest.approx(0.5 ** (1 / 3), abs=1e-5)),
+        ("g610", 1),
+    ]
+    assert "Beyond the trained range: 1 problem" in mlgo_cli("evaluate", "h.mlgo", "other.csv").stdout
+
+
+def test_opaque_labels_work_through_the_model(mlgo_cli, tmp_path):
+    write_table(tmp_path / "t.csv", [1, 2, 4, 100, 200], ("thin", "wide"), extra="1,64,64,1,broken,0\n")
+    done = mlgo_cli("train", "t.csv", "--json")
+    assert "line 12" in done.stderr
+    (entry,) = json.loads(done.stdout)["entries"]
+    assert (entry["scores"]["measured"]["mean"], entry["left_out"]) == (1, {"never ran": 1})
+    assert "DotMLGO holds only configs" in mlgo_cli("export", "--ip", "g710", fails=True).stderr
+
+    write_table(tmp_path / "other.csv", [1, 3, 300], ("thin", "wide"), extra="3,64,64,1,new,0.25\n")
+    (entry,) = json.loads(mlgo_cli("evaluate", "model.json", "other.csv", "--json").stdout)["entries"]
+    assert (entry["scores"]["unseen"]["mean"], entry["scores"]["measured"]["problems"]) == (0.5, 1)
+    assert '"best" is the best measured' in mlgo_cli("evaluate", "model.json", "other.csv").stdout
+    write_table(tmp_path / "configs.csv", [1])
+    assert "no time for anything" in mlgo_cli("evaluate", "model.json", "configs.csv", fails=True).stderr
+
+
+def test_the_bytes_depend_on_neither_the_threads_nor_the_blas_kernels(mlgo_cli, tmp_path):
+    table = Path(__file__).parents[2] / "datasets" / "acl_h200_f32.csv.gz"
+    header, *rows = gzip.decompress(table.read_bytes()).decode().splitlines(keepends=True)
+    (tmp_path / "t.csv").write_text(header + "".join(random.Random(0).sample(rows[:3000], 400)))
+    elsewhere = {"OPENBLAS_CORETYPE": "Nehalem", "NPY_DISABLE_CPU_FEATURES": "X86_V3 X86_V4"}
+    for name, threads, more in ("a", "1", elsewhere), ("b", "4", {}):
+        limits = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "LOKY_MAX_CPU_COUNT"), threads)
+        mlgo_cli(
+            "train", "t.csv", "--model", name, env=os.environ | limits | more | {"PYTHONHASHSEED": threads}
+        )
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train", "timings.db"),
+        ("train missing.csv", "missing.csv"),
+        ("train t.csv --setup 1", "--setup"),
+        ("train t.csv --model nowhere/model.json", "no folder"),
+        ("train t.csv --model t.csv", "would overwrite"),
+        ("train t.csv --max-leaves 0", "--max-leaves"),
+        ("export", "mlgo train"),
+        ("export --model t.csv", "not an mlgo model"),
+        ("export t.csv --model t.csv", "would overwrite"),
+        ("evaluate t.csv t.csv", "t.csv"),
+    ],
+)
+def test_bad_input_gets_one_message(mlgo_cli, tmp_path, arguments, message):
+    write_table(tmp_path / "t.csv", [1])
+    assert message in mlgo_cli(*arguments.split(), fails=True).stderr
