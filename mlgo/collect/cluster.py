@@ -1,10 +1,12 @@
 """Where a farm's tasks run: on the workers of a Dask scheduler, or in a thread for each local GPU."""
 
+import asyncio
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import Any, Protocol, TypeVar
 
 from mlgo.collect.recipe import Recipe
@@ -32,14 +34,17 @@ class Cluster(Protocol):
 class DaskCluster:
     def __init__(self, scheduler: str) -> None:
         try:
-            import distributed
-            from distributed.comm.addressing import resolve_address
+            dask: Any = import_module("distributed")  # its annotations are partial
         except ImportError:
             raise MlgoError('--scheduler needs Dask: run `pip install ".[farm]"` in the clone') from None
-        client: Any = distributed.Client  # its annotations are partial
+
+        async def knock() -> None:
+            security = dask.Security().get_connection_args("client")
+            await (await dask.comm.connect(scheduler, timeout=_CONNECT_S, **security)).close()
+
         try:
-            resolve_address(scheduler)  # a client with a bad address hangs as it closes
-            self._client = client(scheduler, timeout=_CONNECT_S, set_as_default=False)
+            asyncio.run(knock())  # a client that fails to start hangs as it closes
+            self._client = dask.Client(scheduler, timeout=_CONNECT_S, set_as_default=False)
         except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise MlgoError(f"--scheduler {scheduler}: cannot reach a Dask scheduler: {error}") from None
 

@@ -132,6 +132,6 @@ def _close(workers: list[Worker]) -> None:
     for worker in workers:
         with suppress(Exception):  # the scheduler may be gone
             closed.append(worker.close())
-    patience = time.monotonic() + 1.5
+    patience = time.monotonic() + 0.8
     while not all(task.done() for task in closed) and time.monotonic() < patience:
         time.sleep(0.01)

@@ -18,7 +18,7 @@ T = TypeVar("T")
 Work = dict[Problem, dict[str, Request]]
 
 _TICK_S = 0.2
-_OVERTIME_S = 2  # for results to come back, since a worker may be cut off without a word
+_OVERTIME_S = 1.2  # for results to come back, since a worker may be cut off without a word
 _GRACE_S = 20  # with no worker left, for one to join or be restarted
 _FORMS = 8000  # fetched together
 _BUNDLE = 1000  # cells; problems share a task up to this, since a task costs as much as ten GPU cells

@@ -73,6 +73,7 @@ def test_problems_that_the_bench_refuses_are_named(mlgo_cli, table, tmp_path):
         (["--replay", "table.csv", "--acl", "bin"], "--replay and --acl"),
         (["--adb", "1234"], "--acl DIR"),
         (["--replay", "table.csv", "--scheduler", "bogus://x"], "--scheduler"),
+        (["--replay", "table.csv", "--scheduler", "tls://127.0.0.1:0"], "--scheduler"),
         (["--replay", "absent.csv"], "absent.csv"),
         (["--replay", "table.csv", "--dtype", "f16"], "has no cell"),
         (["--replay", "table.csv", "--store", "table.csv"], "not an mlgo store"),
