@@ -143,7 +143,7 @@ def report(title: str, problems: list[mlgo.Problem], burst: Times, python: Times
 
     ours, flops = mean(burst["mlgo f32, trees"]), mean({problem: problem.flops for problem in problems})
     print(f"\n{title}")
-    print(f"{'':24}{'us a call':>11}{'GFLOP/s':>10}{'f32 trees are':>15}{'from Python':>16}")
+    print(f"{'us a call':>35}{'GFLOP/s':>10}{'vs trees':>15}{'from Python':>16}")
     for name, times in burst.items():
         if all(problem in times for problem in problems):
             in_python = f"{mean(python[name]):.1f}" if name in python else "-"

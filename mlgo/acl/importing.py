@@ -1,6 +1,5 @@
 """Timings made elsewhere, into a store: ACL's benchmark files, timing tables and other stores."""
 
-import hashlib
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from mlgo.acl.runs import SUFFIXES, Run, read_runs
 from mlgo.files import require_writable
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.writer import require_ip
-from mlgo.tables.timings import read_timings
+from mlgo.tables.timings import read_timings, table_setup
 from mlgo.timings.records import Cell, Failure, Setup, Timing
 from mlgo.timings.store import Store
 
@@ -43,7 +42,7 @@ def import_paths(paths: Sequence[Path], store_path: Path, *, ip: str | None = No
                 stores.append(stack.enter_context(Store(path)))
                 remarks = [f"{path} names its own devices, so --ip does not apply to it"] if ip else []
             else:
-                cells[_table_setup(path, ip)], remarks = read_timings(path)
+                cells[table_setup(path, ip)], remarks = read_timings(path)
             imported.remarks += remarks
         cells |= _pooled(runs, ip)
         setups = {*cells, *(setup for other in stores for setup in other.setups().values())}
@@ -61,14 +60,6 @@ def import_paths(paths: Sequence[Path], store_path: Path, *, ip: str | None = No
 def _is_store(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(15) == b"SQLite format 3"
-
-
-def _table_setup(path: Path, ip: str | None) -> Setup:
-    """A table names no device, so its content tells it from another table."""
-    with path.open("rb") as file:
-        return Setup(
-            "table", hashlib.file_digest(file, "sha256").hexdigest()[:8], "", path.name, "", ip or ""
-        )
 
 
 def _pooled(runs: Sequence[Run], ip: str | None) -> dict[Setup, list[Cell]]:

@@ -3,34 +3,28 @@
 import os
 import signal
 import sys
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated, NoReturn
 
 import typer
 
 import mlgo
+from mlgo.cli import (
+    check,
+    collect,
+    compare,
+    devices,
+    dump,
+    evaluate,
+    export,
+    gemm_tuner,
+    import_,
+    predict,
+    report,
+    shapes,
+    train,
+    tune,
+)
 from mlgo.errors import MlgoError
-
-# In the order that `--help` lists them. Each is the function `command` of its own module.
-COMMANDS = {
-    "tune": "tune",
-    "devices": "devices",
-    "shapes": "shapes",
-    "collect": "collect",
-    "import": "import_",
-    "dump": "dump",
-    "train": "train",
-    "export": "export",
-    "predict": "predict",
-    "evaluate": "evaluate",
-    "check": "check",
-    "report": "report",
-    "compare": "compare",
-    "gemm-tuner": "gemm_tuner",
-}
-
-_SETTINGS = {"predict": {"ignore_unknown_options": True}}  # so that -3 is a bad size, not a bad flag
 
 app = typer.Typer(
     add_completion=False,
@@ -39,9 +33,22 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for name, module in COMMANDS.items():
-    if find_spec(f"mlgo.cli.{module}"):
-        app.command(name, context_settings=_SETTINGS.get(name))(import_module(f"mlgo.cli.{module}").command)
+# In the order that `--help` lists them.
+app.command("tune")(tune.command)
+app.command("devices")(devices.command)
+app.command("shapes")(shapes.command)
+app.command("collect")(collect.command)
+app.command("import")(import_.command)
+app.command("dump")(dump.command)
+app.command("train")(train.command)
+app.command("export")(export.command)
+# So that -3 is a bad size, and not a bad flag.
+app.command("predict", context_settings={"ignore_unknown_options": True})(predict.command)
+app.command("evaluate")(evaluate.command)
+app.command("check")(check.command)
+app.command("report")(report.command)
+app.command("compare")(compare.command)
+app.command("gemm-tuner")(gemm_tuner.command)
 
 
 def _print_version(asked: bool) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -34,6 +33,7 @@ def command(
     """
     from mlgo.heuristics.card import card_path
     from mlgo.heuristics.model import read_model
+    from mlgo.learn.cautions import export_with_warnings
 
     models = models or [options.MODEL]
     for model in models:
@@ -41,22 +41,10 @@ def command(
             raise MlgoError(f"there is no model {model}: run `mlgo train` first, or name one with --model")
         if model.resolve() in (file.resolve(), card_path(file).resolve()):
             raise MlgoError(f"{file} or its card would overwrite the model {model}: give it another name")
-    entries = export_entries(file, [entry for model in models for entry in read_model(model)], ip)
+    entries = export_with_warnings(file, [entry for model in models for entry in read_model(model)], ip)
     print_export(file, entries)
     name = shlex.quote(str(file))
     next_step(f"mlgo check {name}" if _for_acl(entries) else f"mlgo predict {name} M N K")
-
-
-def export_entries(file: Path, entries: Sequence[Entry], ip: str | None = None) -> list[Entry]:
-    """Write the file and its card, and return the entries as the card has them."""
-    from mlgo.heuristics.export import export
-    from mlgo.learn.cautions import export_warnings
-
-    all_named = all(entry.ip for entry in entries)
-    named = [replace(entry, ip=ip) if ip and (all_named or not entry.ip) else entry for entry in entries]
-    advised = [replace(entry, warnings=(*entry.warnings, *export_warnings(entry))) for entry in named]
-    export(file, advised)
-    return advised
 
 
 def print_export(file: Path, entries: Sequence[Entry]) -> None:

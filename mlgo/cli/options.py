@@ -46,7 +46,7 @@ DeviceName = Annotated[
 Sources = Annotated[
     list[str] | None,
     Argument(
-        metavar="[SOURCE]...",
+        metavar="SOURCE",
         help="A built-in suite, a shape CSV, an ONNX or TFLite model, an Arm NN profile or an acl_tuner.csv.",
         show_default=False,
     ),

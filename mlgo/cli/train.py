@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def command(
     tables: Annotated[
         list[Path] | None,
-        Argument(metavar="[TABLE]...", help="Timing tables, in place of the store.", show_default=False),
+        Argument(metavar="TABLE", help="Timing tables, in place of the store.", show_default=False),
     ] = None,
     store: options.StorePath = options.STORE,
     setup: options.SetupId = None,

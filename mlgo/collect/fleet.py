@@ -69,7 +69,7 @@ class Fleet:
     def overhead(self, problem: Problem, candidate: str) -> float:
         return self._built.get(candidate, self._row(problem).get(candidate, (0, 0.0))[1])
 
-    def measure(self, requests: Sequence[Request], reference: Cell | None, deadline: float) -> Events:
+    def measure(self, requests: Sequence[Request], references: Sequence[Cell], deadline: float) -> Events:
         waiting: Work = defaultdict(dict)
         for request in requests:
             waiting[request.problem][request.candidate] = request
@@ -80,7 +80,7 @@ class Fleet:
                 seconds = deadline - time.monotonic()
                 if remote not in busy and seconds > 0 and (work := self._take(remote, waiting, busy)):
                     asked = [request for row in work.values() for request in row.values()]
-                    running[remote.call(Station.begin, asked, reference, seconds)] = remote, work
+                    running[remote.call(Station.begin, asked, references, seconds)] = remote, work
                     busy.append(remote)
             for future in wait(running, _TICK_S, FIRST_COMPLETED).done:
                 remote, work = running.pop(future)

@@ -1,7 +1,8 @@
 """One device, watched as it measures: a known cell is timed again between stretches of work.
 
-If that reference slows or speeds up, times are corrected and the stretch in doubt is timed again. If it
-fails, the fault is the device's, and the failures before it are not held against their cells.
+If that reference slows or speeds up, and two others agree, times are corrected and the stretch in doubt is
+timed again. If it fails, the fault is the device's, and the failures before it are not held against their
+cells.
 """
 
 import math
@@ -15,6 +16,7 @@ from statistics import median, median_low
 from mlgo.timings.bench import Bench, DeviceLostError, Request
 from mlgo.timings.records import Cell, Failure, Fault, Timing
 
+WITNESSES = 3
 _STRETCH_S = 0.5  # of device time
 _FEWEST, _MOST = 32, 1024  # cells a stretch: enough to keep parallel builds busy
 _SHIFT = 0.06  # less than this, or than the reference's own scatter allows, is noise
@@ -41,22 +43,22 @@ class Meter:
         self._bench = bench
         self._slowdown = 1.0
         self._scatter: deque[float] = deque([0.0], maxlen=9)
-        self._probed: Cell | None = None
+        self._probed: Sequence[Cell] = ()
         self._stretch = _FEWEST
         self._rest_until = 0.0
 
-    def measure(self, requests: Sequence[Request], reference: Cell | None, deadline: float) -> Events:
+    def measure(self, requests: Sequence[Request], references: Sequence[Cell], deadline: float) -> Events:
         """Cells as they finish. One that comes twice was timed again, and the later result stands."""
-        if reference and reference != self._probed:  # the device may have warmed or cooled since the last run
-            yield from self._probe(reference, deadline)
+        if references and references != self._probed:  # it may have warmed or cooled since the last run
+            yield from self._probe(references, deadline)
         waiting = list(requests)
         while waiting and time.monotonic() < deadline:
             size = self._size(waiting)
             stretch, waiting, before = waiting[:size], waiting[size:], self._slowdown
-            timed, cut_off = yield from self._checked(stretch, reference, deadline)
+            timed, cut_off = yield from self._checked(stretch, references, deadline)
             waiting[:0] = cut_off
             if self._slowdown != before:
-                yield from self._checked(timed, reference, deadline)
+                yield from self._checked(timed, references, deadline)
 
     def _size(self, waiting: list[Request]) -> int:
         """A stretch ends with a problem, unless that would double it."""
@@ -66,7 +68,7 @@ class Meter:
         return size
 
     def _checked(
-        self, requests: Sequence[Request], reference: Cell | None, deadline: float
+        self, requests: Sequence[Request], references: Sequence[Cell], deadline: float
     ) -> Generator[Cell | Drift, None, tuple[list[Request], list[Request]]]:
         """Time a stretch and then the reference. Returns those timed, and those that failures cut off."""
         left = {(request.problem, request.candidate): request for request in requests}
@@ -84,7 +86,7 @@ class Meter:
                     suspects, doubt = [], 0
                     corrected = Timing(result.time_us / self._slowdown, result.samples_us, result.pack_us)
                     yield Cell(cell.problem, cell.candidate, corrected)
-                elif not reference:
+                elif not references:
                     yield cell
                 else:
                     suspects.append(cell)
@@ -93,20 +95,22 @@ class Meter:
                         break
         if busy_s:
             self._stretch = int(min(max(_STRETCH_S * len(timed) / busy_s, _FEWEST), _MOST))
-        if reference and (suspects or (timed and time.monotonic() >= self._rest_until)):
-            yield from self._probe(reference, deadline + _OVERTIME_S)
+        if references and (suspects or (timed and time.monotonic() >= self._rest_until)):
+            yield from self._probe(references, deadline + _OVERTIME_S)
         yield from suspects
         return timed, list(left.values()) if doubt >= _STREAK else []
 
-    def _probe(self, reference: Cell, deadline: float) -> Events:
+    def _probe(self, references: Sequence[Cell], deadline: float) -> Events:
         tolerance = max(_SHIFT, 3 * median_low(self._scatter))
         readings: list[float] = []
-        # A shift takes three readings in a row, since one may have been disturbed.
-        while len(readings) < 3 and all(abs(reading) > tolerance for reading in readings):
+        # A shift takes three readings in a row, of different cells where there are three. One cell can be
+        # 25 % slower for seconds on an H200 whose other timings do not move.
+        while len(readings) < WITNESSES and all(abs(reading) > tolerance for reading in readings):
+            reference = references[len(readings) % len(references)]
             if (time_us := self._time(reference, deadline)) is None:
                 return
             readings.append(math.log(time_us / reference.time_us / self._slowdown))
-        self._probed = reference
+        self._probed = references
         self._scatter.append(abs(readings[0]))  # shifts count too: if they keep coming, they are noise
         # Where each cell starts a process, as ACL's do, a check after every few would be a large share.
         overhead_s = self._bench.overhead(reference.problem, reference.candidate)

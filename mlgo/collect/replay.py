@@ -1,17 +1,15 @@
 """A recorded table as a bench, so that a way of collecting can be judged without a device."""
 
-import hashlib
 import math
 import time
 from collections import defaultdict
 from collections.abc import Generator, Sequence
-from pathlib import Path
 
 from mlgo.acl.obeys import obeyed
 from mlgo.files import StrPath
 from mlgo.gemm.config import from_label
 from mlgo.gemm.problem import Problem
-from mlgo.tables.timings import read_timings
+from mlgo.tables.timings import read_timings, table_setup
 from mlgo.timings.bench import Level, Request
 from mlgo.timings.records import Cell, Failure, Setup, Timing
 
@@ -67,9 +65,6 @@ def open_replay(
 ) -> tuple[Replay, list[str]]:
     """The bench, and remarks on the table's rows."""
     cells, remarks = read_timings(path)
-    with open(path, "rb") as file:
-        # Two tables of one name are two setups.
-        digest = hashlib.file_digest(file, "sha256").hexdigest()[:8]
 
     def wanted(cell: Cell) -> bool:
         if (config := from_label(cell.candidate)) is None:
@@ -78,5 +73,4 @@ def open_replay(
             reader != "acl" or obeyed(config, cell.problem.dtype)
         )
 
-    setup = Setup("table", digest, "", Path(path).name, "", ip or "")
-    return Replay(setup, list(filter(wanted, cells))), remarks
+    return Replay(table_setup(path, ip), list(filter(wanted, cells))), remarks

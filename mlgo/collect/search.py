@@ -9,6 +9,7 @@ import numpy as np
 from mlgo.collect import finals
 from mlgo.collect.allowance import Allowance
 from mlgo.collect.grid import Grid
+from mlgo.collect.meter import WITNESSES
 from mlgo.collect.planner import Planner
 from mlgo.collect.prices import cell_seconds
 from mlgo.collect.session import REFERENCE_US, Session
@@ -56,11 +57,11 @@ class Search:
         return complete
 
     def _open(self, allowance: Allowance) -> None:
-        """Time the default on ever larger problems, which prices the rest and gives a reference cell."""
+        """Time the default on ever larger problems, which prices the rest and gives reference cells."""
         grid, session = self.grid, self._session
         if grid.recorded:
             return
-        session.find_reference()
+        session.find_references()
         flops = 0
         if np.isnan(grid.times).all():
             for row, problem in enumerate(grid.problems):
@@ -71,11 +72,12 @@ class Search:
                     session.measure(grid, [(row, 0)], allowance)
                     if grid.times[row, 0] >= REFERENCE_US:
                         break
-        if not session.find_reference() and np.isfinite(grid.times).any():
+        if not session.find_references() and np.isfinite(grid.times).any():
             distance = np.nan_to_num(np.abs(np.log(grid.times / REFERENCE_US)), nan=np.inf)
-            row, column = divmod(int(distance.argmin()), len(grid.labels))
-            session.settle(grid, {row: [column]}, allowance, self._seed)
-            session.find_reference()
+            rows = np.argsort(distance.min(axis=1), kind="stable")[:WITNESSES].tolist()
+            nearest = {row: [int(distance[row].argmin())] for row in rows if grid.best[row] < np.inf}
+            session.settle(grid, nearest, allowance, self._seed)
+            session.find_references()
 
     def _reserve(self, heats: dict[int, list[int]], allowance: Allowance) -> float:
         """The seconds to keep for finals: none while they could give a bare problem its first times."""
@@ -95,7 +97,7 @@ class Search:
             if (room := room - seconds[row]) < 0 and chosen:
                 break
             chosen[row] = heats[row]
-        self._session.find_reference()
+        self._session.find_references()
         self._session.settle(self.grid, chosen, allowance, self._seed)
 
     @contextmanager

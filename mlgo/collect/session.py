@@ -13,7 +13,7 @@ from mlgo.collect.allowance import Allowance
 from mlgo.collect.fleet import Fleet
 from mlgo.collect.grid import Grid, Place
 from mlgo.collect.ledger import Ledger
-from mlgo.collect.meter import Drift, Meter, describe
+from mlgo.collect.meter import WITNESSES, Drift, Meter, describe
 from mlgo.collect.summary import Summary
 from mlgo.errors import MlgoError
 from mlgo.timings.bench import Request
@@ -39,7 +39,7 @@ class Session:
         self._held: list[Cell] = []
         self._in_vain: list[Cell] = []
         self._version = store.version()
-        self.reference: Cell | None = None
+        self._references: list[Cell] = []
 
     def load(self, grid: Grid) -> None:
         self._ledger.flush()
@@ -69,7 +69,7 @@ class Session:
             self._held += grid.enter(cell)
             working = working or isinstance(cell.result, Timing)
             # Without a sign that the device works, failures may be its own, and so stay out of the store.
-            if working or self.reference:
+            if working or self._references:
                 self._ledger.add(self._held)
                 self._held.clear()
             self._in_vain = [] if working else [*self._in_vain, cell]
@@ -110,12 +110,12 @@ class Session:
                 if isinstance(cell.result, Failure):
                     self._summary.failures.append(cell)
 
-    def find_reference(self) -> bool:
-        """Any settled cell will do, since all stored times are corrected to one speed."""
-        if not self.reference:
+    def find_references(self) -> bool:
+        """Any settled cells will do, since all stored times are corrected to one speed."""
+        if len(self._references) < WITNESSES:
             self._ledger.flush()
-            self.reference = self._store.finalist_near(self._setup, REFERENCE_US)
-        return bool(self.reference)
+            self._references = self._store.finalists_near(self._setup, REFERENCE_US, WITNESSES)
+        return bool(self._references)
 
     def _hopeless(self) -> MlgoError:
         first = self._in_vain[0]
@@ -144,7 +144,7 @@ class Session:
             yield row, column
 
     def _time(self, requests: Sequence[Request], allowance: Allowance) -> Iterator[Cell]:
-        with closing(self._measurer.measure(requests, self.reference, allowance.deadline)) as events:
+        with closing(self._measurer.measure(requests, self._references, allowance.deadline)) as events:
             for event in events:
                 if isinstance(event, Drift):
                     self._summary.slowdowns.append(event.slowdown)

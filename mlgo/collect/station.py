@@ -55,10 +55,10 @@ class Station:
 
         return list(map(row, problems))
 
-    def begin(self, requests: Sequence[Request], reference: Cell | None, seconds: float) -> Report:
+    def begin(self, requests: Sequence[Request], references: Sequence[Cell], seconds: float) -> Report:
         """Measuring goes on in a thread, so that the device does not wait while reports travel."""
         self._halt()
-        events = self._meter.measure(requests, reference, time.monotonic() + seconds)
+        events = self._meter.measure(requests, references, time.monotonic() + seconds)
         self._run = self._thread.submit(self._drain, events)
         return self.proceed()
 

@@ -1,6 +1,8 @@
 """Timing tables: `m,n,k,b,candidate,time_us`, and optionally `dtype` and `status`."""
 
+import hashlib
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
@@ -12,7 +14,7 @@ from mlgo.gemm.problem import Problem
 from mlgo.tables.content import read_content
 from mlgo.tables.sheet import Columns, Sheet
 from mlgo.tables.text import format_text, parse_text
-from mlgo.timings.records import Cell, Failure, Fault, Table, Timing
+from mlgo.timings.records import Cell, Failure, Fault, Setup, Table, Timing
 
 _COLUMNS = Columns(
     "timing table",
@@ -39,6 +41,13 @@ def read_table(paths: Iterable[StrPath]) -> tuple[Table, list[str]]:
     """As `read_timings`, for several files taken as one, and with the times alone."""
     entries, remarks = _read(paths)
     return Table({p: {label: _time(e) for label, e in row.items()} for p, row in entries.items()}), remarks
+
+
+def table_setup(path: StrPath, ip: str | None) -> Setup:
+    """A table names no device, so its content tells it from another table."""
+    with open(path, "rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()[:8]
+    return Setup("table", digest, "", os.path.basename(path), "", ip or "")
 
 
 def format_timings(cells: Iterable[Cell]) -> str:

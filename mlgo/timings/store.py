@@ -115,20 +115,22 @@ class Store:
             found = _problems(sql, setup, problems)
             return {problem: {label for (label,) in sql.execute(select, (n,))} for n, problem, _ in found}
 
-    def finalist_near(self, setup: int, time_us: float) -> Cell | None:
-        """The finalist closest to `time_us`; a default if there is one, since any run can time that."""
+    def finalists_near(self, setup: int, time_us: float, count: int) -> list[Cell]:
+        """Of different problems, closest to `time_us` first. Defaults lead, since any run can time them."""
         with self.database.transaction() as sql:
             rows = sql.execute(
-                """SELECT m, n, k, b, dtype, label, time_us FROM cells
+                """SELECT m, n, k, b, dtype, label, time_us, min(
+                    max(time_us / :near, :near / time_us)
+                    * iif(label IN (SELECT candidate FROM defaults WHERE setup = :setup), 1, 1e6)) AS distance
+                FROM cells
                 JOIN problems ON problems.id = problem JOIN candidates ON candidates.id = candidate
-                WHERE setup = :setup AND rounds > 1
-                ORDER BY label NOT IN (SELECT candidate FROM defaults WHERE setup = :setup),
-                    max(time_us / :near, :near / time_us) LIMIT 1""",
-                {"setup": setup, "near": time_us},
+                WHERE setup = :setup AND rounds > 1 GROUP BY problem ORDER BY distance LIMIT :count""",
+                {"setup": setup, "near": time_us, "count": count},
             )
-            for m, n, k, b, dtype, label, found_us in rows:
-                return Cell(Problem(m, n, k, b=b, dtype=dtype), label, Timing(found_us))
-            return None
+            return [
+                Cell(Problem(m, n, k, b=b, dtype=dtype), label, Timing(found_us))
+                for m, n, k, b, dtype, label, found_us, _ in rows
+            ]
 
     def version(self) -> int:
         """A number that changes when another process commits."""

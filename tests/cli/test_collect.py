@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from typer import BadParameter
 
-from mlgo.cli.collect import parse_seconds
+from mlgo.cli.job import parse_seconds
 from mlgo.timings.store import Store
 from tests.collect.simulated import LABELS, write_table
 

@@ -11,6 +11,7 @@ import pytest
 
 from mlgo import MlgoError, Problem
 from mlgo.collect.collector import collect
+from mlgo.collect.session import REFERENCE_US
 from mlgo.timings.bench import DeviceLostError
 from mlgo.timings.records import Usage
 from mlgo.timings.store import Store
@@ -149,6 +150,14 @@ def test_a_run_resumed_on_a_hot_device_keeps_the_first_scale(store):
 def test_one_disturbed_reading_is_not_a_drift(store):
     bench = Simulated(slowdown=lambda count: 1 + count % 2 * (count > 20))
     assert collect(bench, store, PROBLEMS, level="exhaustive").shifts == 0
+
+
+def test_one_erratic_cell_is_not_a_drift(store):
+    collect(Simulated(), store, PROBLEMS, max_measurements=50)
+    erratic = store.finalists_near(1, REFERENCE_US, 1)[0].problem
+    bench = Simulated(slowdown=lambda _: 1.25 if bench.asked[-1].problem == erratic else 1)
+    assert collect(bench, store, PROBLEMS, level="exhaustive").shifts == 0
+    assert any(request.problem == erratic for request in bench.asked)
 
 
 def test_failures_are_skipped_until_they_are_retried(store):
