@@ -33,7 +33,7 @@ from mlgo.opencl.work_groups import rivals
 from mlgo.shapes.sources import load_workload
 from mlgo.timings.records import Timing
 
-ROUNDS, FINALISTS, BURST_US = 3, 2, 3000
+FINALISTS = 2
 # Staged launches that the rule never considers, so that it is not compared only with its own options.
 OTHER_STAGED = [((16, 16, 1), 8), ((16, 16, 1), 16), ((8, 16, 1), 16), ((16, 8, 2), 32), ((8, 8, 4), 32)]
 
@@ -77,22 +77,23 @@ def finalists(opencl: OpenCL, plans: list[Plan]) -> list[Plan]:
     return sorted(times, key=times.get)[:FINALISTS]
 
 
-def race(entrants: dict[str, list[Entrant]], problem: mlgo.Problem, burst: Times, python: Times) -> None:
-    """All take turns, for several rounds. Of a name's finalists, a first race picks the one that runs."""
+def race(
+    entrants: dict[str, list[Entrant]], problem: mlgo.Problem, burst: Times, python: Times, cpu: bool
+) -> None:
+    """All take turns, and each keeps its fastest burst. Of a name's finalists, a first race picks one."""
+    # A CPU's threads take some milliseconds to spread over its cores, which other work disturbs.
+    rounds, burst_us = (7, 40_000) if cpu else (3, 3000)
     counts, chosen = {}, {}
     for name, rivalry in entrants.items():
         for entrant in rivalry:
             entrant.burst_us(1)  # builds and warms up
-        counts[name] = min(50, math.ceil(BURST_US / rivalry[0].burst_us(1)) + 1)
+        counts[name] = min(200 if cpu else 50, math.ceil(burst_us / rivalry[0].burst_us(1)) + 1)
         chosen[name] = min(rivalry, key=lambda entrant: entrant.burst_us(counts[name]))
-    rounds = [
-        {name: entrant.burst_us(counts[name]) for name, entrant in chosen.items()} for _ in range(ROUNDS)
-    ]
+    laps = [{name: entrant.burst_us(counts[name]) for name, entrant in chosen.items()} for _ in range(rounds)]
     for name, entrant in chosen.items():
-        burst[name][problem] = statistics.median(times[name] for times in rounds)
+        burst[name][problem] = min(lap[name] for lap in laps)
         if entrant.python_us:
-            entrant.python_us(1)
-            python[name][problem] = statistics.median(entrant.python_us(counts[name]) for _ in range(3))
+            python[name][problem] = min(entrant.python_us(counts[name]) for _ in range(3))
 
 
 def measure(arguments: argparse.Namespace, problems: list[mlgo.Problem]) -> tuple[str, Times, Times]:
@@ -132,7 +133,7 @@ def measure(arguments: argparse.Namespace, problems: list[mlgo.Problem]) -> tupl
             peers = {"CLBlast": opencl.clblast(), **({} if cpu else cublas(problem))}
             peers["OpenBLAS"] = openblas(problem, shares_cores=cpu)
             entrants |= {name: [entrant] for name, entrant in peers.items() if entrant}
-        race(entrants, replace(problem, dtype="f32"), burst, python)
+        race(entrants, replace(problem, dtype="f32"), burst, python, cpu)
     predictor.close()
     return device.name, burst, python
 
@@ -143,14 +144,13 @@ def report(title: str, problems: list[mlgo.Problem], burst: Times, python: Times
 
     ours, flops = mean(burst["mlgo f32, trees"]), mean({problem: problem.flops for problem in problems})
     print(f"\n{title}")
-    print(f"{'us a call':>35}{'GFLOP/s':>10}{'vs trees':>15}{'from Python':>16}")
+    print(f"{'us a call':>35}{'GFLOP/s':>10}{'÷ trees':>10}{'us in Python':>14}")
     for name, times in burst.items():
         if all(problem in times for problem in problems):
             in_python = f"{mean(python[name]):.1f}" if name in python else "-"
             time_us = mean(times)
-            print(
-                f"{name:24}{time_us:11.2f}{flops / time_us / 1e3:10,.0f}{time_us / ours:14.2f}x{in_python:>16}"
-            )
+            speed = flops / time_us / 1e3
+            print(f"{name:24}{time_us:11.2f}{speed:10,.0f}{time_us / ours:9.2f}x{in_python:>14}")
 
 
 def plot(path: str, device: str, burst: Times) -> None:

@@ -14,6 +14,7 @@ from mlgo.cli.output import note, warn
 from mlgo.collect.job import Job, run_job
 from mlgo.collect.summary import OnProgress, Progress, Summary
 from mlgo.errors import MlgoError
+from mlgo.report.wording import count
 from mlgo.timings.records import Failure, Setup
 
 _LISTED = 5
@@ -57,7 +58,7 @@ def _bar() -> Iterator[OnProgress | None]:
             if progress.setup not in tasks:
                 tasks[progress.setup] = bar.add_task("", total=1)
             ends = progress.seconds_left and time.monotonic() + progress.seconds_left
-            cells = _count(progress.measured, "cell")
+            cells = count(progress.measured, "cell")
             bar.update(tasks[progress.setup], completed=progress.done, description=cells, ends=ends)
 
         yield show
@@ -70,9 +71,9 @@ def _describe(summary: Summary, job: Job) -> Iterator[str]:
         if summary.devices > 1
         else summary.setup.device
     )
-    again = f", and {_count(summary.retimed, 'repeat')}" if summary.retimed else ""
+    again = f", and {count(summary.retimed, 'repeat')}" if summary.retimed else ""
     yield (
-        f"Measured {_count(summary.measured, 'cell')}{again} on {where} in {_duration(seconds)}: "
+        f"Measured {count(summary.measured, 'cell')}{again} on {where} in {_duration(seconds)}: "
         f"{_rate(summary.measured / seconds)} cells a second."
     )
     if summary.background:
@@ -88,14 +89,14 @@ def _describe(summary: Summary, job: Job) -> Iterator[str]:
             yield f"Drift: the reference cell took {span}. Times are corrected for it; raw samples are not."
         else:
             yield f"The device held its speed: the reference cell took {span}."
-    left = f"Left unmeasured: {summary.unmeasured:,} of {_count(summary.cells, 'cell')}"
+    left = f"Left unmeasured: {summary.unmeasured:,} of {count(summary.cells, 'cell')}"
     if not summary.unmeasured:
         yield f"{left}."
     elif summary.complete:
         yield f"{left}, none likely to win (--level exhaustive measures them all)."
     else:
         limit = "--max-measurements" if summary.measured == job.max_measurements else "The budget"
-        bare = f", with {_count(len(summary.untimed), 'problem')} still untimed" if summary.untimed else ""
+        bare = f", with {count(len(summary.untimed), 'problem')} still untimed" if summary.untimed else ""
         yield f"{left}{bare}. {limit} ended the run; the same command measures more."
 
 
@@ -103,22 +104,18 @@ def _warn_of_trouble(summary: Summary) -> None:
     for problem, reason in list(summary.skipped.items())[:_LISTED]:
         warn(f"skipped {problem}: {reason}")
     if len(summary.skipped) > _LISTED:
-        warn(f"skipped {_count(len(summary.skipped) - _LISTED, 'more problem')}")
+        warn(f"skipped {count(len(summary.skipped) - _LISTED, 'more problem')}")
     if not summary.cells:
         warn("every problem was skipped, so nothing was measured")
     elif not (summary.timed or summary.complete):
         warn("no problem has a time yet: give a larger --budget, or smaller problems")
     failures = [(cell, cell.result) for cell in summary.failures if isinstance(cell.result, Failure)]
-    for fault, count in Counter(failure.fault for _, failure in failures).most_common():
+    for fault, number in Counter(failure.fault for _, failure in failures).most_common():
         cell, failure = next(pair for pair in failures if pair[1].fault is fault)
         detail = f": {failure.detail.splitlines()[0][:200]}" if failure.detail else ""
-        warn(f"{_count(count, 'cell')} {fault}, first {cell.candidate} on {cell.problem}{detail}")
+        warn(f"{count(number, 'cell')} {fault}, first {cell.candidate} on {cell.problem}{detail}")
     if failures:
         note("Failures are stored, never win, and are skipped next time; --retry-failed measures them again.")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _rate(rate: float) -> str:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def command(
-    file: Annotated[Path, Argument(metavar="[FILE]", help="The .mlgo file to write.")] = options.HEURISTICS,
+    file: Annotated[Path, Argument(metavar="FILE", help="The .mlgo file to write.")] = options.HEURISTICS,
     models: Annotated[
         list[Path] | None,
         Option("--model", metavar="JSON", help="A trained model; model.json by default. May be repeated."),

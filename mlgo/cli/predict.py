@@ -14,7 +14,7 @@ from mlgo.gemm.problem import MAX_DIMENSION, Problem
 
 def command(
     file: Annotated[Path, Argument(metavar="FILE", help="A .mlgo file or a model.")],
-    sizes: Annotated[list[str] | None, Argument(metavar="[M N K [B]]", show_default=False)] = None,
+    sizes: Annotated[list[str] | None, Argument(metavar="M N K [B]", show_default=False)] = None,
     shapes: Annotated[
         Path | None, Option("--shapes", metavar="CSV", help="A shape CSV, in place of M N K.")
     ] = None,

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from mlgo.cli.output import print_table, print_text
+from mlgo.report.wording import count, percent
 
 if TYPE_CHECKING:
     from mlgo.heuristics.scores import Score, Scores
@@ -48,14 +49,6 @@ def print_scores(scores: Scores, trees: Mapping[str, Score | None]) -> None:
 def table_size(scores: Scores) -> str:
     sizes = (scores.problems, "problem"), (scores.candidates, "candidate"), (scores.cells, "cell")
     return ", ".join(count(*size) for size in sizes)
-
-
-def count(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
-
-
-def percent(share: float) -> str:
-    return f"{100 * share:.1f} %"
 
 
 def _row(name: str, score: Score) -> list[object]:

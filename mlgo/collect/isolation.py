@@ -36,6 +36,8 @@ class Child:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         # Idle BLAS threads spin, which would take cores from a CPU device while it is timed.
         ours = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+        if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) == os.cpu_count():
+            ours["POCL_AFFINITY"] = "1"  # or its threads often wake on one core, and a time doubles
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "mlgo.collect.worker"],
             stdin=subprocess.PIPE,

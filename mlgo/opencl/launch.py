@@ -54,7 +54,7 @@ def derive(device: Device, problem: Problem, config: Config) -> Launch:
     if device.kind == "CPU":
         # A core runs a group's work-items in turn, so a column of tiles keeps its weights in cache.
         # One shape serves all problems, because PoCL compiles the kernel again for each.
-        return Launch("plain", (1, 8, 1))
+        return Launch("plain", (1, 32, 1))
     return _cheapest(device, _Work.of(device, problem, config))
 
 
