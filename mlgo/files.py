@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from mlgo.errors import MlgoError
 
@@ -12,42 +11,41 @@ StrPath = str | os.PathLike[str]
 
 def require_writable(path: StrPath) -> None:
     """Raise now if `path` could not be written later, so that no work is wasted."""
-    folder = Path(path).resolve().parent
-    if Path(path).is_dir():
+    probe = _draft(os.path.realpath(path))
+    folder = os.path.dirname(probe)
+    if os.path.isdir(path):
         raise MlgoError(f"cannot write {path}: it is a folder")
-    if not folder.is_dir():
+    if not os.path.isdir(folder):
         raise MlgoError(f"cannot write {path}: there is no folder {folder}")
-    probe = _draft(Path(path).resolve())
     try:
-        probe.touch()
-        probe.unlink()
+        open(probe, "x").close()
+        os.remove(probe)
     except OSError as error:
         raise MlgoError(f"cannot write {path}: {folder} is not writable ({error.strerror})") from None
 
 
 @contextmanager
-def replacing(path: StrPath) -> Iterator[Path]:
+def replacing(path: StrPath) -> Iterator[str]:
     """Yield a name to write to. It replaces `path` if the block ends well, and is removed if not."""
-    target = Path(path).resolve()
-    if target.exists() and not target.is_file():
+    if os.path.exists(path) and not os.path.isfile(path):
         raise MlgoError(f"cannot write {path}: it is not a regular file")
-    draft = _draft(target)
+    draft = _draft(target := os.path.realpath(path))
     try:
         yield draft
-        with draft.open("rb+") as written:
+        with open(draft, "rb+") as written:
             os.fsync(written.fileno())
-        draft.replace(target)
+        os.replace(draft, target)
     except OSError as error:
         raise MlgoError(f"cannot write {path}: {error.strerror}") from None
     finally:
         if os.path.exists(draft):
-            draft.unlink()
+            os.remove(draft)
 
 
 def write_file(path: StrPath, content: str | bytes) -> None:
     """Write `content` atomically; text as UTF-8."""
-    with replacing(path) as draft:
-        draft.write_bytes(content.encode() if isinstance(content, str) else content)
+    with replacing(path) as draft, open(draft, "wb") as file:
+        file.write(content.encode() if isinstance(content, str) else content)
 
 
 def read_file(path: StrPath, *, limit: int) -> bytes:
@@ -61,5 +59,6 @@ def read_file(path: StrPath, *, limit: int) -> bytes:
     return content
 
 
-def _draft(target: Path) -> Path:
-    return target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
+def _draft(target: str) -> str:
+    folder, name = os.path.split(target)
+    return os.path.join(folder, f".{name}.{os.urandom(4).hex()}.tmp")

@@ -24,7 +24,7 @@ class Pipeline:
     report: Path
 
     def __post_init__(self) -> None:
-        paths = self.job.store, self.model, self.heuristics, card_path(self.heuristics), self.report
+        paths = self.job.store, self.model, self.heuristics, Path(card_path(self.heuristics)), self.report
         for path in paths:
             require_writable(path)
         inputs = {Path(source).resolve() for source in (*self.job.sources, self.job.replay) if source}

@@ -15,7 +15,8 @@ from pathlib import Path
 from mlgo.collect.collector import collect
 from mlgo.gemm.problem import Problem
 from mlgo.timings.bench import Level, Request
-from mlgo.timings.records import Cell, Setup, Timing, Usage
+from mlgo.timings.records import Cell, Timing, Usage
+from mlgo.timings.setup import Setup
 from mlgo.timings.store import Store
 
 

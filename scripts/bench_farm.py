@@ -24,7 +24,8 @@ from mlgo.collect.replay import Replay
 from mlgo.collect.summary import Summary
 from mlgo.tables.timings import read_timings
 from mlgo.timings.bench import Request
-from mlgo.timings.records import Cell, Setup, Usage
+from mlgo.timings.records import Cell, Usage
+from mlgo.timings.setup import Setup
 from mlgo.timings.store import Store
 
 

@@ -1,12 +1,12 @@
-"""What the runtime costs: answers, start-up, `matmul`'s overhead and memory.
+"""What the runtime costs: answers, start-up, `matmul`'s overhead and memory. A time is the least of several.
 
 python scripts/bench_runtime.py models/acl_h200_f32.mlgo
 """
 
 import argparse
+import compileall
 import gc
 import random
-import statistics
 import subprocess
 import sys
 import time
@@ -40,12 +40,13 @@ def answers(predictor: mlgo.Predictor) -> None:
         choices = list(map(predictor.predict, problems))
         rounds.append((time.perf_counter() - start) / len(problems))
         assert all(choice.source == "tree" for choice in choices)
-    row("a new problem, from a tree", statistics.median(rounds) * 1e6, "us", "15")
+    row("a new problem, from a tree", min(rounds) * 1e6, "us", "15")
     again = partial(predictor.predict, mlgo.Problem(*problems[-1].shape[:3]))
-    row("a repeated problem", statistics.median(timeit.repeat(again, number=100_000)) * 10, "us", "2")
+    row("a repeated problem", min(timeit.repeat(again, number=100_000)) * 10, "us", "2")
 
 
 def start_up(file: str, ip: str) -> None:
+    compileall.compile_dir(Path(mlgo.__file__).parent, quiet=1)  # as installing does
     script = (
         "import sys, mlgo\n"
         f"mlgo.Predictor({file!r}, ip={ip!r}, tuning_level='none').predict(mlgo.Problem(9, 9, 9))\n"
@@ -61,7 +62,7 @@ def start_up(file: str, ip: str) -> None:
     rounds = [
         [timeit.timeit(partial(run, [sys.executable, *c]), number=1) for c in commands] for _ in range(15)
     ]
-    bare, first, predict, help_ = map(statistics.median, zip(*rounds, strict=True))
+    bare, first, predict, help_ = map(min, zip(*rounds, strict=True))
     row("import, load and first answer, over a bare Python", (first - bare) * 1e3, "ms", "60")
     row("mlgo predict", predict, "s", "0.3")
     row("mlgo --help", help_, "s", "0.3")
@@ -85,7 +86,7 @@ def overhead(predictor: mlgo.Predictor, context: Context) -> None:
 
     def by_hand(names: list[str]) -> None:
         for name in names:
-            cl.enqueue_nd_range_kernel(queue, gemm.kernels[name], *gemm.sizes[name])
+            cl.enqueue_nd_range_kernel(queue, gemm.kernels[name].cl, *gemm.sizes[name])
 
     for what, right, skipped in (
         ("prepared weights", predictor.prepare(b), "pack_rhs"),
@@ -96,7 +97,7 @@ def overhead(predictor: mlgo.Predictor, context: Context) -> None:
             partial(by_hand, [n for n in gemm.kernels if n != skipped]),
         )
         calls[0]()
-        ours, theirs = map(statistics.median, zip(*(map(enqueue_us, calls) for _ in range(50)), strict=True))
+        ours, theirs = map(min, zip(*(map(enqueue_us, calls) for _ in range(50)), strict=True))
         row(f"matmul on {what}, over {theirs:.1f} us by hand", ours - theirs, "us", "20")
 
 

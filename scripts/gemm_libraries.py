@@ -75,7 +75,7 @@ class OpenCL:
             packed = self._packings[plan.rhs] = gemm.pack_rhs(self.queue, self._b.data, self._allocate)
         scratch = self._allocate(plan.lhs.values * plan.problem.b * 4) if plan.lhs.packed else None
         launches = [
-            (Pointer(gemm.kernels[name].int_ptr), 3, None, *((Size * 3)(*s) for s in gemm.sizes[name]))
+            (Pointer(gemm.kernels[name].cl.int_ptr), 3, None, *((Size * 3)(*s) for s in gemm.sizes[name]))
             for name in ["pack_lhs"] * plan.lhs.packed + ["multiply"]
         ]
 

@@ -4,7 +4,7 @@ import os
 
 from mlgo.files import StrPath
 from mlgo.gemm.ip import ACL_IPS, acl_ip
-from mlgo.timings.records import Setup
+from mlgo.timings.setup import Setup
 
 # Where ACL's built-in float choice may be an MMUL kernel (CLGEMMDefaultTypeValhall.cpp).
 _MMUL_IPS = ("g615", "g620", "g715", "g720")

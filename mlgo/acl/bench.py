@@ -16,7 +16,8 @@ from mlgo.gemm.ip import device_ip
 from mlgo.gemm.problem import ITEM_SIZE, Problem
 from mlgo.heuristics.writer import require_ip
 from mlgo.timings.bench import DeviceLostError, Level, Request
-from mlgo.timings.records import Cell, Failure, Fault, Setup, Timing
+from mlgo.timings.records import Cell, Failure, Fault, Timing
+from mlgo.timings.setup import Setup
 
 _START_S = 30  # for a program to start and build its kernels
 _LAUNCHES = 20  # of the multiply in one run, the tuner's trials included

@@ -13,7 +13,8 @@ from mlgo.files import require_writable
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.writer import require_ip
 from mlgo.tables.timings import read_timings, table_setup
-from mlgo.timings.records import Cell, Failure, Setup, Timing
+from mlgo.timings.records import Cell, Failure, Timing
+from mlgo.timings.setup import Setup
 from mlgo.timings.store import Store
 
 

@@ -15,7 +15,8 @@ from mlgo.collect.job import Job, run_job
 from mlgo.collect.summary import OnProgress, Progress, Summary
 from mlgo.errors import MlgoError
 from mlgo.report.wording import count
-from mlgo.timings.records import Failure, Setup
+from mlgo.timings.records import Failure
+from mlgo.timings.setup import Setup
 
 _LISTED = 5
 

@@ -39,7 +39,7 @@ def command(
     for model in models:
         if not model.exists():
             raise MlgoError(f"there is no model {model}: run `mlgo train` first, or name one with --model")
-        if model.resolve() in (file.resolve(), card_path(file).resolve()):
+        if model.resolve() in (file.resolve(), Path(card_path(file)).resolve()):
             raise MlgoError(f"{file} or its card would overwrite the model {model}: give it another name")
     entries = export_with_warnings(file, [entry for model in models for entry in read_model(model)], ip)
     print_export(file, entries)

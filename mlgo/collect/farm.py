@@ -16,7 +16,7 @@ from mlgo.collect.station import call_station, close_station, open_station
 from mlgo.collect.summary import Summary
 from mlgo.errors import MlgoError
 from mlgo.timings.bench import DeviceLostError
-from mlgo.timings.records import Setup
+from mlgo.timings.setup import Setup
 
 T = TypeVar("T")
 

@@ -12,7 +12,8 @@ from mlgo.collect.meter import Events
 from mlgo.collect.station import Report, Station
 from mlgo.gemm.problem import Problem
 from mlgo.timings.bench import DeviceLostError, Level, Request
-from mlgo.timings.records import Cell, Setup
+from mlgo.timings.records import Cell
+from mlgo.timings.setup import Setup
 
 T = TypeVar("T")
 Work = dict[Problem, dict[str, Request]]

@@ -20,7 +20,8 @@ from mlgo.gemm.problem import Problem
 from mlgo.shapes.sources import load_workload
 from mlgo.tables.dtypes import parse_dtype
 from mlgo.timings.bench import Bench, Level
-from mlgo.timings.records import Setup, Usage
+from mlgo.timings.records import Usage
+from mlgo.timings.setup import Setup
 from mlgo.timings.store import Store
 
 DEFAULT_BUDGET_S = 90.0

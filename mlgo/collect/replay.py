@@ -11,7 +11,8 @@ from mlgo.gemm.config import from_label
 from mlgo.gemm.problem import Problem
 from mlgo.tables.timings import read_timings, table_setup
 from mlgo.timings.bench import Level, Request
-from mlgo.timings.records import Cell, Failure, Setup, Timing
+from mlgo.timings.records import Cell, Failure, Timing
+from mlgo.timings.setup import Setup
 
 
 class Replay:

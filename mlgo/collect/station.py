@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 from mlgo.collect.meter import Drift, Events, Meter
 from mlgo.gemm.problem import Problem
 from mlgo.timings.bench import Bench, Level, Request
-from mlgo.timings.records import Cell, Setup
+from mlgo.timings.records import Cell
+from mlgo.timings.setup import Setup
 
 T = TypeVar("T")
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from mlgo.gemm.problem import Problem
-from mlgo.timings.records import Cell, Setup
+from mlgo.timings.records import Cell
+from mlgo.timings.setup import Setup
 
 
 @dataclass(slots=True)

@@ -2,11 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
 from enum import StrEnum
 from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 from mlgo.gemm.problem import Problem
+from mlgo.value import Value
+
+if TYPE_CHECKING:
+    from dataclasses import KW_ONLY
 
 
 class Strategy(StrEnum):
@@ -29,8 +33,7 @@ VECTOR_WIDTHS = (2, 3, 4, 8, 16)
 _LABEL = re.compile(r"(native|reshaped-only-rhs|reshaped)\[(\d{1,10}(?: \d{1,10})*)\]", re.ASCII)
 
 
-@dataclass(frozen=True, slots=True)
-class Config:
+class Config(Value):
     """A work-item computes m0 rows by n0 columns, taking k0 of K a step.
 
     A packed row holds v0 (left) or h0 (right) blocks side by side, and h0 = 0 means all of them.
@@ -41,7 +44,7 @@ class Config:
     m0: int
     n0: int
     k0: int
-    _: KW_ONLY
+    _: "KW_ONLY"
     v0: int = 1
     h0: int = 1
     interleave_lhs: bool = False
@@ -74,12 +77,12 @@ def from_label(label: str) -> Config | None:
 def clamp(config: Config, problem: Problem) -> Config:
     """What `config` comes to on a shape too small for it, by ACL's rules."""
     across, down = max(1, problem.n // config.n0), max(1, problem.m // config.m0)
-    return replace(
-        config,
-        m0=config.m0 if config.strategy is Strategy.RESHAPED else min(config.m0, problem.m),
-        v0=max(1, min(config.v0, down)),
-        h0=min(config.h0 or across, across),
-    )
+    clamped: dict[str, Any] = {
+        "m0": config.m0 if config.strategy is Strategy.RESHAPED else min(config.m0, problem.m),
+        "v0": max(1, min(config.v0, down)),
+        "h0": min(config.h0 or across, across),
+    }
+    return Config(**vars(config) | clamped)
 
 
 def flaw(config: Config, dtype: str) -> str | None:

@@ -2,21 +2,19 @@
 
 import hashlib
 import os
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal
 
 from mlgo.files import StrPath
 from mlgo.gemm.problem import DTYPES, Problem
 from mlgo.heuristics.document import read_document, write_document
 from mlgo.heuristics.scores import Scores
-from mlgo.timings.records import Setup
+from mlgo.timings.setup import Setup
+from mlgo.value import Value
 
 REACH = 2  # how far beyond the trained range, as a factor, the trees are trusted
 
 
-@dataclass(frozen=True, kw_only=True)
-class Facts:
+class Facts(Value, kw_only=True):
     """Where the trees of one ip and data type came from, and how well they do."""
 
     ip: str  # empty where the timings named no device
@@ -25,7 +23,7 @@ class Facts:
     setup: Setup | None
     ranges: dict[str, tuple[int, int]]  # the least and greatest m, n, k and b in training
     scores: Scores
-    left_out: dict[str, int] = field(default_factory=dict)  # how many candidates were barred, by reason
+    left_out: dict[str, int] = {}  # noqa: RUF012 (how many candidates were barred, by reason)
     warnings: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -36,13 +34,13 @@ class Facts:
 
     def covers(self, problem: Problem) -> bool:
         """Whether m, n, k and b each lie within a factor of 2 of the trained range."""
-        return problem.dtype == self.dtype and all(
-            low / REACH <= getattr(problem, name) <= high * REACH for name, (low, high) in self.ranges.items()
-        )
+        for name, (low, high) in self.ranges.items():
+            if not low / REACH <= getattr(problem, name) <= high * REACH:
+                return False
+        return problem.dtype == self.dtype
 
 
-@dataclass(frozen=True)
-class Card:
+class Card(Value):
     sha256: str  # of the .mlgo file
     entries: tuple[Facts, ...]
 
@@ -58,14 +56,14 @@ def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def card_path(heuristics: StrPath) -> Path:
-    return Path(f"{os.fspath(heuristics)}.json")
+def card_path(heuristics: StrPath) -> str:
+    return f"{os.fspath(heuristics)}.json"
 
 
 def read_card(heuristics: StrPath) -> Card | None:
     """The card beside the .mlgo file `heuristics`, or None if it has none."""
     path = card_path(heuristics)
-    return read_document(path, "card", Card) if path.exists() else None
+    return read_document(path, "card", Card) if os.path.exists(path) else None
 
 
 def write_card(heuristics: StrPath, card: Card) -> None:

@@ -1,13 +1,13 @@
-"""Versioned JSON files, read into dataclasses whose annotations are the schema."""
+"""Versioned JSON files, read into values whose annotations are the schema."""
 
 import json
 import re
-from dataclasses import fields, is_dataclass
 from types import UnionType
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from mlgo.errors import FormatError
 from mlgo.files import StrPath, read_file, write_file
+from mlgo.value import Value
 
 T = TypeVar("T")
 
@@ -44,8 +44,8 @@ def read_document(path: StrPath, kind: str, schema: type[T]) -> T:
 
 def encode(value: Any) -> Any:
     """`value` in JSON's own types."""
-    if is_dataclass(value):
-        return {field.name: encode(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, Value):
+        value = vars(value)
     if isinstance(value, dict):
         return {key: encode(item) for key, item in value.items()}
     return [encode(item) for item in value] if isinstance(value, tuple | list) else value
@@ -77,7 +77,7 @@ def _decode(schema: Any, value: Any, where: str) -> Any:
     elif origin is dict:
         _require(isinstance(value, dict), where, "an object", value)
         return {_decode(parts[0], k, where): _decode(parts[1], v, f"{where}.{k}") for k, v in value.items()}
-    elif is_dataclass(schema):
+    elif issubclass(schema, Value):
         return _record(schema, value, where)
     elif schema is float:
         _require(type(value) in (int, float) and abs(value) < 3e38, where, _NAMES[float], value)
@@ -90,9 +90,9 @@ def _decode(schema: Any, value: Any, where: str) -> Any:
 
 def _record(schema: Any, value: Any, where: str) -> Any:
     _require(isinstance(value, dict), where, "an object", value)
-    if missing := [field.name for field in fields(schema) if field.name not in value]:
+    if missing := [name for name in schema._types if name not in value]:
         raise ValueError(f"{where} has no {missing[0]!r}")
-    values = {f.name: _decode(f.type, value[f.name], f"{where}.{f.name}") for f in fields(schema)}
+    values = {name: _decode(kind, value[name], f"{where}.{name}") for name, kind in schema._types.items()}
     try:
         return schema(**values)
     except ValueError as error:

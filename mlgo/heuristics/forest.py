@@ -1,13 +1,13 @@
 """The trees of one ip and data type: one chooses a strategy, and each strategy has one for its config."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from functools import lru_cache
 
 from mlgo.gemm.config import Config, Strategy, from_leaf
 from mlgo.gemm.features import features
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.tree import Tree, answer
+from mlgo.value import Value
 
 STRATEGY_KIND = "gemm-type"
 CONFIG_KINDS = {strategy: f"gemm-config-{strategy}" for strategy in Strategy}
@@ -15,12 +15,11 @@ CONFIG_KINDS = {strategy: f"gemm-config-{strategy}" for strategy in Strategy}
 _config = lru_cache(maxsize=1024)(from_leaf)
 
 
-@dataclass(frozen=True, slots=True)
-class Forest:
+class Forest(Value):
     """Any of the trees may be missing."""
 
     strategy: Tree[Strategy] | None = None
-    configs: Mapping[Strategy, Tree[tuple[int, ...]]] = field(default_factory=dict)
+    configs: Mapping[Strategy, Tree[tuple[int, ...]]] = {}
 
     def config(self, problem: Problem) -> Config | None:
         """The chosen strategy with its leaf, unvalidated; None if a tree is missing or too deep."""

@@ -1,7 +1,6 @@
 """The model that `mlgo train` writes: one entry for each ip and data type."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, fields
 from typing import Any, TypeAlias, TypeVar
 
 from mlgo.errors import FormatError
@@ -14,13 +13,13 @@ from mlgo.heuristics.document import read_document, write_document
 from mlgo.heuristics.forest import Forest
 from mlgo.heuristics.tree import COMPARISONS, MAX_NODES, Condition, Leaf, Tree, answer, assemble, nodes
 from mlgo.heuristics.writer import spell
+from mlgo.value import Value
 
 T = TypeVar("T")
 _Preorder: TypeAlias = tuple[tuple[str, str, float] | str, ...]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Entry(Facts):
+class Entry(Facts, kw_only=True):
     tree: Tree[str]  # over all candidates
     pins: dict[Problem, str]  # the measured problems on which `tree` is overruled
     forest: Forest | None  # the same choices as DotMLGO's trees; None if one of them is an opaque label
@@ -53,22 +52,19 @@ def outline(tree: Tree[Any]) -> Iterator[str]:
             stack.append((node.yes, indent + "  ", False))
 
 
-@dataclass(frozen=True)
-class _StoredForest:
+class _StoredForest(Value):
     strategy: _Preorder
     configs: dict[str, _Preorder]
 
 
-@dataclass(frozen=True, kw_only=True)
-class _StoredEntry(Facts):
+class _StoredEntry(Facts, kw_only=True):
     tree: _Preorder
     pins: tuple[tuple[int, int, int, int, str], ...]
     forest: _StoredForest | None
     problems: tuple[tuple[int, int, int, int], ...]
 
 
-@dataclass(frozen=True)
-class _StoredModel:
+class _StoredModel(Value):
     entries: tuple[_StoredEntry, ...]
 
 
@@ -96,7 +92,7 @@ def read_model(path: StrPath) -> list[Entry]:
 
 
 def _facts(facts: Facts) -> dict[str, Any]:
-    return {field.name: getattr(facts, field.name) for field in fields(Facts)}
+    return {name: getattr(facts, name) for name in Facts._types}
 
 
 def _store(entry: Entry) -> _StoredEntry:

@@ -1,13 +1,12 @@
 """Reads DotMLGO, accepting just what ACL accepts. The grammar is in docs/formats.md."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
 from mlgo.gemm.config import FIELDS, FLAGS, Strategy
 from mlgo.gemm.features import FEATURES
 from mlgo.gemm.problem import DTYPES
 from mlgo.heuristics.forest import CONFIG_KINDS, STRATEGY_KIND, Forest, Forests
-from mlgo.heuristics.tokens import Tokens
+from mlgo.heuristics.tokens import Place, Tokens
 from mlgo.heuristics.tree import COMPARISONS, MAX_NODES, Condition, Leaf, Tree, assemble
 
 MAX_TREES = 100
@@ -15,22 +14,16 @@ MAX_BYTES = 1 << 28
 _STRATEGY_OF_KIND = {kind: strategy for strategy, kind in CONFIG_KINDS.items()}
 
 
-@dataclass(slots=True)
-class _Node:
-    place: int
-    content: Leaf[Any] | Condition
-    children: tuple[int, ...] = ()
+_Node = tuple[Place, Leaf[Any] | Condition, tuple[int, ...]]  # the last are its children's ids
 
 
-@dataclass(slots=True)
 class _Row:
     """A row of the heuristics table, and what has been read of its tree."""
 
-    place: int
-    key: tuple[str, str]
-    kind: str
-    nodes: dict[int, _Node] = field(default_factory=dict)
-    tree: Tree[Any] | None = None
+    def __init__(self, place: Place, key: tuple[str, str], kind: str) -> None:
+        self.place, self.key, self.kind = place, key, kind
+        self.nodes: dict[int, _Node] = {}
+        self.tree: Tree[Any] | None = None
 
 
 def parse(content: bytes, source: str) -> Forests:
@@ -92,7 +85,7 @@ def _tree(tokens: Tokens, rows: dict[int, _Row]) -> None:
     row = rows[number]
     tokens.expect(">")
     while True:
-        place, line = tokens.place, tokens.line
+        place = tokens.place
         if (tag := tokens.one_of(("b", "l", "</heuristic>"))) == "</heuristic>":
             break
         node = tokens.integer("a node's id")
@@ -102,11 +95,11 @@ def _tree(tokens: Tokens, rows: dict[int, _Row]) -> None:
             limit = "is already complete" if row.tree else f"has more than {MAX_NODES:,} nodes"
             raise tokens.error(f"tree {number} {limit}", place)
         if tag == "l":
-            row.nodes[node] = _Node(place, Leaf(_leaf(tokens, row.kind), line))
+            row.nodes[node] = place, Leaf(_leaf(tokens, row.kind), place[0]), ()
         else:
             condition = _condition(tokens)
             children = tokens.integer("a child's id"), tokens.integer("a child's id")
-            row.nodes[node] = _Node(place, condition, children)
+            row.nodes[node] = place, condition, children
     row.tree = row.tree or _link(tokens, row.nodes, start)
 
 
@@ -123,14 +116,14 @@ def _condition(tokens: Tokens) -> Condition:
 def _leaf(tokens: Tokens, kind: str) -> Strategy | tuple[int, ...]:
     tokens.expect(kind)
     if kind == STRATEGY_KIND:
-        return Strategy(tokens.one_of(tuple(Strategy)))
+        return Strategy(tokens.one_of(CONFIG_KINDS))
     tokens.expect("[")
     values = {name: tokens.integer(name) for name in FIELDS[_STRATEGY_OF_KIND[kind]]}
     tokens.expect("]")
     return tuple(min(value, 1) if name in FLAGS else value for name, value in values.items())
 
 
-def _link(tokens: Tokens, nodes: dict[int, _Node], start: int) -> Tree[Any]:
+def _link(tokens: Tokens, nodes: dict[int, _Node], start: Place) -> Tree[Any]:
     """The tree rooted at node 0, which must reach every node exactly once."""
     unseen, preorder, stack = dict(nodes), [], [(0, start)]
     while stack:
@@ -138,9 +131,9 @@ def _link(tokens: Tokens, nodes: dict[int, _Node], start: int) -> Tree[Any]:
         if number not in unseen:
             fault = "is reached twice" if number in nodes else "does not exist"
             raise tokens.error(f"node {number} {fault}", parent)
-        node = unseen.pop(number)
-        preorder.append(node.content)
-        stack += ((child, node.place) for child in reversed(node.children))
-    for number, node in unseen.items():
-        raise tokens.error(f"node {number} cannot be reached from node 0", node.place)
+        place, content, children = unseen.pop(number)
+        preorder.append(content)
+        stack += ((child, place) for child in reversed(children))
+    for number, (place, *_) in unseen.items():
+        raise tokens.error(f"node {number} cannot be reached from node 0", place)
     return assemble(preorder)

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from mlgo.gemm.problem import Problem
+from mlgo.value import Value
 
 Times: TypeAlias = Mapping[Problem, Mapping[str, float]]
 Choices: TypeAlias = Mapping[Problem, str]
@@ -14,16 +14,14 @@ WORST_NAMED = 5
 _DIGITS = 5  # so that no stored figure shows the last bits of a platform's logarithm
 
 
-@dataclass(frozen=True, slots=True)
-class Shortfall:
+class Shortfall(Value):
     problem: Problem
     chosen: str
     best: str
     share: float
 
 
-@dataclass(frozen=True, slots=True)
-class Score:
+class Score(Value):
     """Shares of best over `problems` problems. A choice that failed counts as the slowest of its row."""
 
     mean: float  # geometric
@@ -37,16 +35,14 @@ class Score:
     gain: float | None  # the default's time ÷ the chosen time, as a geometric mean; None with no default
 
 
-@dataclass(frozen=True, slots=True)
-class Baseline:
+class Baseline(Value):
     """One candidate used for every problem."""
 
     candidate: str
     score: Score
 
 
-@dataclass(frozen=True, slots=True)
-class Scores:
+class Scores(Value):
     unseen: Score | None  # cross-validated by problem; None where there are too few problems for that
     measured: Score | None  # on the training problems, so no guide to any other
     single: Baseline | None  # the best one candidate, chosen with hindsight

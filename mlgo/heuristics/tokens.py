@@ -1,5 +1,6 @@
 """DotMLGO's words and numbers, cut and rounded as ACL's tokenizer does."""
 
+import io
 import re
 from collections.abc import Collection
 
@@ -8,11 +9,14 @@ from mlgo.gemm.features import float32
 
 _INT_MAX = 2**31 - 1
 _FLOAT32_MAX = (2 - 2**-23) * 2.0**127
+_NUMERIC = frozenset("0123456789.")
+_END = ""
 
-# A word runs to a comma, a newline or a bracket, so a space does not end it.
-_TOKEN = re.compile(
-    r"[\s,]*+(?:(?P<float>\d*+\.\d*)|(?P<int>\d+)|(?P<word>[\[\]]|[^,\n\[\]]+)|(?P<end>))", re.ASCII
-)
+# A number, a bracket or a word. A word runs to a comma, a bracket or the line's end: a space does not end it.
+_TOKEN = re.compile(r"\d*+\.\d*|\d+|[\[\]]|[^\s,](?:[^,\[\]]*[^\s,\[\]])?", re.ASCII)
+
+Place = tuple[int, int]
+"""A token's line, and how many tokens follow it there."""
 
 
 class Tokens:
@@ -20,18 +24,21 @@ class Tokens:
 
     def __init__(self, text: str, source: str) -> None:
         self._text, self._source = text, source
-        self._start = self._end = 0
-        self.line = 1
+        self._lines = enumerate(io.StringIO(text + "\n", newline="\n"), 1)
+        self._pending: list[str] = []  # the rest of this line, last first
+        self._value, self._line = _END, 1
         self._advance()
 
     @property
-    def place(self) -> int:
-        return self._start
+    def place(self) -> Place:
+        return self._line, len(self._pending)
 
-    def error(self, message: str, place: int | None = None) -> FormatError:
-        place = self._start if place is None else place
-        line, column = self._text.count("\n", 0, place) + 1, place - self._text.rfind("\n", 0, place)
-        return FormatError(f"{self._source}: line {line}, column {column}: {message}")
+    def error(self, message: str, place: Place | None = None) -> FormatError:
+        line, following = place or self.place
+        text = self._text.split("\n", line)[line - 1]
+        at_end = place is None and self._value == _END
+        column = len(text) if at_end else [token.start() for token in _TOKEN.finditer(text)][~following]
+        return FormatError(f"{self._source}: line {line}, column {column + 1}: {message}")
 
     def accept(self, word: str) -> bool:
         if found := self._value == word:
@@ -40,7 +47,9 @@ class Tokens:
 
     def expect(self, *words: str) -> None:
         for word in words:
-            self.one_of((word,))
+            if self._value != word:
+                raise self._unexpected(f"'{word}'")
+            self._advance()
 
     def one_of(self, words: Collection[str]) -> str:
         if self._value not in words:
@@ -48,39 +57,40 @@ class Tokens:
         return self._advance()
 
     def word(self, what: str) -> str:
-        if self._kind != "word" or self._value in "[]":
+        if self._value in (_END, "[", "]") or self._value[0] in _NUMERIC:
             raise self._unexpected(what)
         return self._advance()
 
     def integer(self, what: str) -> int:
         """Saturates, as reading a C++ int does."""
-        if self._kind != "int":
+        digits = self._value
+        if not (digits.isdigit() and digits.isascii()):
             raise self._unexpected(f"{what} (a whole number)")
-        return min(int(self._advance().lstrip("0")[:11] or 0), _INT_MAX)
+        self._advance()
+        return int(digits) if len(digits) < 10 else min(int(digits.lstrip("0")[:11] or 0), _INT_MAX)
 
     def threshold(self) -> float:
-        if self._kind != "float":
+        if self._value[:1] not in _NUMERIC or "." not in self._value:
             raise self._unexpected("a threshold with a dot and no sign or exponent")
         return _nearest_float32("0" + self._advance())
 
     def end(self) -> None:
-        if self._kind != "end":
+        if self._value != _END:
             raise self._unexpected("'<heuristic' or the end of the file")
 
     def _unexpected(self, wanted: str) -> FormatError:
-        found = "the end of the file" if self._kind == "end" else ascii(self._value[:40])
+        found = "the end of the file" if self._value == _END else ascii(self._value[:40])
         return self.error(f"expected {wanted}, found {found}")
 
     def _advance(self) -> str:
         """Step to the next token, and return the one left behind."""
-        taken = self._value if self._end else ""
-        match = _TOKEN.match(self._text, self._end)
-        assert match
-        assert match.lastgroup
-        self._kind: str = match.lastgroup
-        self._value: str = match[self._kind].rstrip(" \t\r\v\f")
-        self.line += self._text.count("\n", self._start, match.start(self._kind))
-        self._start, self._end = match.span(self._kind)
+        if not self._pending:
+            for number, text in self._lines:
+                self._line = number
+                if tokens := _TOKEN.findall(text):
+                    self._pending = tokens[::-1]
+                    break
+        taken, self._value = self._value, self._pending.pop() if self._pending else _END
         return taken
 
 

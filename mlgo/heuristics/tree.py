@@ -2,10 +2,10 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Generic, TypeAlias, TypeVar
 
 from mlgo.gemm.features import FEATURES, float32
+from mlgo.value import Value
 
 T = TypeVar("T")
 
@@ -23,14 +23,12 @@ COMPARISONS: dict[str, Callable[[float, float], bool]] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Leaf(Generic[T]):
+class Leaf(Value, Generic[T], ignore="line"):
     value: T
-    line: int = field(default=0, compare=False)  # in the file that it was read from
+    line: int = 0  # in the file that it was read from
 
 
-@dataclass(frozen=True, slots=True)
-class Branch(Generic[T]):
+class Branch(Value, Generic[T]):
     """Goes to `yes` if `feature op threshold` holds. The threshold is a float32 value."""
 
     feature: str
@@ -48,7 +46,8 @@ def answer(tree: Tree[T], features: Sequence[float]) -> T | None:
     """The value at the leaf that `features` reach; None if it lies deeper than ACL will look."""
     passed = 0
     while isinstance(tree, Branch):
-        holds = COMPARISONS[tree.op](features[_COLUMN[tree.feature]], tree.threshold)
+        value, op = features[_COLUMN[tree.feature]], tree.op
+        holds = value <= tree.threshold if op == "<=" else COMPARISONS[op](value, tree.threshold)
         tree = tree.yes if holds else tree.no
         passed += 1
     return tree.value if passed <= MAX_BRANCHES_PASSED else None

@@ -11,7 +11,7 @@ import pyopencl as cl
 
 from mlgo.opencl.device import Device
 from mlgo.opencl.discovery import describe
-from mlgo.opencl.plan import JOB
+from mlgo.opencl.kernel import Kernel
 from mlgo.opencl.variant import Variant, kernel_file, source
 
 # The spellings in dot.cl, in order of preference, with the extension that suggests each.
@@ -24,15 +24,13 @@ _DOTS = {
 
 
 class Context:
-    """Safe to share between threads, as long as whoever sets a kernel's arguments holds `lock`."""
-
     def __init__(self, context: cl.Context, device: cl.Device) -> None:
         self.cl, self.cl_device = context, device
         self.queue = cl.CommandQueue(context, device, cl.command_queue_properties.PROFILING_ENABLE)
-        self.lock = threading.Lock()
+        self.gather_lock = threading.Lock()
         self.device = replace(describe(device), image_pitch=self._find_image_pitch())
         self._probed: dict[str, Device] = {"f32": self.device}
-        self._kernels: dict[Variant, dict[str, cl.Kernel]] = {}
+        self._kernels: dict[Variant, dict[str, Kernel]] = {}
 
     @classmethod
     def on(cls, device: cl.Device) -> "Context":
@@ -45,18 +43,13 @@ class Context:
             self._probed[dtype] = replace(self.device, **found)
         return self._probed[dtype]
 
-    def kernels(self, variant: Variant, binary: bytes = b"") -> dict[str, cl.Kernel]:
+    def kernels(self, variant: Variant, binary: bytes = b"") -> dict[str, Kernel]:
         """By name. They are built on first use, from `binary` if there is one."""
         if variant not in self._kernels:
             program = self.build(binary or source(variant))
-            kernels = {kernel.function_name: kernel for kernel in program.all_kernels()}
-            for name, kernel in kernels.items():
-                # Without its types, pyopencl takes 40 us to find out how to pass the job.
-                job = np.dtype(f"V{JOB.size}")
-                kernel.set_scalar_arg_dtypes(
-                    [None, None, None, job, None] if name == "multiply" else [None, None, job]
-                )
-            self._kernels[variant] = kernels
+            self._kernels[variant] = {
+                kernel.function_name: Kernel(kernel) for kernel in program.all_kernels()
+            }
         return self._kernels[variant]
 
     @cached_property

@@ -11,7 +11,7 @@ from mlgo.opencl.lanes import HALF_RUN
 from mlgo.opencl.launch import pass_rows
 from mlgo.opencl.layout import Layout
 from mlgo.opencl.plan import Plan
-from mlgo.timings.records import Setup
+from mlgo.timings.setup import Setup
 
 # Part of every setup. Raise it with any change to the kernels or the launch rule that can move a time.
 KERNEL_VERSION = "1"

@@ -18,7 +18,7 @@ from mlgo.report import plots, trees, winners, wording
 from mlgo.report.matching import matching, notices
 from mlgo.report.survey import Survey, survey
 from mlgo.report.verdict import Verdict, judge
-from mlgo.timings.records import Setup
+from mlgo.timings.setup import Setup
 from mlgo.timings.store import Store
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 from mlgo.report.noise import ASSUMED
 from mlgo.report.survey import Pick, Row, Survey, margin_us
 from mlgo.report.wording import count, duration, percent, ratio, shape
-from mlgo.timings.records import Setup
+from mlgo.timings.setup import Setup
 
 Outcome = Literal["gain", "noise", "none", "loss", "unknown"]
 

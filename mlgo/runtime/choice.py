@@ -1,13 +1,12 @@
 """A predictor's answer."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from mlgo.gemm.config import Config
+from mlgo.value import Value
 
 
-@dataclass(frozen=True, slots=True)
-class Choice:
+class Choice(Value):
     """The config to run, where it came from, and why."""
 
     config: Config

@@ -55,23 +55,23 @@ class Engine:
         scaling = quantization(a_scaled, b_scaled, output) if a_scaled and b_scaled else None
         out_type = _UINT8 if output else OUTPUT_TYPES[sign.problem.dtype]
         queue = _queue_of(a, b)
-        if 0 in sign.problem.shape:
+        if not (sign.size and sign.problem.k):
             nothing = np.full(sign.out, output[1] if output else 0, out_type)
             return nothing if queue is None else to_device(queue, nothing)
 
         choice, launch = decide(sign.problem)
         started, stream = time.perf_counter(), self._streams.get(queue) or self._stream(queue)
         gemm = stream.gemm(sign, choice.config, launch, bool(output))
+        allocate, pending = stream.allocate, getattr(a, "events", [])  # which may be another queue's
         if isinstance(b, Weights):
             rhs, packing = b.packed(stream, gemm, sign.rhs, self._reuse)
         else:
-            if getattr(b, "events", None):  # they may be another queue's
-                cl.enqueue_barrier(stream.queue, wait_for=b.events)
-            rhs = gemm.pack_rhs(stream.queue, stream.dense(b, sign.rhs, stream.allocate), stream.allocate)
-            packing = rhs.events
-        lhs = stream.dense(a, sign.lhs, stream.allocate)
-        out = stream.allocate(sign.problem.m * sign.problem.n * sign.problem.b * out_type.itemsize)
-        events = gemm.run(stream.queue, lhs, rhs, out, stream.allocate, scaling, getattr(a, "events", None))
+            pending = pending + getattr(b, "events", [])
+            rhs = gemm.pack_rhs(stream.queue, stream.dense(b, sign.rhs, allocate), allocate, pending)
+            if packing := rhs.events:
+                pending = []
+        lhs, out = stream.dense(a, sign.lhs, allocate), allocate(sign.size * out_type.itemsize)
+        events = gemm.run(stream.queue, lhs, rhs, out, allocate, scaling, pending)
         if queue is None:
             cl.enqueue_copy(stream.queue, product := np.empty(sign.out, out_type), out)
         if self.profile:
@@ -80,7 +80,7 @@ class Engine:
             )
         if queue is None:
             return product if sign.out else product[()]
-        return Array(queue, sign.out, out_type, data=out, events=events[-1:])
+        return stream.array(sign.out, out_type, out, events[-1])
 
     def close(self) -> None:
         if self.profile:

@@ -8,7 +8,7 @@ import threading
 import time
 import warnings
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from mlgo.errors import MlgoError, MlgoWarning
@@ -160,7 +160,7 @@ class Predictor:
                 self._tuning_file.close()
 
     def _decide(self, problem: Problem) -> Choice:
-        if outcome := self._outcomes.get(problem):
+        if self._outcomes and (outcome := self._outcomes.get(problem)):
             return self._remembered(outcome, "measured")
         config, trouble = self._trees.ask(problem)
         if (
@@ -171,7 +171,7 @@ class Predictor:
         ):
             config, trouble = None, f"{self._trees.name} gives {config}, which cannot run here: {why}"
         if config and not trouble:
-            return Choice(config, "tree", f"the trees in {self._trees.name} cover this shape")
+            return _covered(config, self._trees.name)
         with self._lock:
             if self._level != "none":
                 return self._tune(problem, trouble)
@@ -208,8 +208,9 @@ class Predictor:
 
     def _decision(self, problem: Problem) -> tuple[Choice, str | None]:
         """The choice, with the launch that the work-group tuner found for it."""
-        choice, outcome = self.predict(problem), self._outcomes.get(problem)
-        return choice, outcome.launch if outcome and choice.source in ("measured", "tuned") else None
+        choice = self.predict(problem)
+        outcome = self._outcomes.get(problem) if choice.source in ("measured", "tuned") else None
+        return choice, outcome.launch if outcome else None
 
     def _recall(self) -> None:
         if self._tuning_file.exists():
@@ -245,6 +246,11 @@ class Predictor:
     def _require_open(self) -> None:
         if self._closed:
             raise MlgoError("this Predictor is closed")
+
+
+@lru_cache(maxsize=1024)
+def _covered(config: Config, file: str) -> Choice:
+    return Choice(config, "tree", f"the trees in {file} cover this shape")
 
 
 def warn(message: str) -> None:

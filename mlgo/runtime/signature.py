@@ -20,6 +20,7 @@ class Signature:
     lhs: Shape  # the shape to which each operand is broadcast
     rhs: Shape
     out: Shape
+    size: int  # of the product
 
 
 def dtype_name(dtype: np.dtype[Any], quantized: bool) -> str:
@@ -52,4 +53,5 @@ def signature(a: Shape, b: Shape, a_type: np.dtype[Any], b_type: np.dtype[Any], 
     problem = Problem(math.prod(rows), math.prod(columns), k, b=math.prod(batch), dtype=dtype)
     shared = math.prod(b[:-2]) == 1
     rhs = b if shared else batch + b[-2:]
-    return Signature(problem, shared, batch + a[-2:], rhs, batch + rows + columns)
+    out = batch + rows + columns
+    return Signature(problem, shared, batch + a[-2:], rhs, out, math.prod(out))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from mlgo.gemm.config import Config
 from mlgo.gemm.problem import Problem
-from mlgo.timings.records import Setup
+from mlgo.timings.setup import Setup
 
 if TYPE_CHECKING:
     import pyopencl as cl

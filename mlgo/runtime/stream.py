@@ -47,6 +47,7 @@ class Stream:
         self.fresh: Allocator = partial(cl.Buffer, context.cl, cl.mem_flags.READ_WRITE)
         self.allocate: Allocator = cast(Allocator, self._pool.allocate) if pooled else self.fresh
         self._gemms: dict[tuple[object, ...], tuple[Config, Gemm]] = {}
+        self._arrays: dict[tuple[Shape, np.dtype[Any]], dict[str, Any]] = {}
 
     def gemm(self, signature: Signature, config: Config, launch: str | None, requantize: bool) -> Gemm:
         found = self._gemms.get(key := (signature, launch, requantize))
@@ -54,6 +55,7 @@ class Stream:
             return found[1]
         if len(self._gemms) >= _OPERATORS:
             self._gemms.clear()
+            self._arrays.clear()
         if self._pool.managed_bytes > self.context.device.memory_bytes // 8:
             self._pool.free_held()
         problem = signature.problem
@@ -87,9 +89,20 @@ class Stream:
         strides = [stride * (size > 1) for size, stride in zip(array.shape, array.strides, strict=True)]
         view[4 + _AXES : 4 + _AXES + len(strides)] = strides[::-1]
         buffer, grid = allocate(count * item), (round_up(count, _GATHER_GROUP),)
-        with self.context.lock:
+        with self.context.gather_lock:
             self.context.gather(self.queue, grid, (_GATHER_GROUP,), data, buffer, view, wait_for=array.events)
         return buffer
+
+    def array(self, shape: Shape, dtype: np.dtype[Any], data: cl.Buffer, event: cl.Event) -> Array:
+        """A copy of an earlier one of this shape, since `Array` takes 40 us to check its arguments."""
+        if (fields := self._arrays.get((shape, dtype))) is None:
+            first = Array(self.queue, shape, dtype, data=data)
+            assert first.flags.c_contiguous  # which the copies then need not work out
+            fields = self._arrays[shape, dtype] = vars(first) | {"base_data": None}
+        array = object.__new__(Array)
+        array.__dict__ = fields.copy()
+        array.base_data, array.events = data, [event]
+        return array
 
     def close(self) -> None:
         self.queue.finish()

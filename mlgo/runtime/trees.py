@@ -10,7 +10,7 @@ from mlgo.gemm.problem import Problem
 from mlgo.heuristics.card import Facts, card_path, read_card
 from mlgo.heuristics.forest import Forest, Forests
 from mlgo.heuristics.reader import MAX_BYTES, parse
-from mlgo.timings.records import Setup
+from mlgo.timings.setup import Setup
 
 _flaw = lru_cache(maxsize=1024)(flaw)
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from mlgo.errors import FormatError
 from mlgo.files import StrPath, require_writable
 from mlgo.gemm.problem import Problem
-from mlgo.timings.records import Setup
 from mlgo.timings.searches import Outcome, outcomes
+from mlgo.timings.setup import Setup
 from mlgo.timings.store import Store
 
 

@@ -14,7 +14,8 @@ from mlgo.gemm.problem import Problem
 from mlgo.tables.content import read_content
 from mlgo.tables.sheet import Columns, Sheet
 from mlgo.tables.text import format_text, parse_text
-from mlgo.timings.records import Cell, Failure, Fault, Setup, Table, Timing
+from mlgo.timings.records import Cell, Failure, Fault, Table, Timing
+from mlgo.timings.setup import Setup
 
 _COLUMNS = Columns(
     "timing table",

@@ -7,7 +7,8 @@ from typing import Literal, Protocol
 
 from mlgo.errors import MlgoError
 from mlgo.gemm.problem import Problem
-from mlgo.timings.records import Cell, Setup
+from mlgo.timings.records import Cell
+from mlgo.timings.setup import Setup
 
 Level = Literal["rapid", "normal", "exhaustive"]
 

@@ -1,36 +1,11 @@
-"""What was measured, and under which conditions."""
+"""What was measured."""
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from mlgo.gemm.problem import Problem
-
-
-@dataclass(frozen=True, slots=True)
-class Setup:
-    """What made a timing. Timings of different setups never mix."""
-
-    bench: str  # "mlgo" (our kernels), "acl" (ACL's programs) or "table" (a replayed or imported table)
-    kernels: str  # their version
-    launch: str  # "derived" or "acl"; empty for a table
-    device: str
-    driver: str
-    ip: str = field(default="", compare=False)  # only a name for the device, and empty if unknown
-
-    def __str__(self) -> str:
-        parts = f"{self.bench} {self.kernels}".strip(), self.launch and f"{self.launch} launch", self.driver
-        return f"{self.device} ({'; '.join(filter(None, parts))})"
-
-    @property
-    def reader(self) -> str:
-        """Whom these timings are for, as `--for` spells it."""
-        return "acl" if self.launch == "acl" else "mlgo"
-
-    def differences(self, other: "Setup") -> list[str]:
-        names = (f.name for f in fields(self) if f.compare)
-        pairs = ((name, getattr(self, name), getattr(other, name)) for name in names)
-        return [f"{name} {ours!r}, not {theirs!r}" for name, ours, theirs in pairs if ours != theirs]
+from mlgo.timings.setup import Setup
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,8 @@ from typing import Any, Self
 from mlgo.files import StrPath
 from mlgo.gemm.problem import Problem
 from mlgo.timings.database import Database
-from mlgo.timings.records import Cell, Failure, Fault, Setup, Table, Timing, Usage
+from mlgo.timings.records import Cell, Failure, Fault, Table, Timing, Usage
+from mlgo.timings.setup import Setup
 
 _IS_PROBLEM = "setup = ? AND m = ? AND n = ? AND k = ? AND b = ? AND dtype = ?"
 

@@ -1,7 +1,7 @@
 import pytest
 
 from mlgo.acl import advice, space
-from mlgo.timings.records import Setup
+from mlgo.timings.setup import Setup
 
 VECTORS = (2, 3, 4, 8, 16)
 

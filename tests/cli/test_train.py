@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from mlgo import Heuristics, Problem
-from mlgo.timings.records import Cell, Setup, Timing
+from mlgo.timings.records import Cell, Timing
+from mlgo.timings.setup import Setup
 from mlgo.timings.store import Store
 
 THIN, WIDE = "reshaped-only-rhs[1 4 4 8 1 1 0]", "reshaped[4 4 4 2 2 1 1 1 0]"

@@ -6,7 +6,8 @@ import time
 from itertools import product
 
 from mlgo import Problem
-from mlgo.timings.records import Cell, Failure, Fault, Setup, Timing, Usage
+from mlgo.timings.records import Cell, Failure, Fault, Timing, Usage
+from mlgo.timings.setup import Setup
 
 TILES = sorted(product((1, 2, 4, 8), (2, 4, 8, 16, 32)), key=lambda tile: abs(math.log2(math.prod(tile)) - 4))
 LABELS = [f"tile {m}x{n}" for m, n in TILES]

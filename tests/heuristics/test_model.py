@@ -14,7 +14,7 @@ from mlgo.heuristics.forest import Forest
 from mlgo.heuristics.model import Entry, is_model, outline, read_model, write_model
 from mlgo.heuristics.scores import best_single, score, summarise
 from mlgo.heuristics.tree import Branch, Leaf
-from mlgo.timings.records import Setup
+from mlgo.timings.setup import Setup
 
 THIN, WIDE = "native[1 4 4]", "native[4 4 4]"
 SMALL, LARGE = Problem(4, 10, 100), Problem(400, 20, 100)

@@ -10,7 +10,8 @@ from mlgo.heuristics.export import export
 from mlgo.heuristics.tree import Leaf, answer, leaves
 from mlgo.learn.pins import room_for_pins, with_pins
 from mlgo.learn.training import train
-from mlgo.timings.records import Setup, Table, Usage
+from mlgo.timings.records import Table, Usage
+from mlgo.timings.setup import Setup
 
 NATIVE = "native[1 4 4]", "native[4 4 4]"
 RHS = "reshaped-only-rhs[1 4 4 8 1 1 0]", "reshaped-only-rhs[4 4 4 8 1 1 0]"

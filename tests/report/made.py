@@ -9,7 +9,8 @@ from mlgo.heuristics.model import Entry
 from mlgo.heuristics.scores import summarise
 from mlgo.heuristics.tree import Leaf
 from mlgo.report.page import write_report
-from mlgo.timings.records import Cell, Failure, Fault, Setup, Timing
+from mlgo.timings.records import Cell, Failure, Fault, Timing
+from mlgo.timings.setup import Setup
 from mlgo.timings.store import Store
 
 GPU = Setup("mlgo", "1", "derived", "Made-up GPU", "driver 7", "made-up-gpu")

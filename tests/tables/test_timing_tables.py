@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from mlgo import FormatError, Problem
 from mlgo.tables.timings import format_timings, read_table, read_timings
-from mlgo.timings.records import Cell, Failure, Fault, Setup, Timing
+from mlgo.timings.records import Cell, Failure, Fault, Timing
+from mlgo.timings.setup import Setup
 from mlgo.timings.store import Store
 
 P = Problem(1, 2, 3)

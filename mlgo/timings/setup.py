@@ -1,0 +1,28 @@
+"""The conditions under which something was measured."""
+
+from mlgo.value import Value
+
+
+class Setup(Value, ignore="ip"):
+    """What made a timing. Timings of different setups never mix."""
+
+    bench: str  # "mlgo" (our kernels), "acl" (ACL's programs) or "table" (a replayed or imported table)
+    kernels: str  # their version
+    launch: str  # "derived" or "acl"; empty for a table
+    device: str
+    driver: str
+    ip: str = ""  # only a name for the device, and empty if unknown
+
+    def __str__(self) -> str:
+        parts = f"{self.bench} {self.kernels}".strip(), self.launch and f"{self.launch} launch", self.driver
+        return f"{self.device} ({'; '.join(filter(None, parts))})"
+
+    @property
+    def reader(self) -> str:
+        """Whom these timings are for, as `--for` spells it."""
+        return "acl" if self.launch == "acl" else "mlgo"
+
+    def differences(self, other: "Setup") -> list[str]:
+        names = (name for name in self._types if name != "ip")
+        pairs = ((name, getattr(self, name), getattr(other, name)) for name in names)
+        return [f"{name} {ours!r}, not {theirs!r}" for name, ours, theirs in pairs if ours != theirs]

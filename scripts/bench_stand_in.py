@@ -1,0 +1,64 @@
+"""How well our kernels stand in for ACL's: trees from ours, scored on a table of ACL's own times.
+
+    python scripts/bench_stand_in.py datasets/acl_h200_f32.csv.gz
+
+Our kernels are timed `--for acl` on this machine's best device, over the table's shapes and those of its
+configs that ACL obeys. The device should be the one that made the table.
+"""
+
+import argparse
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from mlgo.acl.obeys import obeyed
+from mlgo.collect.collector import collect
+from mlgo.collect.kernels import KernelBench
+from mlgo.gemm.config import from_label
+from mlgo.heuristics.scores import baseline, best_single, score
+from mlgo.learn.training import train
+from mlgo.tables.timings import read_table
+from mlgo.timings.bench import Level
+from mlgo.timings.records import Usage
+from mlgo.timings.store import Store
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("table", help="a timing table of ACL's f32 kernels")
+    parser.add_argument("--budget", type=float, default=90, help="seconds")
+    parser.add_argument("--store", help="keep our timings here")
+    arguments = parser.parse_args()
+
+    theirs = {
+        problem: {label: time for label, time in row.items() if obeyed(from_label(label), "f32")}
+        for problem, row in read_table([arguments.table])[0].times.items()
+    }
+    labels = sorted({label for row in theirs.values() for label in row})
+
+    class TheirConfigs(KernelBench):
+        def candidates(self, dtype: str, level: Level) -> list[str]:
+            return labels
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Store(arguments.store or Path(folder, "ours.db"), write=True) as store,
+        closing(TheirConfigs(None, "acl", False, None, None)) as bench,
+    ):
+        summary = collect(bench, store, dict.fromkeys(theirs, Usage()), budget=arguments.budget)
+        (entry,) = train(store.table(summary.setup_id))
+
+    print(f"{summary.setup}: {entry.scores.cells:,} of {summary.cells:,} cells")
+    print("Share of the best answer that ACL obeys, by ACL's own times:")
+    for name, result in (
+        (
+            "trees from our kernels",
+            score(theirs, {problem: entry.choose(problem) for problem in entry.problems}),
+        ),
+        ("the table's best single config", baseline(theirs, best_single(theirs)).score),
+    ):
+        print(f"  {name:32}{result.mean:7.1%}   5th percentile {result.p5:.1%}   worst {result.worst:.1%}")
+
+
+if __name__ == "__main__":
+    main()
