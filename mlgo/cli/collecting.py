@@ -89,7 +89,7 @@ def _describe(summary: Summary, job: Job) -> Iterator[str]:
         if summary.shifts:
             yield f"Drift: the reference cell took {span}. Times are corrected for it; raw samples are not."
         else:
-            yield f"The device held its speed: the reference cell took {span}."
+            yield f"No lasting drift: the reference cell took {span}."
     left = f"Left unmeasured: {summary.unmeasured:,} of {count(summary.cells, 'cell')}"
     if not summary.unmeasured:
         yield f"{left}."

@@ -22,11 +22,13 @@ _DOTS = {
     "PTX": "cl_nv_device_attribute_query",
 }
 
+_building = threading.RLock()  # threads gain nothing by building together, and warning filters are global
+
 
 class Context:
     def __init__(self, context: cl.Context, device: cl.Device) -> None:
         self.cl, self.cl_device = context, device
-        self.queue = cl.CommandQueue(context, device, cl.command_queue_properties.PROFILING_ENABLE)
+        self.queue = self.new_queue()
         self.gather_lock = threading.Lock()
         self.device = replace(describe(device), image_pitch=self._find_image_pitch())
         self._probed: dict[str, Device] = {"f32": self.device}
@@ -35,6 +37,9 @@ class Context:
     @classmethod
     def on(cls, device: cl.Device) -> "Context":
         return cls(cl.Context([device]), device)
+
+    def new_queue(self) -> cl.CommandQueue:
+        return cl.CommandQueue(self.cl, self.cl_device, cl.command_queue_properties.PROFILING_ENABLE)
 
     def device_for(self, dtype: str) -> Device:
         """The device, with the arithmetic that it turns out to have for `dtype`."""
@@ -46,10 +51,10 @@ class Context:
     def kernels(self, variant: Variant, binary: bytes = b"") -> dict[str, Kernel]:
         """By name. They are built on first use, from `binary` if there is one."""
         if variant not in self._kernels:
-            program = self.build(binary or source(variant))
-            self._kernels[variant] = {
-                kernel.function_name: Kernel(kernel) for kernel in program.all_kernels()
-            }
+            with _building:
+                if variant not in self._kernels:
+                    built = self.build(binary or source(variant)).all_kernels()
+                    self._kernels[variant] = {kernel.function_name: Kernel(kernel) for kernel in built}
         return self._kernels[variant]
 
     @cached_property
@@ -58,7 +63,7 @@ class Context:
 
     def build(self, code: str | bytes) -> cl.Program:
         arguments = (code,) if isinstance(code, str) else ([self.cl_device], [code])
-        with warnings.catch_warnings():
+        with _building, warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)  # NVIDIA logs even a clean build
             program: cl.Program = cl.Program(self.cl, *arguments).build(devices=[self.cl_device])
         return program

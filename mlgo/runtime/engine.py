@@ -40,7 +40,8 @@ class Engine:
         dtype_name(real_type, bool(quantized))
         if self._as_uint8 and not quantized:
             values, quantized = _unwrap(quantize(_on_host(values)))
-        self._weights.add(weights := Weights(stream, values, quantized, real_type))
+        with stream.lock:
+            self._weights.add(weights := Weights(stream, values, quantized, real_type))
         return weights
 
     def matmul(self, a: Any, b: Any, output: tuple[float, int] | None, name: str, decide: Decide) -> Any:
@@ -61,19 +62,20 @@ class Engine:
 
         choice, launch = decide(sign.problem)
         started, stream = time.perf_counter(), self._streams.get(queue) or self._stream(queue)
-        gemm = stream.gemm(sign, choice.config, launch, bool(output))
-        allocate, pending = stream.allocate, getattr(a, "events", [])  # which may be another queue's
-        if isinstance(b, Weights):
-            rhs, packing = b.packed(stream, gemm, sign.rhs, self._reuse)
-        else:
-            pending = pending + getattr(b, "events", [])
-            rhs = gemm.pack_rhs(stream.queue, stream.dense(b, sign.rhs, allocate), allocate, pending)
-            if packing := rhs.events:
-                pending = []
-        lhs, out = stream.dense(a, sign.lhs, allocate), allocate(sign.size * out_type.itemsize)
-        events = gemm.run(stream.queue, lhs, rhs, out, allocate, scaling, pending)
-        if queue is None:
-            cl.enqueue_copy(stream.queue, product := np.empty(sign.out, out_type), out)
+        with stream.lock:
+            gemm = stream.gemm(sign, choice.config, launch, bool(output))
+            allocate, pending = stream.allocate, getattr(a, "events", [])  # which may be another queue's
+            if isinstance(b, Weights):
+                rhs, packing = b.packed(stream, gemm, sign.rhs, self._reuse)
+            else:
+                pending = pending + getattr(b, "events", [])
+                rhs = gemm.pack_rhs(stream.queue, stream.dense(b, sign.rhs, allocate), allocate, pending)
+                if packing := rhs.events:
+                    pending = []
+            lhs, out = stream.dense(a, sign.lhs, allocate), allocate(sign.size * out_type.itemsize)
+            events = gemm.run(stream.queue, lhs, rhs, out, allocate, scaling, pending)
+            if queue is None:
+                cl.enqueue_copy(stream.queue, product := np.empty(sign.out, out_type), out)
         if self.profile:
             self.profile.add(
                 name, sign, out_type, choice, gemm, packing, events, time.perf_counter() - started
@@ -108,7 +110,7 @@ class Engine:
                 )
                 if len(self._streams) >= _STREAMS:
                     del self._streams[next(iter(self._streams))]
-                self._streams[queue] = Stream(context, queue or context.queue, self._pooled)
+                self._streams[queue] = Stream(context, queue or context.new_queue(), self._pooled)
             return self._streams[queue]
 
 

@@ -42,6 +42,7 @@ class Stream:
         if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
             raise ValueError("matmul needs a queue that runs its commands in order")
         self.context, self.queue = context, queue
+        self.lock = threading.Lock()  # NVIDIA's driver can crash if threads mix their calls on one queue
         # A pool serves one queue, so a buffer is reused only by commands that follow its last use.
         self._pool = MemoryPool(ImmediateAllocator(queue))
         self.fresh: Allocator = partial(cl.Buffer, context.cl, cl.mem_flags.READ_WRITE)
