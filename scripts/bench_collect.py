@@ -2,11 +2,12 @@
 
     python scripts/bench_collect.py [--problems 10000] [--candidates 500]
 
-It fills a store from a simulated bench, which takes some minutes, and then collects again. What guided
-collection is worth is shown by bench_learn.py.
+It fills a store as a finished run would leave it, and then collects again from a simulated bench. What
+guided collection is worth is shown by bench_learn.py.
 """
 
 import argparse
+import math
 import tempfile
 import time
 from collections.abc import Generator, Sequence
@@ -46,7 +47,8 @@ class Instant:
     def measure(self, requests: Sequence[Request], deadline: float) -> Generator[Cell, None, None]:
         for request in requests:
             time_us = 10 + (self._ranks[request.candidate] + request.problem.m) % len(self._ranks) / 2
-            yield Cell(request.problem, request.candidate, Timing(time_us, (time_us,) * 5))
+            rounds = 3 if time_us < 12 else 1  # as for finalists
+            yield Cell(request.problem, request.candidate, Timing(time_us, (time_us,) * 5, rounds=rounds))
 
     def close(self) -> None:
         pass
@@ -73,7 +75,11 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "timings.db")
-        run("fill", path, problems)
+        with Store(path, write=True) as store:
+            setup, labels = store.register(bench.setup), bench.candidates("f32", "exhaustive")
+            for problem in problems:
+                cells = bench.measure([Request(problem, label) for label in labels], math.inf)
+                store.add(setup, cells)
         print(f"the store takes {path.stat().st_size >> 20} MiB")
         run("resume all", path, problems)
         run(
