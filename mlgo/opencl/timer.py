@@ -58,7 +58,9 @@ class Timer:
         else:
             count = min(_SAMPLES, math.ceil(_SAMPLING_US / max(first_us, 1)))
             samples = [duration_us(events) for events in [call() for _ in range(count)]]
-        if (time_us := statistics.median(samples)) <= 0:
+        # A CPU shares its cores with other work, which can only add to a time.
+        time_us = min(samples) if plan.device.kind == "CPU" else statistics.median(samples)
+        if time_us <= 0:
             return Failure(Fault.WRONG, "the driver reported a time of zero")
         return Timing(time_us, tuple(samples), duration_us(packed.events) if packed.events else None)
 
