@@ -1,4 +1,4 @@
-"""Frozen values for the modules that a prediction imports.
+"""Frozen values: for the modules that a prediction imports, and for what is written as JSON.
 
 They behave as frozen dataclasses do, and `dataclasses.replace` takes them. But importing that module and
 decorating a dozen classes takes 50 ms, which is most of what a first answer is allowed.

@@ -1,6 +1,7 @@
 """The nine numbers that a DotMLGO tree can ask about, rounded step by step as ACL rounds them."""
 
 import math
+import operator
 from array import array
 from collections.abc import Sequence
 
@@ -16,12 +17,14 @@ def float32(value: float) -> float:
 def features(problem: Problem) -> Sequence[float]:
     """The values of `FEATURES`. Storing into a float32 array does each rounding."""
     m, n, k, b = values = array("f", problem.shape)
-    values.extend((_divide(m, n), _divide(m, k), _divide(n, k), 0, m * n))
-    values[7] = _divide(m, values[6])
+    divide = operator.truediv if n and k else _divide
+    values.fromlist([divide(m, n), divide(m, k), divide(n, k), 0, m * n])
+    values[7] = divide(m, values[6])
     values[8] *= b
     values[8] /= 20
     return values
 
 
-def _divide(a: float, b: float) -> float:
+def _divide(a: float, b: float, /) -> float:
+    """As C does, where `b` may be zero."""
     return a / b if b else a * math.inf

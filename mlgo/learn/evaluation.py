@@ -13,10 +13,10 @@ from mlgo.heuristics.model import is_model, read_model
 from mlgo.heuristics.reader import MAX_BYTES, parse
 from mlgo.heuristics.scores import Choices, Score, Scores, Times, score, summarise
 from mlgo.timings.records import Table
+from mlgo.value import Value
 
 
-@dataclass(frozen=True, slots=True)
-class Evaluation:
+class Evaluation(Value):
     ip: str
     dtype: str
     overall: Score

@@ -54,7 +54,7 @@ class Context:
             with _building:
                 if variant not in self._kernels:
                     built = self.build(binary or source(variant)).all_kernels()
-                    self._kernels[variant] = {kernel.function_name: Kernel(kernel) for kernel in built}
+                    self._kernels[variant] = {k.function_name: Kernel(k, self.cl_device) for k in built}
         return self._kernels[variant]
 
     @cached_property

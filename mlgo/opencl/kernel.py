@@ -15,8 +15,9 @@ Sizes = tuple[tuple[int, ...], tuple[int, ...] | None]
 class Kernel:
     """Its arguments are some buffers, then a job, and then for the multiply its local memory."""
 
-    def __init__(self, kernel: cl.Kernel) -> None:
+    def __init__(self, kernel: cl.Kernel, device: cl.Device) -> None:
         self.cl = kernel
+        self.max_group = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
         job = np.dtype(f"V{JOB.size}")  # without its type, pyopencl takes 40 us to find how to pass it
         multiplies = kernel.function_name == "multiply"
         kernel.set_scalar_arg_dtypes([None, None, None, job, None] if multiplies else [None, None, job])

@@ -47,10 +47,8 @@ class Gemm:
         self._rhs_bytes = plan.rhs.values * plan.rhs_batches * self._item
         self._job, self._scratch = plan.job(Quantization()), cl.LocalMemory(plan.local_bytes)
         group = plan.launch.group
-        if plan.launch.style == "acl" and group:
-            info = cl.kernel_work_group_info.WORK_GROUP_SIZE
-            limit: Any = self.kernels["multiply"].cl.get_work_group_info(info, context.cl_device)
-            group = group if math.prod(group) <= limit else None  # as ACL does: the driver chooses
+        if plan.launch.style == "acl" and math.prod(group or ()) > self.kernels["multiply"].max_group:
+            group = None  # as ACL does: the driver chooses
         self.sizes: dict[str, Sizes] = {
             "pack_lhs": _pack_sizes(*_lines(plan.lhs)[::-1], plan.problem.b),
             "pack_rhs": _pack_sizes(*_lines(plan.rhs), plan.rhs_batches),

@@ -41,10 +41,14 @@ class Timer:
         return b""
 
     def time(self, plan: Plan, cutoff_us: float, binary: bytes) -> Timing | Failure:
+        limit = math.inf
         try:
-            self.context.kernels(variant_of(plan), binary)
+            limit = self.context.kernels(variant_of(plan), binary)["multiply"].max_group
             return self._too_long(plan) or self._time(plan, cutoff_us)
         except cl.Error as error:
+            # NVIDIA runs many groups above the limit that it reports, so it is asked only afterwards.
+            if plan.launch.style != "acl" and math.prod(plan.launch.group or ()) > limit:
+                return Failure(Fault.INVALID, f"this kernel's work-groups hold at most {limit} items")
             return Failure(Fault.RUN, _cause(error))
 
     def _time(self, plan: Plan, cutoff_us: float) -> Timing | Failure:

@@ -63,7 +63,7 @@ class Predictor:
         self._as_uint8, self._engine_options = convert_to_uint8, (memory_pool, reuse_weights, profiling)
         self._site = Site(device, num_threads)
         self._offline = ip is not None and tuning_level == "none" and tuning_file is None
-        self._lock, self._closed = threading.RLock(), False
+        self._lock, self._closed, self._strict = threading.RLock(), False, strict
         self._answers: dict[Problem, Choice] = {}
         self._outcomes: dict[Problem, Outcome] = {}
         self._engine: Engine | None = None
@@ -173,17 +173,22 @@ class Predictor:
         if config and not trouble:
             return _covered(config, self._trees.name)
         with self._lock:
-            if self._level != "none":
-                return self._tune(problem, trouble)
+            self._require_open()
+            reason = f"{trouble}, and tuning is off: collect this shape, or choose a tuning_level"
+            try:
+                if self._level != "none":
+                    return self._answers.get(problem) or self._tune(problem, trouble)
+            except MlgoError as error:
+                if self._strict:
+                    raise
+                warn(reason := f"{trouble}, and tuning failed: {error}")
             if self._misses:
                 self._misses.add(problem)
-        reason = f"{trouble}, and tuning is off: collect this shape, or choose a tuning_level"
         if config:
             return Choice(config, "tree", reason)
         return Choice(self._site.default(problem.dtype, offline=self._offline), "default", reason)
 
     def _tune(self, problem: Problem, trouble: str) -> Choice:
-        self._require_open()
         deadline = time.monotonic() + self._budget
         self._recall()  # another thread or process may have tuned it meanwhile
         if outcome := self._outcomes.get(problem):

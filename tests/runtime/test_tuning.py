@@ -95,6 +95,14 @@ def test_use_mode_merges_and_saves_without_writing_the_tuning_file():
     assert [shipped.predict(problem).source for problem in (CUBE, other)] == ["measured"] * 2
 
 
+def test_a_problem_too_large_to_tune_still_has_an_answer():
+    huge = Problem(1 << 20, 1 << 20, 8)
+    with Predictor() as predictor, pytest.warns(mlgo.MlgoWarning, match="too large"):
+        assert predictor.predict(huge).source == "default"
+    with Predictor(strict=True) as predictor, pytest.raises(mlgo.MlgoError, match="too large"):
+        predictor.predict(huge)
+
+
 def test_load_and_save_raise():
     with Predictor(tuning_file="tuned.db") as predictor:
         with pytest.raises(mlgo.MlgoError, match=r"absent\.db"):
