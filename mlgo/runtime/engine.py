@@ -129,7 +129,7 @@ def _queue_of(a: Any, b: Any = None) -> cl.CommandQueue | None:
     """The queue of the first pyopencl array; None if neither is one."""
     if not isinstance(a, Array):
         return _queue_of(b) if isinstance(b, Array) else None
-    if isinstance(b, Array) and a.context != b.context:
+    if isinstance(b, Array) and a.context is not b.context and a.context != b.context:
         raise ValueError("matmul's operands belong to different OpenCL contexts")
     if (queue := a.queue or getattr(b, "queue", None)) is None:
         raise ValueError("a pyopencl operand needs a queue: use its .with_queue(queue)")
