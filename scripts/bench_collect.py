@@ -2,8 +2,8 @@
 
     python scripts/bench_collect.py [--problems 10000] [--candidates 500]
 
-It fills a store as a finished run would leave it, and then collects again from a simulated bench. What
-guided collection is worth is shown by bench_learn.py.
+It fills a store as a finished run would leave it, which takes some minutes, and then collects again from a
+simulated bench. What guided collection is worth is shown by bench_learn.py.
 """
 
 import argparse

@@ -3,6 +3,7 @@
 import os
 import queue
 import time
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from mlgo.collect.isolation import Worker, WorkerLostError
@@ -33,6 +34,10 @@ class Builds:
         if variant not in self._builds:
             self._builds[variant] = self._threads.submit(self._build, plan)
         return self._builds[variant]
+
+    def finished(self, variants: Iterable[Variant]) -> dict[Variant, bytes | Failure]:
+        builds = ((variant, self._builds.get(variant)) for variant in variants)
+        return {variant: build.result() for variant, build in builds if build and build.done()}
 
     def drop_waiting(self) -> None:
         self._builds = {variant: build for variant, build in self._builds.items() if not build.cancel()}

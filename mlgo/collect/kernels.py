@@ -3,12 +3,13 @@
 import math
 import time
 from collections.abc import Generator, Hashable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, wait
+from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, wait
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from mlgo.acl import space as acl_space
-from mlgo.collect.builds import Build, Builds
+from mlgo.collect.builds import Builds
 from mlgo.collect.isolation import Child, Worker, WorkerLostError
 from mlgo.gemm.config import Config, clamp, from_label
 from mlgo.gemm.problem import ITEM_SIZE, Problem
@@ -16,7 +17,7 @@ from mlgo.opencl import space
 from mlgo.opencl.device import Device
 from mlgo.opencl.launch import Launch
 from mlgo.opencl.plan import Plan, Unrunnable, buffer_obstacle, make_plan, output_item_size
-from mlgo.opencl.variant import setup_of
+from mlgo.opencl.variant import Variant, setup_of, variant_of
 from mlgo.timings.bench import DeviceLostError, Level, Request
 from mlgo.timings.records import Cell, Failure, Fault, Timing
 
@@ -144,27 +145,25 @@ class KernelBench:
     def _as_built(
         self, trials: list[tuple[Trial, Plan]], deadline: float
     ) -> Iterator[tuple[Trial, Plan, bytes | Failure]]:
-        """A GPU is timed while the cores build. A CPU device is those cores, so there the two alternate."""
+        """Those that are built come first, so that a deadline does not find them waiting for others.
+
+        A GPU is timed while the cores build. A CPU device is those cores, so there the two alternate.
+        """
         alternate = self.device("f32").kind == "CPU"
-        unstarted, started = trials[::-1], list[tuple[Trial, Plan, Build]]()
-        while (unstarted or started) and time.monotonic() < deadline:
-            running = {build for *_, build in started if not build.done()}
-            while unstarted and (not alternate or len(running) < self._builds.width):
-                trial, plan = unstarted.pop()
-                started.append((trial, plan, build := self._builds.of(plan)))
-                if not build.done():
-                    running.add(build)
-            timeout = None if math.isinf(deadline) else deadline - time.monotonic()
-            if alternate:
-                wait(running, timeout)
+        waiting: dict[Variant, list[int]] = {}
+        for number, (_, plan) in enumerate(trials):
+            waiting.setdefault(variant_of(plan), []).append(number)
+        while waiting and time.monotonic() < deadline:
+            built = self._builds.finished(waiting)
+            ready = {number: built[variant] for variant in built for number in waiting.pop(variant)}
+            if not (alternate and ready):
+                wave = islice(waiting.values(), self._builds.width if alternate else None)
+                running = [self._builds.of(trials[numbers[0]][1]) for numbers in wave]
+            if ready:
+                yield from ((*trials[number], ready[number]) for number in sorted(ready))
             else:
-                wait({build for *_, build in started}, timeout, FIRST_COMPLETED)
-            batch, started = started, []
-            for trial, plan, build in batch:
-                if build.done():
-                    yield trial, plan, build.result()
-                else:
-                    started.append((trial, plan, build))
+                timeout = None if math.isinf(deadline) else deadline - time.monotonic()
+                wait(running, timeout, ALL_COMPLETED if alternate else FIRST_COMPLETED)
 
     def _time(self, plan: Plan, cutoff_us: float, binary: bytes, deadline: float) -> Timing | Failure | None:
         """None if the deadline came first, which says nothing of the cell."""

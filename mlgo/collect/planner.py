@@ -1,6 +1,6 @@
 """Which cells to measure next.
 
-First a survey: every candidate on a few unlike problems. Then cover: each problem gets the default and
+First the default and a survey: every candidate on a few unlike problems. Then cover: each problem gets
 its likeliest winners. Then refinement, wherever a cell's expected gain is highest for its price.
 
 A budget decides the order, but whether any work is left depends on the store alone. So a run that
@@ -23,6 +23,7 @@ from mlgo.collect.prices import Prices
 from mlgo.collect.refinement import refine
 from mlgo.learn.estimate import Estimate, estimate, shape_distances
 
+_DEFAULTS_SHARE = 1 / 4
 _SURVEY_SHARE = 1 / 3
 _SURVEY_EVERY = 12  # problems
 _MOST_SURVEYED = 24
@@ -41,7 +42,9 @@ class Planner:
     def next(self) -> list[Place]:
         """Empty once nothing worthwhile is left."""
         prices = Prices(self._grid, self._allowance)
-        if self._surveying and (places := self._survey(prices, self._survey_share(prices))):
+        if self._surveying and (
+            places := self._defaults(prices) or self._survey(prices, self._survey_share(prices))
+        ):
             return places
         self._surveying = False
         started = time.monotonic()
@@ -69,6 +72,12 @@ class Planner:
     @cached_property
     def _order(self) -> list[int]:
         return _far_apart(self._grid, np.random.default_rng(self._seed))
+
+    def _defaults(self, prices: Prices) -> list[Place]:
+        """The default on every problem, if that is cheap: the survey's builds may take longer than priced."""
+        rows = np.flatnonzero(self._grid.missing[:, 0] & bool(self._grid.default))
+        cheap = prices.runs[rows].sum() <= _DEFAULTS_SHARE * prices.total
+        return [(row, 0) for row in rows.tolist()] if cheap else []
 
     def _survey_share(self, prices: Prices) -> float:
         if prices.total == math.inf:

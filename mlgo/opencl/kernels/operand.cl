@@ -61,7 +61,8 @@ INLINE side_Unit side_load(side_Source source, Job job, int2 start, int step, in
 #elif SIDE_IMAGE
     unit.v = read_imagef(source, pixel);
 #else
-    unit.v = READ(SIDE_UNIT, source + (start.y * job.side.pitch + start.x) + side_block(step) + side_place(i, lane * FOLD));
+    source += start.y * job.side.pitch + start.x;
+    unit.v = READ(SIDE_UNIT, source + side_block(step) + side_place(i, lane * FOLD));
 #endif
 #else
 #if SIDE_K_FAST

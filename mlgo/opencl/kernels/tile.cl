@@ -73,7 +73,8 @@ INLINE void store(const Tile *tile, global Output *out, Job job, int row, int co
     } else {
         SumRow sums[M0];  // a copy, since indexing `tile` at run time would take it out of registers
         EACH(i, M0, 1) sums[i].v = tile->sums[i].v;
-        EACH_BELOW(i, M0, job.m - row) EACH_BELOW(j, N0, job.n - col) WRITE(1, out + i * job.n + j, sums[i].s[j]);
+        EACH_BELOW(i, M0, job.m - row) EACH_BELOW(j, N0, job.n - col)
+            WRITE(1, out + i * job.n + j, sums[i].s[j]);
     }
 }
 
@@ -86,7 +87,8 @@ INLINE void reduce(const Tile *tile, local Sum *shares, global Output *out, Job 
     EACH(first, M0, PASS_ROWS) {
         int count = (M0 - first < PASS_ROWS ? M0 - first : PASS_ROWS) * N0;
         if (first) barrier(CLK_LOCAL_MEM_FENCE);
-        EACH(e, PASS_ROWS * N0, 1) if (e < count) shares[e * pitch + slice * tiles] = tile->sums[first + e / N0].s[e % N0];
+        EACH(e, PASS_ROWS * N0, 1)
+            if (e < count) shares[e * pitch + slice * tiles] = tile->sums[first + e / N0].s[e % N0];
         barrier(CLK_LOCAL_MEM_FENCE);
         for (uint e = slice; e < count; e += group.z) {
             Sum total = 0;
