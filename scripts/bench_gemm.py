@@ -64,9 +64,10 @@ def runnable(
 
 def build(context: Context, name: str | None, plans: list[Plan]) -> None:
     with closing(Builds(context.device, name, None)) as builds:
-        for plan, built in {variant_of(plan): (plan, builds.of(plan)) for plan in plans}.values():
-            assert isinstance(built.result(), bytes), (plan, built.result())
-            context.kernels(variant_of(plan), built.result())
+        started = {(variant := variant_of(plan)): builds.of(variant, plan) for plan in plans}
+        for variant, built in started.items():
+            assert isinstance(built.result(), bytes), (variant, built.result())
+            context.kernels(variant, built.result())
 
 
 def finalists(opencl: OpenCL, plans: list[Plan]) -> list[Plan]:

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from mlgo.collect.isolation import Worker, WorkerLostError
 from mlgo.opencl.device import Device
 from mlgo.opencl.plan import Plan
-from mlgo.opencl.variant import Variant, variant_of
+from mlgo.opencl.variant import Variant
 from mlgo.timings.records import Failure, Fault
 
 TIMEOUT_S = 60.0
@@ -28,9 +28,8 @@ class Builds:
         self._threads = ThreadPoolExecutor(self.width)
         self._builds: dict[Variant, Build] = {}
 
-    def of(self, plan: Plan) -> Build:
-        """The build of the plan's variant, which starts now if it is new."""
-        variant = variant_of(plan)
+    def of(self, variant: Variant, plan: Plan) -> Build:
+        """The build of a plan's variant, which starts now if it is new."""
         if variant not in self._builds:
             self._builds[variant] = self._threads.submit(self._build, plan)
         return self._builds[variant]

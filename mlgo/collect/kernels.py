@@ -157,8 +157,8 @@ class KernelBench:
             built = self._builds.finished(waiting)
             ready = {number: built[variant] for variant in built for number in waiting.pop(variant)}
             if not (alternate and ready):
-                wave = islice(waiting.values(), self._builds.width if alternate else None)
-                running = [self._builds.of(trials[numbers[0]][1]) for numbers in wave]
+                wave = islice(waiting.items(), self._builds.width if alternate else None)
+                running = [self._builds.of(variant, trials[first][1]) for variant, (first, *_) in wave]
             if ready:
                 yield from ((*trials[number], ready[number]) for number in sorted(ready))
             else:

@@ -8,6 +8,7 @@ import sys
 import textwrap
 import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -67,6 +68,16 @@ def test_every_type_is_timed_with_its_samples():
         assert len(timing.samples_us) > 1
         assert 0 < min(timing.samples_us) <= timing.time_us <= max(timing.samples_us)
         assert timing.pack_us > 0
+
+
+def test_a_gpu_is_timed_behind_a_gate_while_its_builds_run():
+    labels = [f"reshaped-only-rhs[{m0} 2 2 1 0 0 0]" for m0 in (1, 2, 3)]
+    requests = [Request(Problem(4, 4, k), label) for k in (2, 8) for label in labels]
+    with closing(open_kernel_bench()) as bench:
+        bench._devices["f32"] = replace(bench.device("f32"), kind="integrated GPU")
+        cells = list(bench.measure(requests, math.inf))
+    assert sorted((c.problem, c.candidate) for c in cells) == [(r.problem, r.candidate) for r in requests]
+    assert all(isinstance(cell.result, Timing) for cell in cells)
 
 
 def test_a_clear_loser_is_run_once():
