@@ -71,7 +71,7 @@ def test_every_type_is_timed_with_its_samples():
 
 
 def test_a_gpu_is_timed_behind_a_gate_while_its_builds_run():
-    labels = [f"reshaped-only-rhs[{m0} 2 2 1 0 0 0]" for m0 in (1, 2, 3)]
+    labels = [f"reshaped-only-rhs[{m0} 2 2 1 0 0 0]" for m0 in (2, 3, 4)]  # no more slices than sums
     requests = [Request(Problem(4, 4, k), label) for k in (2, 8) for label in labels]
     with closing(open_kernel_bench()) as bench:
         bench._devices["f32"] = replace(bench.device("f32"), kind="integrated GPU")

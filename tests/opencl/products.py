@@ -87,6 +87,8 @@ LAUNCHES = [
 # Each config meets a plain, a split and a staged launch.
 CASES = [(label, launch) for number, label in enumerate(LABELS) for launch in LAUNCHES[number % 2 :: 2]]
 
+CASES.append(("reshaped-only-rhs[1 2 2 1 0 0 0]", "split 2 2 4 0"))  # more slices than sums
+
 if __name__ == "__main__":
     Context._has_half = lambda _: False  # Oclgrind compiles half arithmetic, but cannot run it
     for number, (label, launch) in enumerate(CASES):
