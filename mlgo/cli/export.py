@@ -44,7 +44,9 @@ def command(
     entries = export_with_warnings(file, [entry for model in models for entry in read_model(model)], ip)
     print_export(file, entries)
     name = shlex.quote(str(file))
-    next_step(f"mlgo check {name}" if _for_acl(entries) else f"mlgo predict {name} M N K")
+    next_step(
+        f"mlgo check {name}" if any(entry.for_acl for entry in entries) else f"mlgo predict {name} M N K"
+    )
 
 
 def print_export(file: Path, entries: Sequence[Entry]) -> None:
@@ -64,10 +66,4 @@ def print_export(file: Path, entries: Sequence[Entry]) -> None:
     for warning in dict.fromkeys(warning for entry in entries for warning in entry.warnings):
         warn(warning)
     in_python = f"To load it in Python: mlgo.Predictor({str(file)!r})"
-    print_text("\n" + (how_to_load(file) if _for_acl(entries) else in_python))
-
-
-def _for_acl(entries: Sequence[Entry]) -> bool:
-    from mlgo.gemm.ip import ACL_IPS
-
-    return any(entry.reader == "acl" or entry.ip in ACL_IPS for entry in entries)
+    print_text("\n" + (how_to_load(file) if any(entry.for_acl for entry in entries) else in_python))

@@ -5,6 +5,7 @@ import os
 from typing import Literal
 
 from mlgo.files import StrPath
+from mlgo.gemm.ip import ACL_IPS
 from mlgo.gemm.problem import DTYPES, Problem
 from mlgo.heuristics.document import read_document, write_document
 from mlgo.heuristics.scores import Scores
@@ -31,6 +32,11 @@ class Facts(Value, kw_only=True):
             raise ValueError(f"unknown dtype {self.dtype!r:.40}")
         if set(self.ranges) != set("mnkb"):
             raise ValueError("ranges should have m, n, k and b")
+
+    @property
+    def for_acl(self) -> bool:
+        """Whether the trees were trained for ACL, or stand under an ip that it will look up."""
+        return self.reader == "acl" or self.ip in ACL_IPS
 
     def covers(self, problem: Problem) -> bool:
         """Whether m, n, k and b each lie within a factor of 2 of the trained range."""

@@ -7,7 +7,6 @@ from mlgo.acl import advice
 from mlgo.acl.obeys import crash, obeyed
 from mlgo.files import StrPath
 from mlgo.gemm.config import from_leaf
-from mlgo.gemm.ip import ACL_IPS
 from mlgo.heuristics.export import export
 from mlgo.heuristics.model import Entry
 from mlgo.heuristics.tree import leaves
@@ -26,8 +25,8 @@ def export_with_warnings(path: StrPath, entries: Sequence[Entry], ip: str | None
 
 
 def export_warnings(entry: Entry) -> list[str]:
-    """Nothing unless the trees were trained for ACL, or stand under an ip that it will look up."""
-    if not entry.forest or (entry.reader != "acl" and entry.ip not in ACL_IPS):
+    """Nothing unless ACL may read the trees."""
+    if not entry.forest or not entry.for_acl:
         return []
     lines = advice.warnings(entry.ip, entry.dtype, entry.setup)
     configs = {from_leaf(s, leaf.value) for s, tree in entry.forest.configs.items() for leaf in leaves(tree)}

@@ -11,7 +11,6 @@ import mlgo
 from mlgo.acl.advice import how_to_load
 from mlgo.files import StrPath, write_file
 from mlgo.gemm.config import FIELDS
-from mlgo.gemm.ip import ACL_IPS
 from mlgo.heuristics.model import Entry
 from mlgo.learn.cautions import export_warnings
 from mlgo.report import plots, trees, winners, wording
@@ -63,7 +62,7 @@ def write_report(
         slowdowns=slowdowns,
         drift=plots.drift_plot(slowdowns) if len(slowdowns) > 1 else None,
         heuristics=os.fspath(heuristics),
-        for_acl=any(entry.reader == "acl" or entry.ip in ACL_IPS for entry in matched),
+        for_acl=any(entry.for_acl for entry in matched),
         how_to_load=how_to_load(heuristics),
     )
     write_file(path, page.encode(errors="backslashreplace"))  # a name may hold half a surrogate pair

@@ -58,11 +58,9 @@ class Weights:
     def _copy(self, stream: Stream, shape: Shape) -> cl.Buffer:
         if self._home is None:
             raise MlgoError("these weights went with the Predictor that prepared them, which is closed")
-        if (
-            stream.context.cl,
-            shape,
-        ) not in self._copies:  # another context, or a broadcast: once, by the host
+        key = stream.context.cl, shape
+        if key not in self._copies:  # another context, or a broadcast: once, by the host
             host = np.empty(self.shape, self.dtype)
             cl.enqueue_copy(self._home.queue, host, self._copies[self._home.context.cl, self.shape])
-            self._copies[stream.context.cl, shape] = stream.dense(host, shape, stream.fresh)
-        return self._copies[stream.context.cl, shape]
+            self._copies[key] = stream.dense(host, shape, stream.fresh)
+        return self._copies[key]
