@@ -1,15 +1,7 @@
-"""On a real Dask cluster on loopback, started with the stock commands that docs/farm.md gives."""
-
-import json
-import os
-import subprocess
-import sys
-import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import pytest
 
@@ -21,6 +13,7 @@ from mlgo.collect.recipe import Recipe
 from mlgo.timings.records import Usage
 from mlgo.timings.store import Store
 from tests.collect.simulated import LABELS, Simulated, problems, true_us, write_table
+from tests.fixtures.cluster import until
 
 PROBLEMS = problems(24)
 
@@ -47,43 +40,6 @@ class Devices(Recipe):
         bench = Tagged(cell_s=self.cell_s, name=model.replace("Flaky", "Sim"), fault=fault)
         bench.tag = int(number)
         return bench
-
-
-@pytest.fixture
-def dask(tmp_path):
-    """Starts a scheduler, and gives its address and a function that starts a worker."""
-    pytest.importorskip("distributed", reason="the farm extra is not installed")
-    started, file = [], tmp_path / "scheduler.json"
-
-    def start(*arguments, **variables):
-        env = os.environ | variables | {"PYTHONPATH": str(Path(__file__).parents[2])}
-        command = [sys.executable, "-m", "dask", *arguments, "--host", "127.0.0.1", "--no-dashboard"]
-        started.append(subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.DEVNULL))
-        return started[-1]
-
-    try:
-        start("scheduler", "--port", "0", "--dashboard-address", "127.0.0.1:0", "--scheduler-file", file)
-        until(lambda: file.exists() and file.read_text().endswith("}"))
-        address = json.loads(file.read_text())["address"]
-        yield (
-            address,
-            lambda device: start(
-                "worker",
-                address,
-                "--nthreads=1",
-                "--no-nanny",
-                "--dashboard-address=127.0.0.1:0",
-                MLGO_DEVICE=device,
-            ),
-        )
-    finally:
-        for process in started:
-            process.kill()
-            process.wait()
-
-
-def until(condition):
-    assert any(condition() or time.sleep(0.05) for _ in range(1200))
 
 
 def farm(cluster, path, recipe, **options):

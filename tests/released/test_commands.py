@@ -1,0 +1,156 @@
+"""Scripts written against the released command line. Add to them; never change what they expect."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+DATA = Path(__file__).parents[1] / "data"
+THIN, WIDE = "reshaped-only-rhs[1 4 4 8 1 1 0]", "reshaped[4 4 4 2 2 1 1 1 0]"
+IMAGE = "reshaped-only-rhs[4 4 4 8 1 1 1]"
+SIZES = 1, 2, 3, 4, 100, 200, 300, 400
+
+
+@pytest.fixture
+def run(mlgo_cli, tmp_path):
+    """Runs a line as it would be typed, beside a table in which THIN wins below 30 rows and WIDE above."""
+    times = {m: {THIN: 1 + (m > 30), WIDE: 1 + (m < 30), IMAGE: 3} for m in SIZES}
+    rows = (f"{m},64,64,1,{label},{time}\n" for m, row in times.items() for label, time in row.items())
+    (tmp_path / "table.csv").write_text("m,n,k,b,candidate,time_us\n" + "".join(rows))
+    (tmp_path / "shapes.csv").write_text("m,n,k\n1,64,64\n400,64,64\n")
+    (tmp_path / "data").symlink_to(DATA)
+
+    def run(line, **options):
+        printed = mlgo_cli(*shlex.split(line)[1:], **options).stdout
+        return json.loads(printed) if "--json" in line else printed
+
+    return run
+
+
+def cells(dumped):
+    return dumped.splitlines()[1:]
+
+
+def test_version_and_help(run):
+    assert run("mlgo --version").startswith("mlgo 0.")
+    assert run("mlgo -h") == run("mlgo --help")
+
+
+def test_devices(run):
+    device, *_ = run("mlgo devices --json")
+    assert device.keys() >= {"device", "name", "kind", "ip", "compute_units", "memory_mib", "driver"}
+
+
+def test_shapes(run, tmp_path):
+    (first, _) = run("mlgo shapes shapes.csv --dtype f16 --json -o short.csv")
+    assert first.items() >= {"m": 1, "n": 64, "k": 64, "b": 1, "dtype": "f16", "count": 1}.items()
+    assert "400,64,64,1,f16,1," in (tmp_path / "short.csv").read_text()
+    run("mlgo shapes resnet50 --for acl --ip g710 --layout nchw --fast-math --dim batch=2 --output long.csv")
+    assert "2,1000,2048,1,f32,1," in (tmp_path / "long.csv").read_text()
+
+
+def test_from_a_replay_to_a_report(run, tmp_path):
+    run("mlgo collect --replay table.csv --store t.db --max-measurements 5 --seed 3 --no-images --ip g710")
+    assert len(cells(run("mlgo dump --store t.db"))) == 5
+    run("mlgo collect --replay table.csv --store t.db --level exhaustive --retry-failed --dtype f32")
+    run("mlgo dump --store t.db --setup 1 -o short.csv")
+    run("mlgo dump --store t.db --output long.csv")
+    assert len(cells((tmp_path / "short.csv").read_text())) == 24
+    assert (tmp_path / "long.csv").read_text() == (tmp_path / "short.csv").read_text()
+
+    trained = run(
+        "mlgo train --store t.db --setup 1 --model m.json --for acl --no-images --max-leaves 9 --seed 2"
+        " --json"
+    )
+    (entry,) = trained["entries"]
+    assert trained["model"] == "m.json"
+    assert entry.items() >= {"ip": "g710", "dtype": "f32", "reader": "acl", "leaves": 2, "pins": 0}.items()
+    assert (entry["chosen"], entry["ranges"]["m"], entry["setup"]["device"]) == (2, [1, 400], "table.csv")
+    assert entry["scores"].keys() >= {"unseen", "measured", "single", "default", "problems", "cells"}
+    assert (entry["scores"]["measured"]["mean"], entry["left_out"]) == (1, {"would read an image": 1})
+
+    run("mlgo report --store t.db --setup 1 --model m.json -o short.html")
+    run("mlgo report --store t.db --model m.json --output long.html")
+    assert (tmp_path / "short.html").read_text() == (tmp_path / "long.html").read_text()
+
+
+def test_from_a_table_to_answers(run, tmp_path):
+    run("mlgo train table.csv")
+    run("mlgo export g610.mlgo --model model.json --ip g610")
+    assert json.loads((tmp_path / "g610.mlgo.json").read_text())["entries"][0]["ip"] == "g610"
+    (answer,) = run("mlgo predict g610.mlgo 300 64 64 1 --dtype f32 --ip g610 --json")
+    assert answer.items() >= {"m": 300, "b": 1, "dtype": "f32", "candidate": WIDE, "source": "tree"}.items()
+    answers = run("mlgo predict g610.mlgo --shapes shapes.csv --ip g610 --tune --json")
+    assert [answer["candidate"] for answer in answers] == [THIN, WIDE]
+    (entry,) = run("mlgo evaluate g610.mlgo table.csv --json")["entries"]
+    assert (entry["ip"], entry["overall"]["mean"], entry["uncovered"]) == ("g610", 1, 0)
+    checked = run("mlgo check g610.mlgo --json")
+    assert (checked["loads"], checked["error"], checked["warnings"]) == (True, None, [])
+    assert checked["findings"][0].keys() >= {"line", "effect", "ip", "dtype", "leaf", "reason"}
+
+
+def test_tune_on_a_replay(run, tmp_path):
+    run("mlgo tune --replay table.csv --ip g710 --level exhaustive")
+    files = {"timings.db", "model.json", "heuristics.mlgo", "heuristics.mlgo.json", "report.html"}
+    assert files <= {path.name for path in tmp_path.iterdir()}
+    run(
+        "mlgo tune shapes.csv --replay table.csv --ip g710 --store t.db --max-measurements 4 --seed 1"
+        " --no-images --retry-failed --dtype f32 --output long.mlgo"
+    )
+    assert len(cells(run("mlgo dump --store t.db"))) == 4
+    for file in "heuristics.mlgo", "long.mlgo":
+        assert run(f"mlgo predict {file} 400 64 64 --json")[0]["candidate"] == WIDE
+
+
+def test_collect_and_tune_on_a_device(run):
+    run("mlgo collect shapes.csv --device cpu --level rapid --max-measurements 2 --budget 5m")
+    assert len(cells(run("mlgo dump"))) >= 2
+    run("mlgo tune shapes.csv --device cpu --level rapid --max-measurements 1 --budget 5m -o short.mlgo")
+    assert run("mlgo predict short.mlgo 1 64 64 --json")[0]["source"] == "tree"
+
+
+def test_collect_and_tune_on_a_board(run, board, ssh, adb, tmp_path):
+    (tmp_path / "acl").symlink_to(board.folder)
+    run(
+        f"mlgo collect bert-base --acl {tmp_path}/acl --ssh board --for acl --layout nchw --fast-math"
+        " --dim seq=8 --max-measurements 2"
+    )
+    run(f"mlgo collect shapes.csv --acl {tmp_path}/acl --adb PHONE --max-measurements 2")
+    assert any(",768," in cell for cell in cells(run("mlgo dump")))
+    run(f"mlgo tune shapes.csv --acl {tmp_path}/acl --ssh board --max-measurements 2 --layout nchw")
+    run(
+        f"mlgo tune shapes.csv --acl {tmp_path}/acl --adb PHONE --max-measurements 2 --for acl --fast-math"
+        " --dim seq=8"
+    )
+    assert run("mlgo predict heuristics.mlgo 1 64 64 --ip g610 --json")[0]["source"] == "tree"
+
+
+def test_collect_and_tune_on_a_farm(run, dask):
+    address, start_worker = dask
+    start_worker("")
+    run(f"mlgo collect --replay table.csv --scheduler {address} --max-measurements 6")
+    assert len(cells(run("mlgo dump"))) == 6
+    run(f"mlgo tune --replay table.csv --scheduler {address} --ip g710 --level exhaustive")
+    assert run("mlgo predict heuristics.mlgo 400 64 64 --json")[0]["candidate"] == WIDE
+
+
+def test_import(run):
+    run("mlgo import table.csv --store t.db --ip g710")
+    assert len(cells(run("mlgo dump --store t.db"))) == 24
+
+
+def test_compare(run):
+    compared = run("mlgo compare data/armnn/details.json data/armnn/details.json --json")
+    assert compared.keys() >= {"clock", "layers", "total", "verdict"}
+    assert (compared["total"]["speedup"], compared["total"]["outcome"]) == (1, "same")
+
+
+def test_gemm_tuner(run, tmp_path):
+    short = run("mlgo gemm-tuner -b data/gemm_tuner/results -o out -t 0.1 -D --format csv --method min")
+    long = run(
+        "mlgo gemm-tuner --benchmark_results data/gemm_tuner/results --output_dir out --tolerance 0.1 --debug"
+        " --format csv --method min"
+    )
+    assert short == long
+    assert (tmp_path / "out" / "Native").read_text().startswith("M,N,K,B,Strategy")

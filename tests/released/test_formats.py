@@ -1,0 +1,82 @@
+"""Files that a released version wrote. They are never made again: each must open whole for ever."""
+
+import gzip
+import json
+import math
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mlgo
+from mlgo.heuristics.card import read_card
+from mlgo.heuristics.model import read_model
+from mlgo.timings.searches import outcomes
+from mlgo.timings.store import Store
+
+FIRST = Path(__file__).parents[1] / "data" / "released" / "1"
+THIN, WIDE = mlgo.Problem(1, 256, 256), mlgo.Problem(512, 256, 256)
+
+
+@pytest.fixture(autouse=True)
+def first_release(tmp_path):
+    shutil.copytree(FIRST, tmp_path, dirs_exist_ok=True)
+    for name in "timings.db", "tuning.db":
+        (tmp_path / name).write_bytes(gzip.decompress((FIRST / f"{name}.gz").read_bytes()))
+
+
+def test_a_store_of_version_1(tmp_path):
+    with Store(tmp_path / "timings.db") as store:
+        table, (first, *_) = store.table(1), store.cells(1, [THIN])
+        assert outcomes(store, 1)[THIN].launch == "split 4 1 32 0"
+        assert [slowdown for _, slowdown in store.drift(1)] == [1.25]
+    assert table.times[WIDE] == {"native[1 4 4]": 90, "native[4 4 4]": 20, "native[8 8 8]": math.inf}
+    assert (table.usage[WIDE].names, table.setup.device) == (("dense",), "Example GPU")
+    assert first.result.samples_us == (3, 3.5)
+
+
+def test_a_model_a_card_and_a_file_of_version_1():
+    (entry,) = read_model(FIRST / "model.json")
+    assert [entry.choose(problem) for problem in (THIN, WIDE)] == ["native[1 4 4]", "native[4 4 4]"]
+    card = read_card(FIRST / "heuristics.mlgo")
+    assert card.describes((FIRST / "heuristics.mlgo").read_bytes())
+    assert card.facts("example-gpu", "f32").ranges["m"] == (1, 512)
+    assert mlgo.Heuristics.load(FIRST / "heuristics.mlgo").leaf("example-gpu", WIDE, "native") == (4, 4, 4)
+
+
+def test_every_command_takes_the_files_of_version_1(mlgo_cli, tmp_path):
+    before = (tmp_path / "timings.db").read_bytes()
+    dumped = mlgo_cli("dump").stdout
+    assert "512,256,256,1,f32,native[8 8 8],,crashed" in dumped
+    mlgo_cli("report")
+    assert "dense" in (tmp_path / "report.html").read_text()
+    mlgo_cli("export", "again.mlgo")
+    assert (tmp_path / "again.mlgo").read_bytes() == (FIRST / "heuristics.mlgo").read_bytes()
+    for file in "model.json", "heuristics.mlgo":
+        (answer,) = json.loads(mlgo_cli("predict", file, 1, 256, 256, "--json").stdout)
+        assert answer["candidate"] == "native[1 4 4]"
+    mlgo_cli("import", "timings.db", "--store", "merged.db")
+    assert mlgo_cli("dump", "--store", "merged.db").stdout == dumped
+    assert (tmp_path / "timings.db").read_bytes() == before  # reading it changed nothing
+
+    (tmp_path / "more.csv").write_text("m,n,k,candidate,time_us\n8,8,8,a,1\n")
+    mlgo_cli("import", "more.csv")
+    assert mlgo_cli("dump", "--setup", 1).stdout == dumped  # and writing to it lost nothing
+
+
+@pytest.mark.parametrize("level", ["none", "rapid"])
+def test_a_tuning_file_of_version_1(mlgo_cli, tmp_path, level):
+    device, *_ = json.loads(mlgo_cli("devices", "--json").stdout)
+    driver = device["driver"] + f", {device['compute_units']} threads" * (device["kind"] == "CPU")
+    with closing(sqlite3.connect(tmp_path / "tuning.db")) as sql, sql:  # as if it had been tuned here
+        sql.execute("UPDATE setups SET device = ?, driver = ?", (device["name"], driver))
+    a = np.ones((64, 64), np.float32)
+    with mlgo.Predictor(tuning_file=tmp_path / "tuning.db", tuning_level=level, profiling=True) as predictor:
+        choice = predictor.predict(mlgo.Problem(64, 64, 64))
+        assert (predictor.matmul(a, a) == 64).all()
+        predictor.write_profile(tmp_path / "profile.json")
+    assert (str(choice.config), choice.source) == ("reshaped-only-rhs[4 8 4 1 0 0 0]", "measured")
+    assert "LWS[2,2,1]" in (tmp_path / "profile.json").read_text()
