@@ -15,12 +15,12 @@ from pathlib import Path
 
 from distributed import LocalCluster
 
-from mlgo.collect.cluster import DaskCluster
+from mlgo.benches.opening import Recipe
+from mlgo.benches.replay import Replay
 from mlgo.collect.collector import collect
-from mlgo.collect.farm import run_farm
-from mlgo.collect.fleet import Fleet
-from mlgo.collect.recipe import Recipe
-from mlgo.collect.replay import Replay
+from mlgo.collect.farm.cluster import DaskCluster
+from mlgo.collect.farm.fleet import Fleet
+from mlgo.collect.farm.workers import run_farm
 from mlgo.collect.summary import Summary
 from mlgo.tables.timings import read_timings
 from mlgo.timings.bench import Request

@@ -19,17 +19,17 @@ import pyopencl as cl
 from gemm_libraries import Entrant, OpenCL, cublas, openblas
 
 import mlgo
-from mlgo.collect.builds import Builds
+from mlgo.benches.opencl.builds import Builds
 from mlgo.gemm.ip import device_ip
-from mlgo.opencl.context import Context
-from mlgo.opencl.device import Device
-from mlgo.opencl.discovery import find_device
-from mlgo.opencl.launch import Launch
-from mlgo.opencl.plan import Plan, Unrunnable, make_plan
-from mlgo.opencl.space import candidates
-from mlgo.opencl.timer import Timer
-from mlgo.opencl.variant import variant_of
-from mlgo.opencl.work_groups import rivals
+from mlgo.opencl.driver.context import Context
+from mlgo.opencl.driver.discovery import find_device
+from mlgo.opencl.plan.device import Device
+from mlgo.opencl.plan.launch import Launch
+from mlgo.opencl.plan.plan import Plan, Unrunnable, make_plan
+from mlgo.opencl.plan.space import candidates
+from mlgo.opencl.plan.variant import variant_of
+from mlgo.opencl.plan.work_groups import rivals
+from mlgo.opencl.timing.timer import Timer
 from mlgo.shapes.sources import load_workload
 from mlgo.timings.records import Timing
 

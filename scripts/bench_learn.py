@@ -29,19 +29,19 @@ from matplotlib.figure import Figure
 from sklearn.tree import DecisionTreeClassifier
 
 import mlgo
+from mlgo.benches.replay import Replay, open_replay
 from mlgo.cli.output import print_table
 from mlgo.collect.collector import collect
-from mlgo.collect.replay import Replay, open_replay
 from mlgo.gemm.config import from_label, from_leaf
 from mlgo.gemm.features import features
 from mlgo.gemm.problem import Problem
+from mlgo.heuristics.dotmlgo.writer import render
 from mlgo.heuristics.scores import best_single
 from mlgo.heuristics.tree import leaves
-from mlgo.heuristics.writer import render
 from mlgo.learn.dataset import dataset
-from mlgo.learn.distil import folds
 from mlgo.learn.fitting import fit
 from mlgo.learn.levels import fit_within, project, strategies
+from mlgo.learn.tree.distil import folds
 from mlgo.tables.timings import format_timings, read_timings
 from mlgo.timings.bench import Request
 from mlgo.timings.records import Cell, Table, Timing, Usage

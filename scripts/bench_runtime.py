@@ -21,10 +21,10 @@ from pyopencl.array import Array, to_device
 
 import mlgo
 from mlgo.heuristics.heuristics import read_forests
-from mlgo.opencl.context import Context
-from mlgo.opencl.discovery import find_device
-from mlgo.opencl.operator import Gemm
-from mlgo.opencl.plan import make_plan
+from mlgo.opencl.driver.context import Context
+from mlgo.opencl.driver.discovery import find_device
+from mlgo.opencl.driver.operator import Gemm
+from mlgo.opencl.plan.plan import make_plan
 
 
 def row(what: str, figure: float, unit: str, target: str) -> None:

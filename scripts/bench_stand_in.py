@@ -12,8 +12,8 @@ from contextlib import closing
 from pathlib import Path
 
 from mlgo.acl.obeys import obeyed
+from mlgo.benches.opencl.bench import KernelBench
 from mlgo.collect.collector import collect
-from mlgo.collect.kernels import KernelBench
 from mlgo.gemm.config import from_label
 from mlgo.heuristics.scores import baseline, best_single, score
 from mlgo.learn.training import train

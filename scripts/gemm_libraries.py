@@ -17,10 +17,10 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 import mlgo
-from mlgo.opencl.context import Context
-from mlgo.opencl.gate import Gate
-from mlgo.opencl.operator import INPUT_TYPES, Gemm
-from mlgo.opencl.plan import Plan
+from mlgo.opencl.driver.context import Context
+from mlgo.opencl.driver.operator import INPUT_TYPES, Gemm
+from mlgo.opencl.plan.plan import Plan
+from mlgo.opencl.timing.gate import Gate
 
 Call = Callable[[], object]
 Pointer, Size = ctypes.c_void_p, ctypes.c_size_t

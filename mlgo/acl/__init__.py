@@ -1,1 +1,1 @@
-"""Arm Compute Library: what it obeys, its benchmark programs as a Bench, and their files."""
+"""What we know of Arm Compute Library: its names for GPUs, what it obeys, and its files."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from mlgo.acl import advice
 from mlgo.acl.obeys import crash, strategies
-from mlgo.gemm.config import Config, Strategy, flaw, from_leaf
+from mlgo.gemm.config import Config, Strategy, config_obstacle, from_leaf
 from mlgo.gemm.ip import ACL_IPS
 from mlgo.heuristics.forest import Forest, Forests
 from mlgo.heuristics.tree import COMPARISONS, MAX_BRANCHES_PASSED, Branch, Leaf, Tree, leaves
@@ -105,7 +105,7 @@ def _verdict(
         return Effect.IGNORED, f"ACL never reads the {value.strategy} config tree for {dtype}"
     if how := crash(value, dtype):
         return Effect.CRASH, how
-    if why := flaw(value, dtype):
+    if why := config_obstacle(value, dtype):
         reason = f"{why}, so ACL uses its own config"
         if dtype != "qasymm8" and value.strategy is Strategy.RESHAPED_ONLY_RHS:
             reason += ". Where it runs native (a non-constant right operand) it has no fallback, and may stop"

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mlgo.gemm.config import Config, Strategy, flaw
+from mlgo.gemm.config import Config, Strategy, config_obstacle
 
 
 def strategies(dtype: str) -> tuple[Strategy, ...]:
@@ -17,7 +17,7 @@ def obeyed(config: Config, dtype: str) -> bool:
 
 def safe(config: Config, dtype: str) -> bool:
     """Whether `config` may stand as a leaf of its strategy's config tree."""
-    return not flaw(config, dtype) and not crash(config, dtype)
+    return not config_obstacle(config, dtype) and not crash(config, dtype)
 
 
 def crash(config: Config, dtype: str) -> str | None:
@@ -27,8 +27,8 @@ def crash(config: Config, dtype: str) -> str | None:
     if not (config.m0 and config.n0):
         return f"{'n0' if config.m0 else 'm0'} is 0, and ACL divides by it before it validates"
     overlooked = _overlooked(config, dtype)
-    # Any other flaw is caught first, and ACL then falls back on its own config.
-    if flaw(replace(config, **dict.fromkeys(overlooked, 4)), dtype):  # type: ignore[arg-type]
+    # Any other obstacle is caught first, and ACL then falls back on its own config.
+    if config_obstacle(replace(config, **dict.fromkeys(overlooked, 4)), dtype):  # type: ignore[arg-type]
         return None
     if dtype == "qasymm8" and config.strategy is Strategy.RESHAPED_ONLY_RHS and not config.transpose_rhs:
         return "ACL has no quantized kernel for transpose_rhs = 0, and throws when it looks for one"

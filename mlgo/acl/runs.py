@@ -10,13 +10,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlgo.acl.programs import PROGRAMS
 from mlgo.errors import FormatError, MlgoError
 from mlgo.files import read_file
 from mlgo.gemm.config import FIELDS, Config, Strategy, from_leaf
 from mlgo.gemm.problem import Problem
 from mlgo.timings.records import Failure, Fault, Timing
 
+# ACL's benchmark programs, by strategy, and whether it is quantized. Quantized native has none.
+PROGRAMS = {
+    (Strategy.NATIVE, False): "benchmark_cl_gemm_native",
+    (Strategy.RESHAPED_ONLY_RHS, False): "benchmark_cl_gemm_reshaped_rhs_only",
+    (Strategy.RESHAPED, False): "benchmark_cl_gemm_reshaped",
+    (
+        Strategy.RESHAPED_ONLY_RHS,
+        True,
+    ): "benchmark_cl_gemmlowp_reshaped_rhs_only_fused_output_stage_fixedpoint",
+    (Strategy.RESHAPED, True): "benchmark_cl_gemmlowp_reshaped",
+}
 SUFFIXES = (".gemmtuner_benchmark", ".gemm_benchmark", ".mlgo_benchmark")
 _MAX_BYTES = 1 << 22
 _MS_PER_UNIT = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3}

@@ -8,7 +8,7 @@ from mlgo.cli.job import takes_job
 from mlgo.cli.output import next_step
 
 if TYPE_CHECKING:
-    from mlgo.collect.job import Job
+    from mlgo.workflows.collect import Job
 
 
 @takes_job

@@ -11,12 +11,12 @@ from rich import progress as bars
 from rich.console import Console
 
 from mlgo.cli.output import note, warn
-from mlgo.collect.job import Job, run_job
 from mlgo.collect.summary import OnProgress, Progress, Summary
 from mlgo.errors import MlgoError
-from mlgo.report.wording import count
 from mlgo.timings.records import Failure
 from mlgo.timings.setup import Setup
+from mlgo.wording import count
+from mlgo.workflows.collect import Job, run_job
 
 _LISTED = 5
 

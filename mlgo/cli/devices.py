@@ -8,7 +8,7 @@ def command(json: Json = False) -> None:
     Example: mlgo devices
     """
     from mlgo.gemm.ip import device_ip
-    from mlgo.opencl.discovery import all_devices, describe
+    from mlgo.opencl.driver.discovery import all_devices, describe
 
     rows = [
         {

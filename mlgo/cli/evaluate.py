@@ -12,7 +12,7 @@ from mlgo.cli import options
 from mlgo.cli.output import next_step, print_json, print_text
 from mlgo.cli.scores import MEASURED, UNSEEN, print_scores, table_size
 from mlgo.cli.train import load_tables
-from mlgo.report.wording import count
+from mlgo.wording import count
 
 if TYPE_CHECKING:
     from mlgo.learn.evaluation import Evaluation

@@ -31,9 +31,9 @@ def command(
 
     Example: mlgo export heuristics.mlgo --model g610.json --model g710.json
     """
+    from mlgo.acl.cautions import export_with_warnings
     from mlgo.heuristics.card import card_path
     from mlgo.heuristics.model import read_model
-    from mlgo.learn.cautions import export_with_warnings
 
     models = models or [options.MODEL]
     for model in models:

@@ -29,7 +29,7 @@ def command(
 
     Example: mlgo import results/ --ip g710
     """
-    from mlgo.acl.importing import import_paths
+    from mlgo.workflows.importing import import_paths
 
     imported = import_paths(paths, store, ip=ip)
     for remark in imported.remarks:

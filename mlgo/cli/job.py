@@ -13,7 +13,7 @@ from typer import BadParameter, Option
 from mlgo.cli import options
 
 if TYPE_CHECKING:
-    from mlgo.collect.job import Job
+    from mlgo.workflows.collect import Job
 
 
 class Level(StrEnum):
@@ -83,7 +83,7 @@ def _job(
     fast_math: options.FastMath = False,
     dims: options.Dims = None,
 ) -> "Job":
-    from mlgo.collect.job import Job
+    from mlgo.workflows.collect import Job
 
     return Job(
         store=store,

@@ -27,9 +27,9 @@ def command(
 
     Example: mlgo report -o resnet50.html
     """
+    from mlgo.acl.cautions import export_warnings
     from mlgo.cli.setups import choose_setup
     from mlgo.heuristics.model import read_model
-    from mlgo.learn.cautions import export_warnings
     from mlgo.timings.store import Store
 
     require_writable(output)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from mlgo.cli.output import print_table, print_text
-from mlgo.report.wording import count, percent
+from mlgo.wording import count, percent
 
 if TYPE_CHECKING:
     from mlgo.heuristics.scores import Score, Scores

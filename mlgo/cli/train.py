@@ -14,7 +14,7 @@ from mlgo.cli.output import next_step, print_json, print_text, warn
 from mlgo.cli.scores import MEASURED, UNSEEN, print_scores, table_size
 from mlgo.errors import MlgoError
 from mlgo.files import require_writable
-from mlgo.report.wording import count
+from mlgo.wording import count
 
 if TYPE_CHECKING:
     from mlgo.heuristics.model import Entry

@@ -15,7 +15,7 @@ from mlgo.cli.train import print_training
 from mlgo.errors import MlgoError
 
 if TYPE_CHECKING:
-    from mlgo.collect.job import Job
+    from mlgo.workflows.collect import Job
 
 
 @takes_job
@@ -30,7 +30,7 @@ def command(
     Example: mlgo tune model.tflite --budget 5m
     """
     from mlgo.cli.collecting import collect_aloud
-    from mlgo.pipeline import Pipeline
+    from mlgo.workflows.tune import Pipeline
 
     pipeline = Pipeline(job, options.MODEL, output, options.REPORT)
     if not (setups := [summary.setup_id for summary in collect_aloud(job) if summary.timed]):

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from mlgo.collect.allowance import Allowance
-from mlgo.collect.fleet import Fleet
+from mlgo.collect.drift import DriftMonitor
+from mlgo.collect.farm.fleet import Fleet
 from mlgo.collect.grid import Grid
-from mlgo.collect.ledger import Ledger
-from mlgo.collect.meter import Meter
+from mlgo.collect.plan.budget import Budget
+from mlgo.collect.recorder import Recorder
 from mlgo.collect.search import Search
-from mlgo.collect.session import Session
 from mlgo.collect.summary import OnProgress, Progress, Summary
+from mlgo.collect.writer import BackgroundWriter
 from mlgo.gemm.problem import Problem
 from mlgo.timings.bench import Bench, Level
 from mlgo.timings.records import Usage
@@ -40,7 +40,7 @@ def collect(
 
     `background` problems get a fifth of what may be spent or, with no limit, of the cells measured.
     """
-    allowance = Allowance(*(math.inf if limit is None else limit for limit in (budget, max_measurements)))
+    allowance = Budget(*(math.inf if limit is None else limit for limit in (budget, max_measurements)))
     skipped = {problem: reason for problem in problems if (reason := bench.refusal(problem))}
     asked = {problem: usage for problem, usage in problems.items() if problem not in skipped}
     extra = {
@@ -53,12 +53,12 @@ def collect(
     fill = level == "exhaustive" and not allowance.limited
     clock = _Clock(summary, allowance, grids if fill else [], progress)
 
-    with Ledger(store, summary.setup_id) as ledger:
-        session = Session(
-            bench if isinstance(bench, Fleet) else Meter(bench), store, ledger, summary, clock.tick
+    with BackgroundWriter(store, summary.setup_id) as ledger:
+        session = Recorder(
+            bench if isinstance(bench, Fleet) else DriftMonitor(bench), store, ledger, summary, clock.tick
         )
 
-        def run(grids: list[Grid], allowance: Allowance, fill: bool = False) -> bool:
+        def run(grids: list[Grid], allowance: Budget, fill: bool = False) -> bool:
             searches = [Search(session, grid, summary, seed, retry_failed) for grid in grids]
             clock.start()
             # What one part leaves unspent goes to those after it, and then round again.
@@ -80,7 +80,7 @@ def collect(
                 known = sum(int((~np.isnan(grid.times)).sum()) for grid in grids)
                 cells = round(known * _BACKGROUND_SHARE / (1 - _BACKGROUND_SHARE))
             seconds = min(allowance.seconds * _BACKGROUND_SHARE, allowance.seconds_left)
-            run(list(_grids(bench, extra, level)), Allowance(seconds, cells, within=allowance))
+            run(list(_grids(bench, extra, level)), Budget(seconds, cells, within=allowance))
             summary.background = summary.measured - own
 
     for grid in grids:
@@ -106,7 +106,7 @@ class _Clock:
     """Tells the caller how far the run is: through its limits or, with none, through the grids to fill."""
 
     def __init__(
-        self, summary: Summary, allowance: Allowance, grids: list[Grid], report: OnProgress | None
+        self, summary: Summary, allowance: Budget, grids: list[Grid], report: OnProgress | None
     ) -> None:
         self._summary, self._allowance, self._grids, self._report = summary, allowance, grids, report
         self._missing, self._due = 0, 0.0

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from mlgo.collect.fleet import Fleet
+from mlgo.collect.farm.fleet import Fleet
 from mlgo.gemm.problem import Problem
 from mlgo.timings.bench import Bench, Level
 from mlgo.timings.records import Cell, Timing, Usage

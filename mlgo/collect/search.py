@@ -7,12 +7,12 @@ from contextlib import contextmanager
 import numpy as np
 
 from mlgo.collect import finals
-from mlgo.collect.allowance import Allowance
+from mlgo.collect.drift import WITNESSES
 from mlgo.collect.grid import Grid
-from mlgo.collect.meter import WITNESSES
-from mlgo.collect.planner import Planner
-from mlgo.collect.prices import cell_seconds
-from mlgo.collect.session import REFERENCE_US, Session
+from mlgo.collect.plan.budget import Budget
+from mlgo.collect.plan.planner import Planner
+from mlgo.collect.plan.prices import cell_seconds
+from mlgo.collect.recorder import REFERENCE_US, Recorder
 from mlgo.collect.summary import Summary
 
 _FINALS_SHARE = 0.2  # of a budget, at most
@@ -20,14 +20,16 @@ _FINALS_S = 6.0  # of rounds at a time, which is what a kill can lose
 
 
 class Search:
-    def __init__(self, session: Session, grid: Grid, summary: Summary, seed: int, retry_failed: bool) -> None:
+    def __init__(
+        self, session: Recorder, grid: Grid, summary: Summary, seed: int, retry_failed: bool
+    ) -> None:
         self.grid = grid
         self._session, self._summary, self._seed = session, summary, seed
         session.load(grid)
         if retry_failed:
             grid.retry |= np.isinf(grid.times)
 
-    def run(self, allowance: Allowance, fill: bool) -> bool:
+    def run(self, allowance: Budget, fill: bool) -> bool:
         """Whether nothing worthwhile is left. With `fill`, every cell is worthwhile."""
         grid, stalled, complete = self.grid, False, False
         planner = Planner(grid, allowance, self._seed)
@@ -43,7 +45,7 @@ class Search:
                     places = planner.page() if fill else planner.next()
             changes = grid.changes
             if places and allowance.cells_left and not hurried:
-                window = Allowance(allowance.seconds_left - reserve_s, allowance.cells_left, within=allowance)
+                window = Budget(allowance.seconds_left - reserve_s, allowance.cells_left, within=allowance)
                 self._session.measure(grid, places, window)
                 stalled = grid.changes == changes  # the bench could fit none of them in the time left
             elif heats:
@@ -56,7 +58,7 @@ class Search:
         self._session.conclude()
         return complete
 
-    def _open(self, allowance: Allowance) -> None:
+    def _open(self, allowance: Budget) -> None:
         """Time the default on ever larger problems, which prices the rest and gives reference cells."""
         grid, session = self.grid, self._session
         if grid.recorded:
@@ -79,7 +81,7 @@ class Search:
             session.settle(grid, nearest, allowance, self._seed)
             session.find_references()
 
-    def _reserve(self, heats: dict[int, list[int]], allowance: Allowance) -> float:
+    def _reserve(self, heats: dict[int, list[int]], allowance: Budget) -> float:
         """The seconds to keep for finals: none while they could give a bare problem its first times."""
         if not heats:
             return 0
@@ -89,7 +91,7 @@ class Search:
         bare = np.isnan(self.grid.times).all(axis=1)
         return 0 if (cell_s[bare] < reserve_s / finals.ROUNDS).any() else reserve_s
 
-    def _settle(self, heats: dict[int, list[int]], allowance: Allowance) -> None:
+    def _settle(self, heats: dict[int, list[int]], allowance: Budget) -> None:
         cell_s, room = cell_seconds(self.grid), min(_FINALS_S, allowance.seconds_left / 2)
         seconds = {row: finals.ROUNDS * len(columns) * cell_s[row] for row, columns in heats.items()}
         chosen: dict[int, list[int]] = {}

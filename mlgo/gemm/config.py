@@ -85,7 +85,7 @@ def clamp(config: Config, problem: Problem) -> Config:
     return Config(**vars(config) | clamped)
 
 
-def flaw(config: Config, dtype: str) -> str | None:
+def config_obstacle(config: Config, dtype: str) -> str | None:
     """Why `config` is invalid for `dtype` on any device, or None.
 
     ACL obeys only some of the valid configs: see `mlgo.acl.obeys`.

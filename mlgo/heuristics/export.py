@@ -6,11 +6,11 @@ from mlgo.errors import MlgoError
 from mlgo.files import StrPath, require_writable, write_file
 from mlgo.gemm.config import from_label
 from mlgo.heuristics.card import Card, card_path, digest, write_card
+from mlgo.heuristics.dotmlgo.reader import parse
+from mlgo.heuristics.dotmlgo.writer import render
 from mlgo.heuristics.forest import Forest
 from mlgo.heuristics.model import Entry
-from mlgo.heuristics.reader import parse
 from mlgo.heuristics.tree import leaves
-from mlgo.heuristics.writer import render
 
 
 def export(path: StrPath, entries: Sequence[Entry]) -> None:

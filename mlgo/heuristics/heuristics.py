@@ -4,8 +4,8 @@ from mlgo.files import StrPath, read_file
 from mlgo.gemm.config import Strategy
 from mlgo.gemm.features import features
 from mlgo.gemm.problem import Problem
+from mlgo.heuristics.dotmlgo.reader import MAX_BYTES, parse
 from mlgo.heuristics.forest import Forest, Forests
-from mlgo.heuristics.reader import MAX_BYTES, parse
 from mlgo.heuristics.tree import answer
 
 

@@ -10,9 +10,9 @@ from mlgo.gemm.features import FEATURES, features, float32
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.card import Facts
 from mlgo.heuristics.document import read_document, write_document
+from mlgo.heuristics.dotmlgo.writer import spell
 from mlgo.heuristics.forest import Forest
 from mlgo.heuristics.tree import COMPARISONS, MAX_NODES, Condition, Leaf, Tree, answer, assemble, nodes
-from mlgo.heuristics.writer import spell
 from mlgo.value import Value
 
 T = TypeVar("T")

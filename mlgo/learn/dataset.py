@@ -8,7 +8,7 @@ import numpy as np
 
 from mlgo.acl.obeys import obeyed
 from mlgo.errors import MlgoError
-from mlgo.gemm.config import flaw, from_label
+from mlgo.gemm.config import config_obstacle, from_label
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.scores import Times
 from mlgo.learn.fitting import Matrix
@@ -56,7 +56,7 @@ def dataset(table: Table, dtype: str, reader: str, images: bool) -> Dataset:
 def _bar(label: str, dtype: str, reader: str, images: bool) -> str | None:
     """Why a candidate may not be chosen, to follow "candidates that"."""
     config = from_label(label)
-    if config and flaw(config, dtype):
+    if config and config_obstacle(config, dtype):
         return f"would be invalid for {dtype}"
     if reader == "acl" and not (config and obeyed(config, dtype)):
         return "ACL would not obey"

@@ -9,8 +9,8 @@ from mlgo.files import StrPath, read_file
 from mlgo.gemm.config import from_label
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.card import Facts, read_card
+from mlgo.heuristics.dotmlgo.reader import MAX_BYTES, parse
 from mlgo.heuristics.model import is_model, read_model
-from mlgo.heuristics.reader import MAX_BYTES, parse
 from mlgo.heuristics.scores import Choices, Score, Scores, Times, score, summarise
 from mlgo.timings.records import Table
 from mlgo.value import Value

@@ -10,9 +10,9 @@ from mlgo.errors import MlgoError
 from mlgo.gemm.features import FEATURES
 from mlgo.heuristics.tree import Leaf, Tree, leaves
 from mlgo.learn.completion import complete
-from mlgo.learn.distil import distil
 from mlgo.learn.geometry import Array, feature_matrix
-from mlgo.learn.pins import choose_pins, room_for_pins
+from mlgo.learn.tree.distil import distil
+from mlgo.learn.tree.pins import choose_pins, room_for_pins
 
 
 @dataclass(frozen=True, slots=True)

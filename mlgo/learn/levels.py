@@ -17,8 +17,8 @@ from mlgo.heuristics.forest import Forest
 from mlgo.heuristics.tree import Leaf, Tree, answer, leaves
 from mlgo.learn.dataset import Dataset
 from mlgo.learn.fitting import Fit, fit_tree, too_few_leaves
-from mlgo.learn.pins import with_pins
-from mlgo.learn.projection import graft, relabel
+from mlgo.learn.tree.pins import with_pins
+from mlgo.learn.tree.projection import graft, relabel
 
 # Where ACL must run floats natively, it takes m0, n0 and k0 from the reshaped-only-rhs tree, or else 1, 1, 1.
 _UNTIMED_RHS = Config(Strategy.RESHAPED_ONLY_RHS, 4, 4, 4, h0=4, interleave_rhs=True, transpose_rhs=True)

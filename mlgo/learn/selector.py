@@ -14,7 +14,7 @@ from mlgo.heuristics.model import outline
 from mlgo.heuristics.tree import leaves
 from mlgo.learn.fitting import Matrix, choices, fit
 from mlgo.learn.geometry import Array
-from mlgo.learn.projection import relabel
+from mlgo.learn.tree.projection import relabel
 
 
 class KernelSelector(BaseEstimator):  # type: ignore[misc]

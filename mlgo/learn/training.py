@@ -9,11 +9,11 @@ from mlgo.gemm.problem import DTYPES
 from mlgo.heuristics.model import Entry
 from mlgo.heuristics.scores import summarise
 from mlgo.learn.dataset import Dataset, dataset
-from mlgo.learn.distil import folds
 from mlgo.learn.fitting import Matrix, choices, fit, fit_tree
 from mlgo.learn.geometry import Array
 from mlgo.learn.levels import fit_within, project, strategies
-from mlgo.learn.projection import relabel
+from mlgo.learn.tree.distil import folds
+from mlgo.learn.tree.projection import relabel
 from mlgo.timings.records import Table
 
 FOLDS = 5

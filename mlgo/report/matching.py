@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from mlgo.errors import MlgoError
 from mlgo.heuristics.model import Entry
-from mlgo.report.wording import count
 from mlgo.timings.records import Table
 from mlgo.timings.store import Store
+from mlgo.wording import count
 
 
 def matching(entries: Sequence[Entry], store: Store, setup: int, table: Table) -> list[Entry]:

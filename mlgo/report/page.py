@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 import mlgo
+from mlgo import wording
 from mlgo.acl.advice import how_to_load
+from mlgo.acl.cautions import export_warnings
 from mlgo.files import StrPath, write_file
 from mlgo.gemm.config import FIELDS
 from mlgo.heuristics.model import Entry
-from mlgo.learn.cautions import export_warnings
-from mlgo.report import plots, trees, winners, wording
+from mlgo.report import plots, trees, winners
 from mlgo.report.matching import matching, notices
 from mlgo.report.survey import Survey, survey
 from mlgo.report.verdict import Verdict, judge

@@ -6,8 +6,8 @@ from typing import Literal
 
 from mlgo.report.noise import ASSUMED
 from mlgo.report.survey import Pick, Row, Survey, margin_us
-from mlgo.report.wording import count, duration, percent, ratio, shape
 from mlgo.timings.setup import Setup
+from mlgo.wording import count, duration, percent, ratio, shape
 
 Outcome = Literal["gain", "noise", "none", "loss", "unknown"]
 

@@ -16,13 +16,13 @@ from mlgo.files import StrPath, require_writable
 from mlgo.gemm.config import Config, from_label
 from mlgo.gemm.problem import Problem
 from mlgo.runtime.choice import Choice
-from mlgo.runtime.site import Site
+from mlgo.runtime.lazy_device import LazyDevice
 from mlgo.runtime.trees import Trees, load_trees
 
 if TYPE_CHECKING:
-    from mlgo.runtime.engine import Engine
+    from mlgo.runtime.matmul.engine import Engine
+    from mlgo.runtime.matmul.weights import Weights
     from mlgo.runtime.tuning_file import TuningFile
-    from mlgo.runtime.weights import Weights
     from mlgo.timings.bench import Level
     from mlgo.timings.searches import Outcome
 
@@ -61,7 +61,7 @@ class Predictor:
             raise ValueError(f"budget is {budget!r}, but must be seconds above zero, or None for no limit")
         self._level, self._budget = tuning_level, math.inf if budget is None else budget
         self._as_uint8, self._engine_options = convert_to_uint8, (memory_pool, reuse_weights, profiling)
-        self._site = Site(device, num_threads)
+        self._site = LazyDevice(device, num_threads)
         self._offline = ip is not None and tuning_level == "none" and tuning_file is None
         self._lock, self._closed, self._strict = threading.RLock(), False, strict
         self._answers: dict[Problem, Choice] = {}
@@ -241,7 +241,7 @@ class Predictor:
         return TuningFile(path, writable=tuning)
 
     def _start(self) -> Engine:
-        from mlgo.runtime.engine import Engine
+        from mlgo.runtime.matmul.engine import Engine
 
         with self._lock:
             self._require_open()

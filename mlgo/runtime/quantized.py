@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mlgo.opencl.plan import Quantization
+from mlgo.opencl.plan.plan import Quantization
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,14 +5,14 @@ from functools import lru_cache
 
 from mlgo.errors import MlgoError
 from mlgo.files import StrPath, read_file
-from mlgo.gemm.config import Config, flaw
+from mlgo.gemm.config import Config, config_obstacle
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.card import Facts, card_path, read_card
+from mlgo.heuristics.dotmlgo.reader import MAX_BYTES, parse
 from mlgo.heuristics.forest import Forest, Forests
-from mlgo.heuristics.reader import MAX_BYTES, parse
 from mlgo.timings.setup import Setup
 
-_flaw = lru_cache(maxsize=1024)(flaw)
+_flaw = lru_cache(maxsize=1024)(config_obstacle)
 
 
 class Trees:

@@ -6,14 +6,14 @@ import statistics
 import time
 from collections.abc import Iterator
 
+from mlgo.benches.opencl.bench import KernelBench, Trial
 from mlgo.collect.collector import collect
-from mlgo.collect.kernels import KernelBench, Trial
 from mlgo.errors import MlgoError
 from mlgo.gemm.config import from_label
 from mlgo.gemm.problem import Problem
-from mlgo.opencl.launch import Launch
-from mlgo.opencl.plan import make_plan
-from mlgo.opencl.work_groups import rivals
+from mlgo.opencl.plan.launch import Launch
+from mlgo.opencl.plan.plan import make_plan
+from mlgo.opencl.plan.work_groups import rivals
 from mlgo.timings.bench import Level, Request
 from mlgo.timings.records import Timing, Usage
 from mlgo.timings.searches import Outcome, add_outcome, add_work_group, work_groups

@@ -9,10 +9,10 @@ from contextlib import closing
 import pytest
 
 from mlgo import MlgoError, Problem
-from mlgo.acl import bench as bench_module
-from mlgo.acl import shell
 from mlgo.acl.advice import naming
-from mlgo.acl.bench import open_acl_bench
+from mlgo.benches.acl import bench as bench_module
+from mlgo.benches.acl import shell
+from mlgo.benches.acl.bench import open_acl_bench
 from mlgo.timings.bench import DeviceLostError, Request
 from mlgo.timings.records import Fault, Timing
 from mlgo.timings.store import Store
@@ -143,7 +143,7 @@ def test_the_deadline_stops_a_program_but_keeps_the_connection(board, link, monk
 def test_a_killed_collector_leaves_nothing_on_the_device(board, ssh):
     board.play(faults={"77,77": "hang"})
     script = f"""
-from mlgo.acl.bench import *
+from mlgo.benches.acl.bench import *
 bench = open_acl_bench({str(board.folder)!r}, ssh="board")
 print(flush=True)
 list(bench.measure([Request({BAD!r}, {ONLY_RHS!r})], math.inf))"""

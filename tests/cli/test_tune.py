@@ -14,7 +14,8 @@ from mlgo.timings.store import Store
 
 def child_hook(folder, source):
     """An environment in which `source` runs in each driver process, with `Timer` at hand."""
-    hook = "import sys\nif 'mlgo.collect.worker' in sys.orig_argv:\n    from mlgo.opencl.timer import *\n"
+    hook = "import sys\nif 'mlgo.benches.opencl.child' in sys.orig_argv:\n"
+    hook += "    from mlgo.opencl.timing.timer import *\n"
     (folder / "sitecustomize.py").write_text(hook + textwrap.indent(textwrap.dedent(source), "    "))
     return os.environ | {"PYTHONPATH": str(folder)}
 

@@ -11,7 +11,7 @@ import pytest
 
 from mlgo import MlgoError, Problem
 from mlgo.collect.collector import collect
-from mlgo.collect.session import REFERENCE_US
+from mlgo.collect.recorder import REFERENCE_US
 from mlgo.timings.bench import DeviceLostError
 from mlgo.timings.records import Usage
 from mlgo.timings.store import Store

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import pytest
 
 from mlgo import MlgoError, Problem
-from mlgo.collect.cluster import DaskCluster, LocalCluster
+from mlgo.benches.opening import Recipe
 from mlgo.collect.collector import collect
-from mlgo.collect.farm import run_farm
-from mlgo.collect.recipe import Recipe
+from mlgo.collect.farm.cluster import DaskCluster, LocalCluster
+from mlgo.collect.farm.workers import run_farm
 from mlgo.timings.records import Usage
 from mlgo.timings.store import Store
 from tests.collect.simulated import LABELS, Simulated, problems, true_us, write_table

@@ -14,8 +14,9 @@ from pathlib import Path
 import pytest
 
 from mlgo import Problem
-from mlgo.collect import builds, kernels
-from mlgo.collect.kernels import open_kernel_bench
+from mlgo.benches.opencl import bench as kernels
+from mlgo.benches.opencl import builds
+from mlgo.benches.opencl.bench import open_kernel_bench
 from mlgo.timings.bench import DeviceLostError, Request
 from mlgo.timings.records import Fault, Timing
 
@@ -27,8 +28,8 @@ GOOD, BAD, AFTER = Problem(16, 16, 16), Problem(13, 16, 16), Problem(32, 16, 16)
 def inject(tmp_path, monkeypatch):
     """Replaces a method of the timer in every child, for the problem BAD, through `sitecustomize`."""
 
-    def inject(method, action, owner="timer.Timer"):
-        module, _, name = owner.partition(".")
+    def inject(method, action, owner="timing.timer.Timer"):
+        module, _, name = owner.rpartition(".")
         source = f"""
             import os, signal, time
             from mlgo.opencl.{module} import {name} as owner
@@ -125,7 +126,7 @@ def test_a_deadline_ends_a_hang_without_blaming_the_cell(inject):
 
 
 def test_an_output_left_unwritten_is_wrong(inject):
-    inject("run", "import pyopencl; return [pyopencl.enqueue_marker(arguments[0])]", "operator.Gemm")
+    inject("run", "import pyopencl; return [pyopencl.enqueue_marker(arguments[0])]", "driver.operator.Gemm")
     results = measure(GOOD, BAD)  # GOOD leaves the very values that BAD should have
     assert results[BAD].fault is Fault.WRONG
     assert "row 0, column 0" in results[BAD].detail
@@ -133,7 +134,8 @@ def test_an_output_left_unwritten_is_wrong(inject):
 
 def test_a_time_of_zero_is_a_failure(inject):
     inject(
-        "time", "import mlgo.opencl.timer as timer; timer.duration_us = lambda events: events[-1].wait() or 0"
+        "time",
+        "import mlgo.opencl.timing.timer as timer; timer.duration_us = lambda events: events[-1].wait() or 0",
     )
     assert measure(BAD)[BAD].fault is Fault.WRONG
 
@@ -141,13 +143,13 @@ def test_a_time_of_zero_is_a_failure(inject):
 def test_a_launch_that_would_trip_the_watchdog_is_not_made(inject):
     slow = "timer.duration_us = lambda events: events[-1].wait() or 1e6; timer._SAFE_FLOPS = 1e3"
     gpu = "from dataclasses import replace; arguments = (replace(arguments[0], device=replace(arguments[0].device, kind='integrated GPU')), *arguments[1:])"  # noqa: E501
-    inject("time", f"import mlgo.opencl.timer as timer; {slow}; {gpu}")
+    inject("time", f"import mlgo.opencl.timing.timer as timer; {slow}; {gpu}")
     failure = measure(BAD)[BAD]
     assert (failure.fault, failure.detail[:7]) == (Fault.TIMEOUT, "not run")
 
 
 def test_a_lost_device_raises(inject, tmp_path):
-    gone = "import mlgo.opencl.discovery as d; d.all_devices = lambda: 1 / 0"
+    gone = "import mlgo.opencl.driver.discovery as d; d.all_devices = lambda: 1 / 0"
     inject("time", f"open({str(tmp_path / 'sitecustomize.py')!r}, 'a').write({gone!r}); os.abort()")
     with pytest.raises(DeviceLostError):
         measure(BAD)

@@ -3,8 +3,8 @@ import csv
 import pytest
 
 from mlgo import Problem
+from mlgo.benches.replay import open_replay
 from mlgo.collect.collector import collect
-from mlgo.collect.replay import open_replay
 from mlgo.timings.records import Usage
 from mlgo.timings.store import Store
 from tests.collect.simulated import LABELS, true_us, write_table

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mlgo import Problem
-from mlgo.gemm.config import clamp, flaw, from_label
+from mlgo.gemm.config import clamp, config_obstacle, from_label
 from mlgo.gemm.ip import acl_ip, device_ip
 
 
@@ -46,7 +46,7 @@ def test_clamping(label, shape, clamped):
     ],
 )
 def test_a_flaw_is_named(label, dtype, reason):
-    assert reason in flaw(from_label(label), dtype)
+    assert reason in config_obstacle(from_label(label), dtype)
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from mlgo.gemm.features import features
 from mlgo.gemm.problem import MAX_DIMENSION, Problem
 from mlgo.learn.geometry import feature_matrix
-from mlgo.learn.pruning import prune, regions
-from mlgo.learn.splits import best_split, between, grow
+from mlgo.learn.tree.grow import best_split, between, grow
+from mlgo.learn.tree.prune import prune, regions
 
 
 def cheapest(rows):

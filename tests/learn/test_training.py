@@ -8,8 +8,8 @@ from mlgo import Heuristics, MlgoError, Problem
 from mlgo.gemm.features import features
 from mlgo.heuristics.export import export
 from mlgo.heuristics.tree import Leaf, answer, leaves
-from mlgo.learn.pins import room_for_pins, with_pins
 from mlgo.learn.training import train
+from mlgo.learn.tree.pins import room_for_pins, with_pins
 from mlgo.timings.records import Table, Usage
 from mlgo.timings.setup import Setup
 

@@ -11,11 +11,11 @@ import pyopencl as cl
 
 from mlgo import Problem
 from mlgo.gemm.config import from_label
-from mlgo.opencl.context import Context
-from mlgo.opencl.discovery import find_device
-from mlgo.opencl.launch import Launch
-from mlgo.opencl.operator import Gemm
-from mlgo.opencl.plan import Quantization, make_plan
+from mlgo.opencl.driver.context import Context
+from mlgo.opencl.driver.discovery import find_device
+from mlgo.opencl.driver.operator import Gemm
+from mlgo.opencl.plan.launch import Launch
+from mlgo.opencl.plan.plan import Quantization, make_plan
 
 TYPES = {"f32": np.float32, "f16": np.float16, "qasymm8": np.uint8}
 

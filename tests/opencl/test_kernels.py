@@ -11,11 +11,11 @@ from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 
 from mlgo import Config, Problem
-from mlgo.gemm.config import FIELDS, FLAGS, flaw, from_label
-from mlgo.opencl.discovery import all_devices
-from mlgo.opencl.launch import Launch
-from mlgo.opencl.operator import Gemm
-from mlgo.opencl.plan import make_plan
+from mlgo.gemm.config import FIELDS, FLAGS, config_obstacle, from_label
+from mlgo.opencl.driver.discovery import all_devices
+from mlgo.opencl.driver.operator import Gemm
+from mlgo.opencl.plan.launch import Launch
+from mlgo.opencl.plan.plan import make_plan
 from tests.opencl import products
 from tests.opencl.products import check
 
@@ -37,11 +37,13 @@ CONFIGS = st.one_of(
 @settings(max_examples=6, phases=[Phase.generate])  # each example is a build
 @given(CONFIGS, st.booleans(), st.integers(0, 2**32))
 def test_any_valid_config_is_right_on_ragged_shapes(dtype, config, like_gpu, seed):
-    assume(not flaw(config, dtype))
+    assume(not config_obstacle(config, dtype))
     rng = np.random.default_rng(seed)
     for round_ in range(8):
         m, n, k, b = rng.integers((config.m0, 1, 1, 1), (40, 70, 70, 4))
         whole = 16 if round_ % 3 == 0 else 1  # which takes the kernels' aligned path
+        if config.export_cl_image and not config.h0:  # all the weights make one row of an image
+            n, k = n % 12 + 1, k % 12 + 1
         problem = Problem(m, n * whole, k * whole, b=b, dtype=dtype)
         check(str(config), problem, "plain 1 8 1 0", like_gpu=like_gpu, shared_rhs=round_ % 2 == 1)
 

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlgo import Problem
-from mlgo.gemm.config import flaw, from_label
+from mlgo.gemm.config import config_obstacle, from_label
 from mlgo.gemm.problem import DTYPES
-from mlgo.opencl.device import Device
-from mlgo.opencl.plan import Unrunnable, make_plan
-from mlgo.opencl.space import candidates
-from mlgo.opencl.variant import variant_of
-from mlgo.opencl.work_groups import sizes
+from mlgo.opencl.plan.device import Device
+from mlgo.opencl.plan.plan import Unrunnable, make_plan
+from mlgo.opencl.plan.space import candidates
+from mlgo.opencl.plan.variant import variant_of
+from mlgo.opencl.plan.work_groups import sizes
 
 DESKTOP = Device("Big", "discrete GPU", "1", 132, 1024, 49152, True, 1 << 36, 1 << 34, (32768, 32768))
 MOBILE = replace(DESKTOP, kind="integrated GPU", compute_units=4, max_group=256, real_local=False)
@@ -69,7 +69,7 @@ def test_levels_nest(device, dtype):
     )
     assert set(rapid) < set(normal) < set(exhaustive)
     assert {config.strategy for config in exhaustive} == {"native", "reshaped-only-rhs", "reshaped"}
-    assert not any(flaw(config, dtype) for config in exhaustive)
+    assert not any(config_obstacle(config, dtype) for config in exhaustive)
 
 
 @pytest.mark.parametrize(("limit", "reason"), [(None, "no images"), ((64, 64), "past the device's 64×64")])

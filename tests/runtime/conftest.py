@@ -5,13 +5,13 @@ import pytest
 from mlgo import Problem, Strategy
 from mlgo.gemm.ip import device_ip
 from mlgo.gemm.problem import DTYPES
+from mlgo.heuristics.dotmlgo.writer import render
 from mlgo.heuristics.export import export
 from mlgo.heuristics.forest import Forest
 from mlgo.heuristics.tree import Leaf
-from mlgo.heuristics.writer import render
 from mlgo.learn.training import train
-from mlgo.opencl.discovery import describe, find_device
-from mlgo.opencl.variant import setup_of
+from mlgo.opencl.driver.discovery import describe, find_device
+from mlgo.opencl.plan.variant import setup_of
 from mlgo.timings.records import Table
 
 

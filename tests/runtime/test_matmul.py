@@ -10,8 +10,8 @@ from pyopencl.array import Array, to_device
 
 import mlgo
 from mlgo import Predictor, Quantized
-from mlgo.opencl.discovery import find_device
-from mlgo.runtime import stream
+from mlgo.opencl.driver.discovery import find_device
+from mlgo.runtime.matmul import stream
 
 rng = np.random.default_rng(0)
 

@@ -11,8 +11,8 @@ import pytest
 
 import mlgo
 from mlgo import Predictor, Problem
-from mlgo.opencl.discovery import describe, find_device
-from mlgo.opencl.variant import setup_of
+from mlgo.opencl.driver.discovery import describe, find_device
+from mlgo.opencl.plan.variant import setup_of
 from mlgo.timings.searches import Outcome, add_outcome
 from mlgo.timings.store import Store
 

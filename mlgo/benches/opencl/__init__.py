@@ -1,0 +1,1 @@
+"""Our own kernels as a Bench, built and timed in child processes."""

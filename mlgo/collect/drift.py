@@ -1,0 +1,135 @@
+"""One device, watched as it measures: a known cell is timed again between stretches of work.
+
+If that reference slows or speeds up, and two others agree, times are corrected and the stretch in doubt is
+timed again. If it fails, the fault is the device's, and the failures before it are not held against their
+cells.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from statistics import median, median_low
+
+from mlgo.timings.bench import Bench, DeviceLostError, Request
+from mlgo.timings.records import Cell, Failure, Fault, Timing
+
+WITNESSES = 3
+_STRETCH_S = 0.5  # of device time
+_FEWEST, _MOST = 32, 1024  # cells a stretch: enough to keep parallel builds busy
+_SHIFT = 0.06  # less than this, or than the reference's own scatter allows, is noise
+_OVERTIME_S = 0.5  # for the reading that closes a run
+_STREAK = 12  # this many failures in a row put the device in doubt
+
+
+@dataclass(frozen=True, slots=True)
+class Drift:
+    slowdown: float  # of the reference, against its stored time
+    shift: bool = False  # later times are corrected by it
+
+
+Events = Generator[Cell | Drift, None, None]
+
+
+def describe(cell: Cell) -> str:
+    result = cell.result
+    return f"{result.time_us:g} us" if isinstance(result, Timing) else f"{result.fault}: {result.detail}"
+
+
+class DriftMonitor:
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
+        self._slowdown = 1.0
+        self._scatter: deque[float] = deque([0.0], maxlen=9)
+        self._probed: Sequence[Cell] = ()
+        self._stretch = _FEWEST
+        self._rest_until = 0.0
+
+    def measure(self, requests: Sequence[Request], references: Sequence[Cell], deadline: float) -> Events:
+        """Cells as they finish. One that comes twice was timed again, and the later result stands."""
+        if references and references != self._probed:  # it may have warmed or cooled since the last run
+            yield from self._probe(references, deadline)
+        waiting = list(requests)
+        while waiting and time.monotonic() < deadline:
+            size = self._size(waiting)
+            stretch, waiting, before = waiting[:size], waiting[size:], self._slowdown
+            timed, cut_off = yield from self._checked(stretch, references, deadline)
+            waiting[:0] = cut_off
+            if self._slowdown != before:
+                yield from self._checked(timed, references, deadline)
+
+    def _size(self, waiting: list[Request]) -> int:
+        """A stretch ends with a problem, unless that would double it."""
+        size, most = self._stretch, min(len(waiting), 2 * self._stretch)
+        while size < most and waiting[size].problem == waiting[size - 1].problem:
+            size += 1
+        return size
+
+    def _checked(
+        self, requests: Sequence[Request], references: Sequence[Cell], deadline: float
+    ) -> Generator[Cell | Drift, None, tuple[list[Request], list[Request]]]:
+        """Time a stretch and then the reference. Returns those timed, and those that failures cut off."""
+        left = {(request.problem, request.candidate): request for request in requests}
+        timed: list[Request] = []
+        suspects: list[Cell] = []
+        doubt, busy_s = 0, 0.0
+        asked = [Request(r.problem, r.candidate, r.cutoff_us * self._slowdown) for r in requests]
+        with closing(self._bench.measure(asked, deadline)) as cells:
+            for cell in cells:
+                request, result = left.pop((cell.problem, cell.candidate)), cell.result
+                if isinstance(result, Timing):
+                    timed.append(request)
+                    busy_s += sum(result.samples_us) / 1e6
+                    yield from suspects
+                    suspects, doubt = [], 0
+                    corrected = Timing(result.time_us / self._slowdown, result.samples_us, result.pack_us)
+                    yield Cell(cell.problem, cell.candidate, corrected)
+                elif not references:
+                    yield cell
+                else:
+                    suspects.append(cell)
+                    doubt += _STREAK // 2 if result.fault is Fault.TIMEOUT else 1  # a hang takes long
+                    if doubt >= _STREAK:
+                        break
+        if busy_s:
+            self._stretch = int(min(max(_STRETCH_S * len(timed) / busy_s, _FEWEST), _MOST))
+        if references and (suspects or (timed and time.monotonic() >= self._rest_until)):
+            yield from self._probe(references, deadline + _OVERTIME_S)
+        yield from suspects
+        return timed, list(left.values()) if doubt >= _STREAK else []
+
+    def _probe(self, references: Sequence[Cell], deadline: float) -> Events:
+        tolerance = max(_SHIFT, 3 * median_low(self._scatter))
+        readings: list[float] = []
+        # A shift takes three readings in a row, of different cells where there are three. One cell can be
+        # 25 % slower for seconds on an H200 whose other timings do not move.
+        while len(readings) < WITNESSES and all(abs(reading) > tolerance for reading in readings):
+            reference = references[len(readings) % len(references)]
+            if (time_us := self._time(reference, deadline)) is None:
+                return
+            readings.append(math.log(time_us / reference.time_us / self._slowdown))
+        self._probed = references
+        self._scatter.append(abs(readings[0]))  # shifts count too: if they keep coming, they are noise
+        # Where each cell starts a process, as ACL's do, a check after every few would be a large share.
+        overhead_s = self._bench.overhead(reference.problem, reference.candidate)
+        self._rest_until = time.monotonic() + 10 * overhead_s * (overhead_s > 0.1)
+        if min(readings) > tolerance or max(readings) < -tolerance:
+            self._slowdown *= math.exp(median(readings))
+            yield Drift(self._slowdown, shift=True)
+        else:
+            yield Drift(self._slowdown * math.exp(readings[-1]))
+
+    def _time(self, reference: Cell, deadline: float) -> float | None:
+        """None if the deadline came first, or if this run's flags rule the reference out."""
+        for _ in range(2):
+            cells = list(self._bench.measure([Request(reference.problem, reference.candidate)], deadline))
+            if not cells or (isinstance(cells[0].result, Failure) and cells[0].result.fault is Fault.INVALID):
+                return None
+            if isinstance(cells[0].result, Timing):
+                return cells[0].time_us
+        raise DeviceLostError(
+            f"{self._bench.setup.device} has stopped working: {reference.candidate} ran on "
+            f"{reference.problem} before, and now fails ({describe(cells[0])})"
+        )

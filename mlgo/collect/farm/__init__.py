@@ -1,0 +1,1 @@
+"""Several devices at once: those of one setup make one Bench."""

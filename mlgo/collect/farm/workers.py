@@ -1,0 +1,137 @@
+"""Collection on several devices at once: one worker a device, and one collector a setup."""
+
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from mlgo.benches.opening import Recipe
+from mlgo.collect.farm.cluster import Cluster
+from mlgo.collect.farm.fleet import Fleet
+from mlgo.collect.farm.station import call_station, close_station, open_station
+from mlgo.collect.summary import Summary
+from mlgo.errors import MlgoError
+from mlgo.timings.bench import DeviceLostError
+from mlgo.timings.setup import Setup
+
+T = TypeVar("T")
+
+_POLL_S = 0.1
+_FIRST_WORKER_S = 30
+_MOST_SETUPS = 64  # at a time
+
+
+class Worker:
+    """Its tasks never raise and never hang: once it is lost, they give None."""
+
+    def __init__(self, cluster: Cluster, address: str, recipe: Recipe, say: Callable[[str], None]) -> None:
+        self._cluster, self._address, self._say, self._key = cluster, address, say, uuid.uuid4().hex
+        self._lock = threading.RLock()
+        self._tasks: dict[Future[Any], Future[Any]] = {}
+        self.lost: str | None = None
+        opening = self._submit(partial(open_station, self._key, cluster.opener(address, recipe)))
+        self.opening: Future[Setup | None] | None = opening
+
+    def call(self, method: Callable[..., T], *arguments: Any) -> Future[T | None]:
+        return self._submit(partial(call_station, self._key, method, arguments))
+
+    def lose(self, cause: str) -> None:
+        """Dask would keep its tasks until a worker of the same address came."""
+        with self._lock:
+            if not self.lost:
+                self._say(f"Lost the worker {self._address}: {cause}")
+            self._drop(cause)
+
+    def close(self) -> Future[None]:
+        self._drop("the run ended")
+        return self._cluster.submit(self._address, partial(close_station, self._key))
+
+    def _drop(self, cause: str) -> None:
+        with self._lock:
+            self.lost = self.lost or cause
+            while self._tasks:
+                self._tasks.popitem()[1].set_result(None)
+
+    def _submit(self, function: Callable[[], T]) -> Future[T | None]:
+        result: Future[T | None] = Future()
+        with self._lock:
+            if self.lost:
+                result.set_result(None)
+            else:
+                task = self._cluster.submit(self._address, function)
+                self._tasks[task] = result
+                threading.Thread(target=self._finish, args=(task,), daemon=True).start()
+        return result
+
+    def _finish(self, task: Future[Any]) -> None:
+        try:
+            value = task.result()  # may never come, so each task has a thread of its own
+        except BaseException as error:  # whatever stops one worker must not stop the others
+            self.lose(str(error) if isinstance(error, MlgoError) else repr(error))
+        else:
+            with self._lock:
+                if result := self._tasks.pop(task, None):
+                    result.set_result(value)
+
+
+def run_farm(
+    cluster: Cluster, recipe: Recipe, collect_on: Callable[[Fleet], Summary], say: Callable[[str], None]
+) -> list[Summary]:
+    """Call `collect_on` for each setup that the workers have, side by side."""
+    workers: dict[str, Worker] = {}
+    fleets: dict[Setup, Fleet] = {}
+    runs: list[Future[Summary]] = []
+    stop, started = threading.Event(), time.monotonic()
+    with ThreadPoolExecutor(_MOST_SETUPS) as threads:
+        try:
+            while not runs or not all(run.done() for run in runs) or _still_opening(workers, started):
+                present = cluster.workers()
+                for address in sorted(present - workers.keys()):
+                    workers[address] = Worker(cluster, address, recipe, say)
+                for address in workers.keys() - present:
+                    workers.pop(address).lose("it left or died")
+                for worker in workers.values():
+                    if worker.opening and worker.opening.done():
+                        setup, worker.opening = worker.opening.result(), None
+                        if setup:
+                            fleets.setdefault(setup, Fleet(setup, stop)).remotes.append(worker)
+                runs += [threads.submit(collect_on, fleet) for fleet in list(fleets.values())[len(runs) :]]
+                if not runs:
+                    _require_hope(workers, started)
+                time.sleep(_POLL_S)
+        finally:
+            stop.set()
+            _close(list(workers.values()))
+    summaries = [run.result() for run in runs if not run.exception()]
+    for error in filter(None, (run.exception() for run in runs)):
+        if not summaries or not isinstance(error, DeviceLostError):
+            raise error
+        say(str(error))
+    return summaries
+
+
+def _still_opening(workers: dict[str, Worker], started: float) -> bool:
+    """A slow device of another model must not miss a short run."""
+    return any(worker.opening for worker in workers.values()) and time.monotonic() - started < _FIRST_WORKER_S
+
+
+def _require_hope(workers: dict[str, Worker], started: float) -> None:
+    causes = [worker.lost for worker in workers.values()]
+    if causes and all(causes):
+        raise MlgoError(f"no worker could open its device: {causes[0]}")
+    if not workers and time.monotonic() - started > _FIRST_WORKER_S:
+        raise MlgoError("the scheduler has no worker: start one for each device with `dask worker ADDRESS`")
+
+
+def _close(workers: list[Worker]) -> None:
+    closed: list[Future[None]] = []
+    for worker in workers:
+        with suppress(Exception):  # the scheduler may be gone
+            closed.append(worker.close())
+    patience = time.monotonic() + 0.8
+    while not all(task.done() for task in closed) and time.monotonic() < patience:
+        time.sleep(0.01)

@@ -1,0 +1,1 @@
+"""DotMLGO, the text format that ACL reads."""

@@ -1,0 +1,115 @@
+"""Fits one small tree to a matrix of regrets, by way of a teacher. docs/learning.md gives the method."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlgo.gemm.features import FEATURES
+from mlgo.heuristics.tree import Branch, Leaf, Tree
+from mlgo.learn.completion import STEPS
+from mlgo.learn.geometry import Array, feature_matrix, look_alikes
+from mlgo.learn.tree.grow import Cuts, Node, grow
+from mlgo.learn.tree.portfolio import PRICE, predictable, shortlist, with_clear_winners
+from mlgo.learn.tree.prune import Prunings, prune, regions
+from mlgo.learn.tree.teacher import Smoothness, forecast, targets, teach, tune
+
+MOST_LEAVES = 80
+_INNER_FOLDS = 3
+_SAMPLES, _INNER_SAMPLES = 8000, 2000
+_UNIT = 16  # the median weight, once weights are whole numbers
+_MEASURED = 0.15  # the share of a problem's weight that stays on its own timings
+_LEAF = 0.00006  # the mean regret that one more leaf must save
+_WORST_CASE = 0.02  # the weight of a leaf's worst regret beside its mean
+
+
+@dataclass(frozen=True, slots=True)
+class _Lesson:
+    """The measured problems, then their look-alikes, with a tree grown on them all."""
+
+    cuts: Cuts
+    bins: Array
+    costs: Array  # (samples, candidates): regret × weight × STEPS
+    weights: Array
+    prunings: Prunings
+
+
+def distil(shapes: Array, regret: Array, weights: Array, max_leaves: int | None, seed: int) -> Tree[int]:
+    """A tree whose leaves are columns of `regret`, which is finite."""
+    weights = np.maximum(np.rint(_UNIT * weights / max(np.median(weights), weights.max() / 1e6)), 1)
+    columns, rng = shortlist(regret, weights), np.random.RandomState(seed)
+    most = min(max_leaves or MOST_LEAVES, MOST_LEAVES)
+    if len(columns) > 1 and most > 1:
+        losses = targets(regret[:, columns])
+        smoothness = tune(shapes, losses, rng)
+        proven = predictable(*forecast(shapes, losses, smoothness, rng))
+        columns = [columns[kept] for kept in with_clear_winners(proven, regret[:, columns], weights)]
+    if len(columns) == 1 or most == 1:
+        risk = _WORST_CASE * np.minimum(regret.max(axis=0), 1)
+        return Leaf(int(np.argmin(weights @ regret / weights.sum() + risk)))
+    regret = regret[:, columns]
+
+    held_out = np.zeros(most)
+    for rest, held in folds(len(shapes), _INNER_FOLDS, rng):
+        lesson = _learn(shapes[rest], regret[rest], weights[rest], smoothness, _INNER_SAMPLES, rng)
+        bins = lesson.cuts.bins(feature_matrix(shapes[held]))
+        costs = lesson.prunings.held_out(bins, regret[held] * weights[held, None], np.arange(len(held)))
+        held_out += costs.take(np.arange(most), mode="clip") / weights.sum()
+    lesson = _learn(shapes, regret, weights, smoothness, _SAMPLES, rng)
+    taught = lesson.prunings.cost[:most] / lesson.weights.sum() / STEPS
+    # Held-out cost is unbiased but noisy, and the teacher's is smooth but hopeful: the size minimises both.
+    index = int(np.argmin((held_out[: len(taught)] + taught) / 2 + _LEAF * np.arange(len(taught))))
+    skeleton = lesson.prunings.subtree(index)
+    return _build(skeleton, lesson.cuts, (columns[c] for c in _label(skeleton, lesson, regret)))
+
+
+def folds(size: int, count: int, rng: np.random.RandomState) -> Iterator[tuple[Array, Array]]:
+    """The rows to train on and those held out, for each fold."""
+    if size > 1:
+        for held in np.array_split(rng.permutation(size), min(count, size)):
+            yield np.setdiff1d(np.arange(size), held), np.sort(held)
+
+
+def _learn(
+    shapes: Array,
+    regret: Array,
+    weights: Array,
+    smoothness: Smoothness,
+    samples: int,
+    rng: np.random.RandomState,
+) -> _Lesson:
+    copies = min(1 + samples // len(shapes), 100)
+    alikes = look_alikes(shapes, copies, rng)
+    taught = teach(shapes, targets(regret), smoothness, alikes, rng)
+    # A problem that runs often says no more about its neighbours than any other does.
+    lent = np.floor(np.minimum(weights, _UNIT) * (1 - _MEASURED))
+    shares = np.concatenate([(weights - lent) * copies, np.tile(lent, copies)])
+    costs = np.concatenate([regret, taught]) * shares[:, None] * STEPS
+    cuts = Cuts(feature_matrix(shapes))
+    bins = cuts.bins(feature_matrix(np.concatenate([shapes, alikes])))
+    tree = grow(bins, costs, MOST_LEAVES)
+    return _Lesson(cuts, bins, costs, shares, prune(tree, bins, costs, np.arange(len(shares))))
+
+
+def _label(skeleton: Node, lesson: _Lesson, regret: Array) -> list[int]:
+    """Each leaf's candidate. Near-ties go to the better worst case, and to candidates in use elsewhere."""
+    rows = []
+    for samples in regions(skeleton, lesson.bins, np.arange(len(lesson.weights))):
+        worst = regret[samples[samples < len(regret)]].max(axis=0, initial=0)
+        risk = _WORST_CASE * np.minimum(worst, 1) * lesson.weights[samples].sum() * STEPS
+        rows.append(lesson.costs[samples].sum(axis=0) + np.rint(risk))
+    costs = np.array(rows)
+    kept = np.unique(costs.argmin(axis=1))
+    while len(kept) > 1:
+        without = [costs[:, kept[kept != c]].min(axis=1).sum() for c in kept]
+        if min(without) - costs[:, kept].min(axis=1).sum() > PRICE * lesson.weights.sum() * STEPS:
+            break
+        kept = np.delete(kept, np.argmin(without))
+    return kept[costs[:, kept].argmin(axis=1)].tolist()  # type: ignore[no-any-return]
+
+
+def _build(node: Node, cuts: Cuts, candidates: Iterator[int]) -> Tree[int]:
+    if not node.sides:
+        return Leaf(next(candidates))
+    yes, no = (_build(side, cuts, candidates) for side in node.sides)
+    return yes if yes == no else Branch(FEATURES[node.column], "<=", cuts.threshold(node), yes, no)

@@ -1,0 +1,1 @@
+"""The calls into an OpenCL driver: finding devices, building kernels and enqueuing them."""

@@ -1,0 +1,78 @@
+"""Finds the OpenCL devices, and the one that a user means."""
+
+from functools import cache
+
+import pyopencl as cl
+
+from mlgo.errors import MlgoError
+from mlgo.opencl.plan.device import Device, Kind
+
+_KINDS: tuple[Kind, ...] = ("discrete GPU", "integrated GPU", "CPU")
+
+
+def all_devices() -> list[cl.Device]:
+    """Best first: a discrete GPU, an integrated one, then a CPU. `--device N` counts in this order."""
+    try:
+        platforms = cl.get_platforms()
+    except cl.LogicError:  # how the loader says that there is no driver
+        platforms = []
+    if not (devices := [device for platform in platforms for device in platform.get_devices()]):
+        raise MlgoError(
+            "no OpenCL driver was found. Install your GPU vendor's, or one for the CPU with "
+            "`apt install pocl-opencl-icd`. `train`, `export` and `predict` work without one."
+        )
+    return sorted(devices, key=lambda device: _KINDS.index(_kind(device)))
+
+
+def matching_devices(wanted: str | int | None) -> list[int]:
+    """The numbers of the devices that `wanted` selects: a number, cpu, gpu, part of a name, or the best."""
+    devices = [describe(device) for device in all_devices()]
+    word = str(0 if wanted is None else wanted).strip().lower()
+    if word.isdecimal() and int(word) < len(devices):
+        return [int(word)]
+    by_kind, by_name = word in ("cpu", "gpu"), not word.isdecimal() or len(word) > 2
+    if numbers := [
+        number
+        for number, device in enumerate(devices)
+        if (word in device.kind.lower() if by_kind else by_name and word in device.name.lower())
+    ]:
+        # A CPU is listed once for each of its drivers, which would only take cores from one another.
+        return [number for number in numbers if devices[number].kind != "CPU"] or numbers[:1]
+    known = "\n".join(f"  {number}: {device.name} ({device.kind})" for number, device in enumerate(devices))
+    raise MlgoError(f"no OpenCL device matches {wanted!r}. The devices are:\n{known}")
+
+
+def find_device(wanted: str | int | None, threads: int | None = None) -> cl.Device:
+    """With `threads`, a CPU is cut down to that many compute units."""
+    device = all_devices()[matching_devices(wanted)[0]]
+    if threads and _kind(device) == "CPU" and threads < device.max_compute_units:
+        return _part(device, threads)
+    return device
+
+
+@cache
+def _part(device: cl.Device, units: int) -> cl.Device:
+    return device.create_sub_devices([cl.device_partition_property.EQUALLY, units])[0]  # type: ignore[list-item]
+
+
+def describe(device: cl.Device) -> Device:
+    kind = _kind(device)
+    return Device(
+        name=device.name.strip(),
+        kind=kind,
+        # A Mali gives its real release only in `version`.
+        driver=f"{device.version.strip()}, {device.driver_version.strip()}",
+        compute_units=device.max_compute_units,
+        max_group=device.max_work_group_size,
+        local_bytes=device.local_mem_size,
+        real_local=kind != "CPU" and device.local_mem_type == cl.device_local_mem_type.LOCAL,
+        memory_bytes=device.global_mem_size,
+        max_buffer_bytes=device.max_mem_alloc_size,
+        max_image=(device.image2d_max_width, device.image2d_max_height) if device.image_support else None,
+    )
+
+
+def _kind(device: cl.Device) -> Kind:
+    if not device.type & (cl.device_type.GPU | cl.device_type.ACCELERATOR):
+        return "CPU"
+    return "integrated GPU" if device.host_unified_memory else "discrete GPU"

@@ -1,0 +1,71 @@
+"""The shape of one operand in memory. kernels/operand.cl gives the formula for each value's place."""
+
+from dataclasses import dataclass
+
+from mlgo.gemm.config import Config, Strategy
+from mlgo.gemm.problem import Problem
+from mlgo.opencl.plan.device import Device
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """Equal layouts hold equal bytes, so a packing can be reused wherever the layout is the same."""
+
+    extent: int  # M on the left, N on the right
+    k: int
+    size: int  # m0 or n0
+    k0: int
+    k_fast: bool  # a block's lines run along K
+    packed: bool = False
+    blocks: int = 1  # v0 or h0
+    interleave: bool = False
+    image: bool = False
+    alignment: int = 1  # of a packed row, in values
+
+    @property
+    def line(self) -> int:
+        return self.k0 if self.k_fast else self.size
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.extent, self.size)
+
+    @property
+    def rows(self) -> int:
+        """Packed rows in one batch."""
+        return ceil_div(self.tiles, self.blocks)
+
+    @property
+    def pitch(self) -> int:
+        """Values in a packed row."""
+        return round_up(round_up(self.k, self.k0) * self.blocks * self.size, self.alignment)
+
+    @property
+    def values(self) -> int:
+        """In one batch."""
+        return self.rows * self.pitch if self.packed else self.extent * self.k
+
+
+def lhs_layout(problem: Problem, config: Config) -> Layout:
+    sizes = problem.m, problem.k, config.m0, config.k0
+    if config.strategy is not Strategy.RESHAPED:
+        return Layout(*sizes, k_fast=True)
+    # ACL transposes exactly one side, which leaves the lines of both running the same way.
+    return Layout(*sizes, config.transpose_rhs, True, config.v0, config.interleave_lhs)
+
+
+def rhs_layout(device: Device, problem: Problem, config: Config) -> Layout:
+    sizes = problem.n, problem.k, config.n0, config.k0
+    if config.strategy is Strategy.NATIVE:
+        return Layout(*sizes, k_fast=False)
+    image = config.export_cl_image
+    alignment = 4 * (device.image_pitch or 1) if image else 1
+    return Layout(*sizes, config.transpose_rhs, True, config.h0, config.interleave_rhs, image, alignment)

@@ -1,0 +1,92 @@
+"""The configs worth timing on our kernels.
+
+Each choice in a config is some steps away from what suits the class of device, for the reason given
+beside it. A level holds the configs within so many steps in all, so each holds the level below.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import cache
+from itertools import product
+
+from mlgo.gemm.config import Config, Strategy, config_obstacle
+from mlgo.gemm.problem import ITEM_SIZE
+from mlgo.opencl.plan.device import Device
+from mlgo.timings.bench import Level
+
+_REACH = {"rapid": 0, "normal": 1, "exhaustive": 3}
+
+
+def default(dtype: str, *, cpu: bool) -> Config:
+    """What one would write without measuring: packed weights, and a middling tile of one load's width."""
+    if cpu:
+        return Config(Strategy.RESHAPED_ONLY_RHS, 4, 8, 4)
+    k0, transposed = 16 // ITEM_SIZE[dtype], dtype == "qasymm8"
+    return Config(Strategy.RESHAPED_ONLY_RHS, 4, 4, k0, h0=16, interleave_rhs=True, transpose_rhs=transposed)
+
+
+def candidates(device: Device, dtype: str, level: Level, *, images: bool) -> list[Config]:
+    """The default, then the rest, most promising first."""
+    cpu = device.kind == "CPU"
+    within = (config for steps, config in _ranked(cpu, dtype) if steps <= _REACH[level])
+    allowed = (c for c in within if (images and device.max_image) or not c.export_cl_image)
+    return list(dict.fromkeys((default(dtype, cpu=cpu), *allowed)))
+
+
+@cache
+def _ranked(cpu: bool, dtype: str) -> list[tuple[int, Config]]:
+    steps = _cpu_steps if cpu else _gpu_steps
+    pairs = [(steps(config, dtype), config) for config in _grid() if not config_obstacle(config, dtype)]
+    return sorted(pairs, key=lambda pair: (pair[0], -pair[1].m0 * pair[1].n0))
+
+
+def _grid() -> Iterator[Config]:
+    for m0, n0, k0 in product(range(1, 9), (2, 4, 8, 16), (2, 4, 8, 16)):
+        yield Config(Strategy.NATIVE, m0, n0, k0)
+        for blocks, transposed, image in product((1, 4, 16), (False, True), (False, True)):
+            # Blocks side by side gain nothing unless their lines alternate, which joins neighbours' loads.
+            interleaved = blocks > 1
+            for strategy, both in ((Strategy.RESHAPED_ONLY_RHS, False), (Strategy.RESHAPED, True)):
+                yield Config(
+                    *(strategy, m0, n0, k0),
+                    v0=blocks if both else 1,
+                    h0=blocks,
+                    interleave_lhs=interleaved and both,
+                    interleave_rhs=interleaved,
+                    transpose_rhs=transposed,
+                    export_cl_image=image,
+                )
+
+
+def _gpu_steps(config: Config, dtype: str) -> int:
+    area, quantized = config.m0 * config.n0, dtype == "qasymm8"
+    # A load moves 16 bytes. A small tile has registers to spare, and hides latency by taking two.
+    k0 = min(16, 16 // ITEM_SIZE[dtype] * (2 if area <= 8 else 1))
+    # Thin layers want narrow tiles, to fill the GPU; large ones the biggest square, to spare its memory.
+    # Halves are multiplied in pairs, so their rows can be twice as long.
+    widths = (4, 8) if config.m0 == 8 or (dtype == "f16" and config.m0 == 4) else (4,)
+    steps = _octaves(config.k0, k0) + min(_octaves(config.n0, n0) for n0 in widths)
+    steps += 0 if config.m0 in (1, 2, 4, 8) else 3  # other heights only trim a ragged edge
+    if config.strategy is Strategy.NATIVE:
+        return steps + (3 if quantized else 1)  # it has no dot product
+    if config.strategy is Strategy.RESHAPED:
+        steps += 0 if area >= 64 else 1 if area >= 32 else 3  # a second kernel pays only on large products
+    steps += {16: 0, 4: 2, 1: 2}[config.h0]  # a work-group is up to 16 tiles across
+    steps += 2 * config.export_cl_image
+    # A dot product needs lines along K; a float multiply-add is indifferent, but stages rows more cheaply.
+    return steps + (3 * (not config.transpose_rhs) if quantized else config.transpose_rhs)
+
+
+def _cpu_steps(config: Config, dtype: str) -> int:
+    # A row of the tile is one or two vector registers. Eight rows hide a multiply-add's latency, six fit
+    # AVX2's registers, and one suits a single row.
+    steps = {8: 0, 6: 0, 1: 0, 4: 1, 7: 1, 2: 2, 3: 2, 5: 2}[config.m0]
+    steps += 0 if (config.m0, config.n0) == (8, 8) else _octaves(config.n0, 16)
+    steps += _octaves(config.k0, 4)  # it only unrolls the loop
+    steps += config.strategy is Strategy.NATIVE  # it strides through the weights
+    # A core runs one work-item at a time, which reads fastest from one unbroken run of whole rows.
+    return steps + 3 * (config.h0 > 1) + 3 * config.transpose_rhs + 3 * config.export_cl_image
+
+
+def _octaves(a: int, b: int) -> int:
+    return round(abs(math.log2(a / b)))

@@ -1,0 +1,94 @@
+"""A variant is one build of the kernels. It knows no M, N, K, B, v0 or h0, so it serves every shape."""
+
+import math
+import re
+from functools import cache
+from importlib.resources import files
+
+from mlgo.gemm.ip import device_ip
+from mlgo.opencl.plan.device import Device
+from mlgo.opencl.plan.lanes import HALF_RUN
+from mlgo.opencl.plan.launch import pass_rows
+from mlgo.opencl.plan.layout import Layout
+from mlgo.opencl.plan.plan import Plan
+from mlgo.timings.setup import Setup
+
+# Part of every setup. Raise it with any change to the kernels or the launch rule that can move a time.
+KERNEL_VERSION = "1"
+
+Macros = dict[str, int | str]
+Variant = tuple[tuple[str, int | str], ...]
+"""The kernels' macros and their values."""
+
+
+def setup_of(device: Device, *, like_acl: bool = False) -> Setup:
+    # A CPU device can be given fewer threads, and its timings then differ.
+    driver = device.driver + (f", {device.compute_units} threads" if device.kind == "CPU" else "")
+    launch = "acl" if like_acl else "derived"
+    return Setup("mlgo", KERNEL_VERSION, launch, device.name, driver, device_ip(device.name))
+
+
+def variant_of(plan: Plan) -> Variant:
+    config, lanes, launch, cpu = plan.config, plan.lanes, plan.launch, plan.device.kind == "CPU"
+    macros: Macros = {
+        plan.problem.dtype.upper(): True,
+        "CPU": cpu,
+        "M0": config.m0,
+        "N0": config.n0,
+        "K0": config.k0,
+        "FOLD": lanes.fold,
+        "HALF_MATH": lanes.size == 2,
+        "HALF_RUN": HALF_RUN,
+        "REQUANTIZE": plan.requantize,
+        "SPLIT": launch.splits,
+        "STAGED": launch.style == "staged",
+        "PASS_ROWS": pass_rows(config.m0, config.n0),
+        "OUT_UNIT": math.gcd(config.n0, 16 if cpu else 4),
+    }
+    if lanes.fold > 1:
+        macros[f"DOT_{plan.device.dot}"] = True
+    if launch.style == "staged" and launch.group:
+        macros |= dict(
+            zip(("RHS_TILES", "LHS_TILES", "SLICES"), launch.group, strict=True), DEPTH=launch.depth
+        )
+    for side, layout in (("LHS", plan.lhs), ("RHS", plan.rhs)):
+        macros |= {f"{side}_{name}": value for name, value in _side(plan, layout, side == "LHS").items()}
+    return tuple(macros.items())
+
+
+def _side(plan: Plan, layout: Layout, left: bool) -> Macros:
+    lanes = plan.lanes
+    if layout.image:
+        unit = 4
+    elif plan.device.kind == "CPU":  # whose multiply-add takes a scalar on the left and a row on the right
+        unit = 1 if left else math.gcd(layout.line // lanes.fold, 16)
+    else:
+        unit = lanes.chunk(layout.line // lanes.fold)
+    return {
+        "IS_LEFT": left,
+        "EXTENT": "m" if left else "n",
+        "SIZE": layout.size,
+        "K_FAST": layout.k_fast,
+        "PACKED": layout.packed,
+        "INTERLEAVE": layout.interleave,
+        "IMAGE": layout.image,
+        "UNIT": unit,
+        "PACK_UNIT": math.gcd(layout.line, 16),
+        "CHUNK": lanes.chunk(layout.size),
+    }
+
+
+def source(variant: Variant) -> str:
+    multiply = ("panel", "staged") if dict(variant)["STAGED"] else ("direct",)
+    defines = (f"#define {name} {value if isinstance(value, str) else int(value)}" for name, value in variant)
+    return "\n".join((*defines, *map(kernel_file, ("types", "dot", "operand", "tile", *multiply))))
+
+
+@cache
+def kernel_file(name: str) -> str:
+    """The text of kernels/<name>.cl; once for each side if it speaks of `side`."""
+    text = (files("mlgo.opencl") / "kernels" / f"{name}.cl").read_text()
+    if "SIDE_" not in text:
+        return text
+    word = re.compile(r"(?<![a-z])side(?![a-z])")
+    return "".join(word.sub(side, text).replace("SIDE", side.upper()) for side in ("lhs", "rhs"))

@@ -1,0 +1,1 @@
+"""Timing one plan on an open device, and checking its product."""

@@ -1,0 +1,45 @@
+"""Holds a GPU's queue shut while a burst of calls lines up behind it.
+
+A short kernel that starts on an idle GPU is timed some 2 us longer, and by an amount that varies with
+the host. Behind a gate, calls run back to back and repeat to a few hundredths of a microsecond.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+import pyopencl as cl
+
+from mlgo.opencl.driver.context import Context
+
+T = TypeVar("T")
+
+_SOURCE = (
+    "kernel void spin(global float *x, int turns) { float y = *x; while (turns--) y = y * y + 0.1f; *x = y; }"
+)
+_ATTEMPTS = 4
+
+
+class Gate:
+    def __init__(self, context: Context) -> None:
+        self._queue = context.queue
+        self._spin = cl.Kernel(context.build(_SOURCE), "spin")
+        self._spin.set_scalar_arg_dtypes([None, np.int32])
+        self._word = cl.Buffer(context.cl, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.zeros(1, np.float32))
+        self._turns_per_call = 2000.0
+
+    def burst(self, call: Callable[[], T], count: int) -> tuple[cl.Event, list[T]]:
+        """The gate's own event and what `count` calls returned, once they have all run."""
+        for _ in range(_ATTEMPTS):
+            turns = np.int32(min(self._turns_per_call * (count + 2), 1e7))
+            gate = self._spin(self._queue, (1,), (1,), self._word, turns)
+            self._queue.flush()
+            results = [call() for _ in range(count)]
+            self._queue.flush()
+            held = gate.command_execution_status != cl.command_execution_status.COMPLETE
+            self._queue.finish()
+            # It settles just above the time that this host takes to enqueue a call.
+            self._turns_per_call = min(1e5, self._turns_per_call * (0.998 if held else 1.6))
+            if held:
+                break
+        return gate, results

@@ -1,0 +1,114 @@
+"""Times one plan by profiling events, once its product has been checked."""
+
+import math
+import statistics
+from dataclasses import replace
+from functools import cached_property, partial
+
+import pyopencl as cl
+
+from mlgo.opencl.driver.context import Context
+from mlgo.opencl.driver.operator import Gemm, Packed
+from mlgo.opencl.plan.plan import Plan, make_plan
+from mlgo.opencl.plan.variant import source, variant_of
+from mlgo.opencl.timing.gate import Gate
+from mlgo.opencl.timing.operands import QUANTIZATION, TestOperands
+from mlgo.timings.records import Failure, Fault, Timing
+
+_SAMPLES = 5
+_SAMPLING_US = 20_000  # a slow cell gets fewer samples, so that they take about this long
+_SHORT_US = 200  # a run so short that repeating it costs less than its bookkeeping
+_LONG_US = 200_000  # a run so long that warming up does not show in it
+# A mobile driver resets the GPU after a kernel has run for 5 s. This much work is safe on any of them.
+_WATCHDOG_US, _SAFE_FLOPS = 2_500_000, 1e9
+
+
+class Timer:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self._specimens = TestOperands(context)
+
+    def build(self, plan: Plan) -> bytes | Failure:
+        """A binary from which another process can load the plan's kernels; empty if it needs none."""
+        try:
+            if "PoCL" not in plan.device.driver:
+                return self.context.build(source(variant_of(plan))).binaries[0]
+            # PoCL makes machine code at the first launch and keeps it on disk, where others will find it.
+            # Asking for a binary would compile everything a second time.
+            self._first_run(_shrunk(plan, 0))
+        except cl.Error as error:
+            return Failure(Fault.BUILD, _cause(error))
+        return b""
+
+    def time(self, plan: Plan, cutoff_us: float, binary: bytes) -> Timing | Failure:
+        limit = math.inf
+        try:
+            limit = self.context.kernels(variant_of(plan), binary)["multiply"].max_group
+            return self._too_long(plan) or self._time(plan, cutoff_us)
+        except cl.Error as error:
+            # NVIDIA runs many groups above the limit that it reports, so it is asked only afterwards.
+            if plan.launch.style != "acl" and math.prod(plan.launch.group or ()) > limit:
+                return Failure(Fault.INVALID, f"this kernel's work-groups hold at most {limit} items")
+            return Failure(Fault.RUN, _cause(error))
+
+    def _time(self, plan: Plan, cutoff_us: float) -> Timing | Failure:
+        call, packed, first_us = self._first_run(plan)
+        if mistake := self._specimens.mistake(plan.problem):
+            return Failure(Fault.WRONG, mistake)
+        if first_us > max(min(cutoff_us, _LONG_US), _SHORT_US):
+            samples = [first_us]
+        elif first_us < _SHORT_US and plan.device.kind != "CPU":
+            samples = [duration_us(events) for events in self._gate.burst(call, _SAMPLES)[1]]
+        else:
+            count = min(_SAMPLES, math.ceil(_SAMPLING_US / max(first_us, 1)))
+            samples = [duration_us(events) for events in [call() for _ in range(count)]]
+        # A CPU shares its cores with other work, which can only add to a time.
+        time_us = min(samples) if plan.device.kind == "CPU" else statistics.median(samples)
+        if time_us <= 0:
+            return Failure(Fault.WRONG, "the driver reported a time of zero")
+        return Timing(time_us, tuple(samples), duration_us(packed.events) if packed.events else None)
+
+    def _first_run(self, plan: Plan) -> tuple["partial[list[cl.Event]]", Packed, float]:
+        """The call that runs `plan`, its packed weights, and the time of a run that warms it up."""
+        queue, specimens, gemm = self.context.queue, self._specimens, Gemm(self.context, plan)
+        lhs, rhs = specimens.operands(plan.problem)
+        packed = gemm.pack_rhs(queue, rhs, partial(specimens.scratch, "packed rhs"))
+        out, allocate = specimens.poisoned_output(plan.problem), partial(specimens.scratch, "packed lhs")
+        call = partial(gemm.run, queue, lhs, packed, out, allocate, QUANTIZATION)
+        return call, packed, duration_us(call())
+
+    def _too_long(self, plan: Plan) -> Failure | None:
+        """Run ever larger parts of a big product on a GPU, until the whole is known to be safe or not."""
+        flops = _SAFE_FLOPS
+        while plan.device.kind != "CPU" and flops < plan.problem.flops:
+            part = _shrunk(plan, flops)
+            expected_us = self._first_run(part)[2] * plan.problem.flops / part.problem.flops
+            if expected_us < _WATCHDOG_US:
+                break
+            if expected_us * part.problem.flops / plan.problem.flops > _WATCHDOG_US / 16:
+                return Failure(Fault.TIMEOUT, f"not run: one launch would take {expected_us / 1e6:.0f} s")
+            flops *= 8  # the part was too small to fill the GPU
+        return None
+
+    @cached_property
+    def _gate(self) -> Gate:
+        return Gate(self.context)
+
+
+def duration_us(events: list[cl.Event]) -> float:
+    events[-1].wait()
+    return sum(event.profile.end - event.profile.start for event in events) / 1000
+
+
+def _shrunk(plan: Plan, flops: float) -> Plan:
+    """The same kernels on at most `flops` of the problem, or on one tile."""
+    problem = plan.problem
+    for name, least in (("b", 1), ("m", plan.config.m0), ("n", plan.config.n0), ("k", 1)):
+        size = getattr(problem, name)
+        problem = replace(problem, **{name: min(size, max(least, int(size * flops / problem.flops)))})
+    return make_plan(plan.device, problem, plan.config, plan.launch)
+
+
+def _cause(error: cl.Error) -> str:
+    lines = str(error).splitlines()
+    return next((line for line in lines if "error:" in line), lines[0])[:300]

@@ -1,0 +1,81 @@
+"""The device that a predictor serves. No driver is loaded until one of these questions needs it."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from mlgo.gemm.config import Config
+from mlgo.gemm.problem import Problem
+from mlgo.timings.setup import Setup
+
+if TYPE_CHECKING:
+    import pyopencl as cl
+
+    from mlgo.benches.opencl.bench import KernelBench
+    from mlgo.opencl.plan.device import Device
+
+
+class LazyDevice:
+    def __init__(self, wanted: str | int | None, num_threads: int) -> None:
+        if not isinstance(num_threads, int) or num_threads < -1:
+            raise ValueError(f"num_threads is {num_threads!r}, but must be -1, 0 or a count of threads")
+        self._wanted = None if wanted is None else str(wanted)
+        self._threads = None if num_threads == -1 else num_threads or _usable_cores()
+
+    @property
+    def found(self) -> bool:
+        return "cl_device" in vars(self)
+
+    @cached_property
+    def cl_device(self) -> cl.Device:
+        from mlgo.opencl.driver.discovery import find_device
+
+        return find_device(self._wanted, self._threads)
+
+    @cached_property
+    def setup(self) -> Setup:
+        from mlgo.opencl.plan.variant import setup_of
+
+        return setup_of(self._device)
+
+    @cached_property
+    def bench(self) -> KernelBench:
+        """Kept between searches, with its builds."""
+        from mlgo.benches.opencl.bench import open_kernel_bench
+
+        bench = open_kernel_bench(device=self._wanted, reader="mlgo", threads=self._threads)
+        self._close_bench = weakref.finalize(self, bench.close)
+        return bench
+
+    def default(self, dtype: str, *, offline: bool) -> Config:
+        """Offline, the device is taken to be a GPU."""
+        from mlgo.opencl.plan.space import default
+
+        return default(dtype, cpu=not offline and self._device.kind == "CPU")
+
+    def obstacle(self, problem: Problem, config: Config) -> str | None:
+        from mlgo.opencl.plan.plan import Unrunnable, make_plan
+
+        try:
+            make_plan(self._device, problem, config)
+        except Unrunnable as reason:
+            return str(reason)
+        return None
+
+    def close(self) -> None:
+        if vars(self).pop("bench", None):
+            self._close_bench()
+
+    @cached_property
+    def _device(self) -> Device:
+        from mlgo.opencl.driver.discovery import describe
+
+        return describe(self.cl_device)
+
+
+def _usable_cores() -> int | None:
+    """A driver counts the machine's cores, even where this process may use only some."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

@@ -1,0 +1,1 @@
+"""Runs a chosen config on the caller's arrays."""
