@@ -1,5 +1,7 @@
 """The errors that a user can put right. The command line prints them without a traceback."""
 
+import warnings
+
 
 class MlgoError(Exception):
     """Says what was found, why it matters and what to do."""
@@ -11,3 +13,7 @@ class MlgoWarning(UserWarning):
 
 class FormatError(MlgoError, ValueError):
     """A file is damaged, or not of the kind expected. The message names it."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, MlgoWarning, stacklevel=3)

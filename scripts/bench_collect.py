@@ -14,44 +14,31 @@ from collections.abc import Generator, Sequence
 from pathlib import Path
 
 from mlgo.collect.collector import collect
+from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.problem import Problem
-from mlgo.timings.bench import Level, Request
+from mlgo.options import Level
+from mlgo.timings.bench import Bench, Request
 from mlgo.timings.records import Cell, Timing, Usage
 from mlgo.timings.setup import Setup
 from mlgo.timings.store import Store
 
 
-class Instant:
+class Instant(Bench):
     """A device whose cells take no time, so that only the collector's own work is timed."""
 
     setup = Setup("mlgo", "1", "derived", "simulated", "1")
 
     def __init__(self, candidates: int) -> None:
-        self._ranks = {f"candidate {number}": number for number in range(candidates)}
+        self._ranks = {Candidate(f"candidate {number}"): number for number in range(candidates)}
 
-    def candidates(self, dtype: str, level: Level) -> list[str]:
+    def candidates(self, dtype: str, level: Level) -> list[Candidate]:
         return list(self._ranks)
-
-    def default(self, dtype: str) -> str:
-        return "candidate 0"
-
-    def refusal(self, problem: Problem) -> None:
-        return None
-
-    def form(self, problem: Problem, candidate: str) -> str:
-        return candidate
-
-    def overhead(self, problem: Problem, candidate: str) -> float:
-        return 0.0
 
     def measure(self, requests: Sequence[Request], deadline: float) -> Generator[Cell, None, None]:
         for request in requests:
             time_us = 10 + (self._ranks[request.candidate] + request.problem.m) % len(self._ranks) / 2
             rounds = 3 if time_us < 12 else 1  # as for finalists
             yield Cell(request.problem, request.candidate, Timing(time_us, (time_us,) * 5, rounds=rounds))
-
-    def close(self) -> None:
-        pass
 
 
 def main() -> None:

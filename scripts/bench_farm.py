@@ -15,7 +15,7 @@ from pathlib import Path
 
 from distributed import LocalCluster
 
-from mlgo.benches.opening import Recipe
+from mlgo.benches.opening import BenchOpener
 from mlgo.benches.replay import Replay
 from mlgo.collect.collector import collect
 from mlgo.collect.farm.cluster import DaskCluster
@@ -40,12 +40,16 @@ class SlowReplay(Replay):
             yield cell
 
 
+class Given(BenchOpener):
+    def __init__(self, replay: Replay) -> None:
+        self._table = replay
+
+
 def collect_with(workers: int, replay: Replay, folder: str) -> Summary:
     def collect_on(fleet: Fleet) -> Summary:
         patience = time.monotonic() + 60
         while fleet.devices < workers and time.monotonic() < patience:
             time.sleep(0.05)
-        fleet.expect(replay.problems, "exhaustive")
         with Store(Path(folder, f"{workers}.db"), write=True) as store:
             return collect(fleet, store, dict.fromkeys(replay.problems, Usage()), level="exhaustive")
 
@@ -54,7 +58,7 @@ def collect_with(workers: int, replay: Replay, folder: str) -> Summary:
         LocalCluster(n_workers=workers, threads_per_worker=1, **loopback) as local,
         closing(DaskCluster(local.scheduler_address)) as cluster,
     ):
-        return run_farm(cluster, Recipe(replay=replay), collect_on, print)[0]
+        return run_farm(cluster, Given(replay), collect_on, print)[0]
 
 
 def main() -> None:

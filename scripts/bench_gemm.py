@@ -24,12 +24,14 @@ from mlgo.gemm.ip import device_ip
 from mlgo.opencl.driver.context import Context
 from mlgo.opencl.driver.discovery import find_device
 from mlgo.opencl.plan.device import Device
+from mlgo.opencl.plan.families.staged import StagedLaunch
 from mlgo.opencl.plan.launch import Launch
 from mlgo.opencl.plan.plan import Plan, Unrunnable, make_plan
 from mlgo.opencl.plan.space import candidates
 from mlgo.opencl.plan.variant import variant_of
 from mlgo.opencl.plan.work_groups import rivals
 from mlgo.opencl.timing.timer import Timer
+from mlgo.options import ShapeOptions
 from mlgo.shapes.sources import load_workload
 from mlgo.timings.records import Timing
 
@@ -42,13 +44,13 @@ Times = dict[str, dict[mlgo.Problem, float]]
 
 def other_launches(plan: Plan) -> list[Plan]:
     """On a GPU: the work-group tuner's sizes that fill whole warps, and more staged shapes."""
-    if not plan.launch.splits:
+    if not plan.launch.splits_k:
         return []
     launches = [
         x for x in rivals(plan, "normal") if math.prod(x.group) in (64, 128, 256, 512) and x.group[0] > 1
     ]
     if plan.config.m0 * plan.config.n0 >= 8:
-        launches += [Launch("staged", group, max(depth, plan.config.k0)) for group, depth in OTHER_STAGED]
+        launches += [StagedLaunch(group, max(depth, plan.config.k0)) for group, depth in OTHER_STAGED]
     return runnable(plan.device, plan.problem, [(plan.config, launch) for launch in launches])
 
 
@@ -183,7 +185,7 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.dtype = list(dict.fromkeys(["f32", *arguments.dtype]))
 
-    layers = list(load_workload(arguments.sources, dtypes=["f32"]).problems)
+    layers = list(load_workload(ShapeOptions(sources=arguments.sources, dtypes=["f32"])).problems)
     squares = [mlgo.Problem(size, size, size) for size in arguments.alone]
     device, burst, python = measure(arguments, list(dict.fromkeys(layers + squares)))
     report(f"{device}: geometric means over {len(layers)} shapes", layers, burst, python)

@@ -42,6 +42,7 @@ from mlgo.learn.dataset import dataset
 from mlgo.learn.fitting import fit
 from mlgo.learn.levels import fit_within, project, strategies
 from mlgo.learn.tree.distil import folds
+from mlgo.options import BenchOptions
 from mlgo.tables.timings import format_timings, read_timings
 from mlgo.timings.bench import Request
 from mlgo.timings.records import Cell, Table, Timing, Usage
@@ -51,7 +52,7 @@ Chooser = Callable[[Problem], str]
 
 
 @dataclass
-class Run:
+class Trial:
     """One learner over the five folds of one seed."""
 
     taken: dict[Problem, float] = field(default_factory=dict)  # times on held-out problems
@@ -68,10 +69,10 @@ def ours(table: Table, reader: str, seed: int) -> tuple[Chooser, int]:
     # As `mlgo train` and `mlgo export` do it, less the scores, which would take most of the time.
     data = dataset(table, next(iter(table.times)).dtype, reader, images=True)
     joint = fit(data.matrix, None, seed)
-    scions = {strategy: fit_within(data, strategy, None, seed) for strategy in strategies(data)}
+    fallback_trees = {strategy: fit_within(data, strategy, None, seed) for strategy in strategies(data)}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "heuristics.mlgo")
-        path.write_text(render({("g710", data.dtype): project(data, joint, scions, None, seed)}))
+        path.write_text(render({("g710", data.dtype): project(data, joint, fallback_trees, None, seed)}))
         trees = mlgo.Heuristics.load(path)
 
     def choose(problem: Problem) -> str:
@@ -109,9 +110,9 @@ def guided(replay: Replay, problems: list[Problem], cells: int, seed: int) -> Ta
         return store.table(summary.setup_id)
 
 
-def cross_validate(path: str, reader: str, percent: float, seed: int) -> dict[str, Run]:
-    replay, _ = open_replay(path, reader=reader)
-    problems, runs = replay.problems, {name: Run() for name in LEARNERS}
+def cross_validate(path: str, reader: str, percent: float, seed: int) -> dict[str, Trial]:
+    replay = open_replay(path, BenchOptions(reader=reader))
+    problems, runs = replay.problems, {name: Trial() for name in LEARNERS}
     truth = whole(replay, problems).times
 
     def taken(problem: Problem, label: str) -> float:
@@ -133,7 +134,7 @@ def cross_validate(path: str, reader: str, percent: float, seed: int) -> dict[st
     return runs
 
 
-def figures(runs: list[Run], defaults: dict[Problem, float]) -> list[str]:
+def figures(runs: list[Trial], defaults: dict[Problem, float]) -> list[str]:
     """Each is a mean over the seeds, but for the worst measured share, which is the worst of all."""
     unseen = (geometric_mean, lambda shares: np.percentile(shares, 5), min)
     gains = [geometric_mean(defaults[p] / t for p, t in run.taken.items()) for run in runs if defaults]

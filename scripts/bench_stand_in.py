@@ -14,11 +14,11 @@ from pathlib import Path
 from mlgo.acl.obeys import obeyed
 from mlgo.benches.opencl.bench import KernelBench
 from mlgo.collect.collector import collect
-from mlgo.gemm.config import from_label
-from mlgo.heuristics.scores import baseline, best_single, score
+from mlgo.gemm.candidate import Candidate
+from mlgo.heuristics.scores import best_single, score
 from mlgo.learn.training import train
+from mlgo.options import BenchOptions, Level
 from mlgo.tables.timings import read_table
-from mlgo.timings.bench import Level
 from mlgo.timings.records import Usage
 from mlgo.timings.store import Store
 
@@ -31,21 +31,21 @@ def main() -> None:
     arguments = parser.parse_args()
 
     theirs = {
-        problem: {label: time for label, time in row.items() if obeyed(from_label(label), "f32")}
+        problem: {label: time for label, time in row.items() if obeyed(Candidate(label).config, "f32")}
         for problem, row in read_table([arguments.table])[0].times.items()
     }
-    labels = sorted({label for row in theirs.values() for label in row})
+    labels = sorted({Candidate(label) for row in theirs.values() for label in row})
 
     class TheirConfigs(KernelBench):
-        def candidates(self, dtype: str, level: Level) -> list[str]:
+        def candidates(self, dtype: str, level: Level) -> list[Candidate]:
             return labels
 
     with (
         tempfile.TemporaryDirectory() as folder,
         Store(arguments.store or Path(folder, "ours.db"), write=True) as store,
-        closing(TheirConfigs(None, "acl", False, None, None)) as bench,
+        closing(TheirConfigs(BenchOptions(reader="acl", no_images=True))) as bench,
     ):
-        summary = collect(bench, store, dict.fromkeys(theirs, Usage()), budget=arguments.budget)
+        summary = collect(bench, store, dict.fromkeys(theirs, Usage()), seconds=arguments.budget)
         (entry,) = train(store.table(summary.setup_id))
 
     print(f"{summary.setup}: {entry.scores.cells:,} of {summary.cells:,} cells")
@@ -55,7 +55,7 @@ def main() -> None:
             "trees from our kernels",
             score(theirs, {problem: entry.choose(problem) for problem in entry.problems}),
         ),
-        ("the table's best single config", baseline(theirs, best_single(theirs)).score),
+        ("the table's best single config", score(theirs, dict.fromkeys(theirs, best_single(theirs)))),
     ):
         print(f"  {name:32}{result.mean:7.1%}   5th percentile {result.p5:.1%}   worst {result.worst:.1%}")
 

@@ -32,7 +32,7 @@ def stored(path: Path) -> Cells:
     with Store(path) as store:
         tables = [store.table(setup) for setup in store.setups()]
     return {
-        (problem, label): time_us if table.setup and table.setup.bench == "table" else None
+        (problem, label): time_us if table.setup and table.setup.is_table else None
         for table in tables
         for problem, row in table.times.items()
         for label, time_us in row.items()

@@ -5,7 +5,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["tests.fixtures.board", "tests.fixtures.cluster"]
+pytest_plugins = ["tests.fixtures.board", "tests.fixtures.cluster", "tests.fixtures.intel"]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -17,5 +17,4 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: sudo apt-get update && sudo apt-get install --yes oclgrind openssh-server
-      - run: scripts/test
+      - run: .ci/run

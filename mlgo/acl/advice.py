@@ -16,9 +16,12 @@ def unnamed(ip: str | None) -> str:
     return f"unnamed {ip or 'GPU'}"
 
 
-def naming(device_name: str, ip: str | None) -> list[str]:
-    """The name that ACL will look up on this device, and what to do if `ip`, the file's, is another."""
-    if device_name == unnamed(ip):
+def naming(device_name: str | None, ip: str | None) -> list[str]:
+    """The name that ACL will look up on this device, and what to do if `ip`, the file's, is another.
+
+    `device_name` is None where it could not be read.
+    """
+    if device_name is None:
         line = f"The GPU's name could not be read on the device, so the trees will be under {ip!r}"
         if ip not in ACL_IPS:
             return [f"{line}, which ACL never looks up: give a Mali that it knows as --ip (g610)."]
@@ -44,7 +47,7 @@ def naming(device_name: str, ip: str | None) -> list[str]:
 def warnings(ip: str, dtype: str, setup: Setup | None) -> list[str]:
     """Why trees for ACL under (`ip`, `dtype`), trained on timings of `setup`, may not help."""
     lines = []
-    if setup and setup.bench == "mlgo":
+    if setup and setup.times_our_kernels:
         lines.append(
             "the timings came from mlgo's kernels, which are a stand-in for ACL's: the file may be slower "
             "than none. `mlgo collect --acl DIR` times ACL's own"

@@ -1,32 +1,15 @@
 """What whoever deploys an entry's trees should be told. Needs no numpy, so that export starts at once."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-
 from mlgo.acl import advice
 from mlgo.acl.obeys import crash, obeyed
-from mlgo.files import StrPath
 from mlgo.gemm.config import from_leaf
-from mlgo.heuristics.export import export
 from mlgo.heuristics.model import Entry
 from mlgo.heuristics.tree import leaves
 
 
-def export_with_warnings(path: StrPath, entries: Sequence[Entry], ip: str | None = None) -> list[Entry]:
-    """Write the file and its card, and return the entries as the card has them.
-
-    `ip` names the entries that have none or, if all have one, renames them all.
-    """
-    all_named = all(entry.ip for entry in entries)
-    named = [replace(entry, ip=ip) if ip and (all_named or not entry.ip) else entry for entry in entries]
-    advised = [replace(entry, warnings=(*entry.warnings, *export_warnings(entry))) for entry in named]
-    export(path, advised)
-    return advised
-
-
 def export_warnings(entry: Entry) -> list[str]:
     """Nothing unless ACL may read the trees."""
-    if not entry.forest or not entry.for_acl:
+    if not entry.forest or not entry.acl_may_read:
         return []
     lines = advice.warnings(entry.ip, entry.dtype, entry.setup)
     configs = {from_leaf(s, leaf.value) for s, tree in entry.forest.configs.items() for leaf in leaves(tree)}

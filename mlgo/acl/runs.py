@@ -41,7 +41,7 @@ _UNESCAPED = (
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class BenchmarkRun:
     version: str  # ACL's
     driver: str
     problem: Problem
@@ -70,9 +70,9 @@ def multiplies(kernel: str) -> bool:
     return "_mm_" in kernel
 
 
-def read_runs(path: Path) -> tuple[list[Run], list[str]]:
+def read_runs(path: Path) -> tuple[list[BenchmarkRun], list[str]]:
     """The runs in a file or anywhere under a folder, and a remark on each file that was skipped."""
-    runs: list[Run] = []
+    runs: list[BenchmarkRun] = []
     skipped: list[str] = []
     files = [str(path)] if path.is_file() else []
     for folder, _, names in os.walk(path, onerror=None if files else _raise):
@@ -89,7 +89,7 @@ def read_runs(path: Path) -> tuple[list[Run], list[str]]:
     return runs, skipped
 
 
-def parse_run(text: str) -> Run:
+def parse_run(text: str) -> BenchmarkRun:
     try:
         return _run(json.loads(_escaped(text)))
     except (json.JSONDecodeError, RecursionError):
@@ -115,7 +115,7 @@ def _escaped(text: str) -> str:
     return text
 
 
-def _run(document: Any) -> Run:
+def _run(document: Any) -> BenchmarkRun:
     if len(document["tests"]) != 1:
         raise ValueError(f"it holds {len(document['tests'])} tests, not one")
     ((name, test),) = document["tests"].items()
@@ -126,7 +126,7 @@ def _run(document: Any) -> Run:
     version = re.search(r"arm_compute_version=(\S+)", document.get("Version", ""))
     driver = document.get("CL_DEVICE_VERSION", "").strip()
     error = " ".join(test.get("errors", ())).strip("; ")[:500]
-    return Run(version[1] if version else "", driver, problem, config, kernels, error)
+    return BenchmarkRun(version[1] if version else "", driver, problem, config, kernels, error)
 
 
 def _kernels(measurements: Mapping[str, Any]) -> dict[str, list[float]]:

@@ -11,7 +11,7 @@ from itertools import product
 from mlgo.acl.obeys import obeyed
 from mlgo.gemm.config import Config, Strategy
 from mlgo.gemm.problem import ITEM_SIZE
-from mlgo.timings.bench import Level
+from mlgo.options import Level
 
 _REACH = {"rapid": 1, "normal": 2, "exhaustive": 5}
 # One step's operands, (m0 + n0) * k0 values, should leave a Mali's 64 registers room for the sums.

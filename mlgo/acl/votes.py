@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from mlgo.acl.runs import Run, multiplies
+from mlgo.acl.runs import BenchmarkRun, multiplies
 from mlgo.gemm.config import FIELDS, Config, Strategy
 from mlgo.gemm.problem import Problem
 from mlgo.timings.records import Timing
@@ -47,7 +47,7 @@ class Poll:
         return statistics.pstdev(count for _, count in self.votes)
 
 
-def records(runs: Iterable[Run], *, minimum: bool) -> list[Record]:
+def records(runs: Iterable[BenchmarkRun], *, minimum: bool) -> list[Record]:
     """The runs that gave a time: by problem, then fastest first, then by name."""
     found = []
     for run in runs:

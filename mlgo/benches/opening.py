@@ -1,44 +1,51 @@
-"""Which bench to open. A farm sends this to its workers, and each opens its own."""
+"""The one place where flags become a bench. Each kind is imported only if it is wanted."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from mlgo.options import BenchOptions
 from mlgo.timings.bench import Bench
 
+_WORKER_FLAGS = ("device", "acl", "ssh", "adb")
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Recipe:
-    device: str | None = None
-    acl: str | None = None  # the folder of ACL's programs, on this machine or the one reached by ssh or adb
-    ssh: str | None = None
-    adb: str | None = None
-    replay: Bench | None = None
-    reader: str | None = None
-    ip: str | None = None
-    images: bool = True
 
-    def local_devices(self) -> list[str]:
-        """The OpenCL devices that `device` selects; none where there can be only one bench."""
-        if self.replay or self.acl or not self.device:
-            return []
-        from mlgo.benches.opencl.bench import local_devices
+def open_bench(options: BenchOptions, *, threads: int | None = None) -> Bench:
+    """`threads` limits a CPU device."""
+    if options.replay:
+        from mlgo.benches.replay import open_replay
 
-        return local_devices(self.device)
+        return open_replay(options.replay, options)
+    if options.acl:
+        from mlgo.benches.acl.bench import open_acl_bench
+
+        return open_acl_bench(options.acl, options)
+    from mlgo.benches.opencl.bench import KernelBench
+
+    return KernelBench(options, threads)
+
+
+def local_devices(options: BenchOptions) -> list[str]:
+    """The numbers of the OpenCL devices that `--device` selects; none if that flag was not given."""
+    if not options.device:
+        return []
+    from mlgo.benches.opencl.bench import matching_devices
+
+    return matching_devices(options.device)
+
+
+class BenchOpener:
+    """What a farm sends to its workers, so that each can open a bench of its own."""
+
+    def __init__(self, options: BenchOptions) -> None:
+        self._options = options
+        # A table is read here and travels whole, since a worker may not share this machine's files.
+        self._table = open_bench(options) if options.replay else None
+
+    def open(self, **own_flags: Any) -> Bench:
+        return self._table or open_bench(replace(self._options, **own_flags))
 
     def open_as_worker(self) -> Bench:
         """A worker's environment names its device, since the client's flags cannot name one for each."""
-        variables = {flag: os.getenv(f"MLGO_{flag.upper()}") for flag in ("device", "acl", "ssh", "adb")}
-        own: dict[str, Any] = {flag: value for flag, value in variables.items() if value}
-        return replace(self, **own).open()
-
-    def open(self) -> Bench:
-        if self.replay:
-            return self.replay
-        if self.acl:
-            from mlgo.benches.acl.bench import open_acl_bench
-
-            return open_acl_bench(self.acl, ssh=self.ssh, adb=self.adb, ip=self.ip, images=self.images)
-        from mlgo.benches.opencl.bench import open_kernel_bench
-
-        return open_kernel_bench(device=self.device, reader=self.reader, images=self.images, ip=self.ip)
+        variables = {flag: os.getenv(f"MLGO_{flag.upper()}") for flag in _WORKER_FLAGS}
+        return self.open(**{flag: value for flag, value in variables.items() if value})

@@ -24,6 +24,7 @@ from mlgo.cli import (
     train,
     tune,
 )
+from mlgo.cli.flags import with_flags
 from mlgo.errors import MlgoError
 
 app = typer.Typer(
@@ -33,22 +34,26 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-# In the order that `--help` lists them.
-app.command("tune")(tune.command)
-app.command("devices")(devices.command)
-app.command("shapes")(shapes.command)
-app.command("collect")(collect.command)
-app.command("import")(import_.command)
-app.command("dump")(dump.command)
-app.command("train")(train.command)
-app.command("export")(export.command)
-# So that -3 is a bad size, and not a bad flag.
-app.command("predict", context_settings={"ignore_unknown_options": True})(predict.command)
-app.command("evaluate")(evaluate.command)
-app.command("check")(check.command)
-app.command("report")(report.command)
-app.command("compare")(compare.command)
-app.command("gemm-tuner")(gemm_tuner.command)
+_COMMANDS = {  # in the order that `--help` lists them
+    "tune": tune,
+    "devices": devices,
+    "shapes": shapes,
+    "collect": collect,
+    "import": import_,
+    "dump": dump,
+    "train": train,
+    "export": export,
+    "predict": predict,
+    "evaluate": evaluate,
+    "check": check,
+    "report": report,
+    "compare": compare,
+    "gemm-tuner": gemm_tuner,
+}
+for _name, _module in _COMMANDS.items():
+    # For `predict`, -3 is a bad size, and not a bad flag.
+    _settings = {"ignore_unknown_options": _module is predict}
+    app.command(_name, context_settings=_settings)(with_flags(_module.command))
 
 
 def _print_version(asked: bool) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from mlgo.cli import options
+from mlgo import options
 from mlgo.cli.output import next_step, print_json, print_text, warn
 from mlgo.errors import FormatError, MlgoError
 

@@ -1,31 +1,29 @@
 """`mlgo collect`."""
 
 import shlex
-from typing import TYPE_CHECKING
 
-from mlgo.cli import options
-from mlgo.cli.job import takes_job
 from mlgo.cli.output import next_step
-
-if TYPE_CHECKING:
-    from mlgo.workflows.collect import Job
+from mlgo.options import STORE, CollectOptions
 
 
-@takes_job
-def command(job: "Job") -> None:
+def command(options: CollectOptions) -> None:
     """Time candidates on the problems of each SOURCE, `general` by default.
 
     It measures first what matters most, stores results as they arrive, and resumes when run again.
 
     Example: mlgo collect resnet50 --budget 2m
     """
-    from mlgo.cli.collecting import collect_aloud
+    from mlgo.cli.collecting import CollectionPrinter
+    from mlgo.workflows.collect import collect
 
-    summaries = collect_aloud(job)
+    with CollectionPrinter(options) as printer:
+        summaries = collect(options, printer)
     if not any(summary.timed for summary in summaries):
         return
     train = ["mlgo", "train"]
-    train += ["--store", str(job.store)] if job.store != options.STORE else []
+    train += ["--store", str(options.store)] if options.store != STORE else []
     train += ["--setup", str(summaries[0].setup_id)] if len(summaries) > 1 else []
-    train += ["--for", job.reader] if job.reader and job.reader != summaries[0].setup.reader else []
-    next_step(shlex.join(train + ["--no-images"] * (not job.images)))
+    train += (
+        ["--for", options.reader] if options.reader and options.reader != summaries[0].setup.reader else []
+    )
+    next_step(shlex.join(train + ["--no-images"] * options.no_images))

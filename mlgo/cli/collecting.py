@@ -4,38 +4,65 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import Self
 
 import typer
 from rich import progress as bars
 from rich.console import Console
 
 from mlgo.cli.output import note, warn
-from mlgo.collect.summary import OnProgress, Progress, Summary
-from mlgo.errors import MlgoError
+from mlgo.collect.summary import Progress, Summary
+from mlgo.options import CollectOptions
 from mlgo.timings.records import Failure
 from mlgo.timings.setup import Setup
 from mlgo.wording import count
-from mlgo.workflows.collect import Job, run_job
+from mlgo.workflows.listener import Listener
 
 _LISTED = 5
 
 
-def collect_aloud(job: Job) -> list[Summary]:
-    """A summary whose `timed` is zero leaves nothing to train on, and the user has been told why."""
-    try:
-        with _bar() as progress:
-            summaries = run_job(job, say=note, progress=progress)
-    except KeyboardInterrupt:
-        note(f"Interrupted. What was measured is in {job.store}, and the same command resumes.")
-        raise typer.Exit(130) from None
-    for summary in summaries:
-        _warn_of_trouble(summary)
+class CollectionPrinter(Listener):
+    def __init__(self, options: CollectOptions) -> None:
+        self._options = options
+        columns = bars.BarColumn(), bars.TextColumn("{task.description}"), _TimeLeft()
+        self._bars = bars.Progress(
+            *columns,
+            console=Console(stderr=True),
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=sys.stdout.isatty(),  # so that lines appear above the bar
+        )
+        self._tasks: dict[Setup, bars.TaskID] = {}
+
+    def __enter__(self) -> Self:
+        if sys.stderr.isatty():
+            self._bars.start()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if sys.stderr.isatty():
+            self._bars.stop()
+        if kind is KeyboardInterrupt:
+            note(f"Interrupted. What was measured is in {self._options.store}, and the same command resumes.")
+            raise typer.Exit(130) from None
+
+    def say(self, remark: str) -> None:
+        note(remark)
+
+    def progress(self, progress: Progress) -> None:
+        ends = progress.seconds_left and time.monotonic() + progress.seconds_left
+        cells = count(progress.measured, "cell")
+        if progress.setup not in self._tasks:
+            self._tasks[progress.setup] = self._bars.add_task(cells, total=1, ends=ends)
+        self._bars.update(self._tasks[progress.setup], completed=progress.done, description=cells, ends=ends)
+
+    def collected(self, summary: Summary) -> None:
+        if summary.setup in self._tasks:
+            self._bars.refresh()
+            self._bars.remove_task(self._tasks.pop(summary.setup))
+        _print_warnings(summary)
         if summary.cells:
-            print(*_describe(summary, job), sep="\n")
-    if all(summary.cells and summary.complete and not summary.timed for summary in summaries):
-        raise MlgoError(f"every cell of these problems in {job.store} has failed: --retry-failed tries again")
-    return summaries
+            print("\n".join(_describe(summary, self._options)), flush=True)
 
 
 class _TimeLeft(bars.ProgressColumn):
@@ -46,26 +73,7 @@ class _TimeLeft(bars.ProgressColumn):
         return f"{_duration(max(ends - time.monotonic(), 0))} left" if ends else ""
 
 
-@contextmanager
-def _bar() -> Iterator[OnProgress | None]:
-    if not sys.stderr.isatty():
-        yield None
-        return
-    columns = bars.BarColumn(), bars.TextColumn("{task.description}"), _TimeLeft()
-    with bars.Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
-        tasks: dict[Setup, bars.TaskID] = {}
-
-        def show(progress: Progress) -> None:
-            if progress.setup not in tasks:
-                tasks[progress.setup] = bar.add_task("", total=1)
-            ends = progress.seconds_left and time.monotonic() + progress.seconds_left
-            cells = count(progress.measured, "cell")
-            bar.update(tasks[progress.setup], completed=progress.done, description=cells, ends=ends)
-
-        yield show
-
-
-def _describe(summary: Summary, job: Job) -> Iterator[str]:
+def _describe(summary: Summary, options: CollectOptions) -> Iterator[str]:
     seconds = summary.seconds
     where = (
         f"{summary.devices} devices of {summary.setup.device}"
@@ -79,7 +87,7 @@ def _describe(summary: Summary, job: Job) -> Iterator[str]:
     )
     if summary.background:
         yield f"{summary.background:,} of them are of `general`, since ACL applies the trees to every GEMM."
-    if summary.busy_s and not job.replay:
+    if summary.busy_s:
         yield (
             f"The device was busy {summary.busy_s / summary.devices / seconds:.1%} of the time; "
             f"choosing cells took {summary.thinking_s / seconds:.1%}."
@@ -96,12 +104,12 @@ def _describe(summary: Summary, job: Job) -> Iterator[str]:
     elif summary.complete:
         yield f"{left}, none likely to win (--level exhaustive measures them all)."
     else:
-        limit = "--max-measurements" if summary.measured == job.max_measurements else "The budget"
+        limit = "--max-measurements" if summary.measured == options.max_measurements else "The budget"
         bare = f", with {count(len(summary.untimed), 'problem')} still untimed" if summary.untimed else ""
         yield f"{left}{bare}. {limit} ended the run; the same command measures more."
 
 
-def _warn_of_trouble(summary: Summary) -> None:
+def _print_warnings(summary: Summary) -> None:
     for problem, reason in list(summary.skipped.items())[:_LISTED]:
         warn(f"skipped {problem}: {reason}")
     if len(summary.skipped) > _LISTED:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
-from mlgo.cli import options
+from mlgo import options
 from mlgo.cli.output import next_step, print_json, print_table, warn
 
 if TYPE_CHECKING:

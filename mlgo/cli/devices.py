@@ -1,5 +1,7 @@
-from mlgo.cli.options import Json
+"""`mlgo devices`."""
+
 from mlgo.cli.output import next_step, print_json
+from mlgo.options import Json
 
 
 def command(json: Json = False) -> None:

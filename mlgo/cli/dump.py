@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from mlgo.cli import options
+from mlgo import options
 from mlgo.cli.output import next_step, note
 from mlgo.errors import MlgoError
 

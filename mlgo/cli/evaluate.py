@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
-from mlgo.cli import options
+from mlgo import options
 from mlgo.cli.output import next_step, print_json, print_text
 from mlgo.cli.scores import MEASURED, UNSEEN, print_scores, table_size
 from mlgo.cli.train import load_tables

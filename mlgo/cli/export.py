@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from mlgo.cli import options
+from mlgo import options
 from mlgo.cli.output import next_step, print_table, print_text, warn
 from mlgo.errors import MlgoError
 
@@ -31,9 +31,9 @@ def command(
 
     Example: mlgo export heuristics.mlgo --model g610.json --model g710.json
     """
-    from mlgo.acl.cautions import export_with_warnings
     from mlgo.heuristics.card import card_path
     from mlgo.heuristics.model import read_model
+    from mlgo.workflows.export import export_with_warnings
 
     models = models or [options.MODEL]
     for model in models:
@@ -45,7 +45,7 @@ def command(
     print_export(file, entries)
     name = shlex.quote(str(file))
     next_step(
-        f"mlgo check {name}" if any(entry.for_acl for entry in entries) else f"mlgo predict {name} M N K"
+        f"mlgo check {name}" if any(entry.acl_may_read for entry in entries) else f"mlgo predict {name} M N K"
     )
 
 
@@ -66,4 +66,4 @@ def print_export(file: Path, entries: Sequence[Entry]) -> None:
     for warning in dict.fromkeys(warning for entry in entries for warning in entry.warnings):
         warn(warning)
     in_python = f"To load it in Python: mlgo.Predictor({str(file)!r})"
-    print_text("\n" + (how_to_load(file) if any(entry.for_acl for entry in entries) else in_python))
+    print_text("\n" + (how_to_load(file) if any(entry.acl_may_read for entry in entries) else in_python))

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from mlgo.cli import options
+from mlgo import options
 from mlgo.cli.output import next_step, note, print_text, warn
 
 

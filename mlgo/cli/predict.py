@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from mlgo.cli import options
+from mlgo import options
 from mlgo.cli.output import next_step, print_json, print_table, warn
 from mlgo.errors import MlgoError
 from mlgo.gemm.problem import MAX_DIMENSION, Problem
@@ -32,20 +32,22 @@ def command(
 
     Example: mlgo predict heuristics.mlgo 196 256 1152
     """
+    from mlgo.workflows.predict import predict
+
     problems = _problems(sizes or [], shapes, dtype)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: warn(str(message))
-        answers = _answers(file, problems, ip, tune)
+        answers = predict(file, problems, ip=ip, tune=tune)
     rows = [
         {"m": p.m, "n": p.n, "k": p.k, "b": p.b, "dtype": p.dtype, "candidate": candidate, "source": source}
-        for p, (candidate, source, _) in zip(problems, answers, strict=True)
+        for p, candidate, source, _ in answers
     ]
     if json:
         print_json(rows)
     else:
         print_table(list(rows[0]), [list(row.values()) for row in rows], align=">>>>")
-    for remark in dict.fromkeys(remark for *_, remark in answers if remark):
-        warn(remark)
+    for miss in dict.fromkeys(answer.miss for answer in answers if answer.miss and not tune):
+        warn(f"{miss}; --tune would tune it")
     next_step(f"use it from Python, with mlgo.Predictor({str(file)!r}).matmul(a, b)")
 
 
@@ -67,31 +69,3 @@ def _problems(sizes: list[str], shapes: Path | None, dtype: str | None) -> list[
             raise MlgoError(f"{name} is {size}, but a dimension is a whole number from 1 to {MAX_DIMENSION}")
     m, n, k, b = map(int, [*sizes, "1"][:4])
     return [Problem(m, n, k, b=b, dtype=dtype or "f32")]
-
-
-def _answers(file: Path, problems: list[Problem], ip: str | None, tune: bool) -> list[tuple[str, str, str]]:
-    """The candidate and source for each problem, with the reason where it is not all that one could wish."""
-    from mlgo.heuristics.model import Entry
-    from mlgo.runtime.predictor import Predictor
-    from mlgo.runtime.trees import read_trees
-
-    forests, facts = read_trees(file, lambda _: None)
-    ips = sorted({name for name, _ in forests})
-    if ip is None and not tune:
-        if len(ips) != 1:
-            raise MlgoError(
-                f"{file} has trees for {', '.join(ips)}: choose with --ip" if ips else f"{file} has no trees"
-            )
-        ip = ips[0]
-    # A model may choose labels that are not configs, which a Predictor cannot run.
-    opaque = {e.dtype: e for e in facts if isinstance(e, Entry) and e.ip == ip and not e.forest and not tune}
-    answers = []
-    with Predictor(file, ip=ip, strict=not tune, tuning_level="exhaustive" if tune else "none") as predictor:
-        for problem in problems:
-            if problem.dtype in opaque:
-                answers.append((str(opaque[problem.dtype].choose(problem)), "tree", ""))
-                continue
-            choice = predictor.predict(problem)
-            trouble, off, _ = choice.reason.partition(", and tuning is off")
-            answers.append((str(choice.config), choice.source, off and f"{trouble}; --tune would tune it"))
-    return answers

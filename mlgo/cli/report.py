@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from mlgo.cli import options
+from mlgo import options
 from mlgo.cli.output import next_step, print_text, warn
 from mlgo.errors import MlgoError
 from mlgo.files import require_writable

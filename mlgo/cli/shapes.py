@@ -9,28 +9,20 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from mlgo.cli import options
 from mlgo.cli.output import next_step, note, print_json, print_table
 from mlgo.errors import MlgoError
+from mlgo.options import Json, ShapeOptions
 
 if TYPE_CHECKING:
     from mlgo.shapes.sources import Workload
 
 
 def command(
-    sources: options.Sources = None,
+    options: ShapeOptions,
     output: Annotated[
         Path | None, Option("-o", "--output", metavar="CSV", help="Also write the problems as a shape CSV.")
     ] = None,
-    json: options.Json = False,
-    dtypes: options.Dtypes = None,
-    reader: Annotated[
-        options.Reader, Option("--for", help="Lower layers plainly (mlgo), or by ACL's rules.")
-    ] = options.Reader.MLGO,
-    ip: options.Ip = None,
-    layout: options.LayoutName = options.Layout.NHWC,
-    fast_math: options.FastMath = False,
-    dims: options.Dims = None,
+    json: Json = False,
 ) -> None:
     """List the GEMMs of a network, with each one's share of the arithmetic.
 
@@ -43,19 +35,11 @@ def command(
     from mlgo.tables.content import write_content
     from mlgo.tables.shapes import format_shapes
 
-    if not sources:
+    if not (sources := options.sources):
         raise MlgoError(f"name a SOURCE: a model, a profile, a CSV or a built-in suite ({', '.join(SUITES)})")
     if output and output.exists() and any(Path(s).exists() and output.samefile(s) for s in sources):
         raise MlgoError(f"-o {output} is also a SOURCE, and would be overwritten: choose another name")
-    workload = load_workload(
-        sources,
-        dtypes=dtypes or (),
-        reader=reader,
-        ip=ip,
-        layout=layout,
-        fast_math=fast_math,
-        dims=dims or (),
-    )
+    workload = load_workload(options)
     if output:
         write_content(output, format_shapes(workload.problems))
     if json:
@@ -63,14 +47,14 @@ def command(
     else:
         _print_problems(workload)
     print_assumptions(workload)
-    flags = ["--for", "acl"] * (reader == "acl")
+    flags = ["--for", "acl"] * (options.reader == "acl")
     if output:
         note(f"Wrote {output}.")
     else:
-        flags += ["--ip", ip] if ip else []
-        flags += ["--layout", "nchw"] * (layout == "nchw") + ["--fast-math"] * fast_math
-        flags += (word for dtype in dtypes or () for word in ("--dtype", dtype))
-        flags += (word for dim in dims or () for word in ("--dim", dim))
+        flags += ["--ip", options.ip] if options.ip else []
+        flags += ["--layout", "nchw"] * (options.layout == "nchw") + ["--fast-math"] * options.fast_math
+        flags += (word for dtype in options.dtypes for word in ("--dtype", dtype))
+        flags += (word for dim in options.dims for word in ("--dim", dim))
     next_step(shlex.join(["mlgo", "tune", *([str(output)] if output else sources), *flags]))
 
 

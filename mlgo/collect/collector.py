@@ -6,81 +6,87 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from mlgo.collect.drift import DriftMonitor
-from mlgo.collect.farm.fleet import Fleet
 from mlgo.collect.grid import Grid
 from mlgo.collect.plan.budget import Budget
 from mlgo.collect.recorder import Recorder
-from mlgo.collect.search import Search
+from mlgo.collect.search import GridCollector
 from mlgo.collect.summary import OnProgress, Progress, Summary
 from mlgo.collect.writer import BackgroundWriter
 from mlgo.gemm.problem import Problem
-from mlgo.timings.bench import Bench, Level
+from mlgo.options import Level
+from mlgo.timings.bench import Bench
 from mlgo.timings.records import Usage
 from mlgo.timings.store import Store
 
-_BACKGROUND_SHARE = 0.2
+_BACKGROUND_SHARE = 0.2  # of the budget
+_PROGRESS_S = 0.1  # between reports
 # Planning grows faster than a grid does, so a large one is collected in parts.
 _MOST_PROBLEMS, _MOST_CELLS = 1500, 160_000
 
 
 def collect(
-    bench: Bench | Fleet,
+    bench: Bench,
     store: Store,
     problems: Mapping[Problem, Usage],
     *,
     level: Level = "normal",
-    budget: float | None = None,
+    seconds: float | None = None,
     max_measurements: int | None = None,
     seed: int = 0,
     retry_failed: bool = False,
     progress: OnProgress | None = None,
     background: Mapping[Problem, Usage] | None = None,
 ) -> Summary:
-    """Measure what `store` lacks of `problems`, within `budget` seconds and `max_measurements` cells.
+    """Measure what `store` lacks of `problems`, within `seconds` and `max_measurements` cells.
 
     `background` problems get a fifth of what may be spent or, with no limit, of the cells measured.
     """
-    allowance = Budget(*(math.inf if limit is None else limit for limit in (budget, max_measurements)))
-    skipped = {problem: reason for problem in problems if (reason := bench.refusal(problem))}
+    budget = Budget(*(math.inf if limit is None else limit for limit in (seconds, max_measurements)))
+    bench.expect([*problems, *(background or {})], level)
+    skipped = {problem: reason for problem in problems if (reason := bench.obstacle(problem))}
     asked = {problem: usage for problem, usage in problems.items() if problem not in skipped}
     extra = {
-        p: usage for p, usage in (background or {}).items() if p not in problems and not bench.refusal(p)
+        p: usage for p, usage in (background or {}).items() if p not in problems and not bench.obstacle(p)
     }
-    defaults = {dtype: label for dtype in {p.dtype for p in asked} if (label := bench.default(dtype))}
+    defaults = {
+        dtype: label for dtype in {p.dtype for p in (*asked, *extra)} if (label := bench.default(dtype))
+    }
     summary = Summary(bench.setup, store.register(bench.setup, defaults), skipped=skipped)
     store.set_usage(summary.setup_id, asked)
+    baselines = {problem: bench.baseline(problem) for problem in (*asked, *extra)}
+    store.set_baselines(
+        summary.setup_id, {p: c for p, c in baselines.items() if c and c != defaults.get(p.dtype)}
+    )
     grids = list(_grids(bench, asked, level))
-    fill = level == "exhaustive" and not allowance.limited
-    clock = _Clock(summary, allowance, grids if fill else [], progress)
+    fill = level == "exhaustive" and not budget.limited
+    reporter = _ProgressReporter(summary, budget, grids if fill else [], progress)
 
-    with BackgroundWriter(store, summary.setup_id) as ledger:
-        session = Recorder(
-            bench if isinstance(bench, Fleet) else DriftMonitor(bench), store, ledger, summary, clock.tick
-        )
+    with BackgroundWriter(store, summary.setup_id) as writer:
+        recorder = Recorder(bench.monitored(DriftMonitor), store, writer, summary, reporter.tick)
 
-        def run(grids: list[Grid], allowance: Budget, fill: bool = False) -> bool:
-            searches = [Search(session, grid, summary, seed, retry_failed) for grid in grids]
-            clock.start()
+        def run(grids: list[Grid], budget: Budget, fill: bool = False) -> bool:
+            parts = [GridCollector(recorder, grid, summary, seed, retry_failed) for grid in grids]
+            reporter.start()
             # What one part leaves unspent goes to those after it, and then round again.
-            while searches:
-                before, waiting, searches = summary.measured, searches, []
-                for number, search in enumerate(waiting):
+            while parts:
+                before, waiting, parts = summary.measured, parts, []
+                for number, part in enumerate(waiting):
                     rest = sum(len(later.grid.problems) for later in waiting[number:])
-                    if not search.run(allowance.part(len(search.grid.problems) / rest), fill):
-                        searches.append(search)
-                if allowance.spent or summary.measured == before:
+                    if not part.run(budget.part(len(part.grid.problems) / rest), fill):
+                        parts.append(part)
+                if budget.spent or summary.measured == before:
                     break
-            return not searches
+            return not parts
 
-        summary.complete = run(grids, allowance.part(1 - _BACKGROUND_SHARE * bool(extra)), fill)
+        summary.complete = run(grids, budget.part(1 - _BACKGROUND_SHARE * bool(extra)), fill)
         # Once the problems asked for are done, the same command again must measure nothing.
         if extra and (summary.measured or not store.table(summary.setup_id, extra).times):
-            own, cells = summary.measured, allowance.cells_left
-            if not allowance.limited:
+            own, cells = summary.measured, budget.cells_left
+            if not budget.limited:
                 known = sum(int((~np.isnan(grid.times)).sum()) for grid in grids)
                 cells = round(known * _BACKGROUND_SHARE / (1 - _BACKGROUND_SHARE))
-            seconds = min(allowance.seconds * _BACKGROUND_SHARE, allowance.seconds_left)
-            run(list(_grids(bench, extra, level)), Budget(seconds, cells, within=allowance))
+            share_s = min(budget.seconds * _BACKGROUND_SHARE, budget.seconds_left)
+            run(list(_grids(bench, extra, level)), Budget(share_s, cells, within=budget))
             summary.background = summary.measured - own
 
     for grid in grids:
@@ -88,12 +94,12 @@ def collect(
         summary.unmeasured += int(grid.missing.sum())
         summary.timed += int(np.isfinite(grid.best).sum())
         summary.untimed += [grid.problems[row] for row in np.flatnonzero(np.isinf(grid.best))]
-    summary.devices = len(bench.remotes) if isinstance(bench, Fleet) else 1
-    summary.seconds = allowance.elapsed
+    summary.devices = bench.devices
+    summary.seconds = budget.elapsed
     return summary
 
 
-def _grids(bench: Bench | Fleet, usage: Mapping[Problem, Usage], level: Level) -> Iterator[Grid]:
+def _grids(bench: Bench, usage: Mapping[Problem, Usage], level: Level) -> Iterator[Grid]:
     for dtype in sorted({problem.dtype for problem in usage}):
         problems = sorted(problem for problem in usage if problem.dtype == dtype)
         size = min(_MOST_PROBLEMS, _MOST_CELLS // len(bench.candidates(dtype, level)) or 1)
@@ -102,13 +108,13 @@ def _grids(bench: Bench | Fleet, usage: Mapping[Problem, Usage], level: Level) -
             yield Grid(bench, {problem: usage[problem] for problem in problems[part::parts]}, level)
 
 
-class _Clock:
+class _ProgressReporter:
     """Tells the caller how far the run is: through its limits or, with none, through the grids to fill."""
 
     def __init__(
-        self, summary: Summary, allowance: Budget, grids: list[Grid], report: OnProgress | None
+        self, summary: Summary, budget: Budget, grids: list[Grid], report: OnProgress | None
     ) -> None:
-        self._summary, self._allowance, self._grids, self._report = summary, allowance, grids, report
+        self._summary, self._budget, self._grids, self._report = summary, budget, grids, report
         self._missing, self._due = 0, 0.0
 
     def start(self) -> None:
@@ -116,12 +122,12 @@ class _Clock:
         self.tick()
 
     def tick(self) -> None:
-        allowance = self._allowance
-        if not self._report or (elapsed := allowance.elapsed) < self._due:
+        budget = self._budget
+        if not self._report or (elapsed := budget.elapsed) < self._due:
             return
-        self._due = elapsed + 0.1
+        self._due = elapsed + _PROGRESS_S
         filled = 1 - self._count() / self._missing if self._missing else 0
-        done = min(max(filled, elapsed / allowance.seconds, allowance.measured / allowance.cells), 1)
+        done = min(max(filled, elapsed / budget.seconds, budget.measured / budget.cells), 1)
         left = elapsed * (1 - done) / done if done else None  # with a budget, that is what is left of it
         self._report(Progress(self._summary.setup, self._summary.measured, done, left))
 

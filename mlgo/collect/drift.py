@@ -10,27 +10,23 @@ import time
 from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from statistics import median, median_low
 
-from mlgo.timings.bench import Bench, DeviceLostError, Request
-from mlgo.timings.records import Cell, Failure, Fault, Timing
+from mlgo.gemm.candidate import Candidate
+from mlgo.gemm.problem import Problem
+from mlgo.timings.bench import Bench, DeviceLostError, Events, Request
+from mlgo.timings.records import Cell, Drift, Failure, Fault, Timing
 
-WITNESSES = 3
-_STRETCH_S = 0.5  # of device time
+WITNESSES = 3  # readings that must agree on a change of speed
+_STRETCH_S = 0.5  # of device time between readings
 _FEWEST, _MOST = 32, 1024  # cells a stretch: enough to keep parallel builds busy
-_SHIFT = 0.06  # less than this, or than the reference's own scatter allows, is noise
+_SHIFT = 0.06  # a smaller change of speed is taken for noise
+_SCATTERS = 3  # and so is one within this many times the reference's usual scatter
+_REMEMBERED_READINGS = 9  # from which that scatter is taken
 _OVERTIME_S = 0.5  # for the reading that closes a run
 _STREAK = 12  # this many failures in a row put the device in doubt
-
-
-@dataclass(frozen=True, slots=True)
-class Drift:
-    slowdown: float  # of the reference, against its stored time
-    shift: bool = False  # later times are corrected by it
-
-
-Events = Generator[Cell | Drift, None, None]
+_SLOW_START_S = 0.1  # a cell with more overhead than this starts a process, as ACL's programs do
+_MAX_PROBE_SHARE = 0.1  # of the time, where readings cost that much
 
 
 def describe(cell: Cell) -> str:
@@ -42,13 +38,12 @@ class DriftMonitor:
     def __init__(self, bench: Bench) -> None:
         self._bench = bench
         self._slowdown = 1.0
-        self._scatter: deque[float] = deque([0.0], maxlen=9)
+        self._scatter: deque[float] = deque([0.0], maxlen=_REMEMBERED_READINGS)
         self._probed: Sequence[Cell] = ()
         self._stretch = _FEWEST
-        self._rest_until = 0.0
+        self._next_probe_at = 0.0
 
     def measure(self, requests: Sequence[Request], references: Sequence[Cell], deadline: float) -> Events:
-        """Cells as they finish. One that comes twice was timed again, and the later result stands."""
         if references and references != self._probed:  # it may have warmed or cooled since the last run
             yield from self._probe(references, deadline)
         waiting = list(requests)
@@ -71,10 +66,12 @@ class DriftMonitor:
         self, requests: Sequence[Request], references: Sequence[Cell], deadline: float
     ) -> Generator[Cell | Drift, None, tuple[list[Request], list[Request]]]:
         """Time a stretch and then the reference. Returns those timed, and those that failures cut off."""
-        left = {(request.problem, request.candidate): request for request in requests}
+        left: dict[tuple[Problem, str], Request] = {
+            (request.problem, request.candidate): request for request in requests
+        }
         timed: list[Request] = []
         suspects: list[Cell] = []
-        doubt, busy_s = 0, 0.0
+        streak, busy_s = 0, 0.0
         asked = [Request(r.problem, r.candidate, r.cutoff_us * self._slowdown) for r in requests]
         with closing(self._bench.measure(asked, deadline)) as cells:
             for cell in cells:
@@ -83,25 +80,25 @@ class DriftMonitor:
                     timed.append(request)
                     busy_s += sum(result.samples_us) / 1e6
                     yield from suspects
-                    suspects, doubt = [], 0
+                    suspects, streak = [], 0
                     corrected = Timing(result.time_us / self._slowdown, result.samples_us, result.pack_us)
                     yield Cell(cell.problem, cell.candidate, corrected)
                 elif not references:
                     yield cell
                 else:
                     suspects.append(cell)
-                    doubt += _STREAK // 2 if result.fault is Fault.TIMEOUT else 1  # a hang takes long
-                    if doubt >= _STREAK:
+                    streak += _STREAK // 2 if result.fault is Fault.TIMEOUT else 1  # a hang takes long
+                    if streak >= _STREAK:
                         break
         if busy_s:
             self._stretch = int(min(max(_STRETCH_S * len(timed) / busy_s, _FEWEST), _MOST))
-        if references and (suspects or (timed and time.monotonic() >= self._rest_until)):
+        if references and (suspects or (timed and time.monotonic() >= self._next_probe_at)):
             yield from self._probe(references, deadline + _OVERTIME_S)
         yield from suspects
-        return timed, list(left.values()) if doubt >= _STREAK else []
+        return timed, list(left.values()) if streak >= _STREAK else []
 
     def _probe(self, references: Sequence[Cell], deadline: float) -> Events:
-        tolerance = max(_SHIFT, 3 * median_low(self._scatter))
+        tolerance = max(_SHIFT, _SCATTERS * median_low(self._scatter))
         readings: list[float] = []
         # A shift takes three readings in a row, of different cells where there are three. One cell can be
         # 25 % slower for seconds on an H200 whose other timings do not move.
@@ -112,9 +109,9 @@ class DriftMonitor:
             readings.append(math.log(time_us / reference.time_us / self._slowdown))
         self._probed = references
         self._scatter.append(abs(readings[0]))  # shifts count too: if they keep coming, they are noise
-        # Where each cell starts a process, as ACL's do, a check after every few would be a large share.
-        overhead_s = self._bench.overhead(reference.problem, reference.candidate)
-        self._rest_until = time.monotonic() + 10 * overhead_s * (overhead_s > 0.1)
+        overhead_s = self._bench.overhead(reference.problem, Candidate(reference.candidate))
+        pause_s = overhead_s / _MAX_PROBE_SHARE if overhead_s > _SLOW_START_S else 0
+        self._next_probe_at = time.monotonic() + pause_s
         if min(readings) > tolerance or max(readings) < -tolerance:
             self._slowdown *= math.exp(median(readings))
             yield Drift(self._slowdown, shift=True)
@@ -123,8 +120,9 @@ class DriftMonitor:
 
     def _time(self, reference: Cell, deadline: float) -> float | None:
         """None if the deadline came first, or if this run's flags rule the reference out."""
+        request = Request(reference.problem, Candidate(reference.candidate))
         for _ in range(2):
-            cells = list(self._bench.measure([Request(reference.problem, reference.candidate)], deadline))
+            cells = list(self._bench.measure([request], deadline))
             if not cells or (isinstance(cells[0].result, Failure) and cells[0].result.fault is Fault.INVALID):
                 return None
             if isinstance(cells[0].result, Timing):

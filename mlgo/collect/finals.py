@@ -11,11 +11,11 @@ from mlgo.collect.grid import Grid
 from mlgo.timings.records import Cell, Timing
 
 ROUNDS = 3
-_CLOSE = 1.15
-_FINALISTS = 4
+_CLOSE = 1.15  # times the row's best; noise could hide a winner up to about here
+_FINALISTS = 4  # of one problem, at most
 
 
-def heats(grid: Grid) -> dict[int, list[int]]:
+def choose(grid: Grid) -> dict[int, list[int]]:
     """By row, the columns to time together. A finalist settled before may lead them, to set the scale."""
     close = np.isfinite(grid.times) & (grid.times <= _CLOSE * grid.best[:, None])
     found = {}
@@ -25,14 +25,14 @@ def heats(grid: Grid) -> dict[int, list[int]]:
         columns = columns[times[columns] <= np.unique(times[columns])[:_FINALISTS][-1]]
         if settled[columns].all():  # known without asking for forms, so a large store resumes at once
             continue
-        finalists = list(islice(grid.distinct(row, sorted(columns.tolist(), key=times.item)), _FINALISTS))
-        fresh = [column for column in finalists if not settled[column]]
-        if fresh and len(finalists) > 1:
-            found[row] = [column for column in finalists if settled[column]][:1] + fresh
+        leaders = list(islice(grid.distinct(row, sorted(columns.tolist(), key=times.item)), _FINALISTS))
+        fresh = [column for column in leaders if not settled[column]]
+        if fresh and len(leaders) > 1:
+            found[row] = [column for column in leaders if settled[column]][:1] + fresh
     return found
 
 
-def verdict(rounds: Sequence[Cell], scale: float = 1.0) -> Cell:
+def combine(rounds: Sequence[Cell], scale: float = 1.0) -> Cell:
     """One cell's rounds as one result. The first timing is left out, since it was picked for being low."""
     timings = [cell.result for cell in rounds if isinstance(cell.result, Timing)]
     if len(timings) < len(rounds):

@@ -6,38 +6,37 @@ from collections.abc import Hashable, Iterable, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from mlgo.collect.farm.fleet import Fleet
 from mlgo.gemm.problem import Problem
-from mlgo.timings.bench import Bench, Level
+from mlgo.options import Level
+from mlgo.timings.bench import Bench
 from mlgo.timings.records import Cell, Timing, Usage
 
-Place = tuple[int, int]  # a cell's row and column
+CellIndex = tuple[int, int]  # a cell's row and column
 
 
 class Grid:
     """Rows go from the least work to the most; columns from the default to the least promising."""
 
-    def __init__(self, bench: Bench | Fleet, usage: Mapping[Problem, Usage], level: Level) -> None:
-        self.bench = bench
+    def __init__(self, bench: Bench, usage: Mapping[Problem, Usage], level: Level) -> None:
+        self.bench, self.traits = bench, bench.traits
         self.problems = sorted(usage, key=lambda problem: (problem.flops, problem))
         self.counts = np.array([usage[problem].count for problem in self.problems], dtype=float)
-        dtype = self.problems[0].dtype
-        self.default = bench.default(dtype)
-        self.labels = sorted(bench.candidates(dtype, level), key=lambda label: label != self.default)
+        dtype, baselines = self.problems[0].dtype, list(map(bench.baseline, self.problems))
+        offered = bench.default(dtype), *baselines, *bench.candidates(dtype, level)
+        self.candidates = list(dict.fromkeys(filter(None, offered)))
         self.rows = {problem: row for row, problem in enumerate(self.problems)}
-        self.columns = {label: column for column, label in enumerate(self.labels)}
-        shape = len(self.problems), len(self.labels)
+        self.columns: dict[str, int] = {label: column for column, label in enumerate(self.candidates)}
+        shape = len(self.problems), len(self.candidates)
         self.times = np.full(shape, np.nan)  # infinite for a failure
         self.settled = np.zeros(shape, dtype=bool)  # timed again as a finalist
         self.absent = np.zeros(shape, dtype=bool)  # the bench has no such cell
         self.retry = np.zeros(shape, dtype=bool)  # a failure to be measured again
-        self.changes = 0
+        self.is_baseline = np.zeros(shape, dtype=bool)
+        for row, baseline in enumerate(baselines):
+            if baseline:
+                self.is_baseline[row, self.columns[baseline]] = True
+        self.changes = 0  # counts up whenever anything is learnt
         self._twins: dict[int, list[list[int]]] = {}
-        self.recorded = bench.setup.bench == "table"  # timing a cell again would tell nothing new
-
-    @property
-    def devices(self) -> int:
-        return self.bench.devices if isinstance(self.bench, Fleet) else 1
 
     @property
     def missing(self) -> NDArray[np.bool_]:
@@ -49,7 +48,7 @@ class Grid:
         return np.fmin.reduce(self.times, axis=1, initial=math.inf)  # type: ignore[no-any-return]
 
     def overhead(self, row: int, column: int) -> float:
-        return self.bench.overhead(self.problems[row], self.labels[column])
+        return self.bench.overhead(self.problems[row], self.candidates[column])
 
     def wants(self, row: int, column: int) -> bool:
         return math.isnan(self.times[row, column]) or bool(self.retry[row, column])
@@ -57,8 +56,8 @@ class Grid:
     def load(self, times: Mapping[Problem, Mapping[str, float]]) -> None:
         self.changes += 1
         for problem, known in times.items():
-            self.times[self.rows[problem]] = [known.get(label, math.nan) for label in self.labels]
-        if self.recorded:  # a table's holes must be known before cells are counted
+            self.times[self.rows[problem]] = [known.get(label, math.nan) for label in self.candidates]
+        if self.traits.has_holes:
             for row in np.flatnonzero(self.missing.any(axis=1)).tolist():
                 self.twins(row)
 
@@ -69,7 +68,7 @@ class Grid:
     def twins(self, row: int) -> list[list[int]]:
         """For each column, all those of the same form. Asked a row at a time, since forms take work."""
         if row not in self._twins:
-            forms = [self.bench.form(self.problems[row], label) for label in self.labels]
+            forms = [self.bench.form(self.problems[row], label) for label in self.candidates]
             groups: dict[Hashable, list[int]] = {None: []}
             for column, form in enumerate(forms):
                 if form is not None:
@@ -97,4 +96,4 @@ class Grid:
         for column in columns:
             self.times[row, column], self.settled[row, column] = cell.time_us, settled
             self.retry[row, column] = False
-        return [Cell(cell.problem, self.labels[column], cell.result) for column in columns]
+        return [Cell(cell.problem, self.candidates[column], cell.result) for column in columns]

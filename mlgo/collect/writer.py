@@ -4,9 +4,8 @@ import threading
 from collections.abc import Iterable
 from typing import Self
 
-from mlgo.collect.drift import Drift
 from mlgo.errors import MlgoError
-from mlgo.timings.records import Cell
+from mlgo.timings.records import Cell, Drift
 from mlgo.timings.store import Store
 
 _PAUSE_S = 0.2

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from enum import StrEnum
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from mlgo.gemm.problem import Problem
@@ -65,7 +64,6 @@ def from_leaf(strategy: Strategy, leaf: Sequence[int]) -> Config:
     return Config(strategy, **{f: bool(v) if f in FLAGS else v for f, v in fields.items()})  # type: ignore[arg-type]
 
 
-@lru_cache(maxsize=1 << 14)
 def from_label(label: str) -> Config | None:
     """The config that a candidate's label spells, or None if the label is opaque."""
     if not (match := _LABEL.fullmatch(label)):
@@ -86,7 +84,7 @@ def clamp(config: Config, problem: Problem) -> Config:
 
 
 def config_obstacle(config: Config, dtype: str) -> str | None:
-    """Why `config` is invalid for `dtype` on any device, or None.
+    """Why `config` can run on no device for `dtype`, or None.
 
     ACL obeys only some of the valid configs: see `mlgo.acl.obeys`.
     """

@@ -1,6 +1,10 @@
-"""The name under which a file holds a device's trees."""
+"""Who reads a file, and the name under which it holds a device's trees."""
 
 import re
+from typing import Literal
+
+Reader = Literal["acl", "mlgo"]
+"""Whom a file is for, as `--for` spells it."""
 
 ACL_IPS = frozenset(
     {

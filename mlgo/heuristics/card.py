@@ -2,10 +2,9 @@
 
 import hashlib
 import os
-from typing import Literal
 
 from mlgo.files import StrPath
-from mlgo.gemm.ip import ACL_IPS
+from mlgo.gemm.ip import ACL_IPS, Reader
 from mlgo.gemm.problem import DTYPES, Problem
 from mlgo.heuristics.document import read_document, write_document
 from mlgo.heuristics.scores import Scores
@@ -20,7 +19,7 @@ class Facts(Value, kw_only=True):
 
     ip: str  # empty where the timings named no device
     dtype: str
-    reader: Literal["acl", "mlgo"]
+    reader: Reader
     setup: Setup | None
     ranges: dict[str, tuple[int, int]]  # the least and greatest m, n, k and b in training
     scores: Scores
@@ -34,7 +33,7 @@ class Facts(Value, kw_only=True):
             raise ValueError("ranges should have m, n, k and b")
 
     @property
-    def for_acl(self) -> bool:
+    def acl_may_read(self) -> bool:
         """Whether the trees were trained for ACL, or stand under an ip that it will look up."""
         return self.reader == "acl" or self.ip in ACL_IPS
 

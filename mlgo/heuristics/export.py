@@ -7,7 +7,7 @@ from mlgo.files import StrPath, require_writable, write_file
 from mlgo.gemm.config import from_label
 from mlgo.heuristics.card import Card, card_path, digest, write_card
 from mlgo.heuristics.dotmlgo.reader import parse
-from mlgo.heuristics.dotmlgo.writer import render
+from mlgo.heuristics.dotmlgo.writer import render, require_ip
 from mlgo.heuristics.forest import Forest
 from mlgo.heuristics.model import Entry
 from mlgo.heuristics.tree import leaves
@@ -18,8 +18,7 @@ def export(path: StrPath, entries: Sequence[Entry]) -> None:
     forests: dict[tuple[str, str], Forest] = {}
     for entry in entries:
         forest = _forest(entry)
-        if not entry.ip:
-            raise MlgoError("a timing table names no device: say which GPU it is for, as in --ip g710")
+        require_named(entry.ip)
         if (entry.ip, entry.dtype) in forests:
             raise MlgoError(
                 f"two models have {entry.dtype} trees for {entry.ip}, but a file holds one set: "
@@ -33,6 +32,13 @@ def export(path: StrPath, entries: Sequence[Entry]) -> None:
     require_writable(card_path(path))
     write_file(path, content)
     write_card(path, Card(digest(content), tuple(entry.facts for entry in entries)))
+
+
+def require_named(ip: str) -> None:
+    """Raise unless trees can be exported under `ip`."""
+    if not ip:
+        raise MlgoError("a timing table names no device: say which GPU it is for, as in --ip g710")
+    require_ip(ip)
 
 
 def _forest(entry: Entry) -> Forest:

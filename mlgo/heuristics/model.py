@@ -1,6 +1,6 @@
 """The model that `mlgo train` writes: one entry for each ip and data type."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
 from mlgo.errors import FormatError
@@ -32,24 +32,6 @@ class Entry(Facts, kw_only=True):
     @property
     def facts(self) -> Facts:
         return Facts(**_facts(self))
-
-
-def outline(tree: Tree[Any]) -> Iterator[str]:
-    """The tree as indented lines of if, elif and else."""
-    stack = [(tree, "", False)]
-    while stack:
-        node, indent, otherwise = stack.pop()
-        if isinstance(node, Leaf):
-            yield f"{indent}{'else: ' if otherwise else ''}{node.value}"
-            continue
-        threshold = spell(node.threshold).removesuffix(".0")
-        test = f"{indent}{'elif' if otherwise else 'if'} {node.feature} {node.op} {threshold}:"
-        stack.append((node.no, indent, True))
-        if isinstance(node.yes, Leaf):
-            yield f"{test} {node.yes.value}"
-        else:
-            yield test
-            stack.append((node.yes, indent + "  ", False))
 
 
 class _StoredForest(Value):

@@ -11,6 +11,7 @@ Times: TypeAlias = Mapping[Problem, Mapping[str, float]]
 Choices: TypeAlias = Mapping[Problem, str]
 
 WORST_NAMED = 5
+VARYING = "the bench's own choice"  # stands for a label where the baseline varies by problem
 _DIGITS = 5  # so that no stored figure shows the last bits of a platform's logarithm
 
 
@@ -32,11 +33,11 @@ class Score(Value):
     failed: int
     unmeasured: int  # further problems, left out because the table has no time for the choice
     floor: float  # the mean if those too count as the slowest of their rows
-    gain: float | None  # the default's time ÷ the chosen time, as a geometric mean; None with no default
+    gain: float | None  # the baseline's time ÷ the chosen time, as a geometric mean; None with no baseline
 
 
-class Baseline(Value):
-    """One candidate used for every problem."""
+class NamedScore(Value):
+    """The score of something that needs no tree: one candidate, or the baselines."""
 
     candidate: str
     score: Score
@@ -45,8 +46,8 @@ class Baseline(Value):
 class Scores(Value):
     unseen: Score | None  # cross-validated by problem; None where there are too few problems for that
     measured: Score | None  # on the training problems, so no guide to any other
-    single: Baseline | None  # the best one candidate, chosen with hindsight
-    default: Baseline | None
+    single: NamedScore | None  # the best one candidate, chosen with hindsight
+    default: NamedScore | None
     problems: int
     candidates: int
     cells: int
@@ -57,7 +58,7 @@ class Scores(Value):
         return self.cells < self.problems * self.candidates
 
 
-def score(times: Times, choices: Choices, default: str | None = None) -> Score | None:
+def score(times: Times, choices: Choices, baselines: Choices | None = None) -> Score | None:
     """None if no choice was measured. A problem on which nothing ran has no best, and is passed over."""
     scored: list[Shortfall] = []
     floors: list[float] = []
@@ -73,8 +74,8 @@ def score(times: Times, choices: Choices, default: str | None = None) -> Score |
         if chosen in row:
             failed += row[chosen] == math.inf
             scored.append(Shortfall(problem, chosen, best, fastest / taken))
-            if default is not None and row.get(default, math.inf) < math.inf:
-                gains.append(row[default] / taken)
+            if baselines and (before := row.get(baselines.get(problem, ""), math.inf)) < math.inf:
+                gains.append(before / taken)
     if not scored:
         return None
     scored.sort(key=lambda s: (s.share, s.problem))
@@ -95,10 +96,11 @@ def score(times: Times, choices: Choices, default: str | None = None) -> Score |
     )
 
 
-def baseline(times: Times, candidate: str | None, default: str | None = None) -> Baseline | None:
-    if candidate is None or not (result := score(times, dict.fromkeys(times, candidate), default)):
+def named_score(times: Times, choices: Choices, baselines: Choices) -> NamedScore | None:
+    if not (result := score(times, choices, baselines)):
         return None
-    return Baseline(candidate, result)
+    label, *others = set(choices.values())
+    return NamedScore(VARYING if others else label, result)
 
 
 def best_single(times: Times) -> str | None:
@@ -112,12 +114,13 @@ def best_single(times: Times) -> str | None:
     return min(saved, key=lambda label: (-round(saved[label], 9), label), default=None)
 
 
-def summarise(times: Times, *, unseen: Choices, measured: Choices, default: str | None) -> Scores:
+def summarise(times: Times, *, unseen: Choices, measured: Choices, baselines: Choices) -> Scores:
+    single = best_single(times)
     return Scores(
-        unseen=score(times, unseen, default),
-        measured=score(times, measured, default),
-        single=baseline(times, best_single(times), default),
-        default=baseline(times, default, default),
+        unseen=score(times, unseen, baselines),
+        measured=score(times, measured, baselines),
+        single=named_score(times, dict.fromkeys(times, single) if single else {}, baselines),
+        default=named_score(times, baselines, baselines),
         problems=len(times),
         candidates=len({label for row in times.values() for label in row}),
         cells=sum(map(len, times.values())),

@@ -1,20 +1,21 @@
 """Regret, log(time / best time), for every cell of a table, measured or not.
 
-Missing cells come from a Gaussian process over (shape, candidate), in which each row has a free offset
-because it may lack its true best. Planning has a rougher, quicker one in `estimate`; this one is solved
-to the last digits, so that a model does not depend on the machine that trained it.
+Missing cells come from the Gaussian process. Unlike the planner's `estimate`, it is solved to the last digits
+here, so that a model does not depend on the machine that trained it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
+from mlgo.learn.gaussian_process import GaussianProcess
 from mlgo.learn.geometry import FADING, Array, coordinates, likeness, quantise
 
 STEPS = 1024  # regret is kept as a multiple of 1 / STEPS
 FAILURE = 2.0  # a failure's regret, unless its row has worse
 _UNKNOWN = 0.3  # the least regret of a cell about which nothing is known
-_NEAR_BEST = 0.1
+_NEAR_BEST = 0.1  # in regret
+_TOLERANCE = 1e-9
 _SHARED, _OWN, _NOISE = 0.3, 0.15, 0.05  # variances, beside 1 for the part that is smooth over shapes
 _CAUTION = 1.0  # standard deviations added where a candidate was measured on no shape nearby
 _MOST_ROWS, _MOST_CANDIDATES = 400, 48  # in one process
@@ -54,46 +55,21 @@ def _neighbourhoods(points: Array, rows: Array) -> Iterator[Array]:
 
 
 def _fill(points: Array, regret: Array, known: Array) -> Array:
-    counts = known.sum(axis=1, keepdims=True)
     values = np.log1p(regret)  # it matters that a candidate loses badly, not how badly
-
-    def row_means(cells: Array) -> Array:
-        return (cells * known).sum(axis=1, keepdims=True) / counts  # type: ignore[no-any-return]
-
-    def contrasts(cells: Array) -> Array:
-        return (cells - row_means(cells)) * known  # type: ignore[no-any-return]
-
     near = likeness(points, points)
-    shapes = _SHARED + near + _OWN * np.eye(len(points))
-
-    def expect(kinship: Array) -> tuple[Array, Array]:
-        weights = _solve(lambda w: contrasts(shapes @ w @ kinship) + _NOISE * w, contrasts(values))
-        mean = shapes @ weights @ kinship
-        return np.where(known, values, mean + row_means(values - mean)), weights
+    process = GaussianProcess(_SHARED + near + _OWN * np.eye(len(points)), _NOISE)
 
     # The first pass takes the candidates as unrelated, and shows which of them rise and fall together.
     unrelated = np.eye(regret.shape[1])
-    draft = expect(unrelated)[0]
+    draft = np.where(known, values, process.fill(values, known, unrelated, tolerance=_TOLERANCE).mean)
     draft -= draft.mean(axis=1, keepdims=True)
     draft -= draft.mean(axis=0)
     together = draft.T @ draft
-    mean, weights = expect((unrelated + together / (together.diagonal().mean() + 1e-6)) / 2)
+    related = (unrelated + together / (together.diagonal().mean() + 1e-6)) / 2
+    posterior = process.fill(values, known, related, tolerance=_TOLERANCE)
 
-    deviation = np.sqrt((abs((values * weights).sum()) + _UNKNOWN**2) / (1 + (counts - 1).sum()))
-    evidence = near**2 @ (known * (1 - 1 / counts))
-    guess = np.expm1(np.clip(mean, 0, np.log1p(FAILURE))) + _CAUTION * deviation / np.sqrt(1 + 2 * evidence)
+    std = np.sqrt(posterior.variance_scale(_UNKNOWN, prior_cells=1))
+    evidence = near**2 @ (known * (1 - 1 / known.sum(axis=1, keepdims=True)))
+    expected = np.expm1(np.clip(posterior.mean, 0, np.log1p(FAILURE)))
+    guess = expected + _CAUTION * std / np.sqrt(1 + 2 * evidence)
     return np.where(known, regret, quantise(guess, STEPS) + 1 / STEPS)
-
-
-def _solve(multiply: Callable[[Array], Array], target: Array) -> Array:
-    """Conjugate gradients, which needs only products with the covariance's two small factors."""
-    solution, residual, direction = np.zeros_like(target), target.copy(), target.copy()
-    error = np.vdot(residual, residual)
-    while error > 1e-16:
-        image = multiply(direction)
-        step = error / np.vdot(direction, image)
-        solution += step * direction
-        residual -= step * image
-        error, previous = np.vdot(residual, residual), error
-        direction = residual + error / previous * direction
-    return solution

@@ -8,10 +8,12 @@ import numpy as np
 
 from mlgo.acl.obeys import obeyed
 from mlgo.errors import MlgoError
-from mlgo.gemm.config import config_obstacle, from_label
+from mlgo.gemm.candidate import Candidate
+from mlgo.gemm.config import config_obstacle
+from mlgo.gemm.ip import Reader
 from mlgo.gemm.problem import Problem
-from mlgo.heuristics.scores import Times
-from mlgo.learn.fitting import Matrix
+from mlgo.heuristics.scores import Choices, Times
+from mlgo.learn.fitting import TimeMatrix
 from mlgo.timings.records import Table, Usage
 
 
@@ -20,42 +22,46 @@ class Dataset:
     """Sorted by problem and by label, so that the order of a table's rows has no effect."""
 
     dtype: str
-    reader: str
+    reader: Reader
     problems: list[Problem]
-    labels: list[str]
-    matrix: Matrix
-    times: Times  # to score by: the same cells, and the default's even if it is barred
+    candidates: list[Candidate]
+    matrix: TimeMatrix
+    times: Times  # to score by: the same cells, and the baseline's even if it is barred
+    baselines: Choices
     left_out: dict[str, int]
 
 
-def dataset(table: Table, dtype: str, reader: str, images: bool) -> Dataset:
+def dataset(table: Table, dtype: str, reader: Reader, images: bool) -> Dataset:
     rows = {problem: table.times[problem] for problem in sorted(table.times) if problem.dtype == dtype}
     ran = {label for row in rows.values() for label, time in row.items() if time < math.inf}
     reasons = {
-        label: _bar(label, dtype, reader, images) or (None if label in ran else "never ran")
-        for label in sorted({label for row in rows.values() for label in row})
+        label: _obstacle(label, dtype, reader, images) or (None if label in ran else "never ran")
+        for label in map(Candidate, sorted({label for row in rows.values() for label in row}))
     }
-    labels = [label for label, reason in reasons.items() if not reason]
+    candidates = [label for label, reason in reasons.items() if not reason]
     left_out = dict(Counter(filter(None, reasons.values())))
-    if not labels:
+    if not candidates:
         causes = "; ".join(f"{number} that {reason}" for reason, number in left_out.items())
         hint = ". `--for mlgo` takes any label" if reader == "acl" and ran else ""
         raise MlgoError(f"no {dtype} candidate is left to choose from: there are only {causes}{hint}")
-    usable = set(labels)
+    usable = set(candidates)
     problems = [problem for problem, row in rows.items() if not usable.isdisjoint(row)]
-    scored = {*labels, table.defaults.get(dtype)}
-    matrix = Matrix(
+    baselines = table.baselines(problems)
+    matrix = TimeMatrix(
         np.array([problem.shape for problem in problems]),
-        np.array([[rows[p].get(label, math.nan) for label in labels] for p in problems]),
+        np.array([[rows[p].get(label, math.nan) for label in candidates] for p in problems]),
         np.array([table.usage.get(problem, Usage()).count for problem in problems], dtype=float),
     )
-    times = {p: {label: time for label, time in rows[p].items() if label in scored} for p in problems}
-    return Dataset(dtype, reader, problems, labels, matrix, times, left_out)
+    times = {
+        p: {label: time for label, time in rows[p].items() if label in usable or label == baselines.get(p)}
+        for p in problems
+    }
+    return Dataset(dtype, reader, problems, candidates, matrix, times, baselines, left_out)
 
 
-def _bar(label: str, dtype: str, reader: str, images: bool) -> str | None:
+def _obstacle(candidate: Candidate, dtype: str, reader: Reader, images: bool) -> str | None:
     """Why a candidate may not be chosen, to follow "candidates that"."""
-    config = from_label(label)
+    config = candidate.config
     if config and config_obstacle(config, dtype):
         return f"would be invalid for {dtype}"
     if reader == "acl" and not (config and obeyed(config, dtype)):

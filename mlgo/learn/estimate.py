@@ -1,74 +1,54 @@
-"""What the unmeasured cells of a table would probably say.
+"""What the unmeasured cells of a table would probably say, quickly enough to plan each round by."""
 
-A Gaussian process over (problem, candidate). Its kernel is a product: how alike the two shapes are, times
-how alike the two labels are. Each problem has a free offset, so only comparisons within a row count.
-"""
-
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
+from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.problem import Problem
-
-Matrix = NDArray[np.float32]
+from mlgo.learn.gaussian_process import GaussianProcess
+from mlgo.learn.geometry import Array
 
 # Shares of the variance: the same on every shape, smooth over shapes, and peculiar to one shape.
 _GLOBAL, _SMOOTH, _LOCAL = 0.5, 1.0, 0.25
-_REACH = 1.6  # of the smooth part, in standard deviations of the log dimensions
-_KINSHIP = 0.7  # the share of a candidate's behaviour that its label explains
+_LENGTH_SCALE = 1.6  # of the smooth part, in standard deviations of the log dimensions
+_EXPLAINED = 0.7  # the share of a candidate's behaviour that its parameters explain
+_OTHER_KIND = 0.5  # how alike two candidates of different kinds can be
 _KNEE = 0.4  # regret above this is compressed: it matters that a candidate loses, not by how much
-_WORST = 2.5  # a failure's regret
-_PRIOR_SCALE, _PRIOR_CELLS = 0.2, 10
-_STEPS, _TOLERANCE = 60, 0.03
+_FAILURE_REGRET = 2.5
+_PRIOR_STD, _PRIOR_CELLS = 0.2, 10  # of the regret, until there are cells enough to show it
+_STEPS, _TOLERANCE = 60, 0.03  # a rough solution ranks cells as well as an exact one
 
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
     """Arrays of (problems, candidates)."""
 
-    regret: Matrix  # about log(time / the best measured in its row), or against the best expected if none is
-    doubt: Matrix  # its standard deviation, zero for a measured cell
+    regret: Array  # about log(time / the best measured in its row), or against the best expected if none is
+    std: Array  # zero for a measured cell
 
 
-def estimate(problems: Sequence[Problem], labels: Sequence[str], times: NDArray[np.float64]) -> Estimate:
+def estimate(problems: Sequence[Problem], candidates: Sequence[Candidate], times: Array) -> Estimate:
     """`times` has NaN for a cell that was not measured and infinity for one that failed."""
     seen = ~np.isnan(times)
     best = np.where(np.isfinite(times), times, np.inf).min(axis=1, keepdims=True)
-    usable = seen & np.isfinite(best)
+    known = seen & np.isfinite(best)
     with np.errstate(invalid="ignore"):
-        losses = np.where(usable, np.minimum(np.log(times / best), _WORST), 0)
-    known = (_KNEE * np.log1p(losses / _KNEE)).astype(np.float32)
-    mask = usable.astype(np.float32)
-    counts = np.maximum(mask.sum(axis=1, keepdims=True), 1)
-    shapes, kin = _shape_kernel(problems), _label_kernel(labels)
-    across = _GLOBAL + _SMOOTH * shapes + _LOCAL * np.eye(len(problems), dtype=np.float32)
+        regret = np.where(known, np.minimum(np.log(times / best), _FAILURE_REGRET), 0)
+    values = (_KNEE * np.log1p(regret / _KNEE)).astype(np.float32)
+    near, alike = _shape_covariance(problems), _candidate_covariance(candidates)
 
-    def centred(values: Matrix) -> Matrix:
-        return (values - (values * mask).sum(axis=1, keepdims=True) / counts) * mask  # type: ignore[no-any-return]
-
-    weights = _solve(lambda values: centred(across @ values @ kin), centred(known))
-    mean = across @ weights @ kin
-    offset = ((known - mean) * mask).sum(axis=1, keepdims=True) / counts
-    mean += np.where(np.isfinite(best), offset, -mean.min(axis=1, keepdims=True))
-
-    # The exact variance costs the square of the cells measured. This counts the evidence for each part.
-    freedom = (counts - 1).sum()
-    scale = ((known * weights).sum() + _PRIOR_CELLS * _PRIOR_SCALE**2) / (freedom + _PRIOR_CELLS)
-    compared = mask * (1 - 1 / counts)
-    direct, related = compared, np.minimum(compared @ kin**4, 1)
-    evidence = (direct + related) / 2
-    variance = (
-        _GLOBAL / (1 + evidence.sum(axis=0) / 2)
-        + _SMOOTH / (1 + 2 * shapes**2 @ evidence)
-        + _LOCAL * (1 - _KINSHIP * related)
+    shapes = _GLOBAL + _SMOOTH * near + _LOCAL * np.eye(len(problems), dtype=np.float32)
+    posterior = GaussianProcess(shapes, noise=0).fill(
+        values, known, alike, tolerance=_TOLERANCE, steps=_STEPS
     )
-    return Estimate(np.where(seen, known, mean), np.where(seen, 0, np.sqrt(scale * variance)))
+    mean = posterior.mean - np.where(np.isfinite(best), 0, posterior.mean.min(axis=1, keepdims=True))
+    variance = posterior.variance_scale(_PRIOR_STD, _PRIOR_CELLS) * _unexplained(known, near, alike)
+    return Estimate(np.where(seen, values, mean), np.where(seen, 0, np.sqrt(variance)))
 
 
-def shape_distances(problems: Sequence[Problem]) -> Matrix:
+def shape_distances(problems: Sequence[Problem]) -> Array:
     """Between every two problems, in standard deviations of their log dimensions."""
     logs = np.log2(np.array([problem.shape for problem in problems], dtype=np.float32))
     points = (logs - logs.mean(axis=0)) / np.maximum(logs.std(axis=0), 1)
@@ -76,38 +56,36 @@ def shape_distances(problems: Sequence[Problem]) -> Matrix:
     return np.sqrt(np.maximum(squares[:, None] + squares - 2 * points @ points.T, 0))  # type: ignore[no-any-return]
 
 
-def _shape_kernel(problems: Sequence[Problem]) -> Matrix:
-    scaled = shape_distances(problems) * (3**0.5 / _REACH)
-    kernel: Matrix = (1 + scaled) * np.exp(-scaled)  # Matérn 3/2: winners change abruptly
-    return kernel
+def _unexplained(known: Array, near: Array, alike: Array) -> Array:
+    """Each cell's variance, from a count of the evidence for each part of it.
+
+    The exact one would cost the square of the cells measured.
+    """
+    mask = known.astype(np.float32)
+    compared = mask * (1 - 1 / np.maximum(mask.sum(axis=1, keepdims=True), 1))  # a lone cell shows nothing
+    related = np.minimum(compared @ alike**4, 1)
+    evidence = (compared + related) / 2
+    return (  # type: ignore[no-any-return]
+        _GLOBAL / (1 + evidence.sum(axis=0) / 2)
+        + _SMOOTH / (1 + 2 * near**2 @ evidence)
+        + _LOCAL * (1 - _EXPLAINED * related)
+    )
 
 
-def _label_kernel(labels: Sequence[str]) -> Matrix:
-    """Labels are alike as far as their numbers are, and half as alike if their words differ."""
-    numbers = [[float(digits) for digits in re.findall(r"[0-9]{1,9}", label)[:16]] for label in labels]
-    points = np.zeros((len(labels), max(map(len, numbers))), dtype=np.float32)
-    for point, values in zip(points, numbers, strict=True):
-        point[: len(values)] = np.log2(np.add(values, 1))
-    distances = np.zeros((len(labels), len(labels)), dtype=np.float32)
-    varying = [column / column.std() for column in points.T if column.std() > 1e-3]
+def _shape_covariance(problems: Sequence[Problem]) -> Array:
+    """Matérn 3/2, since winners change abruptly."""
+    scaled = shape_distances(problems) * (3**0.5 / _LENGTH_SCALE)
+    return (1 + scaled) * np.exp(-scaled)
+
+
+def _candidate_covariance(candidates: Sequence[Candidate]) -> Array:
+    """Candidates are alike as far as their parameters are. One that a candidate lacks counts as zero."""
+    names = sorted({name for candidate in candidates for name in candidate.parameters})
+    columns = (np.log2([1 + candidate.parameters.get(name, 0) for candidate in candidates]) for name in names)
+    varying = [(column / column.std()).astype(np.float32) for column in columns if np.ptp(column)]
+    distances = np.zeros((len(candidates), len(candidates)), dtype=np.float32)
     for column in varying:
         distances += np.abs(column[:, None] - column) / len(varying)
-    _, words = np.unique([re.sub(r"[0-9]+", "", label) for label in labels], return_inverse=True)
-    alike = np.exp(-distances) * np.where(words[:, None] == words, 1, 0.5)
-    return (_KINSHIP * alike + (1 - _KINSHIP) * np.eye(len(labels))).astype(np.float32)  # type: ignore[no-any-return]
-
-
-def _solve(multiply: Callable[[Matrix], Matrix], target: Matrix) -> Matrix:
-    """Conjugate gradients, which needs only products with the kernel's two small factors."""
-    solution, residual, direction = np.zeros_like(target), target.copy(), target.copy()
-    error = start = float(np.vdot(residual, residual))
-    for _ in range(_STEPS):
-        if error <= _TOLERANCE**2 * start:
-            break
-        image = multiply(direction)
-        step = error / float(np.vdot(direction, image))
-        solution += step * direction
-        residual -= step * image
-        error, previous = float(np.vdot(residual, residual)), error
-        direction = residual + error / previous * direction
-    return solution
+    _, kinds = np.unique([candidate.kind for candidate in candidates], return_inverse=True)
+    alike = np.exp(-distances) * np.where(kinds[:, None] == kinds, 1, _OTHER_KIND)
+    return (_EXPLAINED * alike + (1 - _EXPLAINED) * np.eye(len(candidates))).astype(np.float32)  # type: ignore[no-any-return]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from mlgo.acl.obeys import obeyed
 from mlgo.errors import MlgoError
 from mlgo.files import StrPath, read_file
-from mlgo.gemm.config import from_label
+from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.card import Facts, read_card
 from mlgo.heuristics.dotmlgo.reader import MAX_BYTES, parse
@@ -26,7 +26,7 @@ class Evaluation(Value):
 
 
 @dataclass(frozen=True, slots=True)
-class _Trees:
+class _Chooser:
     ip: str
     dtype: str
     choose: Callable[[Problem], object]
@@ -54,29 +54,32 @@ def evaluate(path: StrPath, table: Table) -> list[Evaluation]:
     return evaluations
 
 
-def _read(path: StrPath) -> Iterator[_Trees]:
+def _read(path: StrPath) -> Iterator[_Chooser]:
     if is_model(path):
-        yield from (_Trees(e.ip, e.dtype, e.choose, e, set(e.problems)) for e in read_model(path))
+        yield from (_Chooser(e.ip, e.dtype, e.choose, e, set(e.problems)) for e in read_model(path))
         return
     content = read_file(path, limit=MAX_BYTES)
     forests, card = parse(content, str(path)), read_card(path)
     for (ip, dtype), forest in forests.items():
         facts = card.facts(ip, dtype) if card and card.describes(content) else None
-        yield _Trees(ip, dtype, forest.config, facts, None)
+        yield _Chooser(ip, dtype, forest.config, facts, None)
 
 
-def _evaluate(trees: _Trees, times: Times, chosen: Choices) -> Evaluation | None:
+def _evaluate(trees: _Chooser, times: Times, chosen: Choices) -> Evaluation | None:
     facts = trees.facts
-    default = facts.scores.default.candidate if facts and facts.scores.default else None
-    if not (overall := score(times, chosen, default)):
+    default = facts and facts.scores.default
+    baselines = dict.fromkeys(times, default.candidate) if default else {}
+    if not (overall := score(times, chosen, baselines)):
         return None
-    scores = summarise(times, unseen={}, measured={}, default=default)
+    scores = summarise(times, unseen={}, measured={}, baselines=baselines)
     if trees.trained_on is not None:
         seen = {problem: label for problem, label in chosen.items() if problem in trees.trained_on}
         unseen = {problem: label for problem, label in chosen.items() if problem not in seen}
-        scores = replace(scores, unseen=score(times, unseen, default), measured=score(times, seen, default))
+        scores = replace(
+            scores, unseen=score(times, unseen, baselines), measured=score(times, seen, baselines)
+        )
     within_acl = (
-        score(_obeyed(times, trees.dtype), chosen, default) if facts and facts.reader == "acl" else None
+        score(_obeyed(times, trees.dtype), chosen, baselines) if facts and facts.reader == "acl" else None
     )
     uncovered = sum(not facts.covers(problem) for problem in times) if facts else None
     return Evaluation(
@@ -86,5 +89,5 @@ def _evaluate(trees: _Trees, times: Times, chosen: Choices) -> Evaluation | None
 
 def _obeyed(times: Times, dtype: str) -> Times:
     labels = {label for row in times.values() for label in row}
-    kept = {label for label in labels if (config := from_label(label)) and obeyed(config, dtype)}
+    kept = {label for label in labels if (config := Candidate(label).config) and obeyed(config, dtype)}
     return {problem: {c: time for c, time in row.items() if c in kept} for problem, row in times.items()}

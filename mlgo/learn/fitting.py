@@ -16,7 +16,7 @@ from mlgo.learn.tree.pins import choose_pins, room_for_pins
 
 
 @dataclass(frozen=True, slots=True)
-class Matrix:
+class TimeMatrix:
     """A table of one data type, with a row for each distinct shape and a column for each candidate."""
 
     shapes: Array
@@ -39,7 +39,7 @@ class Fit:
     pins: dict[int, int]  # columns by row
 
 
-def fit(matrix: Matrix, max_leaves: int | None, seed: int) -> Fit:
+def fit(matrix: TimeMatrix, max_leaves: int | None, seed: int) -> Fit:
     """No choice has failed on its own row, unless every candidate has."""
     tree = fit_tree(matrix, max_leaves, seed)
     pins = choose_pins(matrix.shapes, matrix.times, matrix.weights, choices(tree, matrix.shapes))
@@ -50,7 +50,7 @@ def fit(matrix: Matrix, max_leaves: int | None, seed: int) -> Fit:
     return Fit(tree, dict(list(pins.items())[: room_for_pins(max_leaves - len(leaves(tree)))]))
 
 
-def fit_tree(matrix: Matrix, max_leaves: int | None, seed: int) -> Tree[int]:
+def fit_tree(matrix: TimeMatrix, max_leaves: int | None, seed: int) -> Tree[int]:
     """A failure counts against a candidate in its region, and is left to a pin where there is room."""
     with threadpool_limits(1):  # on matrices this small, more threads only wait for each other
         regret = complete(matrix.shapes, matrix.times)
@@ -82,7 +82,7 @@ def too_few_leaves(max_leaves: int) -> MlgoError:
     )
 
 
-def _overflows(tree: Tree[int], matrix: Matrix, max_leaves: int) -> bool:
+def _overflows(tree: Tree[int], matrix: TimeMatrix, max_leaves: int) -> bool:
     """Whether the tree's failures need more pins than the cap has room for."""
     failures = matrix.avoidable[np.arange(len(matrix.shapes)), choices(tree, matrix.shapes)]
     return int(failures.sum()) > room_for_pins(max_leaves - len(leaves(tree)))

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlgo.gemm.config import Config, Strategy, from_label
+from mlgo.gemm.config import Config, Strategy
 from mlgo.gemm.features import features
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.forest import Forest
@@ -26,7 +26,7 @@ _UNTIMED_RHS = Config(Strategy.RESHAPED_ONLY_RHS, 4, 4, 4, h0=4, interleave_rhs=
 
 def configs(data: Dataset) -> dict[int, Config]:
     """By column. Opaque labels have none."""
-    return {column: config for column, label in enumerate(data.labels) if (config := from_label(label))}
+    return {column: candidate.config for column, candidate in enumerate(data.candidates) if candidate.config}
 
 
 def strategies(data: Dataset) -> list[Strategy]:
@@ -42,7 +42,11 @@ def fit_within(data: Dataset, strategy: Strategy, max_leaves: int | None, seed: 
 
 
 def project(
-    data: Dataset, joint: Fit, scions: Mapping[Strategy, Tree[Config]], max_leaves: int | None, seed: int
+    data: Dataset,
+    joint: Fit,
+    fallback_trees: Mapping[Strategy, Tree[Config]],
+    max_leaves: int | None,
+    seed: int,
 ) -> Forest | None:
     """The same choices as `joint` makes; None if one of them is an opaque label."""
     config_of = configs(data)
@@ -51,16 +55,16 @@ def project(
     tree = relabel(joint.tree, config_of.__getitem__)
     pins = {data.problems[row]: config_of[column] for row, column in joint.pins.items()}
     trees = {}
-    for strategy, scion in scions.items():
+    for strategy, fallback_tree in fallback_trees.items():
         own_pins = {problem: config for problem, config in pins.items() if config.strategy is strategy}
         while True:
-            grafted = relabel(graft(tree, strategy, scion, data.problems), lambda config: config)
+            grafted = relabel(graft(tree, strategy, fallback_tree, data.problems), lambda config: config)
             pinned = with_pins(grafted, _detours(data, grafted, strategy) | own_pins)
             if max_leaves is None or len(leaves(pinned)) <= max_leaves:
                 break
-            if isinstance(scion, Leaf):
+            if isinstance(fallback_tree, Leaf):
                 raise too_few_leaves(max_leaves)
-            scion = fit_within(data, strategy, len(leaves(scion)) // 2, seed)
+            fallback_tree = fit_within(data, strategy, len(leaves(fallback_tree)) // 2, seed)
         trees[strategy] = relabel(pinned, lambda config: config.leaf)
     if data.reader == "acl" and data.dtype != "qasymm8":
         trees.setdefault(_UNTIMED_RHS.strategy, Leaf(_UNTIMED_RHS.leaf))

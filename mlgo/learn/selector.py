@@ -10,9 +10,9 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
 from mlgo.gemm.problem import MAX_DIMENSION
-from mlgo.heuristics.model import outline
+from mlgo.heuristics.outline import outline
 from mlgo.heuristics.tree import leaves
-from mlgo.learn.fitting import Matrix, choices, fit
+from mlgo.learn.fitting import TimeMatrix, choices, fit
 from mlgo.learn.geometry import Array
 from mlgo.learn.tree.projection import relabel
 
@@ -52,12 +52,14 @@ class KernelSelector(BaseEstimator):  # type: ignore[misc]
         shapes, times = _shapes(X), _times(y)
         weights = np.ones(len(shapes)) if sample_weight is None else _weights(sample_weight)
         check_consistent_length(shapes, times, weights)
-        matrix = _merged(Matrix(shapes, times, weights).rows((weights > 0) & ~np.isnan(times).all(axis=1)))
+        matrix = _merged(
+            TimeMatrix(shapes, times, weights).rows((weights > 0) & ~np.isnan(times).all(axis=1))
+        )
         if not len(ran := np.flatnonzero(np.isfinite(matrix.times).any(axis=0))):
             raise ValueError("y has no positive time on a shape of positive weight")
         seed = self.random_state
         seed = int(seed if isinstance(seed, Integral) else check_random_state(seed).randint(2**31))
-        fitted = fit(Matrix(matrix.shapes, matrix.times[:, ran], matrix.weights), self.max_leaves, seed)
+        fitted = fit(TimeMatrix(matrix.shapes, matrix.times[:, ran], matrix.weights), self.max_leaves, seed)
         self.candidates_ = np.asarray(getattr(y, "columns", range(times.shape[1])))
         self._tree = relabel(fitted.tree, ran.tolist().__getitem__)
         self._pins = {tuple(matrix.shapes[row].tolist()): ran[column] for row, column in fitted.pins.items()}
@@ -84,7 +86,7 @@ class KernelSelector(BaseEstimator):  # type: ignore[misc]
     def describe(self) -> str:
         """The tree, less its pins, as lines of if, elif and else."""
         check_is_fitted(self)
-        return "\n".join(outline(relabel(self._tree, self.candidates_.__getitem__)))
+        return "\n".join(map(str, outline(relabel(self._tree, self.candidates_.__getitem__))))
 
     def _columns(self, table: ArrayLike) -> Array:
         check_is_fitted(self)
@@ -117,7 +119,7 @@ def _weights(values: ArrayLike) -> Array:
     return weights
 
 
-def _merged(matrix: Matrix) -> Matrix:
+def _merged(matrix: TimeMatrix) -> TimeMatrix:
     """One row for each shape, in sorted order. A cell fails only if none of its repeats ran."""
     shapes, rows = np.unique(matrix.shapes, axis=0, return_inverse=True)
     ran, rows = np.isfinite(matrix.times), rows.ravel()
@@ -127,4 +129,4 @@ def _merged(matrix: Matrix) -> Matrix:
     ):
         np.add.at(total, rows, cells)
     times = np.where(runs, np.exp(logs / np.maximum(runs, 1)), np.where(failures, np.inf, np.nan))
-    return Matrix(shapes, times, np.bincount(rows, matrix.weights))
+    return TimeMatrix(shapes, times, np.bincount(rows, matrix.weights))

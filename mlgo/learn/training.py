@@ -5,11 +5,12 @@ from joblib import Parallel, cpu_count, delayed
 from threadpoolctl import threadpool_limits
 
 from mlgo.errors import MlgoError
+from mlgo.gemm.ip import Reader
 from mlgo.gemm.problem import DTYPES
 from mlgo.heuristics.model import Entry
 from mlgo.heuristics.scores import summarise
 from mlgo.learn.dataset import Dataset, dataset
-from mlgo.learn.fitting import Matrix, choices, fit, fit_tree
+from mlgo.learn.fitting import TimeMatrix, choices, fit, fit_tree
 from mlgo.learn.geometry import Array
 from mlgo.learn.levels import fit_within, project, strategies
 from mlgo.learn.tree.distil import folds
@@ -23,7 +24,7 @@ _MOST_THREADS = 4  # more would only queue for the interpreter
 def train(
     table: Table,
     *,
-    reader: str | None = None,
+    reader: Reader | None = None,
     images: bool = True,
     max_leaves: int | None = None,
     seed: int = 0,
@@ -38,7 +39,8 @@ def train(
 
 
 def _entry(table: Table, data: Dataset, max_leaves: int | None, seed: int) -> Entry:
-    matrix, problems, labels, dtype = data.matrix, data.problems, data.labels, data.dtype
+    matrix, problems, dtype = data.matrix, data.problems, data.dtype
+    labels = list(map(str, data.candidates))
     splits = list(folds(len(problems), FOLDS, np.random.RandomState(seed)))
     jobs = [
         delayed(fit)(matrix, max_leaves, seed),
@@ -51,7 +53,7 @@ def _entry(table: Table, data: Dataset, max_leaves: int | None, seed: int) -> En
     unseen = {
         problems[row]: labels[column] for guess in others[: len(splits)] for row, column in guess.items()
     }
-    scions = dict(zip(strategies(data), others[len(splits) :], strict=True))
+    fallback_trees = dict(zip(strategies(data), others[len(splits) :], strict=True))
     pins = {problems[row]: labels[column] for row, column in sorted(joint.pins.items())}
     by_tree = {
         p: labels[column] for p, column in zip(problems, choices(joint.tree, matrix.shapes), strict=True)
@@ -59,28 +61,26 @@ def _entry(table: Table, data: Dataset, max_leaves: int | None, seed: int) -> En
     return Entry(
         ip=table.setup.ip if table.setup else "",
         dtype=dtype,
-        reader="acl" if data.reader == "acl" else "mlgo",
+        reader=data.reader,
         setup=table.setup,
         ranges={name: (int(s.min()), int(s.max())) for name, s in zip("mnkb", matrix.shapes.T, strict=True)},
-        scores=summarise(
-            data.times, unseen=unseen, measured=by_tree | pins, default=table.defaults.get(dtype)
-        ),
+        scores=summarise(data.times, unseen=unseen, measured=by_tree | pins, baselines=data.baselines),
         left_out=data.left_out,
-        warnings=_hopeless(table, dtype),
+        warnings=_failed_everywhere(table, dtype),
         tree=relabel(joint.tree, labels.__getitem__),
         pins=pins,
-        forest=project(data, joint, scions, max_leaves, seed),
+        forest=project(data, joint, fallback_trees, max_leaves, seed),
         problems=tuple(problems),
     )
 
 
-def _guess(matrix: Matrix, rest: Array, held: Array, max_leaves: int | None, seed: int) -> dict[int, int]:
+def _guess(matrix: TimeMatrix, rest: Array, held: Array, max_leaves: int | None, seed: int) -> dict[int, int]:
     """Columns by row, from a learner that has seen nothing of the rows `held`."""
     tree = fit_tree(matrix.rows(rest), max_leaves, seed)
     return dict(zip(held.tolist(), choices(tree, matrix.shapes[held]).tolist(), strict=True))
 
 
-def _hopeless(table: Table, dtype: str) -> tuple[str, ...]:
+def _failed_everywhere(table: Table, dtype: str) -> tuple[str, ...]:
     lost = sorted(p for p, row in table.times.items() if p.dtype == dtype and min(row.values()) == np.inf)
     named = "; ".join(map(str, lost[:3])) + (f" and {len(lost) - 3} more" if lost[3:] else "")
     return (

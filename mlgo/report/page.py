@@ -63,7 +63,7 @@ def write_report(
         slowdowns=slowdowns,
         drift=plots.drift_plot(slowdowns) if len(slowdowns) > 1 else None,
         heuristics=os.fspath(heuristics),
-        for_acl=any(entry.for_acl for entry in matched),
+        acl_may_read=any(entry.acl_may_read for entry in matched),
         how_to_load=how_to_load(heuristics),
     )
     write_file(path, page.encode(errors="backslashreplace"))  # a name may hold half a surrogate pair

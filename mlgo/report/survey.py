@@ -8,7 +8,7 @@ from itertools import chain
 
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.model import Entry
-from mlgo.heuristics.scores import Times, best_single
+from mlgo.heuristics.scores import VARYING, Times, best_single
 from mlgo.report.noise import Noise, estimate
 from mlgo.timings.records import Cell, Failure, Fault, Table, Timing, Usage
 from mlgo.timings.store import Store
@@ -86,7 +86,10 @@ def survey(store: Store, setup: int, table: Table, entry: Entry) -> Survey:
     usages = asked or dict.fromkeys(times, Usage())
     own = {problem: times.get(problem, {}) for problem in usages}
     baseline = table.defaults.get(entry.dtype) or best_single(own) or ""
-    labels = {p: (baseline, entry.choose(p) or "", _winner(row)) for p, row in own.items()}
+    baselines = table.baselines(own)
+    if len(set(baselines.values())) > 1:
+        baseline = VARYING
+    labels = {p: (baselines.get(p, baseline), entry.choose(p) or "", _winner(row)) for p, row in own.items()}
 
     timings: dict[tuple[Problem, str], Timing] = {}
     failures = defaultdict(list)
@@ -107,9 +110,9 @@ def survey(store: Store, setup: int, table: Table, entry: Entry) -> Survey:
         return Pick(label, penalty_us, failed=True) if label in own[problem] else Pick(label)
 
     rows = []
-    for problem, (_, chosen, best) in labels.items():
+    for problem, (before, chosen, best) in labels.items():
         slowest = max(filter(math.isfinite, own[problem].values()), default=None)
-        picks = pick(problem, baseline), pick(problem, chosen, slowest), pick(problem, best)
+        picks = pick(problem, before), pick(problem, chosen, slowest), pick(problem, best)
         rows.append(Row(problem, usages[problem], *picks))
     rows.sort(key=lambda row: -row.cost_us)
     return Survey(entry, times, rows, bool(asked), baseline, entry.dtype in table.defaults, noise, failures)

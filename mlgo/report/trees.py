@@ -11,7 +11,8 @@ from mlgo.gemm.config import from_leaf
 from mlgo.gemm.features import features
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.forest import CONFIG_KINDS, STRATEGY_KIND
-from mlgo.heuristics.model import Entry, outline
+from mlgo.heuristics.model import Entry
+from mlgo.heuristics.outline import outline
 from mlgo.heuristics.tree import Leaf, Tree, answer, assemble, leaves, nodes
 
 _MOST_LINES = 200
@@ -38,17 +39,15 @@ def listing(
 ) -> Listing:
     """Each leaf comes with the number of `problems` that reach it."""
     labels, numbers = [str(label(leaf.value)) for leaf in leaves(tree)], count()
-    # With numbers for leaves, no label can be mistaken for a part of the outline.
+    # Leaves are numbered, so that two with one label are counted apart.
     numbered = assemble(
         Leaf(next(numbers)) if isinstance(n, Leaf) else (n.feature, n.op, n.threshold) for n in nodes(tree)
     )
     reached = Counter(answer(numbered, features(problem)) for problem in problems)
     lines = []
-    for text in islice(outline(numbered), _MOST_LINES):
-        test, _, number = text.rpartition(":")
-        keyword, _, condition = test.strip().partition(" ")
-        leaf, through = (labels[int(number)], reached[int(number)]) if number else (None, 0)
-        lines.append(Line((len(test) - len(test.lstrip())) // 2, keyword, condition, leaf, through))
+    for line in islice(outline(numbered), _MOST_LINES):
+        leaf, through = (labels[line.leaf.value], reached[line.leaf.value]) if line.leaf else (None, 0)
+        lines.append(Line(line.depth, line.keyword, line.condition, leaf, through))
     return Listing(lines, len(labels), len(labels) - sum(line.leaf is not None for line in lines))
 
 

@@ -104,10 +104,10 @@ def _headline(survey: Survey, totals: Totals) -> str:
 def _whose(survey: Survey, setup: Setup) -> str:
     label = survey.baseline or "none"
     if survey.is_default:
-        stand_in = setup.bench == "mlgo" and survey.entry.reader == "acl"
+        stand_in = setup.times_our_kernels and survey.entry.reader == "acl"
         kernels = ", and these kernels are only a stand-in for its own" if stand_in else ""
         return f"The default is mlgo's untuned config, {label}. ACL's own choice was not timed{kernels}."
-    source = "A table has" if setup.bench == "table" else "These timings have"
+    source = "A table has" if setup.is_table else "These timings have"
     return (
         f"{source} no default, so the baseline is the best single candidate, {label}, chosen with hindsight."
     )

@@ -14,8 +14,8 @@ from mlgo.timings.setup import Setup
 if TYPE_CHECKING:
     import pyopencl as cl
 
-    from mlgo.benches.opencl.bench import KernelBench
     from mlgo.opencl.plan.device import Device
+    from mlgo.timings.bench import Bench
 
 
 class LazyDevice:
@@ -39,14 +39,15 @@ class LazyDevice:
     def setup(self) -> Setup:
         from mlgo.opencl.plan.variant import setup_of
 
-        return setup_of(self._device)
+        return setup_of(self._described)
 
     @cached_property
-    def bench(self) -> KernelBench:
+    def bench(self) -> Bench:
         """Kept between searches, with its builds."""
-        from mlgo.benches.opencl.bench import open_kernel_bench
+        from mlgo.benches.opening import open_bench
+        from mlgo.options import BenchOptions
 
-        bench = open_kernel_bench(device=self._wanted, reader="mlgo", threads=self._threads)
+        bench = open_bench(BenchOptions(device=self._wanted, reader="mlgo"), threads=self._threads)
         self._close_bench = weakref.finalize(self, bench.close)
         return bench
 
@@ -54,13 +55,13 @@ class LazyDevice:
         """Offline, the device is taken to be a GPU."""
         from mlgo.opencl.plan.space import default
 
-        return default(dtype, cpu=not offline and self._device.kind == "CPU")
+        return default(dtype, cpu=not offline and self._described.kind == "CPU")
 
     def obstacle(self, problem: Problem, config: Config) -> str | None:
         from mlgo.opencl.plan.plan import Unrunnable, make_plan
 
         try:
-            make_plan(self._device, problem, config)
+            make_plan(self._described, problem, config)
         except Unrunnable as reason:
             return str(reason)
         return None
@@ -70,7 +71,7 @@ class LazyDevice:
             self._close_bench()
 
     @cached_property
-    def _device(self) -> Device:
+    def _described(self) -> Device:
         from mlgo.opencl.driver.discovery import describe
 
         return describe(self.cl_device)

@@ -6,12 +6,11 @@ import math
 import os
 import threading
 import time
-import warnings
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
-from mlgo.errors import MlgoError, MlgoWarning
+from mlgo.errors import MlgoError, warn
 from mlgo.files import StrPath, require_writable
 from mlgo.gemm.config import Config, from_label
 from mlgo.gemm.problem import Problem
@@ -20,11 +19,11 @@ from mlgo.runtime.lazy_device import LazyDevice
 from mlgo.runtime.trees import Trees, load_trees
 
 if TYPE_CHECKING:
+    from mlgo.options import Level
     from mlgo.runtime.matmul.engine import Engine
     from mlgo.runtime.matmul.weights import Weights
     from mlgo.runtime.tuning_file import TuningFile
-    from mlgo.timings.bench import Level
-    from mlgo.timings.searches import Outcome
+    from mlgo.timings.searches import SearchResult
 
 TuningLevel = Literal["none", "rapid", "normal", "exhaustive"]
 LEVELS: tuple[TuningLevel, ...] = ("none", "rapid", "normal", "exhaustive")
@@ -61,16 +60,16 @@ class Predictor:
             raise ValueError(f"budget is {budget!r}, but must be seconds above zero, or None for no limit")
         self._level, self._budget = tuning_level, math.inf if budget is None else budget
         self._as_uint8, self._engine_options = convert_to_uint8, (memory_pool, reuse_weights, profiling)
-        self._site = LazyDevice(device, num_threads)
+        self._device = LazyDevice(device, num_threads)
         self._offline = ip is not None and tuning_level == "none" and tuning_file is None
         self._lock, self._closed, self._strict = threading.RLock(), False, strict
         self._answers: dict[Problem, Choice] = {}
-        self._outcomes: dict[Problem, Outcome] = {}
+        self._outcomes: dict[Problem, SearchResult] = {}
         self._engine: Engine | None = None
 
         self._trees = Trees("no .mlgo file was given", {}, {})
         if file is not None:
-            name = self._site.setup.ip if ip is None else ip
+            name = self._device.setup.ip if ip is None else ip
             try:
                 self._trees = load_trees(file, name, warn)
             except MlgoError as error:
@@ -81,7 +80,7 @@ class Predictor:
         self._tuning_path = tuning_file
         if not self._offline:
             self._recall()
-        for remark in self._trees.other_drivers(self._site.setup) if self._site.found else ():
+        for remark in self._trees.other_drivers(self._device.setup) if self._device.found else ():
             warn(remark)
         self._misses = None
         if miss_file is not None:
@@ -122,7 +121,7 @@ class Predictor:
         A quantised product is int32, or uint8 if `output` gives its (scale, zero_point). `name` labels
         the call in a profile.
         """
-        return (self._engine or self._start()).matmul(a, b, output, name, self._decision)
+        return (self._engine or self._start()).matmul(a, b, output, name, self.predict)
 
     def prepare(self, b: Any) -> Weights:
         """A copy of `b` on the device, for `matmul` to pack once for each layout that it needs."""
@@ -155,72 +154,72 @@ class Predictor:
             if engine := self._engine:
                 self._engine = None
                 engine.close()
-            self._site.close()
+            self._device.close()
             if "_tuning_file" in vars(self):
                 self._tuning_file.close()
 
     def _decide(self, problem: Problem) -> Choice:
         if self._outcomes and (outcome := self._outcomes.get(problem)):
             return self._remembered(outcome, "measured")
-        config, trouble = self._trees.ask(problem)
+        config, miss = self._trees.ask(problem)
         if (
             config
             and config.export_cl_image
             and not self._offline
-            and (why := self._site.obstacle(problem, config))
+            and (why := self._device.obstacle(problem, config))
         ):
-            config, trouble = None, f"{self._trees.name} gives {config}, which cannot run here: {why}"
-        if config and not trouble:
+            config, miss = None, f"{self._trees.name} gives {config}, which cannot run here: {why}"
+        if config and not miss:
             return _covered(config, self._trees.name)
         with self._lock:
             self._require_open()
-            reason = f"{trouble}, and tuning is off: collect this shape, or choose a tuning_level"
+            reason = f"{miss}, and tuning is off: collect this shape, or choose a tuning_level"
             try:
                 if self._level != "none":
-                    return self._answers.get(problem) or self._tune(problem, trouble)
+                    return self._answers.get(problem) or self._tune(problem, miss)
             except MlgoError as error:
                 if self._strict:
                     raise
-                warn(reason := f"{trouble}, and tuning failed: {error}")
+                warn(reason := f"{miss}, and tuning failed: {error}")
             if self._misses:
                 self._misses.add(problem)
         if config:
-            return Choice(config, "tree", reason)
-        return Choice(self._site.default(problem.dtype, offline=self._offline), "default", reason)
+            return Choice(config, "tree", reason, miss=miss)
+        return Choice(
+            self._device.default(problem.dtype, offline=self._offline), "default", reason, miss=miss
+        )
 
-    def _tune(self, problem: Problem, trouble: str) -> Choice:
+    def _tune(self, problem: Problem, miss: str) -> Choice:
         deadline = time.monotonic() + self._budget
         self._recall()  # another thread or process may have tuned it meanwhile
         if outcome := self._outcomes.get(problem):
             return self._remembered(outcome, "measured")
 
-        from mlgo.runtime.tuner import Search, log
+        from mlgo.runtime.tuner import ProblemTuner, log
 
         limit = "with no limit" if math.isinf(deadline) else f"for up to {self._budget:g} s"
-        log.warning("mlgo: tuning %s at level %s %s, because %s", problem, self._level, limit, trouble)
+        log.warning("mlgo: tuning %s at level %s %s, because %s", problem, self._level, limit, miss)
         with self._tuning_file.open_to_write() as store:
-            outcome = Search(self._site.bench, store, problem, cast("Level", self._level)).run(deadline)
+            outcome = ProblemTuner(self._device.bench, store, problem, cast("Level", self._level)).run(
+                deadline
+            )
         self._outcomes[problem] = outcome
-        return self._remembered(outcome, "tuned", f"{trouble}, so it was tuned: ")
+        return self._remembered(outcome, "tuned", f"{miss}, so it was tuned: ")
 
-    def _remembered(self, outcome: Outcome, source: Literal["measured", "tuned"], why: str = "") -> Choice:
+    def _remembered(
+        self, outcome: SearchResult, source: Literal["measured", "tuned"], why: str = ""
+    ) -> Choice:
         ending = "ran to its end" if outcome.complete else "was ended by its budget"
         reason = (
             f"{why}it took {outcome.time_us:.4g} us in a search at level {outcome.level} that {ending}, "
             f"kept in {self._tuning_file.name}"
         )
-        return Choice(cast(Config, from_label(outcome.candidate)), source, reason)
-
-    def _decision(self, problem: Problem) -> tuple[Choice, str | None]:
-        """The choice, with the launch that the work-group tuner found for it."""
-        choice = self.predict(problem)
-        outcome = self._outcomes.get(problem) if choice.source in ("measured", "tuned") else None
-        return choice, outcome.launch if outcome else None
+        return Choice(cast(Config, from_label(outcome.candidate)), source, reason, launch=outcome.launch)
 
     def _recall(self) -> None:
         if self._tuning_file.exists():
             self._outcomes = self._tuning_file.outcomes(
-                self._site.setup, warn if self._tuning_path else _ignore
+                self._device.setup, warn if self._tuning_path else _ignore
             )
             self._answers = {
                 p: choice for p, choice in self._answers.copy().items() if p not in self._outcomes
@@ -245,7 +244,9 @@ class Predictor:
 
         with self._lock:
             self._require_open()
-            self._engine = self._engine or Engine(self._site.cl_device, self._as_uint8, *self._engine_options)
+            self._engine = self._engine or Engine(
+                self._device.cl_device, self._as_uint8, *self._engine_options
+            )
             return self._engine
 
     def _require_open(self) -> None:
@@ -256,10 +257,6 @@ class Predictor:
 @lru_cache(maxsize=1024)
 def _covered(config: Config, file: str) -> Choice:
     return Choice(config, "tree", f"the trees in {file} cover this shape")
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, MlgoWarning, stacklevel=3)
 
 
 def _ignore(_: str) -> None:

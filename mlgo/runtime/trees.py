@@ -12,7 +12,7 @@ from mlgo.heuristics.dotmlgo.reader import MAX_BYTES, parse
 from mlgo.heuristics.forest import Forest, Forests
 from mlgo.timings.setup import Setup
 
-_flaw = lru_cache(maxsize=1024)(config_obstacle)
+_obstacle = lru_cache(maxsize=1024)(config_obstacle)
 
 
 class Trees:
@@ -21,12 +21,12 @@ class Trees:
         self.name, self._forests, self._facts = name, forests, facts
 
     def ask(self, problem: Problem) -> tuple[Config | None, str]:
-        """A valid config if there is one, and what is amiss with it or why there is none."""
+        """A valid config if there is one, and the miss: why it is in doubt, or why there is none."""
         if (forest := self._forests.get(problem.dtype)) is None:
             return None, f"{self.name} has no {problem.dtype} trees" if self._forests else self.name
         if (config := forest.config(problem)) is None:
             return None, f"{self.name} lacks a tree that this shape needs"
-        if reason := _flaw(config, problem.dtype):
+        if reason := _obstacle(config, problem.dtype):
             return None, f"{self.name} gives {config}, which is invalid: {reason}"
         if (facts := self._facts.get(problem.dtype)) and not facts.covers(problem):
             trained = ", ".join(f"{name} {low} to {high}" for name, (low, high) in facts.ranges.items())

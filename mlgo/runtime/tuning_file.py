@@ -7,7 +7,7 @@ from pathlib import Path
 from mlgo.errors import FormatError
 from mlgo.files import StrPath, require_writable
 from mlgo.gemm.problem import Problem
-from mlgo.timings.searches import Outcome, outcomes
+from mlgo.timings.searches import SearchResult, outcomes
 from mlgo.timings.setup import Setup
 from mlgo.timings.store import Store
 
@@ -25,7 +25,7 @@ class TuningFile:
     def exists(self) -> bool:
         return self._path.exists()
 
-    def outcomes(self, setup: Setup, warn: Callable[[str], None]) -> dict[Problem, Outcome]:
+    def outcomes(self, setup: Setup, warn: Callable[[str], None]) -> dict[Problem, SearchResult]:
         if not self.exists():
             return {}
         with _opened(self._path) as store:

@@ -1,13 +1,14 @@
 """From the SOURCEs of a command to the problems that they hold."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
 from mlgo.errors import MlgoError
 from mlgo.gemm.ip import ACL_IPS
 from mlgo.gemm.problem import DTYPES, MAX_DIMENSION, Problem
+from mlgo.options import ShapeOptions
 from mlgo.shapes.acl_lowering import Target, lower_for_acl
 from mlgo.shapes.dims import parse_dims
 from mlgo.shapes.formats import read_source
@@ -33,21 +34,14 @@ class Workload:
     left_out: list[LeftOut]
 
 
-def load_workload(
-    sources: Sequence[str],
-    *,
-    dtypes: Sequence[str] = (),
-    reader: str = "mlgo",
-    ip: str | None = None,
-    layout: str = "nhwc",
-    fast_math: bool = False,
-    dims: Sequence[str] = (),
-) -> Workload:
-    """`dtypes` replace the sources' own. `ip`, `layout` and `fast_math` matter when `reader` is acl."""
-    wanted, sizes = list(dict.fromkeys(map(parse_dtype, dtypes))), parse_dims(dims)
-    target = Target(ip and ip.lower().removeprefix("mali-"), layout, fast_math) if reader == "acl" else None
+def load_workload(options: ShapeOptions) -> Workload:
+    """`ip`, `layout` and `fast_math` matter only where the reader is ACL."""
+    reader, layout, fast_math = options.reader or "mlgo", options.layout, options.fast_math
+    wanted, sizes = list(dict.fromkeys(map(parse_dtype, options.dtypes))), parse_dims(options.dims)
+    ip = options.ip and options.ip.lower().removeprefix("mali-")
+    target = Target(ip, layout, fast_math) if reader == "acl" else None
     rules = partial(lower_for_acl, target=target) if target else lower_plainly
-    networks = {source: read_source(source, sizes) for source in sources}
+    networks = {source: read_source(source, sizes) for source in options.sources}
 
     uses: list[tuple[Problem, Usage]] = []
     left_out: list[LeftOut] = []

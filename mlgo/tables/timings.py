@@ -28,8 +28,8 @@ _IMPOSSIBLE = Failure(Fault.WRONG, "its time is zero, negative or not a number")
 _UNKNOWN = Failure(Fault.RUN, f"its status is none of {', '.join((_OK, *_FAULTS))}")
 
 # A cell is one time, the times of its repeats, or a failure. Most are one time, which needs no list.
-_Entry = float | list[float] | Failure
-_Entries = dict[Problem, dict[str, _Entry]]
+_RawCell = float | list[float] | Failure
+_RawCells = dict[Problem, dict[str, _RawCell]]
 
 
 def read_timings(path: StrPath) -> tuple[list[Cell], list[str]]:
@@ -61,8 +61,8 @@ def format_timings(cells: Iterable[Cell]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _read(paths: Iterable[StrPath]) -> tuple[_Entries, list[str]]:
-    entries: _Entries = {}
+def _read(paths: Iterable[StrPath]) -> tuple[_RawCells, list[str]]:
+    entries: _RawCells = {}
     remarks = []
     for path in paths:
         doubts = _add_rows(Sheet(path, read_content(path), _COLUMNS), entries)
@@ -72,7 +72,7 @@ def _read(paths: Iterable[StrPath]) -> tuple[_Entries, list[str]]:
     return entries, remarks
 
 
-def _add_rows(sheet: Sheet, entries: _Entries) -> dict[Failure, list[int]]:
+def _add_rows(sheet: Sheet, entries: _RawCells) -> dict[Failure, list[int]]:
     """Returns the lines that were taken as failures without saying so themselves."""
     doubts = defaultdict(list)
     # Only the time differs from row to row, so every other cell is parsed once.
@@ -103,7 +103,7 @@ def _failure(status: str) -> Failure | None:
     return None if word == _OK else _FAULTS.get(word, _UNKNOWN)
 
 
-def _with_repeat(known: _Entry, repeat: float | Failure) -> _Entry:
+def _with_repeat(known: _RawCell, repeat: float | Failure) -> _RawCell:
     if isinstance(repeat, Failure):
         return known
     if isinstance(known, list):
@@ -112,13 +112,13 @@ def _with_repeat(known: _Entry, repeat: float | Failure) -> _Entry:
     return repeat if isinstance(known, Failure) else [known, repeat]
 
 
-def _time(entry: _Entry) -> float:
+def _time(entry: _RawCell) -> float:
     if isinstance(entry, list):
         return median(entry)
     return math.inf if isinstance(entry, Failure) else entry
 
 
-def _result(entry: _Entry) -> Timing | Failure:
+def _result(entry: _RawCell) -> Timing | Failure:
     if isinstance(entry, Failure):
         return entry
     return Timing(_time(entry), tuple(entry) if isinstance(entry, list) else ())

@@ -1,16 +1,19 @@
 """The boundary between choosing what to measure and measuring it."""
 
 import math
-from collections.abc import Generator, Hashable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
 from mlgo.errors import MlgoError
+from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.problem import Problem
-from mlgo.timings.records import Cell
+from mlgo.options import Level
+from mlgo.timings.records import Cell, Drift, Failure, Timing
 from mlgo.timings.setup import Setup
 
-Level = Literal["rapid", "normal", "exhaustive"]
+Events = Generator[Cell | Drift, None, None]
 
 
 class DeviceLostError(MlgoError):
@@ -20,34 +23,45 @@ class DeviceLostError(MlgoError):
 @dataclass(frozen=True, slots=True)
 class Request:
     problem: Problem
-    candidate: str
+    candidate: Candidate
     cutoff_us: float = math.inf  # a first run slower than this is a clear loser, and is not repeated
+    launch: str | None = None  # one of `Bench.launches`, in place of the bench's own
+
+    def answered(self, result: Timing | Failure) -> Cell:
+        return Cell(self.problem, self.candidate, result, self.launch)
 
 
-class Bench(Protocol):
-    """Something that times cells: our kernels, ACL's programs or a recorded table."""
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """How benches differ. Callers ask these, and never which bench they have."""
 
-    @property
-    def setup(self) -> Setup: ...
+    on_device: bool = True  # cells take a device's time, so a large problem is dear, and the device may fail
+    repeatable: bool = True  # timing a cell again tells something new
+    ranked: bool = True  # the most promising candidates come first
+    has_holes: bool = False  # many cells do not exist, so they must be found before any are counted
 
-    def candidates(self, dtype: str, level: Level) -> Sequence[str]:
-        """The labels worth timing, most promising first. Each level holds those of the level below."""
 
-    def default(self, dtype: str) -> str | None:
-        """The untuned candidate, which is in every level. A table has none."""
+class Monitor(Protocol):
+    def measure(self, requests: Sequence[Request], references: Sequence[Cell], deadline: float) -> Events:
+        """As `Bench.measure`, with times corrected to the speed at which `references` were timed.
 
-    def refusal(self, problem: Problem) -> str | None:
-        """Why this problem must be skipped (it is too large for the device), or None."""
-
-    def form(self, problem: Problem, candidate: str) -> Hashable | None:
-        """What the candidate comes to on this problem; None if there is no such cell, as in a table.
-
-        Candidates of equal form are the same code and launch, so one timing serves them all.
+        A cell that comes twice was timed again, and the later result stands.
         """
 
-    def overhead(self, problem: Problem, candidate: str) -> float:
-        """The seconds that this cell would now cost apart from its runs, a build included if one is due."""
 
+class Bench(ABC):
+    """Something that times cells. A new one needs only a `setup`, `candidates` and `measure`."""
+
+    setup: Setup
+    traits: Traits = Traits()
+    remarks: Sequence[str] = ()  # what the user should know before it measures
+    problems: Sequence[Problem] | None = None  # the only ones that it can time, if it has such a list
+
+    @abstractmethod
+    def candidates(self, dtype: str, level: Level) -> Sequence[Candidate]:
+        """Those worth timing. Each level holds those of the level below."""
+
+    @abstractmethod
     def measure(self, requests: Sequence[Request], deadline: float) -> Generator[Cell, None, None]:
         """Time each request afresh, yielding cells as they finish, in any order.
 
@@ -55,5 +69,44 @@ class Bench(Protocol):
         after `deadline` (by `time.monotonic`; may be infinite) and yields nothing for what was left.
         """
 
-    def close(self) -> None:
+    def default(self, dtype: str) -> Candidate | None:
+        """The untuned candidate, which is in every level."""
+        return self.candidates(dtype, "rapid")[0]
+
+    def baseline(self, problem: Problem) -> Candidate | None:
+        """What runs with no file. A library that has rules of its own gives another for each problem."""
+        return self.default(problem.dtype)
+
+    def obstacle(self, problem: Problem) -> str | None:
+        """Why this problem must be skipped (it is too large for the device), or None."""
+        return None
+
+    def form(self, problem: Problem, candidate: Candidate) -> Hashable | None:
+        """What the candidate comes to on this problem; None if there is no such cell.
+
+        Candidates of equal form are the same code and launch, so one timing serves them all.
+        """
+        return candidate
+
+    def overhead(self, problem: Problem, candidate: Candidate) -> float:
+        """The seconds that this cell would now cost apart from its runs, a build included if one is due."""
+        return 0.0
+
+    def launches(self, problem: Problem, candidate: Candidate, level: Level) -> Sequence[str]:
+        """The ways to launch a cell that are worth tuning: the bench's own, then the most promising."""
+        return ()
+
+    @property
+    def devices(self) -> int:
+        """How many measure side by side."""
+        return 1
+
+    def expect(self, problems: Sequence[Problem], level: Level) -> None:  # noqa: B027
+        """Be told what is coming, so that a remote bench can answer many questions in one trip."""
+
+    def monitored(self, monitor: Callable[["Bench"], Monitor]) -> Monitor:
+        """Put each of the bench's devices under a `monitor` of its own, since each drifts by itself."""
+        return monitor(self)
+
+    def close(self) -> None:  # noqa: B027
         """End every process that the bench started."""

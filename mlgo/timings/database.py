@@ -61,20 +61,16 @@ class Database:
         with self.transaction(write=write) as sql:
             queries = "PRAGMA application_id", "PRAGMA user_version", "SELECT count(*) FROM sqlite_master"
             application, version, tables = (sql.execute(query).fetchone()[0] for query in queries)
-            blank = not (application or tables)
-            if blank and write:
-                _create(sql)
-            elif not blank and application != schema.APPLICATION_ID:
+            blank = not (application or tables)  # new, or its writer was killed before the first commit
+            if not blank and application != schema.APPLICATION_ID:
                 raise FormatError(f"{self.path} is another program's SQLite database, not an mlgo store")
-            elif version > schema.VERSION:
+            if version > schema.VERSION:
                 raise FormatError(
                     f"{self.path} is a store of version {version}, and this mlgo reads up to "
                     f"{schema.VERSION}: upgrade mlgo"
                 )
-        if blank and not write:  # its writer was killed before the first commit
-            self._sql.close()
-            self._sql = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
-            _create(self._sql)
+            if missing := schema.tables_since(0 if blank else version):
+                (_upgrade if write else _stand_in)(sql, missing)
         if not write:
             self._sql.execute("PRAGMA query_only = ON")
 
@@ -88,8 +84,15 @@ class Database:
             raise FormatError(f"{self.path} is damaged or is not an mlgo store: {error}") from None
 
 
-def _create(sql: sqlite3.Connection) -> None:
-    for table in schema.TABLES:
+def _upgrade(sql: sqlite3.Connection, tables: list[str]) -> None:
+    for table in tables:
         sql.execute(table)
     sql.execute(f"PRAGMA application_id = {schema.APPLICATION_ID}")
     sql.execute(f"PRAGMA user_version = {schema.VERSION}")
+
+
+def _stand_in(sql: sqlite3.Connection, tables: list[str]) -> None:
+    """A reader leaves the file as it is, and sees the tables that it lacks as empty."""
+    sql.execute("PRAGMA temp_store = MEMORY")
+    for table in tables:
+        sql.execute(table.replace("CREATE TABLE", "CREATE TEMP TABLE"))

@@ -1,6 +1,7 @@
 """What was measured."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -38,11 +39,20 @@ class Cell:
     problem: Problem
     candidate: str
     result: Timing | Failure
+    launch: str | None = None  # only where the request named one; a store keeps such timings apart
 
     @property
     def time_us(self) -> float:
         """Infinite for a failure, so that it never wins."""
         return self.result.time_us if isinstance(self.result, Timing) else math.inf
+
+
+@dataclass(frozen=True, slots=True)
+class Drift:
+    """One reading of a device's speed."""
+
+    slowdown: float  # of the reference cell, against its stored time
+    shift: bool = False  # the change is lasting, so later times are corrected by it
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,3 +74,9 @@ class Table:
     usage: dict[Problem, Usage] = field(default_factory=dict)  # only for problems that a user asked for
     defaults: dict[str, str] = field(default_factory=dict)  # the bench's untuned candidate, by dtype
     setup: Setup | None = None  # None for a timing table, which names no device
+    other_baselines: dict[Problem, str] = field(default_factory=dict)  # where the baseline is not the default
+
+    def baselines(self, problems: Iterable[Problem]) -> dict[Problem, str]:
+        """What runs with no file, on those of `problems` for which the timings say."""
+        labels = ((p, self.other_baselines.get(p) or self.defaults.get(p.dtype)) for p in problems)
+        return {problem: label for problem, label in labels if label}

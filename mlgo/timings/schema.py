@@ -1,9 +1,8 @@
-"""The tables of a store. A change raises `VERSION`, and brings a migration from each released version."""
+"""The tables of a store. Each version adds to the one before, so an older store lacks only some tables."""
 
 APPLICATION_ID = int.from_bytes(b"mlgo")
-VERSION = 1
 
-TABLES = (
+_VERSION_1 = (
     """CREATE TABLE setups (
         id INTEGER PRIMARY KEY,
         bench TEXT NOT NULL, kernels TEXT NOT NULL, launch TEXT NOT NULL,
@@ -37,3 +36,14 @@ TABLES = (
         launch TEXT,  -- NULL where the derived launch won
         time_us REAL NOT NULL, level TEXT NOT NULL, complete INTEGER NOT NULL)""",
 )
+_VERSION_2 = (
+    """CREATE TABLE baselines (  -- only where the baseline is not the default
+        problem INTEGER PRIMARY KEY REFERENCES problems, candidate TEXT NOT NULL)""",
+)
+_ADDED = (_VERSION_1, _VERSION_2)
+VERSION = len(_ADDED)
+
+
+def tables_since(version: int) -> list[str]:
+    """The statements that bring a store of `version` up to date. A blank file is of version 0."""
+    return [table for tables in _ADDED[version:] for table in tables]

@@ -8,8 +8,8 @@ from mlgo.timings.store import Store, problem_id
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
-    """Of a search that ended, by completion or by budget."""
+class SearchResult:
+    """The winner of a search that ended, by completion or by budget."""
 
     candidate: str
     launch: str | None  # None where the derived launch won
@@ -18,17 +18,17 @@ class Outcome:
     complete: bool
 
 
-def outcomes(store: Store, setup: int) -> dict[Problem, Outcome]:
+def outcomes(store: Store, setup: int) -> dict[Problem, SearchResult]:
     with store.database.transaction() as sql:
         rows = sql.execute(
             """SELECT m, n, k, b, dtype, candidate, launch, time_us, level, complete
             FROM searches JOIN problems ON id = problem WHERE setup = ?""",
             (setup,),
         )
-        return {Problem(m, n, k, b=b, dtype=dtype): Outcome(*rest) for m, n, k, b, dtype, *rest in rows}
+        return {Problem(m, n, k, b=b, dtype=dtype): SearchResult(*rest) for m, n, k, b, dtype, *rest in rows}
 
 
-def add_outcome(store: Store, setup: int, problem: Problem, outcome: Outcome) -> None:
+def add_outcome(store: Store, setup: int, problem: Problem, outcome: SearchResult) -> None:
     with store.database.transaction(write=True) as sql:
         row = problem_id(sql, setup, problem), *astuple(outcome)
         sql.execute("INSERT OR REPLACE INTO searches VALUES (?, ?, ?, ?, ?, ?)", row)

@@ -1,5 +1,6 @@
 """The conditions under which something was measured."""
 
+from mlgo.gemm.ip import Reader
 from mlgo.value import Value
 
 
@@ -18,9 +19,18 @@ class Setup(Value, ignore="ip"):
         return f"{self.device} ({'; '.join(filter(None, parts))})"
 
     @property
-    def reader(self) -> str:
-        """Whom these timings are for, as `--for` spells it."""
+    def reader(self) -> Reader:
+        """Whom these timings are for."""
         return "acl" if self.launch == "acl" else "mlgo"
+
+    @property
+    def is_table(self) -> bool:
+        return self.bench == "table"
+
+    @property
+    def times_our_kernels(self) -> bool:
+        """Such timings are only a stand-in for ACL's."""
+        return self.bench == "mlgo"
 
     def differences(self, other: "Setup") -> list[str]:
         names = (name for name in self._types if name != "ip")

@@ -58,6 +58,12 @@ class Store:
             rows = [(u.count, json.dumps(u.names), problem_id(sql, setup, p)) for p, u in usage.items()]
             sql.executemany("UPDATE problems SET count = ?, names = ? WHERE id = ?", rows)
 
+    def set_baselines(self, setup: int, baselines: Mapping[Problem, str]) -> None:
+        """Record the problems whose baseline is not the default."""
+        with self.database.transaction(write=True) as sql:
+            rows = [(problem_id(sql, setup, problem), label) for problem, label in baselines.items()]
+            sql.executemany("INSERT OR REPLACE INTO baselines VALUES (?, ?)", rows)
+
     def add(self, setup: int, cells: Iterable[Cell], *, replace: bool = True) -> int:
         """Commit `cells` together, and count those written. Without `replace`, known cells stay."""
         with self.database.transaction(write=True) as sql:
@@ -75,6 +81,7 @@ class Store:
             defaults = dict(sql.execute("SELECT dtype, candidate FROM defaults WHERE setup = ?", (setup,)))
             table = Table(defaults=defaults, setup=self.setups()[setup])
             labels = dict(sql.execute("SELECT id, label FROM candidates"))
+            baselines = dict(sql.execute("SELECT problem, candidate FROM baselines"))
             for number, problem, usage in _problems(sql, setup, problems):
                 rows = sql.execute(
                     "SELECT candidate, coalesce(time_us, 9e999) FROM cells WHERE problem = ?", (number,)
@@ -83,6 +90,8 @@ class Store:
                     table.times[problem] = times
                 if usage:
                     table.usage[problem] = usage
+                if number in baselines:
+                    table.other_baselines[problem] = baselines[number]
             return table
 
     def cells(self, setup: int, problems: Iterable[Problem] | None = None) -> Iterator[Cell]:
@@ -161,7 +170,7 @@ class Store:
                 tuned = {
                     (table, problem): sql.execute(f"SELECT * FROM {table} WHERE problem = ?", (n,)).fetchall()
                     for n, problem, _ in problems
-                    for table in ("work_groups", "searches")
+                    for table in ("work_groups", "searches", "baselines")
                 }
             with self.database.transaction(write=True) as sql:
                 ours = self.register(setup, defaults)

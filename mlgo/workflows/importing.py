@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlgo.acl.advice import unnamed
-from mlgo.acl.runs import SUFFIXES, Run, read_runs
+from mlgo.acl.runs import SUFFIXES, BenchmarkRun, read_runs
 from mlgo.files import require_writable
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.dotmlgo.writer import require_ip
@@ -31,7 +31,7 @@ def import_paths(paths: Sequence[Path], store_path: Path, *, ip: str | None = No
         require_ip(ip)
     require_writable(store_path)
     imported = Imported()
-    runs: list[Run] = []
+    runs: list[BenchmarkRun] = []
     cells: dict[Setup, list[Cell]] = {}
     with ExitStack() as stack:
         stores = []
@@ -63,7 +63,7 @@ def _is_store(path: Path) -> bool:
         return file.read(15) == b"SQLite format 3"
 
 
-def _pooled(runs: Sequence[Run], ip: str | None) -> dict[Setup, list[Cell]]:
+def _pooled(runs: Sequence[BenchmarkRun], ip: str | None) -> dict[Setup, list[Cell]]:
     """Arm advises running each benchmark several times. The files name no device, so `ip` stands for it."""
     repeats: dict[tuple[str, str, Problem, str], list[Timing | Failure]] = defaultdict(list)
     for run in runs:

@@ -1,53 +1,72 @@
-"""`tune` after its collection: train, export and report."""
+"""`mlgo tune`: collect, train, export and report."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlgo.acl.cautions import export_with_warnings
+from mlgo.collect.summary import Summary
 from mlgo.errors import MlgoError
 from mlgo.files import require_writable
 from mlgo.heuristics.card import card_path
-from mlgo.heuristics.dotmlgo.writer import require_ip
+from mlgo.heuristics.export import require_named
 from mlgo.heuristics.model import Entry, write_model
+from mlgo.options import HEURISTICS, MODEL, REPORT, CollectOptions
+from mlgo.timings.bench import Bench
 from mlgo.timings.store import Store
-from mlgo.workflows.collect import Job
+from mlgo.workflows.benches import on_each_bench
+from mlgo.workflows.collect import collect_on, require_a_success, seconds_left
+from mlgo.workflows.export import export_with_warnings
+from mlgo.workflows.listener import SILENT, Listener
+from mlgo.workflows.workload import named_workload
 
 
 @dataclass(frozen=True, slots=True)
-class Pipeline:
-    """Making one checks what could fail at the end, so that no measuring is wasted."""
+class Tuned:
+    entries: list[Entry]  # as exported
+    verdict: list[str]
 
-    job: Job
-    model: Path
-    heuristics: Path
-    report: Path
 
-    def __post_init__(self) -> None:
-        paths = self.job.store, self.model, self.heuristics, Path(card_path(self.heuristics)), self.report
-        for path in paths:
-            require_writable(path)
-        inputs = {Path(source).resolve() for source in (*self.job.sources, self.job.replay) if source}
-        if len({path.resolve() for path in paths} - inputs) < len(paths):
-            raise MlgoError(f"{', '.join(map(str, paths))} must be five different files, and none an input")
-        if self.job.ip:
-            require_ip(self.job.ip)
-        elif self.job.replay:
-            raise MlgoError("a timing table names no device: say which GPU it is for, as in --ip g710")
+def tune(options: CollectOptions, output: Path = HEURISTICS, listener: Listener = SILENT) -> Tuned:
+    """Writes `output` with its card, and the model and the report in the working folder."""
+    started = time.monotonic()
+    _check_outputs(options, output)
 
-    def finish(self, setups: Sequence[int]) -> tuple[list[Entry], list[str]]:
-        """The entries as exported, and the report's verdict. A farm has a setup for each model of GPU."""
-        from mlgo.learn.training import train
-        from mlgo.report.page import write_report
+    def work(bench: Bench) -> Summary:
+        require_named(bench.setup.ip)
+        workload = named_workload(options, bench, listener)
+        return collect_on(bench, workload, options, seconds_left(options, started), listener)
 
-        job, entries = self.job, dict[tuple[str, str], Entry]()
-        with Store(job.store) as store:
-            for setup in setups:
-                for entry in train(store.table(setup), reader=job.reader, images=job.images, seed=job.seed):
-                    entries.setdefault((entry.ip, entry.dtype), entry)  # one GPU may come with two drivers
-            write_model(self.model, entries.values())
-            exported = export_with_warnings(self.heuristics, list(entries.values()))
-            verdict = write_report(
-                self.report, store, setups[0], [*entries.values()], heuristics=self.heuristics
-            )
-        return exported, verdict
+    summaries = on_each_bench(options, work, listener)
+    require_a_success(summaries, options)
+    if not (setups := [summary.setup_id for summary in summaries if summary.timed]):
+        raise MlgoError("no problem has a time, so there is nothing to train on")
+
+    from mlgo.report.page import write_report  # matplotlib takes a second, so mistakes are told first
+
+    with Store(options.store) as store:
+        entries = _train(store, setups, options)
+        write_model(MODEL, entries)
+        exported = export_with_warnings(output, entries)
+        return Tuned(exported, write_report(REPORT, store, setups[0], entries, heuristics=output))
+
+
+def _check_outputs(options: CollectOptions, output: Path) -> None:
+    """Find now what could fail at the end, so that no measuring is wasted."""
+    paths = options.store, MODEL, output, Path(card_path(output)), REPORT
+    for path in paths:
+        require_writable(path)
+    inputs = {Path(source).resolve() for source in (*options.sources, options.replay) if source}
+    if len({path.resolve() for path in paths} - inputs) < len(paths):
+        raise MlgoError(f"{', '.join(map(str, paths))} must be five different files, and none an input")
+
+
+def _train(store: Store, setups: Sequence[int], options: CollectOptions) -> list[Entry]:
+    """A farm has a setup for each model of GPU. If one comes with two drivers, the first has its say."""
+    from mlgo.learn.training import train
+
+    entries: dict[tuple[str, str], Entry] = {}
+    for table in map(store.table, setups):
+        for entry in train(table, reader=options.reader, images=not options.no_images, seed=options.seed):
+            entries.setdefault((entry.ip, entry.dtype), entry)
+    return list(entries.values())

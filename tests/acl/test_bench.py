@@ -9,10 +9,11 @@ from contextlib import closing
 import pytest
 
 from mlgo import MlgoError, Problem
-from mlgo.acl.advice import naming
 from mlgo.benches.acl import bench as bench_module
 from mlgo.benches.acl import shell
 from mlgo.benches.acl.bench import open_acl_bench
+from mlgo.gemm.candidate import Candidate
+from mlgo.options import BenchOptions
 from mlgo.timings.bench import DeviceLostError, Request
 from mlgo.timings.records import Fault, Timing
 from mlgo.timings.store import Store
@@ -29,11 +30,13 @@ def link(request):
 
 
 def opened(board, **options):
-    return closing(open_acl_bench(str(board.folder), **options))
+    return closing(open_acl_bench(str(board.folder), BenchOptions(**options)))
 
 
 def results(bench, *problems, candidate=ONLY_RHS, deadline=math.inf):
-    return [cell.result for cell in bench.measure([Request(p, candidate) for p in problems], deadline)]
+    return [
+        cell.result for cell in bench.measure([Request(p, Candidate(candidate)) for p in problems], deadline)
+    ]
 
 
 @everywhere
@@ -67,7 +70,9 @@ def test_times_a_cell_over_one_connection_and_leaves_nothing(board, link):
 )
 def test_passes_every_argument_clamped(board, dtype, candidate, program, arguments):
     with opened(board) as bench:
-        (cell,) = bench.measure([Request(Problem(5, 30, 9, b=2, dtype=dtype), candidate)], math.inf)
+        (cell,) = bench.measure(
+            [Request(Problem(5, 30, 9, b=2, dtype=dtype), Candidate(candidate))], math.inf
+        )
     assert cell.candidate == candidate
     expected = f"5,30,9,2,{arguments},--type={dtype},--tuner-mode=rapid"
     assert board.calls()[-1][1:] == [f"benchmark_cl_{program}", expected]
@@ -86,7 +91,7 @@ def test_older_programs_get_only_what_they_know(board, release, tail):
     with opened(board) as bench:
         results(bench, GOOD)
         assert board.calls()[-1][2] == f"196,64,64,4,4,4,4,2,1,0{tail}"
-        assert (bench.refusal(Problem(8, 8, 8, dtype="f16")) is None) == bool(tail)
+        assert (bench.obstacle(Problem(8, 8, 8, dtype="f16")) is None) == bool(tail)
         assert any(label.endswith("1]") for label in bench.candidates("f32", "normal")) == bool(tail)
 
 
@@ -98,7 +103,7 @@ def test_offers_only_what_the_device_can_time(board):
             labels = bench.candidates(dtype, "exhaustive")
             assert bench.default(dtype) in labels
             assert all(label.startswith("reshaped-only-rhs") and label.endswith("0]") for label in labels)
-        assert "too large" in bench.refusal(Problem(30_000, 30_000, 8))
+        assert "too large" in bench.obstacle(Problem(30_000, 30_000, 8))
 
 
 @pytest.mark.parametrize(
@@ -144,9 +149,9 @@ def test_a_killed_collector_leaves_nothing_on_the_device(board, ssh):
     board.play(faults={"77,77": "hang"})
     script = f"""
 from mlgo.benches.acl.bench import *
-bench = open_acl_bench({str(board.folder)!r}, ssh="board")
+bench = open_acl_bench({str(board.folder)!r}, BenchOptions(ssh="board"))
 print(flush=True)
-list(bench.measure([Request({BAD!r}, {ONLY_RHS!r})], math.inf))"""
+list(bench.measure([Request({BAD!r}, Candidate({ONLY_RHS!r}))], math.inf))"""
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as collector:
         collector.stdout.readline()
         while "77,77" not in board.calls()[-1][2] and collector.poll() is None:
@@ -193,7 +198,7 @@ def test_a_nameless_gpu_needs_an_ip(board):
         opened(board)
     with opened(board, ip="g76") as bench:
         assert bench.setup.ip == "g76"
-        assert "could not be read" in naming(bench.setup.device, "g76")[0]
+        assert "could not be read" in bench.remarks[0]
     board.install("dumpsys", "echo 'GLES: ARM, Mali-G78, OpenGL ES 3.2 v1.r32p1'")
     with opened(board) as bench:
         assert bench.setup.ip == "g78"
@@ -209,7 +214,7 @@ def test_says_why_it_cannot_start(board, adb):
         (board.folder, {"ip": "5th Gen"}, "cannot be an ip"),
     ):
         with pytest.raises(MlgoError, match=message):
-            open_acl_bench(str(directory), **options)
+            open_acl_bench(str(directory), BenchOptions(**options))
     (board.folder / "broken").touch()
     with pytest.raises(MlgoError, match="Failed to create OpenCL context"):
         opened(board)
@@ -219,7 +224,7 @@ def test_says_why_it_cannot_start(board, adb):
 @pytest.mark.skipif("MLGO_ACL_DIR" not in os.environ, reason="MLGO_ACL_DIR does not name a build of ACL")
 @pytest.mark.parametrize("link", ["local", "ssh"], indirect=True)
 def test_real_acl(link):
-    with closing(open_acl_bench(os.environ["MLGO_ACL_DIR"], ip="g710", **link)) as bench:
+    with closing(open_acl_bench(os.environ["MLGO_ACL_DIR"], BenchOptions(ip="g710", **link))) as bench:
         for dtype in "f32", "qasymm8":
             (timing,) = results(bench, Problem(3, 50, 70, b=2, dtype=dtype), candidate=bench.default(dtype))
             assert len(timing.samples_us) == 5

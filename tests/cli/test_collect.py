@@ -9,9 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from typer import BadParameter
 
-from mlgo.cli.job import parse_seconds
+from mlgo.options import parse_seconds
 from mlgo.timings.store import Store
 from tests.collect.simulated import LABELS, write_table
 
@@ -72,6 +71,8 @@ def test_problems_that_the_bench_refuses_are_named(mlgo_cli, table, tmp_path):
         (["--store", "nowhere/t.db"], "there is no folder"),
         (["--replay", "table.csv", "--acl", "bin"], "--replay and --acl"),
         (["--adb", "1234"], "--acl DIR"),
+        (["--budget", "soon"], "such as 90s"),
+        (["--level", "high"], "exhaustive"),
         (["--replay", "table.csv", "--scheduler", "bogus://x"], "--scheduler"),
         (["--replay", "table.csv", "--scheduler", "tls://127.0.0.1:0"], "--scheduler"),
         (["--replay", "absent.csv"], "absent.csv"),
@@ -89,7 +90,7 @@ def test_budgets():
     spellings = {"90": 90, "90s": 90, "1.5m": 90, "1m30s": 90, " 2 Min": 120, "1h": 3600, "500ms": 0.5}
     assert {text: parse_seconds(text) for text in spellings} == spellings
     for text in "", "0s", "-5", "soon", "5 days", "nan", "1e3", "1.2.3", "1,5m":
-        with pytest.raises(BadParameter, match="such as 90s"):
+        with pytest.raises(ValueError, match="such as 90s"):
             parse_seconds(text)
 
 

@@ -6,11 +6,13 @@ import time
 from itertools import product
 
 from mlgo import Problem
-from mlgo.timings.records import Cell, Failure, Fault, Timing, Usage
+from mlgo.gemm.candidate import Candidate
+from mlgo.timings.bench import Bench
+from mlgo.timings.records import Failure, Fault, Timing, Usage
 from mlgo.timings.setup import Setup
 
 TILES = sorted(product((1, 2, 4, 8), (2, 4, 8, 16, 32)), key=lambda tile: abs(math.log2(math.prod(tile)) - 4))
-LABELS = [f"tile {m}x{n}" for m, n in TILES]
+LABELS = [Candidate(f"tile {m}x{n}") for m, n in TILES]
 DEFAULT = LABELS[0]
 
 
@@ -35,7 +37,7 @@ def write_table(path, count):
     return path
 
 
-class Simulated:
+class Simulated(Bench):
     """`slowdown` and `fault` are given the number of timings so far; `fault` also the request."""
 
     def __init__(self, *, noise=0.0, seed=0, cell_s=0.0, build_s=0.0, slowdown=None, fault=None, name="Sim"):
@@ -47,14 +49,8 @@ class Simulated:
     def candidates(self, dtype, level):
         return LABELS[:6] if level == "rapid" else LABELS
 
-    def default(self, dtype):
-        return DEFAULT
-
-    def refusal(self, problem):
+    def obstacle(self, problem):
         return "it is too large" if problem.m > 1 << 20 else None
-
-    def form(self, problem, candidate):
-        return candidate
 
     def overhead(self, problem, candidate):
         return self.cell_s + self.build_s * (candidate not in self.built)
@@ -67,7 +63,7 @@ class Simulated:
                 time.sleep(pause)
             self.built.add(request.candidate)
             self.asked.append(request)
-            yield Cell(request.problem, request.candidate, self.result(request))
+            yield request.answered(self.result(request))
 
     def result(self, request):
         if self.fault and self.fault(len(self.asked), request):
@@ -75,6 +71,3 @@ class Simulated:
         time_us = true_us(request.problem, request.candidate) * self.draw.lognormvariate(0, self.noise)
         time_us *= self.slowdown(len(self.asked)) if self.slowdown else 1
         return Timing(time_us, (time_us,) * (1 if time_us > request.cutoff_us else 5))
-
-    def close(self):
-        pass

@@ -30,7 +30,7 @@ def share_of_best(store):
 
 
 def test_only_exhaustive_fills_the_grid(store):
-    guided = collect(Simulated(), store, PROBLEMS, budget=60)
+    guided = collect(Simulated(), store, PROBLEMS, seconds=60)
     assert guided.complete
     assert guided.unmeasured == guided.cells - guided.measured > 0
     assert share_of_best(store) == pytest.approx(1, abs=0.002)
@@ -40,7 +40,7 @@ def test_only_exhaustive_fills_the_grid(store):
     assert times(store) == {p: {c: pytest.approx(true_us(p, c)) for c in LABELS} for p in PROBLEMS}
 
 
-@pytest.mark.parametrize("options", [{"budget": 60}, {}, {"level": "exhaustive"}])
+@pytest.mark.parametrize("options", [{"seconds": 60}, {}, {"level": "exhaustive"}])
 def test_a_completed_run_leaves_nothing_for_the_next(store, options):
     collect(Simulated(noise=0.03), store, PROBLEMS, **options)
     assert collect(again := Simulated(), store, PROBLEMS, **options).complete
@@ -77,7 +77,7 @@ def test_equal_forms_are_timed_once_and_stored_for_each(store):
 
 def test_a_short_budget_holds_and_gives_each_problem_the_default_and_rivals(store):
     bench = Simulated(cell_s=0.005, build_s=0.15)  # the builds alone would take 3 s
-    summary = collect(bench, store, PROBLEMS, budget=2.5)
+    summary = collect(bench, store, PROBLEMS, seconds=2.5)
     assert not summary.complete
     assert summary.seconds < 2.5 * 1.1 + 3
     assert len(bench.built) < len(LABELS)
@@ -86,7 +86,7 @@ def test_a_short_budget_holds_and_gives_each_problem_the_default_and_rivals(stor
 
 def test_a_slow_problem_waits_until_the_others_are_covered(store):
     small, huge = Problem(8, 8, 8), Problem(8192, 8192, 8192)
-    collect(bench := Simulated(), store, {small: Usage(), huge: Usage()}, budget=5)
+    collect(bench := Simulated(), store, {small: Usage(), huge: Usage()}, seconds=5)
     before = takewhile(lambda request: request.problem == small, bench.asked)
     assert len({request.candidate for request in before}) >= 4
 
@@ -235,7 +235,7 @@ def test_background_problems_get_a_fifth(store, options):
 
 
 def test_the_background_stops_when_the_problems_asked_for_are_done(store):
-    options = {"background": problems(400, seed=1), "budget": 2}
+    options = {"background": problems(400, seed=1), "seconds": 2}
     assert collect(Simulated(cell_s=0.001), store, problems(3), **options).background > 0
     assert collect(Simulated(), store, problems(3), **options).measured == 0
 

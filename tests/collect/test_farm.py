@@ -1,15 +1,16 @@
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
 
 from mlgo import MlgoError, Problem
-from mlgo.benches.opening import Recipe
+from mlgo.benches.opening import BenchOpener
 from mlgo.collect.collector import collect
 from mlgo.collect.farm.cluster import DaskCluster, LocalCluster
 from mlgo.collect.farm.workers import run_farm
+from mlgo.options import BenchOptions
 from mlgo.timings.records import Usage
 from mlgo.timings.store import Store
 from tests.collect.simulated import LABELS, Simulated, problems, true_us, write_table
@@ -26,14 +27,14 @@ class Tagged(Simulated):
         return replace(result, pack_us=self.tag) if hasattr(result, "pack_us") else result
 
 
-@dataclass(frozen=True, kw_only=True)
-class Devices(Recipe):
+class Devices(BenchOpener):
     """A device is named MODEL-NUMBER. A "Flaky" one is a "Sim" that soon stops working."""
 
-    cell_s: float = 0.002
+    def __init__(self, cell_s=0.002):
+        self.cell_s = cell_s
 
-    def open(self):
-        model, number = self.device.split("-")
+    def open(self, device):
+        model, number = device.split("-")
         if model == "None":
             raise MlgoError("there is no OpenCL driver")
         fault = (lambda count, _: count > 50) if model == "Flaky" else None
@@ -42,14 +43,13 @@ class Devices(Recipe):
         return bench
 
 
-def farm(cluster, path, recipe, **options):
+def farm(cluster, path, opener, **options):
     def collect_on(fleet):
-        fleet.expect(list(PROBLEMS), options.get("level", "normal"))
         with Store(path, write=True) as store:
             return collect(fleet, store, PROBLEMS, **options)
 
     said = []
-    return run_farm(cluster, recipe, collect_on, said.append), said
+    return run_farm(cluster, opener, collect_on, said.append), said
 
 
 def devices_by_problem(store, setup):
@@ -91,7 +91,7 @@ def test_the_command_replays_on_a_farm_what_it_would_alone(dask, mlgo_cli, tmp_p
 def test_like_devices_share_the_work_and_others_get_their_own_timings(store):
     devices = "Sim-1", "Sim-2", "Flaky-3", "None-4", "Other-5"
     with closing(LocalCluster(devices)) as cluster:
-        summaries, said = farm(cluster, store.database.path, Devices(), budget=60)
+        summaries, said = farm(cluster, store.database.path, Devices(), seconds=60)
     ids = {summary.setup.device: summary.setup_id for summary in summaries if summary.complete}
     shared, alone = (devices_by_problem(store, ids[model]) for model in ("Sim", "Other"))
     assert alone == {problem: {5} for problem in PROBLEMS}
@@ -103,12 +103,11 @@ def test_like_devices_share_the_work_and_others_get_their_own_timings(store):
 
 def test_two_local_devices_time_real_kernels(store):
     def collect_on(fleet):
-        fleet.expect(list(asked), "rapid")
         return collect(fleet, store, asked, level="rapid", max_measurements=4)
 
     asked = {Problem(8, 8, 8): Usage(), Problem(8, 16, 8): Usage()}
     with closing(LocalCluster(["0", "cpu"])) as cluster:
-        summaries = run_farm(cluster, Recipe(), collect_on, pytest.fail)
+        summaries = run_farm(cluster, BenchOpener(BenchOptions()), collect_on, pytest.fail)
     assert sum(summary.devices for summary in summaries) == 2
     assert all((summary.measured, summary.failures) == (4, []) for summary in summaries)
 

@@ -16,11 +16,13 @@ import pytest
 from mlgo import Problem
 from mlgo.benches.opencl import bench as kernels
 from mlgo.benches.opencl import builds
-from mlgo.benches.opencl.bench import open_kernel_bench
+from mlgo.benches.opencl.bench import KernelBench
+from mlgo.gemm.candidate import Candidate
+from mlgo.options import BenchOptions
 from mlgo.timings.bench import DeviceLostError, Request
 from mlgo.timings.records import Fault, Timing
 
-LABEL = "reshaped-only-rhs[4 8 4 1 0 0 0]"
+LABEL = Candidate("reshaped-only-rhs[4 8 4 1 0 0 0]")
 GOOD, BAD, AFTER = Problem(16, 16, 16), Problem(13, 16, 16), Problem(32, 16, 16)
 
 
@@ -52,8 +54,8 @@ def inject(tmp_path, monkeypatch):
 
 
 def measure(*problems, deadline=math.inf, label=LABEL):
-    with closing(open_kernel_bench()) as bench:
-        cells = bench.measure([Request(problem, label) for problem in problems], deadline)
+    with closing(KernelBench(BenchOptions())) as bench:
+        cells = bench.measure([Request(problem, Candidate(label)) for problem in problems], deadline)
         return {cell.problem: cell.result for cell in cells}
 
 
@@ -71,18 +73,31 @@ def test_every_type_is_timed_with_its_samples():
         assert timing.pack_us > 0
 
 
-def test_a_gpu_is_timed_behind_a_gate_while_its_builds_run():
-    labels = [f"reshaped-only-rhs[{m0} 2 2 1 0 0 0]" for m0 in (2, 3, 4)]  # no more slices than sums
+def test_a_gpu_is_timed_behind_a_gate_while_its_builds_run(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        textwrap.dedent(f"""
+        from mlgo.opencl.timing import gate, timer
+        def burst(self, call, count, real=gate.Gate.burst):
+            print(count, file=open({str(tmp_path / "bursts")!r}, "a"), flush=True)
+            return real(self, call, count)
+        gate.Gate.burst, timer._SHORT_US = burst, 1e9  # however busy this machine is, a run counts as short
+    """)
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    labels = [
+        Candidate(f"reshaped-only-rhs[{m0} 2 2 1 0 0 0]") for m0 in (2, 3, 4)
+    ]  # no more slices than sums
     requests = [Request(Problem(4, 4, k), label) for k in (2, 8) for label in labels]
-    with closing(open_kernel_bench()) as bench:
+    with closing(KernelBench(BenchOptions())) as bench:
         bench._devices["f32"] = replace(bench.device("f32"), kind="integrated GPU")
         cells = list(bench.measure(requests, math.inf))
     assert sorted((c.problem, c.candidate) for c in cells) == [(r.problem, r.candidate) for r in requests]
     assert all(isinstance(cell.result, Timing) for cell in cells)
+    assert (tmp_path / "bursts").read_text().split() == [str(len(cell.result.samples_us)) for cell in cells]
 
 
 def test_a_clear_loser_is_run_once():
-    with closing(open_kernel_bench()) as bench:
+    with closing(KernelBench(BenchOptions())) as bench:
         (cell,) = bench.measure([Request(Problem(512, 512, 512), LABEL, cutoff_us=1)], math.inf)
     assert len(cell.result.samples_us) == 1
 
@@ -171,9 +186,9 @@ def test_a_hung_child_ends_with_its_killed_parent(inject, tmp_path):
 
 def test_invalid_configs_and_huge_problems_have_reasons():
     assert measure(GOOD, label="native[9 4 4]")[GOOD].fault is Fault.INVALID
-    with closing(open_kernel_bench()) as bench:
-        assert bench.refusal(Problem(32768, 65536, 384, dtype="f16"))
-        assert bench.refusal(GOOD) is None
-        row = Problem(1, 8, 8)
-        assert bench.form(row, "reshaped-only-rhs[8 8 4 16 1 0 0]") == bench.form(row, LABEL)
-        assert bench.form(GOOD, "reshaped-only-rhs[8 8 4 16 1 0 0]") != bench.form(GOOD, LABEL)
+    with closing(KernelBench(BenchOptions())) as bench:
+        assert bench.obstacle(Problem(32768, 65536, 384, dtype="f16"))
+        assert bench.obstacle(GOOD) is None
+        row, taller = Problem(1, 8, 8), Candidate("reshaped-only-rhs[8 8 4 16 1 0 0]")
+        assert bench.form(row, taller) == bench.form(row, LABEL)
+        assert bench.form(GOOD, taller) != bench.form(GOOD, LABEL)

@@ -5,13 +5,14 @@ import pytest
 from mlgo import Problem
 from mlgo.benches.replay import open_replay
 from mlgo.collect.collector import collect
+from mlgo.options import BenchOptions
 from mlgo.timings.records import Usage
 from mlgo.timings.store import Store
 from tests.collect.simulated import LABELS, true_us, write_table
 
 
 def replayed(table, path, **options):
-    bench, _ = open_replay(table)
+    bench = open_replay(table, BenchOptions())
     asked, measure = [], bench.measure
     bench.measure = lambda requests, deadline: asked.extend(requests) or measure(requests, deadline)
     with Store(path, write=True) as store:
@@ -57,10 +58,10 @@ def test_holes_and_failures_in_a_table(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "kept"), [({}, [0, 1, 2]), ({"images": False}, [0, 1]), ({"reader": "acl"}, [1, 2])]
+    ("options", "kept"), [({}, [0, 1, 2]), ({"no_images": True}, [0, 1]), ({"reader": "acl"}, [1, 2])]
 )
 def test_only_candidates_that_the_reader_can_use_are_offered(tmp_path, options, kept):
     labels = "native[4 4 4]", "reshaped-only-rhs[4 4 4 2 1 1 0]", "reshaped-only-rhs[4 4 4 2 1 1 1]"
     table = tmp_path / "table.csv"
     table.write_text("m,n,k,b,candidate,time_us\n" + "".join(f"8,8,8,1,{label},5\n" for label in labels))
-    assert open_replay(table, **options)[0].candidates("f32", "rapid") == [labels[i] for i in kept]
+    assert open_replay(table, BenchOptions(**options)).candidates("f32", "rapid") == [labels[i] for i in kept]

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from mlgo import Problem
+from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.config import clamp, config_obstacle, from_label
 from mlgo.gemm.ip import acl_ip, device_ip
 
@@ -64,3 +65,28 @@ def test_a_flaw_is_named(label, dtype, reason):
 )
 def test_ip_names(name, acl, ours):
     assert (acl_ip(name), device_ip(name)) == (acl, ours)
+
+
+@pytest.mark.parametrize(
+    ("label", "kind", "parameters"),
+    [
+        ("m64_n32_stages3", "m_n_stages", {"m": 64, "n": 32, "stages": 3}),
+        ("BLOCK_M=64, num_warps: 4", "BLOCK_M=, num_warps: ", {"BLOCK_M": 64, "num_warps": 4}),
+        ("8x4x2", "xx", {"#0": 8, "x": 4, "#2": 2}),
+        ("generic", "generic", {}),
+    ],
+)
+def test_an_opaque_label_names_its_parameters(label, kind, parameters):
+    candidate = Candidate(label)
+    assert (candidate, candidate.config, candidate.kind, candidate.parameters) == (
+        label,
+        None,
+        kind,
+        parameters,
+    )
+
+
+def test_a_field_is_one_parameter_wherever_it_stands_in_a_label():
+    only_rhs, both = map(Candidate, ("reshaped-only-rhs[4 8 2 16 1 0 0]", "reshaped[4 8 2 3 16 0 1 0 0]"))
+    assert only_rhs.parameters | {"v0": 3} == both.parameters
+    assert (both.parameters["h0"], both.kind) == (16, "reshaped")

@@ -11,7 +11,8 @@ from mlgo import FormatError, MlgoError, Problem, Strategy
 from mlgo.heuristics.card import read_card
 from mlgo.heuristics.export import export
 from mlgo.heuristics.forest import Forest
-from mlgo.heuristics.model import Entry, is_model, outline, read_model, write_model
+from mlgo.heuristics.model import Entry, is_model, read_model, write_model
+from mlgo.heuristics.outline import outline
 from mlgo.heuristics.scores import best_single, score, summarise
 from mlgo.heuristics.tree import Branch, Leaf
 from mlgo.timings.setup import Setup
@@ -25,7 +26,9 @@ ENTRY = Entry(
     reader="mlgo",
     setup=Setup("mlgo", "1", "derived", "Mali-G710", "r1", "g710"),
     ranges={"m": (4, 400), "n": (10, 20), "k": (100, 100), "b": (1, 1)},
-    scores=summarise(TIMES, unseen={SMALL: WIDE}, measured={SMALL: THIN, LARGE: WIDE}, default=THIN),
+    scores=summarise(
+        TIMES, unseen={SMALL: WIDE}, measured={SMALL: THIN, LARGE: WIDE}, baselines=dict.fromkeys(TIMES, THIN)
+    ),
     tree=Leaf(WIDE),
     pins={SMALL: THIN},
     forest=Forest(
@@ -38,7 +41,7 @@ ENTRY = Entry(
 def test_a_failed_choice_counts_as_the_slowest_and_an_unmeasured_one_is_set_apart():
     rows = [{"a": 1, "b": 2}, {"a": 1, "b": math.inf, "c": 8}, {"a": 1, "c": 32}, {"b": math.inf}]
     times = {Problem(m, 1, 1): row for m, row in enumerate(rows, 1)}
-    result = score(times, dict.fromkeys(times, "b"), default="a")
+    result = score(times, dict.fromkeys(times, "b"), baselines=dict.fromkeys(times, "a"))
     assert (result.mean, result.worst, result.gain, result.floor) == (1 / 4, 1 / 8, 1 / 4, 1 / 8)
     assert result.p5 == pytest.approx(1 / 8 + 0.05 * (1 / 2 - 1 / 8))
     assert (result.problems, result.failed, result.unmeasured) == (2, 1, 1)
@@ -68,7 +71,8 @@ def test_a_tree_reads_as_if_and_else():
         Branch("k", "<=", 1.5, Leaf("a"), Leaf("b")),
         Branch("n", "==", 3.0, Leaf("c"), Leaf("d")),
     )
-    assert list(outline(tree)) == ["if m <= 8:", "  if k <= 1.5: a", "  else: b", "elif n == 3: c", "else: d"]
+    lines = list(map(str, outline(tree)))
+    assert lines == ["if m <= 8:", "  if k <= 1.5: a", "  else: b", "elif n == 3: c", "else: d"]
 
 
 @pytest.mark.parametrize(

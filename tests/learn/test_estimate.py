@@ -1,10 +1,11 @@
 import numpy as np
 
 from mlgo import Problem
+from mlgo.gemm.candidate import Candidate
 from mlgo.learn.estimate import estimate
 
 PROBLEMS = [Problem(2**power, 64, 64) for power in range(12)]
-LABELS = ["thin", "wide", "poor"]
+LABELS = list(map(Candidate, ("thin", "wide", "poor")))
 # "thin" wins below 64 rows, and the problems' own times span three decades.
 TIMES = np.array([[p.m * t for t in ((1, 1.5, 3) if p.m < 64 else (1.5, 1, 3))] for p in PROBLEMS])
 
@@ -14,7 +15,7 @@ def test_unmeasured_problems_follow_their_neighbours():
     times[[1, 10]] = np.nan
     guess = estimate(PROBLEMS, LABELS, times)
     assert [guess.regret[row].argsort().tolist() for row in (1, 10)] == [[0, 1, 2], [1, 0, 2]]
-    assert np.array_equal(guess.doubt > 0, np.isnan(times))
+    assert np.array_equal(guess.std > 0, np.isnan(times))
 
 
 def test_a_row_with_only_a_loser_expects_a_gain():
@@ -23,10 +24,10 @@ def test_a_row_with_only_a_loser_expects_a_gain():
     assert estimate(PROBLEMS, LABELS, times).regret[2, 0] < -0.3
 
 
-def test_doubt_is_highest_for_a_candidate_never_tried():
+def test_the_std_is_highest_for_a_candidate_never_tried():
     times = TIMES.copy()
     times[:, 2] = times[3] = np.nan
-    assert estimate(PROBLEMS, LABELS, times).doubt[3].argmax() == 2
+    assert estimate(PROBLEMS, LABELS, times).std[3].argmax() == 2
 
 
 def test_failures_lose_and_nothing_known_is_no_error():

@@ -3,6 +3,7 @@
 Run as a script, it checks a list of cases: that is how the tests put it under Oclgrind.
 """
 
+import os
 from dataclasses import replace
 from functools import cache, partial
 
@@ -12,9 +13,9 @@ import pyopencl as cl
 from mlgo import Problem
 from mlgo.gemm.config import from_label
 from mlgo.opencl.driver.context import Context
-from mlgo.opencl.driver.discovery import find_device
+from mlgo.opencl.driver.discovery import all_devices, find_device
 from mlgo.opencl.driver.operator import Gemm
-from mlgo.opencl.plan.launch import Launch
+from mlgo.opencl.plan.families import parse_launch
 from mlgo.opencl.plan.plan import Quantization, make_plan
 
 TYPES = {"f32": np.float32, "f16": np.float16, "qasymm8": np.uint8}
@@ -22,6 +23,9 @@ TYPES = {"f32": np.float32, "f16": np.float16, "qasymm8": np.uint8}
 
 @cache
 def context(device=None):
+    """By default on the best device, or on the first of the platform that MLGO_TEST_PLATFORM names."""
+    if device is None and (name := os.environ.get("MLGO_TEST_PLATFORM")):
+        return Context.on(next(found for found in all_devices() if name in found.platform.name))
     return Context.on(find_device(device))
 
 
@@ -45,14 +49,14 @@ def multiply(context, plan, a, b):
     return product
 
 
-def check(label, problem, launch=None, *, like_gpu=False, like_acl=False, shared_rhs=False, on=None):
+def check(label, problem, launch=None, *, like_gpu=False, reader="mlgo", shared_rhs=False, on=None):
     """`like_gpu` compiles the kernels as for a GPU with a dot product, and derives a GPU's launch."""
     on = on or context()
     device = on.device_for(problem.dtype)
     if like_gpu:
         device = replace(device, kind="discrete GPU", real_local=True, dot=device.dot or "PLAIN")
-    launch = launch and Launch.parse(launch)
-    plan = make_plan(device, problem, from_label(label), launch, like_acl=like_acl, shared_rhs=shared_rhs)
+    launch = launch and parse_launch(launch)
+    plan = make_plan(device, problem, from_label(label), launch, reader=reader, shared_rhs=shared_rhs)
     a, b = operands(problem, shared_rhs)
     product = multiply(on, plan, a, b)
     if problem.dtype == "qasymm8":

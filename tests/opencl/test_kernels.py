@@ -14,8 +14,9 @@ from mlgo import Config, Problem
 from mlgo.gemm.config import FIELDS, FLAGS, config_obstacle, from_label
 from mlgo.opencl.driver.discovery import all_devices
 from mlgo.opencl.driver.operator import Gemm
-from mlgo.opencl.plan.launch import Launch
+from mlgo.opencl.plan.families import parse_launch
 from mlgo.opencl.plan.plan import make_plan
+from mlgo.opencl.plan.variant import variant_of
 from tests.opencl import products
 from tests.opencl.products import check
 
@@ -77,7 +78,7 @@ def test_a_long_sum_in_half_stays_close():
 
 @pytest.mark.parametrize("shape", [(130, 130, 9, 1), (20, 20, 9, 3), (5, 7, 9, 1)])
 def test_acls_launch_is_right(shape):
-    check("reshaped-only-rhs[4 4 4 2 1 1 0]", Problem(*shape[:3], b=shape[3]), like_acl=True)
+    check("reshaped-only-rhs[4 4 4 2 1 1 0]", Problem(*shape[:3], b=shape[3]), reader="acl")
 
 
 @pytest.mark.parametrize("device", range(len(all_devices())))
@@ -108,7 +109,7 @@ def test_packed_layouts_follow_acls_formula(transposed, interleave_lhs):
     config = from_label(f"reshaped[3 4 2 2 3 {interleave_lhs} {1 - interleave_lhs} {transposed} 0]")
     context, problem = products.context(), Problem(14, 18, 7, b=2)
     a, b = products.operands(problem)
-    gemm, made = Gemm(context, make_plan(context.device, problem, config, Launch("plain", (1, 8, 1)))), []
+    gemm, made = Gemm(context, make_plan(context.device, problem, config, parse_launch("plain 1 8 1 0"))), []
 
     def allocate(size):
         made.append(products.upload(context, np.full(size // 4, np.nan, np.float32)))
@@ -122,6 +123,22 @@ def test_packed_layouts_follow_acls_formula(transposed, interleave_lhs):
     ):
         cl.enqueue_copy(context.queue, found := np.empty(buffer.size // 4, np.float32), buffer)
         np.testing.assert_array_equal(found, np.ravel(expected))
+
+
+def test_half_arithmetic_under_every_launch():
+    if "cl_khr_fp16" not in products.context().cl_device.extensions:
+        pytest.skip("this device has no half arithmetic")
+    for label, launch in products.CASES[::2]:  # each is a build
+        plan = check(label, Problem(7, 11, 75, b=2, dtype="f16"), launch, like_gpu="plain" not in launch)
+        assert ("HALF_MATH", True) in variant_of(plan).macros
+
+
+def test_all_of_these_on_intels_runtime(intel_opencl):
+    """There half arithmetic, views of a buffer as an image, and splits into many slices are all real."""
+    command = [sys.executable, "-m", "pytest", __file__, "-q", "-k", "not oclgrind and not intels_runtime"]
+    environment = os.environ | intel_opencl | {"MLGO_TEST_PLATFORM": "Intel"}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600)
+    assert (done.returncode, "skipped" in done.stdout) == (0, False), done.stdout + done.stderr
 
 
 @pytest.mark.skipif(not shutil.which("oclgrind"), reason="oclgrind is not installed")

@@ -26,7 +26,7 @@ def test_a_thin_layer_splits_k_and_a_large_one_is_staged():
     thin, large = (
         make_plan(DESKTOP, p, TILE).launch for p in (Problem(49, 32, 1152), Problem(4096, 4096, 4096))
     )
-    assert (thin.style, large.style) == ("split", "staged")
+    assert (thin.family, large.family) == ("split", "staged")
     assert thin.group[2] >= 16
     assert large.group[2] == 1
 
@@ -37,7 +37,7 @@ def test_a_derived_launch_fits_its_device(shape, dtype, data):
         config = data.draw(st.sampled_from(candidates(device, dtype, "exhaustive", images=False)))
         plan = make_plan(device, Problem(*shape, dtype=dtype), config)
         assert math.prod(plan.launch.group) <= device.max_group
-        assert plan.launch.style != "staged" or device.real_local
+        assert plan.launch.family != "staged" or device.real_local
         assert plan.grid[0] * plan.config.n0 >= shape[1]
         assert plan.grid[1] * plan.config.m0 >= shape[0]
 
@@ -52,8 +52,8 @@ def test_a_derived_launch_fits_its_device(shape, dtype, data):
     ],
 )
 def test_standing_in_for_acl_launches_as_it_does(shape, b, grid, group):
-    plan = make_plan(DESKTOP, Problem(*shape, b=b), TILE, like_acl=True)
-    assert (plan.grid, plan.launch.group, plan.launch.splits) == (grid, group, False)
+    plan = make_plan(DESKTOP, Problem(*shape, b=b), TILE, reader="acl")
+    assert (plan.grid, plan.launch.group, plan.launch.splits_k) == (grid, group, False)
 
 
 def test_one_build_serves_every_shape_on_a_cpu():

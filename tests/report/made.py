@@ -47,7 +47,12 @@ def entry(times, choice=FAST, *, setup=GPU, dtype="f32", **fields):
         "ip": setup.ip if setup else "",
         "reader": setup.reader if setup else "mlgo",
         "ranges": dict.fromkeys("mnkb", (1, 1000)),
-        "scores": summarise(own, unseen=choices if len(own) > 1 else {}, measured=choices, default=DEFAULT),
+        "scores": summarise(
+            own,
+            unseen=choices if len(own) > 1 else {},
+            measured=choices,
+            baselines=dict.fromkeys(own, DEFAULT),
+        ),
         "tree": Leaf(choice),
         "pins": {},
         "forest": config and Forest(Leaf(config.strategy), {config.strategy: Leaf(config.leaf)}),

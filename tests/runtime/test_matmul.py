@@ -146,6 +146,19 @@ def test_a_profile_has_each_call_and_reads_back_as_shapes(one_leaf, mlgo_cli, re
     assert [shape[key] for key in ("m", "n", "k", "b", "count")] == [5, 9, 7, 2, 3]
 
 
+def test_a_choice_that_cannot_run_here_is_replaced_aloud_and_in_the_profile(one_leaf, ip):
+    offline = Predictor(one_leaf(leaf=(4, 4, 4, 1, 0, 0, 1)), ip=ip, tuning_level="none", profiling=True)
+    a, b = whole(4, 1 << 17), whole(1 << 17, 4)  # too long for a row of an image
+    with offline:
+        with pytest.warns(mlgo.MlgoWarning, match="an image of .* the default config runs") as warned:
+            products = [offline.matmul(a, b) for _ in range(2)]
+        offline.write_profile("profile.json")
+    np.testing.assert_array_equal(products, [a @ b] * 2)
+    assert len(warned) == 1
+    for call in json.loads(Path("profile.json").read_text())["ArmNN"]["Graph"]:
+        assert (call["Source"], call["Config"].endswith(" 0]")) == ("default", True)
+
+
 def test_closing_the_last_predictor_frees_the_device(one_leaf):
     gc.collect()
     before = len(stream._contexts)

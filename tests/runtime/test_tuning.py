@@ -13,7 +13,7 @@ import mlgo
 from mlgo import Predictor, Problem
 from mlgo.opencl.driver.discovery import describe, find_device
 from mlgo.opencl.plan.variant import setup_of
-from mlgo.timings.searches import Outcome, add_outcome
+from mlgo.timings.searches import SearchResult, add_outcome
 from mlgo.timings.store import Store
 
 CUBE = Problem(64, 64, 64)
@@ -30,7 +30,10 @@ def remembered(path, problem=CUBE, launch=None):
     with Store(path, write=True) as store:
         setup = store.register(setup_of(describe(find_device(None))))
         add_outcome(
-            store, setup, problem, Outcome("reshaped-only-rhs[4 8 4 1 0 0 0]", launch, 5.0, "rapid", True)
+            store,
+            setup,
+            problem,
+            SearchResult("reshaped-only-rhs[4 8 4 1 0 0 0]", launch, 5.0, "rapid", True),
         )
     return Path(path)
 
@@ -67,10 +70,14 @@ def test_many_threads_tune_once_configs_and_then_work_groups():
 
 def test_the_shell_tunes_what_the_file_does_not_cover(mlgo_cli, trained, tmp_path):
     remembered(tmp_path / "t.db", Problem(500, 8, 8))
-    Predictor().load(tmp_path / "t.db")  # into the default tuning file, so that the command need not search
-    (tmp_path / "shapes.csv").write_text("m,n,k\n64,64,64\n500,8,8\n")
-    rows = json.loads(mlgo_cli("predict", trained(), "--shapes", "shapes.csv", "--tune", "--json").stdout)
-    assert [row["source"] for row in rows] == ["tree", "measured"]
+    Predictor().load(tmp_path / "t.db")  # into the default tuning file
+    (tmp_path / "shapes.csv").write_text("m,n,k\n64,64,64\n500,8,8\n2,8,8\n")
+    predict = "predict", trained(), "--shapes", "shapes.csv", "--json"
+    assert "--tune would tune it" in mlgo_cli(*predict).stderr
+    rows = json.loads(mlgo_cli(*predict, "--tune").stdout)
+    assert [row["source"] for row in rows] == ["tree", "measured", "tuned"]
+    kept = Predictor(tuning_level="none").predict(Problem(2, 8, 8))
+    assert (str(kept.config), kept.source) == (rows[2]["candidate"], "measured")
 
 
 def test_a_measurement_comes_before_the_trees_and_brings_its_launch(one_leaf):

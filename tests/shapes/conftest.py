@@ -1,6 +1,6 @@
 import pytest
 
-from mlgo.shapes.sources import load_workload
+from tests.shapes.workloads import workload_of
 
 
 @pytest.fixture
@@ -9,7 +9,7 @@ def load(tmp_path):
 
     def run(content, name="source", **options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_workload([str(tmp_path / name)], **options)
+        return workload_of([str(tmp_path / name)], **options)
 
     return run
 

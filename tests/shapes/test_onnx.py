@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from mlgo import MlgoError
-from mlgo.shapes.sources import load_workload
+from tests.shapes.workloads import workload_of
 
 onnx = pytest.importorskip("onnx", reason="needs the onnx extra")
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
@@ -38,10 +38,10 @@ def test_multiply_adds_equal_a_count_from_the_tensors(name):
         for node in graph.node
         if node.op_type in ("Conv", "Gemm") and shape[node.input[1]][1] > 1
     )
-    counts = {p: usage.count for p, usage in load_workload([str(path)]).problems.items()}
+    counts = {p: usage.count for p, usage in workload_of([str(path)]).problems.items()}
     assert sum(p.m * p.n * p.k * p.b * count for p, count in counts.items()) == expected
     if name == "resnet50":
-        assert counts == {p: usage.count for p, usage in load_workload([name]).problems.items()}
+        assert counts == {p: usage.count for p, usage in workload_of([name]).problems.items()}
 
 
 def test_six_layers_with_uneven_axes(load):

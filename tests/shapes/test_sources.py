@@ -4,13 +4,13 @@ import pytest
 
 from mlgo import MlgoError, Problem
 from mlgo.shapes import formats
-from mlgo.shapes.sources import load_workload
 from mlgo.shapes.suites import SUITES
 from mlgo.tables.shapes import read_shapes
+from tests.shapes.workloads import workload_of
 
 
 def multiply_adds(*arguments, **options):
-    problems = load_workload(*arguments, **options).problems
+    problems = workload_of(*arguments, **options).problems
     return sum(p.m * p.n * p.k * p.b * usage.count for p, usage in problems.items())
 
 
@@ -27,7 +27,7 @@ def test_a_decoder_step_reads_each_weight_once():
 
 
 def test_mobilenet_has_the_weights_of_the_published_network():
-    workload = load_workload(["mobilenet-v2"])
+    workload = workload_of(["mobilenet-v2"])
     # 3,504,872 parameters, less its depthwise kernels, batch norms and the classifier's bias.
     assert (
         sum(p.n * p.k * u.count for p, u in workload.problems.items()) == 3_504_872 - 64_224 - 34_112 - 1000
@@ -36,8 +36,8 @@ def test_mobilenet_has_the_weights_of_the_published_network():
 
 
 def test_general_is_the_union_and_more_yet_light():
-    general = load_workload(["general"]).problems
-    networks = load_workload([suite for suite in SUITES if suite != "general"]).problems
+    general = workload_of(["general"]).problems
+    networks = workload_of([suite for suite in SUITES if suite != "general"]).problems
     extra = set(general) - set(networks)
     assert set(networks) < set(general)
     assert 200 <= len(general) <= 250
@@ -47,7 +47,7 @@ def test_general_is_the_union_and_more_yet_light():
 
 
 def test_each_dtype_is_lowered_by_its_own_rules():
-    problems = load_workload(["resnet50"], dtypes=["float32", "FP16"], reader="acl", ip="g710").problems
+    problems = workload_of(["resnet50"], dtypes=["float32", "FP16"], reader="acl", ip="g710").problems
     assert (
         problems[Problem(196, 64, 64, b=36)].count == problems[Problem(3136, 64, 576, dtype="f16")].count == 3
     )
@@ -66,7 +66,7 @@ def test_each_dtype_is_lowered_by_its_own_rules():
 )
 def test_bad_arguments(source, options, cause):
     with pytest.raises(MlgoError, match=cause):
-        load_workload([source], **options)
+        workload_of([source], **options)
 
 
 def test_a_foreign_file(load):
@@ -84,7 +84,7 @@ def test_a_missing_extra_gives_the_install_command(load, monkeypatch, extra):
 def test_the_command(mlgo_cli, tmp_path):
     done = mlgo_cli("shapes", "mobilenet-v2", "--json", "-o", "out.csv", "--dim", "seq=3")
     assert json.loads(done.stdout)[0] == {"m": 12544, "n": 32, "k": 27, "b": 1, "dtype": "f32", "count": 1}
-    assert read_shapes(tmp_path / "out.csv") == load_workload(["mobilenet-v2"]).problems
+    assert read_shapes(tmp_path / "out.csv") == workload_of(["mobilenet-v2"]).problems
     for said in (
         "Plain lowering",
         "Left out 17 layers: depthwise",

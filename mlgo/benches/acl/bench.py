@@ -7,16 +7,18 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 
 from mlgo.acl import advice, space
-from mlgo.acl.runs import Run, parse_run
+from mlgo.acl.runs import BenchmarkRun, parse_run
 from mlgo.benches.acl import device
 from mlgo.benches.acl.programs import DIALECTS, Dialect, command, program
 from mlgo.benches.acl.shell import LinkDroppedError, Shell, transport
 from mlgo.errors import FormatError, MlgoError
-from mlgo.gemm.config import Config, Strategy, clamp, from_label
+from mlgo.gemm.candidate import Candidate
+from mlgo.gemm.config import Config, Strategy, clamp
 from mlgo.gemm.ip import device_ip
 from mlgo.gemm.problem import ITEM_SIZE, Problem
 from mlgo.heuristics.dotmlgo.writer import require_ip
-from mlgo.timings.bench import DeviceLostError, Level, Request
+from mlgo.options import BenchOptions, Level
+from mlgo.timings.bench import Bench, DeviceLostError, Request
 from mlgo.timings.records import Cell, Failure, Fault, Timing
 from mlgo.timings.setup import Setup
 
@@ -34,33 +36,26 @@ _IMAGE = replace(_PLAIN, transpose_rhs=True, export_cl_image=True)
 
 
 @dataclass(frozen=True, slots=True)
-class _Outcome:
+class _Attempt:
     result: Timing | Failure
-    run: Run | None = None
+    run: BenchmarkRun | None = None
     output: str = ""
 
 
-def open_acl_bench(
-    directory: str,
-    *,
-    ssh: str | None = None,
-    adb: str | None = None,
-    ip: str | None = None,
-    images: bool = True,
-) -> "AclBench":
-    """`directory` holds the programs, on the device that `ssh` or `adb` names or else on this one."""
-    if ip is not None:
-        require_ip(ip)
-    shell = Shell(transport(ssh=ssh, adb=adb), directory)
+def open_acl_bench(directory: str, options: BenchOptions) -> "AclBench":
+    """`directory` holds the programs, on the device that `--ssh` or `--adb` names or else on this one."""
+    if options.ip is not None:
+        require_ip(options.ip)
+    shell = Shell(transport(ssh=options.ssh, adb=options.adb), directory)
     try:
-        return AclBench(shell, directory, ip, images)
+        return AclBench(shell, directory, options)
     except BaseException:
         shell.close()
         raise
 
 
-class AclBench:
-    def __init__(self, shell: Shell, directory: str, ip: str | None, images: bool) -> None:
+class AclBench(Bench):
+    def __init__(self, shell: Shell, directory: str, options: BenchOptions) -> None:
         self._shell, self._directory = shell, directory
         self._programs = device.programs(shell)
         if (needed := program(_PLAIN.strategy, _PROBE.dtype)) not in self._programs:
@@ -69,24 +64,25 @@ class AclBench:
                 "ACL's build puts its benchmark programs in build/tests/gemm_tuner"
             )
         name = device.gpu_name(shell)
-        if not (ip := ip or (name and device_ip(name))):
+        if not (ip := options.ip or (name and device_ip(name))):
             raise MlgoError(
                 "cannot find the GPU's name on the device: install clinfo there, or give --ip (g610)"
             )
         self._memory = device.memory_bytes(shell)
         self._overhead_s = 0.0  # a running mean
         self._dialect, run = self._greet()
-        self._images = images and self._dialect.typed and self._works(_IMAGE, math.inf)
+        self._images = not options.no_images and self._dialect.typed and self._works(_IMAGE, math.inf)
         self.setup = Setup("acl", run.version, "acl", name or advice.unnamed(ip), run.driver, ip)
+        self.remarks = advice.naming(name, options.ip) if options.reader != "mlgo" else ()
 
-    def candidates(self, dtype: str, level: Level) -> list[str]:
+    def candidates(self, dtype: str, level: Level) -> list[Candidate]:
         configs = space.candidates(dtype, level, images=self._images)
-        return [str(config) for config in configs if program(config.strategy, dtype) in self._programs]
+        return [Candidate(config) for config in configs if program(config.strategy, dtype) in self._programs]
 
-    def default(self, dtype: str) -> str:
-        return str(space.default(dtype))
+    def default(self, dtype: str) -> Candidate:
+        return Candidate(space.default(dtype))
 
-    def refusal(self, problem: Problem) -> str | None:
+    def obstacle(self, problem: Problem) -> str | None:
         if problem.dtype != "f32" and not self._dialect.typed:
             return f"these programs time only f32: {problem.dtype} needs ACL 20.08 or later"
         if (needed := program(Strategy.RESHAPED_ONLY_RHS, problem.dtype)) not in self._programs:
@@ -100,14 +96,14 @@ class AclBench:
             return "it needs more than half of the device's memory"
         return None
 
-    def form(self, problem: Problem, candidate: str) -> Config | None:
+    def form(self, problem: Problem, candidate: Candidate) -> Config | None:
         """The programs clamp nothing, so they are given what ACL's runtime would make of the config."""
-        config = from_label(candidate)
+        config = candidate.config
         if not config or program(config.strategy, problem.dtype) not in self._programs:
             return None
         return None if config.export_cl_image and not self._images else clamp(config, problem)
 
-    def overhead(self, problem: Problem, candidate: str) -> float:
+    def overhead(self, problem: Problem, candidate: Candidate) -> float:
         """Each process builds its kernels afresh, so this is never small."""
         return self._overhead_s
 
@@ -116,43 +112,43 @@ class AclBench:
             if time.monotonic() >= deadline:
                 return
             if not (config := self.form(request.problem, request.candidate)):
-                yield Cell(request.problem, request.candidate, Failure(Fault.INVALID, "no program times it"))
+                yield request.answered(Failure(Fault.INVALID, "no program times it"))
                 continue
-            if not (outcome := self._time(request.problem, config, self._dialect, deadline)):
+            if not (attempt := self._time(request.problem, config, self._dialect, deadline)):
                 return
             # A GPU that has stopped working would otherwise condemn every config that is left.
-            suspect = isinstance(outcome.result, Failure) and outcome.result.fault is not Fault.INVALID
+            suspect = isinstance(attempt.result, Failure) and attempt.result.fault is not Fault.INVALID
             if suspect and not self._works(_PLAIN, deadline):
                 if time.monotonic() >= deadline:
                     return
-                raise DeviceLostError(f"ACL's programs have stopped working: {_cause(outcome)}")
-            yield Cell(request.problem, request.candidate, outcome.result)
+                raise DeviceLostError(f"ACL's programs have stopped working: {_cause(attempt)}")
+            yield request.answered(attempt.result)
 
     def close(self) -> None:
         self._shell.close()
 
-    def _greet(self) -> tuple[Dialect, Run]:
+    def _greet(self) -> tuple[Dialect, BenchmarkRun]:
         """The newest dialect that the programs understand in full, and a run in it."""
         causes = []
         for dialect in DIALECTS:
-            outcome = self._time(_PROBE, _PLAIN, dialect, math.inf)
-            assert outcome
-            if outcome.run and isinstance(outcome.result, Timing):
+            attempt = self._time(_PROBE, _PLAIN, dialect, math.inf)
+            assert attempt
+            if attempt.run and isinstance(attempt.result, Timing):
                 # A build from a branch is v0.0, so only its warnings tell.
-                release = re.match(r"v([1-9]\d*)\.(\d+)", outcome.run.version)
+                release = re.match(r"v([1-9]\d*)\.(\d+)", attempt.run.version)
                 too_old = release and (int(release[1]), int(release[2])) < dialect.since
-                if not too_old and not re.search("Skipping (unknown|invalid) option", outcome.output):
-                    return dialect, outcome.run
-            causes.append(_cause(outcome))
-            if isinstance(outcome.result, Failure) and outcome.result.fault is Fault.TIMEOUT:
+                if not too_old and not re.search("Skipping (unknown|invalid) option", attempt.output):
+                    return dialect, attempt.run
+            causes.append(_cause(attempt))
+            if isinstance(attempt.result, Failure) and attempt.result.fault is Fault.TIMEOUT:
                 break
         raise MlgoError(f"--acl {self._directory}: ACL's programs do not run on the device: {causes[0]}")
 
     def _works(self, config: Config, deadline: float) -> bool:
-        outcome = self._time(_PROBE, config, self._dialect, deadline)
-        return outcome is not None and isinstance(outcome.result, Timing)
+        attempt = self._time(_PROBE, config, self._dialect, deadline)
+        return attempt is not None and isinstance(attempt.result, Timing)
 
-    def _time(self, problem: Problem, config: Config, dialect: Dialect, deadline: float) -> _Outcome | None:
+    def _time(self, problem: Problem, config: Config, dialect: Dialect, deadline: float) -> _Attempt | None:
         """None if the deadline came first."""
         limit_s = math.ceil(_START_S + _LAUNCHES * problem.flops / _SLOWEST_FLOPS)
         for _ in range(_TRIES):
@@ -162,22 +158,22 @@ class AclBench:
             except LinkDroppedError:
                 continue
         else:
-            return _Outcome(Failure(Fault.CRASH, f"the link dropped each of the {_TRIES} times that it ran"))
+            return _Attempt(Failure(Fault.CRASH, f"the link dropped each of the {_TRIES} times that it ran"))
         if reply is None:
             return None
         try:
             run = parse_run(reply.result)
         except FormatError as error:
             if reply.status in _KILLED and reply.seconds > 0.9 * limit_s:
-                return _Outcome(Failure(Fault.TIMEOUT, f"killed after {limit_s} s"))
+                return _Attempt(Failure(Fault.TIMEOUT, f"killed after {limit_s} s"))
             ending = f"signal {reply.status - 128}" if reply.status > 128 else f"exit code {reply.status}"
             said = " ".join(reply.output[-300:].split()) or f"its result is unusable, as {error}"
-            return _Outcome(Failure(Fault.CRASH if reply.status > 128 else Fault.RUN, f"{ending}: {said}"))
+            return _Attempt(Failure(Fault.CRASH if reply.status > 128 else Fault.RUN, f"{ending}: {said}"))
         if isinstance(result := run.result, Timing):
             spent = max(reply.seconds - len(result.samples_us) * result.time_us / 1e6, 0)
             self._overhead_s = (spent + (self._overhead_s or spent)) / 2
-        return _Outcome(result, run, reply.output)
+        return _Attempt(result, run, reply.output)
 
 
-def _cause(outcome: _Outcome) -> str:
-    return outcome.result.detail if isinstance(outcome.result, Failure) else outcome.output[:300]
+def _cause(attempt: _Attempt) -> str:
+    return attempt.result.detail if isinstance(attempt.result, Failure) else attempt.output[:300]

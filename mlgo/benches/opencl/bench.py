@@ -5,49 +5,35 @@ import time
 from collections.abc import Generator, Hashable, Iterator, Sequence
 from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, wait
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 
+from mlgo.acl import advice
 from mlgo.acl import space as acl_space
 from mlgo.benches.opencl.builds import Builds
-from mlgo.benches.opencl.process import Child, ProcessLostError, Worker
-from mlgo.gemm.config import Config, clamp, from_label
+from mlgo.benches.opencl.process import Child, DriverProcess, ProcessLostError
+from mlgo.gemm.candidate import Candidate
+from mlgo.gemm.config import Config, clamp
+from mlgo.gemm.ip import Reader
 from mlgo.gemm.problem import ITEM_SIZE, Problem
 from mlgo.opencl.plan import space
 from mlgo.opencl.plan.device import Device
-from mlgo.opencl.plan.launch import Launch
+from mlgo.opencl.plan.families import parse_launch
 from mlgo.opencl.plan.plan import Plan, Unrunnable, buffer_obstacle, make_plan, output_item_size
 from mlgo.opencl.plan.variant import Variant, setup_of, variant_of
-from mlgo.timings.bench import DeviceLostError, Level, Request
+from mlgo.opencl.plan.work_groups import rivals
+from mlgo.options import BenchOptions, Level
+from mlgo.timings.bench import Bench, DeviceLostError, Request
 from mlgo.timings.records import Cell, Failure, Fault, Timing
 
 TIMEOUT_S = 20.0  # for a cell, plus the time of its arithmetic at `_SLOWEST_FLOPS`
 _SLOWEST_FLOPS = 2e8
 _GRACE_S = 1.0  # that a cell may run past the deadline
 _PROBING_S = 60.0
+_EXCHANGE_S = 0.001  # to send a cell to the child and get its result
 
 
-@dataclass(frozen=True, slots=True)
-class Trial:
-    """A request, with the launch to time in place of the bench's own."""
-
-    request: Request
-    launch: Launch | None = None
-
-
-def open_kernel_bench(
-    *,
-    device: str | None = None,
-    reader: str | None = None,
-    images: bool = True,
-    ip: str | None = None,
-    threads: int | None = None,
-) -> "KernelBench":
-    """`reader` is acl to launch as ACL does, the default on a Mali. `threads` limits a CPU."""
-    return KernelBench(device, reader, images, ip, threads)
-
-
-def local_devices(device: str | None) -> list[str]:
+def matching_devices(device: str) -> list[str]:
     """The numbers of all the devices that `--device` selects."""
     with closing(Child()) as child:
         try:
@@ -57,18 +43,21 @@ def local_devices(device: str | None) -> list[str]:
     return [str(number) for number in numbers]
 
 
-class KernelBench:
-    def __init__(
-        self, name: str | None, reader: str | None, images: bool, ip: str | None, threads: int | None
-    ) -> None:
-        self._timer = Worker(name, threads)
+class KernelBench(Bench):
+    """For ACL, the default reader on a Mali, it times ACL's configs under ACL's launch."""
+
+    def __init__(self, options: BenchOptions, threads: int | None = None) -> None:
+        self._timer = DriverProcess(options.device, threads)
         self._devices: dict[str, Device] = {}
         device = self.device("f32")
-        self._like_acl, self._images = (reader == "acl" if reader else device.is_mali), images
-        self._builds = Builds(device, name, threads)
+        self._reader: Reader = options.reader or ("acl" if device.is_mali else "mlgo")
+        self._images = not options.no_images
+        self._builds = Builds(device, options.device, threads)
         self._seen: set[str] = set()  # candidates that have been built in some variant
-        setup = setup_of(device, like_acl=self._like_acl)
-        self.setup = replace(setup, ip=ip or setup.ip)
+        self._candidates: dict[tuple[str, Level], list[Candidate]] = {}
+        setup = setup_of(device, self._reader)
+        self.setup = replace(setup, ip=options.ip or setup.ip)
+        self.remarks = advice.naming(device.name, options.ip) if self._reader == "acl" else ()
 
     def device(self, dtype: str) -> Device:
         if dtype not in self._devices:
@@ -78,18 +67,17 @@ class KernelBench:
                 raise DeviceLostError(f"cannot probe the device for {dtype}: {error}") from None
         return self._devices[dtype]
 
-    def candidates(self, dtype: str, level: Level) -> list[str]:
-        device = self.device(dtype)
-        if self._like_acl:
-            configs = acl_space.candidates(dtype, level, images=self._images and bool(device.max_image))
-        else:
-            configs = space.candidates(device, dtype, level, images=self._images)
-        return list(map(str, configs))
+    def candidates(self, dtype: str, level: Level) -> list[Candidate]:
+        if (dtype, level) not in self._candidates:
+            device = self.device(dtype)
+            if self._reader == "acl":
+                configs = acl_space.candidates(dtype, level, images=self._images and bool(device.max_image))
+            else:
+                configs = space.candidates(device, dtype, level, images=self._images)
+            self._candidates[dtype, level] = list(map(Candidate, configs))
+        return self._candidates[dtype, level]
 
-    def default(self, dtype: str) -> str:
-        return self.candidates(dtype, "rapid")[0]
-
-    def refusal(self, problem: Problem) -> str | None:
+    def obstacle(self, problem: Problem) -> str | None:
         device, (m, n, k, b) = self.device(problem.dtype), problem.shape
         item, out_item = ITEM_SIZE[problem.dtype], output_item_size(problem.dtype)
         # An operand is held on the host, on the device and packed. A CPU or a Mali has one memory for all.
@@ -100,7 +88,7 @@ class KernelBench:
             device, m * n * b, out_item
         )
 
-    def form(self, problem: Problem, candidate: str) -> Hashable:
+    def form(self, problem: Problem, candidate: Candidate) -> Hashable:
         config = clamp(_config(candidate), problem)
         # A block that is alone in its row has nothing to interleave with.
         return replace(
@@ -109,32 +97,29 @@ class KernelBench:
             interleave_rhs=config.interleave_rhs and config.h0 > 1,
         )
 
-    def overhead(self, problem: Problem, candidate: str) -> float:
-        return 0.001 + (0 if candidate in self._seen else self._builds.seconds / self._builds.width)
+    def overhead(self, problem: Problem, candidate: Candidate) -> float:
+        return _EXCHANGE_S + (0 if candidate in self._seen else self._builds.seconds / self._builds.width)
+
+    def launches(self, problem: Problem, candidate: Candidate, level: Level) -> list[str]:
+        plan = self._plan(Request(problem, candidate))
+        return [str(launch) for launch in (plan.launch, *rivals(plan, level))]
 
     def measure(self, requests: Sequence[Request], deadline: float) -> Generator[Cell, None, None]:
-        for trial, result in self.try_out([Trial(request) for request in requests], deadline):
-            yield Cell(trial.request.problem, trial.request.candidate, result)
-
-    def try_out(self, trials: Sequence[Trial], deadline: float) -> Iterator[tuple[Trial, Timing | Failure]]:
-        waiting: list[tuple[Trial, Plan]] = []
-        for trial in trials:
-            problem, config = trial.request.problem, _config(trial.request.candidate)
+        planned: list[tuple[Request, Plan]] = []
+        for request in requests:
             try:
-                plan = make_plan(
-                    self.device(problem.dtype), problem, config, trial.launch, like_acl=self._like_acl
-                )
-                waiting.append((trial, plan))
+                planned.append((request, self._plan(request)))
             except Unrunnable as reason:
-                yield trial, Failure(Fault.INVALID, str(reason))
+                yield request.answered(Failure(Fault.INVALID, str(reason)))
         try:
-            for trial, plan, built in self._as_built(waiting, deadline):
-                self._seen.add(trial.request.candidate)
-                cutoff_us = trial.request.cutoff_us
-                result = built if isinstance(built, Failure) else self._time(plan, cutoff_us, built, deadline)
-                if result is None:
+            for request, plan, built in self._as_built(planned, deadline):
+                self._seen.add(request.candidate)
+                if isinstance(built, Failure):
+                    yield request.answered(built)
+                elif result := self._time(plan, request.cutoff_us, built, deadline):
+                    yield request.answered(result)
+                else:
                     return
-                yield trial, result
         finally:
             self._builds.drop_waiting()
 
@@ -142,25 +127,30 @@ class KernelBench:
         self._builds.close()
         self._timer.close()
 
+    def _plan(self, request: Request) -> Plan:
+        device, config = self.device(request.problem.dtype), _config(request.candidate)
+        launch = parse_launch(request.launch) if request.launch else None
+        return make_plan(device, request.problem, config, launch, reader=self._reader)
+
     def _as_built(
-        self, trials: list[tuple[Trial, Plan]], deadline: float
-    ) -> Iterator[tuple[Trial, Plan, bytes | Failure]]:
+        self, planned: list[tuple[Request, Plan]], deadline: float
+    ) -> Iterator[tuple[Request, Plan, bytes | Failure]]:
         """Those that are built come first, so that a deadline does not find them waiting for others.
 
         A GPU is timed while the cores build. A CPU device is those cores, so there the two alternate.
         """
         alternate = self.device("f32").kind == "CPU"
         waiting: dict[Variant, list[int]] = {}
-        for number, (_, plan) in enumerate(trials):
+        for number, (_, plan) in enumerate(planned):
             waiting.setdefault(variant_of(plan), []).append(number)
         while waiting and time.monotonic() < deadline:
             built = self._builds.finished(waiting)
             ready = {number: built[variant] for variant in built for number in waiting.pop(variant)}
             if not (alternate and ready):
                 wave = islice(waiting.items(), self._builds.width if alternate else None)
-                running = [self._builds.of(variant, trials[first][1]) for variant, (first, *_) in wave]
+                running = [self._builds.of(variant, planned[first][1]) for variant, (first, *_) in wave]
             if ready:
-                yield from ((*trials[number], ready[number]) for number in sorted(ready))
+                yield from ((*planned[number], ready[number]) for number in sorted(ready))
             else:
                 timeout = None if math.isinf(deadline) else deadline - time.monotonic()
                 wait(running, timeout, ALL_COMPLETED if alternate else FIRST_COMPLETED)
@@ -186,7 +176,7 @@ class KernelBench:
         return result
 
 
-def _config(candidate: str) -> Config:
-    config = from_label(candidate)
+def _config(candidate: Candidate) -> Config:
+    config = candidate.config
     assert config, f"{candidate} is not one of this bench's candidates"
     return config

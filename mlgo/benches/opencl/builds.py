@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from mlgo.benches.opencl.process import ProcessLostError, Worker
+from mlgo.benches.opencl.process import DriverProcess, ProcessLostError
 from mlgo.opencl.plan.device import Device
 from mlgo.opencl.plan.plan import Plan
 from mlgo.opencl.plan.variant import Variant
@@ -15,16 +15,22 @@ from mlgo.timings.records import Failure, Fault
 TIMEOUT_S = 60.0
 Build = Future[bytes | Failure]
 
+_MOST_PROCESSES = 16
+_BYTES_PER_PROCESS = 1 << 31  # each holds a context, which takes some hundreds of MiB of a GPU's memory
+_CPU_BUILD_S, _GPU_BUILD_S = 2.0, 0.5  # guesses, until a build has been timed
+_REMEMBERED_BUILDS = 8  # in the running mean of their time
+
 
 class Builds:
     def __init__(self, device: Device, name: str | None, threads: int | None) -> None:
-        # Each process holds a context, which takes some hundreds of MiB of a GPU's memory.
-        self.width = max(1, min(os.cpu_count() or 1, 16, device.memory_bytes >> 31))
-        self.seconds = 2.0 if device.kind == "CPU" else 0.5  # of a recent build
-        self._workers = [Worker(name, threads) for _ in range(self.width)]
-        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
-        for worker in self._workers:
-            self._idle.put(worker)
+        self.width = max(
+            1, min(os.cpu_count() or 1, _MOST_PROCESSES, device.memory_bytes // _BYTES_PER_PROCESS)
+        )
+        self.seconds = _CPU_BUILD_S if device.kind == "CPU" else _GPU_BUILD_S  # of a recent build
+        self._processes = [DriverProcess(name, threads) for _ in range(self.width)]
+        self._idle: queue.LifoQueue[DriverProcess] = queue.LifoQueue()
+        for process in self._processes:
+            self._idle.put(process)
         self._threads = ThreadPoolExecutor(self.width)
         self._builds: dict[Variant, Build] = {}
 
@@ -43,21 +49,21 @@ class Builds:
 
     def close(self) -> None:
         self.drop_waiting()
-        for worker in self._workers:
-            worker.kill()
+        for process in self._processes:
+            process.kill()
         self._threads.shutdown()
-        for worker in self._workers:
-            worker.close()
+        for process in self._processes:
+            process.close()
 
     def _build(self, plan: Plan, *, again: bool = True) -> bytes | Failure:
-        worker, start = self._idle.get(), time.monotonic()
+        process, start = self._idle.get(), time.monotonic()
         try:
-            built: bytes | Failure = worker.call("build", plan, timeout=TIMEOUT_S)
-            self.seconds += (time.monotonic() - start - self.seconds) / 8
+            built: bytes | Failure = process.call("build", plan, timeout=TIMEOUT_S)
+            self.seconds += (time.monotonic() - start - self.seconds) / _REMEMBERED_BUILDS
         except ProcessLostError as lost:
             built = lost.failure
         finally:
-            self._idle.put(worker)
+            self._idle.put(process)
         # The process may have been harmed by an earlier build, so a crash gets a second try in a new one.
         crashed = isinstance(built, Failure) and built.fault is Fault.CRASH
         return self._build(plan, again=False) if crashed and again else built

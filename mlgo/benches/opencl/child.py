@@ -1,4 +1,4 @@
-"""The child process in which a driver runs: `python -m mlgo.benches.opencl.child`. See isolation.py."""
+"""The child process in which a driver runs: `python -m mlgo.benches.opencl.child`. See process.py."""
 
 import os
 import pickle

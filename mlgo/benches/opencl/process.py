@@ -30,7 +30,7 @@ class ProcessLostError(Exception):
 
 
 class Child:
-    """One process, for one thread at a time. Any thread may `kill` it."""
+    """One child process, for one thread at a time. Any thread may `kill` it."""
 
     def __init__(self) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -48,7 +48,7 @@ class Child:
         )
 
     def call(self, method: str, *arguments: object, timeout: float) -> Any:
-        """Call a method of the worker's `Service`."""
+        """Call a method of the child's `Service`."""
         calls, replies = self._process.stdin, self._process.stdout
         assert calls
         assert replies
@@ -86,7 +86,7 @@ class Child:
         return ": ".join((f"the driver ended the process ({ending})", *words))
 
 
-class Worker:
+class DriverProcess:
     """A child with a device open. One that is lost is replaced at the next call."""
 
     def __init__(self, device: str | None, threads: int | None) -> None:

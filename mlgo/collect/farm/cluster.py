@@ -4,12 +4,11 @@ import asyncio
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any, Protocol, TypeVar
 
-from mlgo.benches.opening import Recipe
+from mlgo.benches.opening import BenchOpener
 from mlgo.errors import MlgoError
 from mlgo.timings.bench import Bench
 
@@ -22,7 +21,7 @@ class Cluster(Protocol):
     def workers(self) -> set[str]:
         """The addresses of those present now."""
 
-    def opener(self, worker: str, recipe: Recipe) -> Callable[[], Bench]:
+    def opening(self, worker: str, opener: BenchOpener) -> Callable[[], Bench]:
         """What a worker should call to open its own device."""
 
     def submit(self, worker: str, function: Callable[[], T]) -> Future[T]:
@@ -54,8 +53,8 @@ class DaskCluster:
         except (OSError, AttributeError, RuntimeError):  # the last two, once the client has shut itself
             raise MlgoError("the Dask scheduler is gone; when it is back, the same command resumes") from None
 
-    def opener(self, worker: str, recipe: Recipe) -> Callable[[], Bench]:
-        return partial(Recipe.open_as_worker, recipe)
+    def opening(self, worker: str, opener: BenchOpener) -> Callable[[], Bench]:
+        return opener.open_as_worker
 
     def submit(self, worker: str, function: Callable[[], T]) -> Future[T]:
         from distributed.protocol import pickle
@@ -84,8 +83,8 @@ class LocalCluster:
     def workers(self) -> set[str]:
         return set(self._threads)
 
-    def opener(self, worker: str, recipe: Recipe) -> Callable[[], Bench]:
-        return replace(recipe, device=worker).open
+    def opening(self, worker: str, opener: BenchOpener) -> Callable[[], Bench]:
+        return partial(opener.open, device=worker)
 
     def submit(self, worker: str, function: Callable[[], T]) -> Future[T]:
         return self._threads[worker].submit(function)

@@ -8,41 +8,58 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from mlgo.collect.drift import Drift, DriftMonitor, Events
+from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.problem import Problem
-from mlgo.timings.bench import Bench, Level, Request
-from mlgo.timings.records import Cell
+from mlgo.options import Level
+from mlgo.timings.bench import Bench, Events, Monitor, Request, Traits
+from mlgo.timings.records import Cell, Drift
 from mlgo.timings.setup import Setup
 
 T = TypeVar("T")
 
-_REPORT_S = 0.5  # results go back this often
+_BULLETIN_S = 0.5  # results go back this often
 _ABANDONED_S = 3600  # a client that was killed never says that it has gone
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class Bulletin:
+    """What a station has measured since its last one."""
+
     events: list[Cell | Drift]
     overheads: dict[str, float]  # of the candidates just timed, and so built
     finished: bool
 
 
+@dataclass(frozen=True, slots=True)
+class Introduction:
+    """The attributes of a station's bench."""
+
+    setup: Setup
+    traits: Traits
+    remarks: Sequence[str]
+    problems: Sequence[Problem] | None
+
+
 class Station:
     def __init__(self, bench: Bench) -> None:
         self.bench, self.used = bench, time.monotonic()
-        self._meter = DriftMonitor(bench)
+        self._monitor: Monitor | None = None
         self._thread, self._halting = ThreadPoolExecutor(1), False
         self._run: Future[None] | None = None
         self._events: deque[Cell | Drift] = deque()
 
-    def offer(self, dtype: str, level: Level) -> tuple[list[str], str | None]:
+    def offer(self, dtype: str, level: Level) -> tuple[list[Candidate], Candidate | None]:
         """The candidates and the default."""
         return list(self.bench.candidates(dtype, level)), self.bench.default(dtype)
 
-    def refusals(self, problems: Sequence[Problem]) -> list[str | None]:
-        return [self.bench.refusal(problem) for problem in problems]
+    def inspect(self, problems: Sequence[Problem]) -> list[tuple[str | None, Candidate | None]]:
+        """Each problem's obstacle and, if it has none, its baseline."""
+        obstacles = ((problem, self.bench.obstacle(problem)) for problem in problems)
+        return [(why, None if why else self.bench.baseline(problem)) for problem, why in obstacles]
 
-    def rows(self, problems: Sequence[Problem], labels: Sequence[str]) -> list[dict[str, tuple[int, float]]]:
+    def rows(
+        self, problems: Sequence[Problem], labels: Sequence[Candidate]
+    ) -> list[dict[str, tuple[int, float]]]:
         """For each cell that exists, a number for its form, and its overhead."""
 
         def row(problem: Problem) -> dict[str, tuple[int, float]]:
@@ -56,23 +73,35 @@ class Station:
 
         return list(map(row, problems))
 
-    def begin(self, requests: Sequence[Request], references: Sequence[Cell], seconds: float) -> Report:
-        """Measuring goes on in a thread, so that the device does not wait while reports travel."""
+    def begin(
+        self,
+        monitor: Callable[[Bench], Monitor] | None,
+        requests: Sequence[Request],
+        references: Sequence[Cell],
+        seconds: float,
+    ) -> Bulletin:
+        """Measuring goes on in a thread, so that the device does not wait while bulletins travel."""
         self._halt()
-        events = self._meter.measure(requests, references, time.monotonic() + seconds)
+        deadline = time.monotonic() + seconds
+        if monitor:
+            self._monitor = self._monitor or self.bench.monitored(monitor)
+            events = self._monitor.measure(requests, references, deadline)
+        else:
+            events = self.bench.measure(requests, deadline)
         self._run = self._thread.submit(self._drain, events)
         return self.proceed()
 
-    def proceed(self) -> Report:
+    def proceed(self) -> Bulletin:
         assert self._run
-        finished = bool(wait([self._run], _REPORT_S).done)
+        finished = bool(wait([self._run], _BULLETIN_S).done)
         events = [self._events.popleft() for _ in range(len(self._events))]
         if finished and (error := self._run.exception()):
             if not events:
                 raise error
             finished = False  # what came before the error goes first
         latest = {event.candidate: event.problem for event in events if isinstance(event, Cell)}
-        return Report(events, {c: self.bench.overhead(problem, c) for c, problem in latest.items()}, finished)
+        overheads = {label: self.bench.overhead(p, Candidate(label)) for label, p in latest.items()}
+        return Bulletin(events, overheads, finished)
 
     def close(self) -> None:
         self._halt()
@@ -97,12 +126,12 @@ class Station:
 _stations: dict[str, Station] = {}
 
 
-def open_station(key: str, opener: Callable[[], Bench]) -> Setup:
+def open_station(key: str, opener: Callable[[], Bench]) -> Introduction:
     for old, station in list(_stations.items()):
         if time.monotonic() - station.used > _ABANDONED_S:
             close_station(old)
-    _stations[key] = Station(opener())
-    return _stations[key].bench.setup
+    _stations[key] = Station(bench := opener())
+    return Introduction(bench.setup, bench.traits, bench.remarks, bench.problems)
 
 
 def call_station(key: str, method: Callable[..., T], arguments: tuple[Any, ...]) -> T:

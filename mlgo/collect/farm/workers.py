@@ -1,4 +1,4 @@
-"""Collection on several devices at once: one worker a device, and one collector a setup."""
+"""Keeps a farm's workers: one for each device, grouped into one bench for each setup."""
 
 import threading
 import time
@@ -9,32 +9,35 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from mlgo.benches.opening import Recipe
+from mlgo.benches.opening import BenchOpener
 from mlgo.collect.farm.cluster import Cluster
+from mlgo.collect.farm.crew import Crew
 from mlgo.collect.farm.fleet import Fleet
-from mlgo.collect.farm.station import call_station, close_station, open_station
-from mlgo.collect.summary import Summary
+from mlgo.collect.farm.station import Introduction, call_station, close_station, open_station
 from mlgo.errors import MlgoError
-from mlgo.timings.bench import DeviceLostError
+from mlgo.timings.bench import Bench, DeviceLostError
 from mlgo.timings.setup import Setup
 
 T = TypeVar("T")
 
 _POLL_S = 0.1
 _FIRST_WORKER_S = 30
+_CLOSING_S = 0.8  # for the stations to close; Ctrl-C must not wait longer
 _MOST_SETUPS = 64  # at a time
 
 
-class Worker:
+class RemoteWorker:
     """Its tasks never raise and never hang: once it is lost, they give None."""
 
-    def __init__(self, cluster: Cluster, address: str, recipe: Recipe, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, cluster: Cluster, address: str, opener: BenchOpener, say: Callable[[str], None]
+    ) -> None:
         self._cluster, self._address, self._say, self._key = cluster, address, say, uuid.uuid4().hex
         self._lock = threading.RLock()
         self._tasks: dict[Future[Any], Future[Any]] = {}
         self.lost: str | None = None
-        opening = self._submit(partial(open_station, self._key, cluster.opener(address, recipe)))
-        self.opening: Future[Setup | None] | None = opening
+        opening = self._submit(partial(open_station, self._key, cluster.opening(address, opener)))
+        self.opening: Future[Introduction | None] | None = opening
 
     def call(self, method: Callable[..., T], *arguments: Any) -> Future[T | None]:
         return self._submit(partial(call_station, self._key, method, arguments))
@@ -79,47 +82,50 @@ class Worker:
 
 
 def run_farm(
-    cluster: Cluster, recipe: Recipe, collect_on: Callable[[Fleet], Summary], say: Callable[[str], None]
-) -> list[Summary]:
-    """Call `collect_on` for each setup that the workers have, side by side."""
-    workers: dict[str, Worker] = {}
+    cluster: Cluster, opener: BenchOpener, work: Callable[[Bench], T], say: Callable[[str], None]
+) -> list[T]:
+    """Call `work` for each setup that the workers have, side by side."""
+    workers: dict[str, RemoteWorker] = {}
     fleets: dict[Setup, Fleet] = {}
-    runs: list[Future[Summary]] = []
+    runs: list[Future[T]] = []
     stop, started = threading.Event(), time.monotonic()
     with ThreadPoolExecutor(_MOST_SETUPS) as threads:
         try:
             while not runs or not all(run.done() for run in runs) or _still_opening(workers, started):
                 present = cluster.workers()
                 for address in sorted(present - workers.keys()):
-                    workers[address] = Worker(cluster, address, recipe, say)
+                    workers[address] = RemoteWorker(cluster, address, opener, say)
                 for address in workers.keys() - present:
                     workers.pop(address).lose("it left or died")
                 for worker in workers.values():
                     if worker.opening and worker.opening.done():
-                        setup, worker.opening = worker.opening.result(), None
-                        if setup:
-                            fleets.setdefault(setup, Fleet(setup, stop)).remotes.append(worker)
-                runs += [threads.submit(collect_on, fleet) for fleet in list(fleets.values())[len(runs) :]]
+                        bench, worker.opening = worker.opening.result(), None
+                        if bench:
+                            fleet = fleets.setdefault(
+                                bench.setup, Fleet(bench, Crew(bench.setup.device, stop))
+                            )
+                            fleet.crew.remotes.append(worker)
+                runs += [threads.submit(work, fleet) for fleet in list(fleets.values())[len(runs) :]]
                 if not runs:
-                    _require_hope(workers, started)
+                    _require_a_worker(workers, started)
                 time.sleep(_POLL_S)
         finally:
             stop.set()
             _close(list(workers.values()))
-    summaries = [run.result() for run in runs if not run.exception()]
+    results = [run.result() for run in runs if not run.exception()]
     for error in filter(None, (run.exception() for run in runs)):
-        if not summaries or not isinstance(error, DeviceLostError):
+        if not results or not isinstance(error, DeviceLostError):
             raise error
         say(str(error))
-    return summaries
+    return results
 
 
-def _still_opening(workers: dict[str, Worker], started: float) -> bool:
+def _still_opening(workers: dict[str, RemoteWorker], started: float) -> bool:
     """A slow device of another model must not miss a short run."""
     return any(worker.opening for worker in workers.values()) and time.monotonic() - started < _FIRST_WORKER_S
 
 
-def _require_hope(workers: dict[str, Worker], started: float) -> None:
+def _require_a_worker(workers: dict[str, RemoteWorker], started: float) -> None:
     causes = [worker.lost for worker in workers.values()]
     if causes and all(causes):
         raise MlgoError(f"no worker could open its device: {causes[0]}")
@@ -127,11 +133,11 @@ def _require_hope(workers: dict[str, Worker], started: float) -> None:
         raise MlgoError("the scheduler has no worker: start one for each device with `dask worker ADDRESS`")
 
 
-def _close(workers: list[Worker]) -> None:
+def _close(workers: list[RemoteWorker]) -> None:
     closed: list[Future[None]] = []
     for worker in workers:
         with suppress(Exception):  # the scheduler may be gone
             closed.append(worker.close())
-    patience = time.monotonic() + 0.8
+    patience = time.monotonic() + _CLOSING_S
     while not all(task.done() for task in closed) and time.monotonic() < patience:
         time.sleep(0.01)

@@ -5,7 +5,7 @@ from typing import Any
 from mlgo.gemm.config import FIELDS, FLAGS, Strategy
 from mlgo.gemm.features import FEATURES
 from mlgo.gemm.problem import DTYPES
-from mlgo.heuristics.dotmlgo.tokens import Place, Tokens
+from mlgo.heuristics.dotmlgo.tokens import Position, Tokens
 from mlgo.heuristics.forest import CONFIG_KINDS, STRATEGY_KIND, Forest, Forests
 from mlgo.heuristics.tree import COMPARISONS, MAX_NODES, Condition, Leaf, Tree, assemble
 
@@ -14,15 +14,15 @@ MAX_BYTES = 1 << 28
 _STRATEGY_OF_KIND = {kind: strategy for strategy, kind in CONFIG_KINDS.items()}
 
 
-_Node = tuple[Place, Leaf[Any] | Condition, tuple[int, ...]]  # the last are its children's ids
+_ReadNode = tuple[Position, Leaf[Any] | Condition, tuple[int, ...]]  # the last are its children's ids
 
 
-class _Row:
+class _TableRow:
     """A row of the heuristics table, and what has been read of its tree."""
 
-    def __init__(self, place: Place, key: tuple[str, str], kind: str) -> None:
+    def __init__(self, place: Position, key: tuple[str, str], kind: str) -> None:
         self.place, self.key, self.kind = place, key, kind
-        self.nodes: dict[int, _Node] = {}
+        self.nodes: dict[int, _ReadNode] = {}
         self.tree: Tree[Any] | None = None
 
 
@@ -54,8 +54,8 @@ def _header(tokens: Tokens) -> None:
     tokens.expect("</header>")
 
 
-def _table(tokens: Tokens) -> dict[int, _Row]:
-    rows: dict[int, _Row] = {}
+def _table(tokens: Tokens) -> dict[int, _TableRow]:
+    rows: dict[int, _TableRow] = {}
     tokens.expect("<heuristics-table>")
     while not tokens.accept("</heuristics-table>"):
         place, number = tokens.place, tokens.integer("a tree's id")
@@ -74,11 +74,11 @@ def _table(tokens: Tokens) -> dict[int, _Row]:
             raise tokens.error(f"tree id {number} is used twice", place)
         if any((row.key, row.kind) == ((ip, dtype), kind) for row in rows.values()):
             raise tokens.error(f"a second {kind} tree for {ip!a} and {dtype}", place)
-        rows[number] = _Row(place, (ip, dtype), kind)
+        rows[number] = _TableRow(place, (ip, dtype), kind)
     return rows
 
 
-def _tree(tokens: Tokens, rows: dict[int, _Row]) -> None:
+def _tree(tokens: Tokens, rows: dict[int, _TableRow]) -> None:
     start, number = tokens.place, tokens.integer("a tree's id")
     if number not in rows:
         raise tokens.error(f"tree {number} has no row in the table", start)
@@ -123,7 +123,7 @@ def _leaf(tokens: Tokens, kind: str) -> Strategy | tuple[int, ...]:
     return tuple(min(value, 1) if name in FLAGS else value for name, value in values.items())
 
 
-def _link(tokens: Tokens, nodes: dict[int, _Node], start: Place) -> Tree[Any]:
+def _link(tokens: Tokens, nodes: dict[int, _ReadNode], start: Position) -> Tree[Any]:
     """The tree rooted at node 0, which must reach every node exactly once."""
     unseen, preorder, stack = dict(nodes), [], [(0, start)]
     while stack:

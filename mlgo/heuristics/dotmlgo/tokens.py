@@ -15,7 +15,7 @@ _END = ""
 # A number, a bracket or a word. A word runs to a comma, a bracket or the line's end: a space does not end it.
 _TOKEN = re.compile(r"\d*+\.\d*|\d+|[\[\]]|[^\s,](?:[^,\[\]]*[^\s,\[\]])?", re.ASCII)
 
-Place = tuple[int, int]
+Position = tuple[int, int]
 """A token's line, and how many tokens follow it there."""
 
 
@@ -30,10 +30,10 @@ class Tokens:
         self._advance()
 
     @property
-    def place(self) -> Place:
+    def place(self) -> Position:
         return self._line, len(self._pending)
 
-    def error(self, message: str, place: Place | None = None) -> FormatError:
+    def error(self, message: str, place: Position | None = None) -> FormatError:
         line, following = place or self.place
         text = self._text.split("\n", line)[line - 1]
         at_end = place is None and self._value == _END

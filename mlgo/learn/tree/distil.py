@@ -9,10 +9,10 @@ from mlgo.gemm.features import FEATURES
 from mlgo.heuristics.tree import Branch, Leaf, Tree
 from mlgo.learn.completion import STEPS
 from mlgo.learn.geometry import Array, feature_matrix, look_alikes
-from mlgo.learn.tree.grow import Cuts, Node, grow
+from mlgo.learn.tree.grow import Cuts, GrownNode, grow
 from mlgo.learn.tree.portfolio import PRICE, predictable, shortlist, with_clear_winners
 from mlgo.learn.tree.prune import Prunings, prune, regions
-from mlgo.learn.tree.teacher import Smoothness, forecast, targets, teach, tune
+from mlgo.learn.tree.teacher import Smoothness, fit_smoothness, forecast, targets, teach
 
 MOST_LEAVES = 80
 _INNER_FOLDS = 3
@@ -24,7 +24,7 @@ _WORST_CASE = 0.02  # the weight of a leaf's worst regret beside its mean
 
 
 @dataclass(frozen=True, slots=True)
-class _Lesson:
+class _TrainingSet:
     """The measured problems, then their look-alikes, with a tree grown on them all."""
 
     cuts: Cuts
@@ -41,7 +41,7 @@ def distil(shapes: Array, regret: Array, weights: Array, max_leaves: int | None,
     most = min(max_leaves or MOST_LEAVES, MOST_LEAVES)
     if len(columns) > 1 and most > 1:
         losses = targets(regret[:, columns])
-        smoothness = tune(shapes, losses, rng)
+        smoothness = fit_smoothness(shapes, losses, rng)
         proven = predictable(*forecast(shapes, losses, smoothness, rng))
         columns = [columns[kept] for kept in with_clear_winners(proven, regret[:, columns], weights)]
     if len(columns) == 1 or most == 1:
@@ -51,16 +51,16 @@ def distil(shapes: Array, regret: Array, weights: Array, max_leaves: int | None,
 
     held_out = np.zeros(most)
     for rest, held in folds(len(shapes), _INNER_FOLDS, rng):
-        lesson = _learn(shapes[rest], regret[rest], weights[rest], smoothness, _INNER_SAMPLES, rng)
-        bins = lesson.cuts.bins(feature_matrix(shapes[held]))
-        costs = lesson.prunings.held_out(bins, regret[held] * weights[held, None], np.arange(len(held)))
+        training = _learn(shapes[rest], regret[rest], weights[rest], smoothness, _INNER_SAMPLES, rng)
+        bins = training.cuts.bins(feature_matrix(shapes[held]))
+        costs = training.prunings.held_out(bins, regret[held] * weights[held, None], np.arange(len(held)))
         held_out += costs.take(np.arange(most), mode="clip") / weights.sum()
-    lesson = _learn(shapes, regret, weights, smoothness, _SAMPLES, rng)
-    taught = lesson.prunings.cost[:most] / lesson.weights.sum() / STEPS
+    training = _learn(shapes, regret, weights, smoothness, _SAMPLES, rng)
+    taught = training.prunings.cost[:most] / training.weights.sum() / STEPS
     # Held-out cost is unbiased but noisy, and the teacher's is smooth but hopeful: the size minimises both.
     index = int(np.argmin((held_out[: len(taught)] + taught) / 2 + _LEAF * np.arange(len(taught))))
-    skeleton = lesson.prunings.subtree(index)
-    return _build(skeleton, lesson.cuts, (columns[c] for c in _label(skeleton, lesson, regret)))
+    skeleton = training.prunings.subtree(index)
+    return _build(skeleton, training.cuts, (columns[c] for c in _label(skeleton, training, regret)))
 
 
 def folds(size: int, count: int, rng: np.random.RandomState) -> Iterator[tuple[Array, Array]]:
@@ -77,7 +77,7 @@ def _learn(
     smoothness: Smoothness,
     samples: int,
     rng: np.random.RandomState,
-) -> _Lesson:
+) -> _TrainingSet:
     copies = min(1 + samples // len(shapes), 100)
     alikes = look_alikes(shapes, copies, rng)
     taught = teach(shapes, targets(regret), smoothness, alikes, rng)
@@ -88,27 +88,27 @@ def _learn(
     cuts = Cuts(feature_matrix(shapes))
     bins = cuts.bins(feature_matrix(np.concatenate([shapes, alikes])))
     tree = grow(bins, costs, MOST_LEAVES)
-    return _Lesson(cuts, bins, costs, shares, prune(tree, bins, costs, np.arange(len(shares))))
+    return _TrainingSet(cuts, bins, costs, shares, prune(tree, bins, costs, np.arange(len(shares))))
 
 
-def _label(skeleton: Node, lesson: _Lesson, regret: Array) -> list[int]:
+def _label(skeleton: GrownNode, training: _TrainingSet, regret: Array) -> list[int]:
     """Each leaf's candidate. Near-ties go to the better worst case, and to candidates in use elsewhere."""
     rows = []
-    for samples in regions(skeleton, lesson.bins, np.arange(len(lesson.weights))):
+    for samples in regions(skeleton, training.bins, np.arange(len(training.weights))):
         worst = regret[samples[samples < len(regret)]].max(axis=0, initial=0)
-        risk = _WORST_CASE * np.minimum(worst, 1) * lesson.weights[samples].sum() * STEPS
-        rows.append(lesson.costs[samples].sum(axis=0) + np.rint(risk))
+        risk = _WORST_CASE * np.minimum(worst, 1) * training.weights[samples].sum() * STEPS
+        rows.append(training.costs[samples].sum(axis=0) + np.rint(risk))
     costs = np.array(rows)
     kept = np.unique(costs.argmin(axis=1))
     while len(kept) > 1:
         without = [costs[:, kept[kept != c]].min(axis=1).sum() for c in kept]
-        if min(without) - costs[:, kept].min(axis=1).sum() > PRICE * lesson.weights.sum() * STEPS:
+        if min(without) - costs[:, kept].min(axis=1).sum() > PRICE * training.weights.sum() * STEPS:
             break
         kept = np.delete(kept, np.argmin(without))
     return kept[costs[:, kept].argmin(axis=1)].tolist()  # type: ignore[no-any-return]
 
 
-def _build(node: Node, cuts: Cuts, candidates: Iterator[int]) -> Tree[int]:
+def _build(node: GrownNode, cuts: Cuts, candidates: Iterator[int]) -> Tree[int]:
     if not node.sides:
         return Leaf(next(candidates))
     yes, no = (_build(side, cuts, candidates) for side in node.sides)

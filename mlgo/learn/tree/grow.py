@@ -19,12 +19,12 @@ _SMALLEST = 4  # samples in a leaf
 
 
 @dataclass(slots=True)
-class Node:
+class GrownNode:
     """A leaf, or a branch whose first side takes the samples with a bin of at most `cut` in `column`."""
 
     column: int = 0
     cut: int = 0
-    sides: tuple["Node", ...] = ()
+    sides: tuple["GrownNode", ...] = ()
 
     def divide(self, bins: Array, samples: Array) -> tuple[Array, Array]:
         low = bins[self.column, samples] <= self.cut
@@ -42,7 +42,7 @@ class Cuts:
         middles = (np.sqrt(values[:-1] * values[1:]) for values in self._observed)
         return np.array(list(map(np.searchsorted, middles, features.T)))
 
-    def threshold(self, node: Node) -> float:
+    def threshold(self, node: GrownNode) -> float:
         return between(*self._observed[node.column][node.cut : node.cut + 2].tolist())
 
 
@@ -86,13 +86,13 @@ def best_split(bins: Array, costs: Array, *, smallest: int, foresight: float) ->
     return int(columns[end]), int(values[end] + values[end + 1] - 1) // 2
 
 
-def grow(bins: Array, costs: Array, leaves: int) -> Node:
+def grow(bins: Array, costs: Array, leaves: int) -> GrownNode:
     """Splits the leaf that has most to gain, until there are `leaves` or nothing is left to gain."""
-    waiting: list[tuple[float, int, Node, Array, Array]] = []
+    waiting: list[tuple[float, int, GrownNode, Array, Array]] = []
     serial = count()
 
-    def sprout(samples: Array) -> Node:
-        here, node = costs.take(samples, axis=0), Node()
+    def sprout(samples: Array) -> GrownNode:
+        here, node = costs.take(samples, axis=0), GrownNode()
         winners = here.argmin(axis=1)
         if gain := here.sum(axis=0).min() - here[np.arange(len(here)), winners].sum():
             contenders = here.take(np.flatnonzero(np.bincount(winners)), axis=1)

@@ -22,15 +22,19 @@ def relabel(tree: Tree[T], label: Callable[[T], U]) -> Tree[U]:
 
 
 def graft(
-    tree: Tree[Config], strategy: Strategy, scion: Tree[Config], problems: Sequence[Problem]
+    tree: Tree[Config], strategy: Strategy, fallback_tree: Tree[Config], problems: Sequence[Problem]
 ) -> Tree[Config]:
-    """`tree`, with `scion` wherever it chooses another strategy than `strategy`."""
+    """`tree`, with `fallback_tree` wherever it chooses another strategy than `strategy`."""
     if all(leaf.value.strategy is not strategy for leaf in leaves(tree)):
-        return _restrict(scion, problems)
+        return _restrict(fallback_tree, problems)
     if isinstance(tree, Leaf):
         return tree
     yes, no = divide(tree, problems)
-    return replace(tree, yes=graft(tree.yes, strategy, scion, yes), no=graft(tree.no, strategy, scion, no))
+    return replace(
+        tree,
+        yes=graft(tree.yes, strategy, fallback_tree, yes),
+        no=graft(tree.no, strategy, fallback_tree, no),
+    )
 
 
 def _restrict(tree: Tree[T], problems: Sequence[Problem]) -> Tree[T]:

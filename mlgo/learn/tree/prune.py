@@ -6,24 +6,24 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlgo.learn.geometry import Array
-from mlgo.learn.tree.grow import Node
+from mlgo.learn.tree.grow import GrownNode
 
 
 @dataclass(frozen=True, slots=True)
 class Prunings:
     """Arrays have an item for each size of the subtree at `node`: one leaf, two leaves, and so on."""
 
-    node: Node
+    node: GrownNode
     candidate: int  # the best one if this is a leaf
     cost: Array
     first: Array  # the index into the first side's prunings
     sides: tuple["Prunings", ...] = ()
 
-    def subtree(self, index: int) -> Node:
+    def subtree(self, index: int) -> GrownNode:
         if not index:
-            return Node()
+            return GrownNode()
         indices = self.first[index], index - 1 - self.first[index]
-        return Node(self.node.column, self.node.cut, tuple(map(Prunings.subtree, self.sides, indices)))
+        return GrownNode(self.node.column, self.node.cut, tuple(map(Prunings.subtree, self.sides, indices)))
 
     def held_out(self, bins: Array, costs: Array, samples: Array) -> Array:
         """What each size costs on other samples than it was grown on."""
@@ -36,7 +36,7 @@ class Prunings:
         return np.concatenate([whole, low[first] + high[np.arange(len(first)) - first]])
 
 
-def prune(node: Node, bins: Array, costs: Array, samples: Array) -> Prunings:
+def prune(node: GrownNode, bins: Array, costs: Array, samples: Array) -> Prunings:
     totals = costs.take(samples, axis=0).sum(axis=0)
     whole, candidate = totals.min(keepdims=True), int(totals.argmin())
     if not node.sides:
@@ -50,7 +50,7 @@ def prune(node: Node, bins: Array, costs: Array, samples: Array) -> Prunings:
     return Prunings(node, candidate, by_size.min(axis=0), by_size.argmin(axis=0), (low, high))
 
 
-def regions(node: Node, bins: Array, samples: Array) -> Iterator[Array]:
+def regions(node: GrownNode, bins: Array, samples: Array) -> Iterator[Array]:
     """The samples of each leaf, in preorder."""
     if not node.sides:
         yield samples

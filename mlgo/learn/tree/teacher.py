@@ -10,12 +10,15 @@ from sklearn import config_context
 from sklearn.tree import ExtraTreeRegressor
 
 from mlgo.learn.completion import STEPS
+from mlgo.learn.gaussian_process import GaussianProcess
 from mlgo.learn.geometry import FADING, Array, coordinates, likeness, quantise
 
 _KNEE = 0.3  # regret above this is compressed, so that one cliff does not tilt a whole region
 _TREES = 30
 _TUNING_ROWS, _PROCESS_ROWS = 200, 1000  # the process costs the cube of its rows
 _BATCH = 1000
+_FIRST_NOISE = 1 / 16
+_LEAST_IMPROVEMENT = 0.1  # of the likelihood; a smaller one could be another machine's rounding
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,25 +33,23 @@ def targets(regret: Array) -> Array:
     return losses - quantise(losses.mean(axis=1, keepdims=True), STEPS)
 
 
-def tune(shapes: Array, losses: Array, rng: np.random.RandomState) -> Smoothness:
+def fit_smoothness(shapes: Array, losses: Array, rng: np.random.RandomState) -> Smoothness:
     """Which dimensions matter on this device: a coordinate search on the marginal likelihood."""
     rows = rng.permutation(len(shapes))[:_TUNING_ROWS]
     points, centred = coordinates(shapes[rows]), losses[rows] - losses[rows].mean(axis=0)
 
-    def surprise(settings: Array) -> float:
+    def negative_log_likelihood(settings: Array) -> float:
         scaled = points * settings[:-1]
-        covariance = likeness(scaled, scaled) + settings[-1] * np.eye(len(rows))
-        misfit = np.vdot(centred, np.linalg.solve(covariance, centred))
-        return float(len(rows) * np.log(misfit + 1e-9) + np.linalg.slogdet(covariance)[1])
+        return GaussianProcess(likeness(scaled, scaled), noise=settings[-1]).negative_log_likelihood(centred)
 
-    best = np.append(FADING, 1 / 16)
-    least = surprise(best)
+    best = np.append(FADING, _FIRST_NOISE)
+    least = negative_log_likelihood(best)
     for step in 4, 2:
         for index in range(len(best)):
             for factor in step, 1 / step:
                 trial = best.copy()
                 trial[index] *= factor
-                if (value := surprise(trial)) < least - 0.1:
+                if (value := negative_log_likelihood(trial)) < least - _LEAST_IMPROVEMENT:
                     best, least = trial, value
                     break
     return Smoothness(best[:-1], best[-1])
@@ -61,9 +62,8 @@ def forecast(
     rows = rng.permutation(len(shapes))[:_PROCESS_ROWS]
     points = coordinates(shapes[rows]) * smoothness.fading
     # The constant stands for each candidate's mean, which must be found without the row too.
-    precision = np.linalg.inv(1 + likeness(points, points) + smoothness.noise * np.eye(len(rows)))
-    errors = precision @ losses[rows] / precision.diagonal()[:, None]
-    return losses[rows], quantise(losses[rows] - errors, STEPS)
+    process = GaussianProcess(1 + likeness(points, points), smoothness.noise)
+    return losses[rows], quantise(process.leave_one_out(losses[rows]), STEPS)
 
 
 def teach(
@@ -75,8 +75,7 @@ def teach(
 
     rows = rng.permutation(len(shapes))[:_PROCESS_ROWS]
     anchors, mean = points[rows] * smoothness.fading, losses.mean(axis=0)
-    covariance = likeness(anchors, anchors) + smoothness.noise * np.eye(len(rows))
-    weights = np.linalg.solve(covariance, losses[rows] - mean)
+    weights = GaussianProcess(likeness(anchors, anchors), smoothness.noise).weights(losses[rows] - mean)
     for start in range(0, len(queries), _BATCH):
         batch = slice(start, start + _BATCH)
         expected[batch] += mean + likeness(queries[batch] * smoothness.fading, anchors) @ weights

@@ -10,7 +10,7 @@ import numpy as np
 import pyopencl as cl
 
 from mlgo.opencl.driver.discovery import describe
-from mlgo.opencl.driver.kernel import Kernel
+from mlgo.opencl.driver.kernel import SharedKernel
 from mlgo.opencl.plan.device import Device
 from mlgo.opencl.plan.variant import Variant, kernel_file, source
 
@@ -32,7 +32,7 @@ class Context:
         self.gather_lock = threading.Lock()
         self.device = replace(describe(device), image_pitch=self._find_image_pitch())
         self._probed: dict[str, Device] = {"f32": self.device}
-        self._kernels: dict[Variant, dict[str, Kernel]] = {}
+        self._kernels: dict[Variant, dict[str, SharedKernel]] = {}
 
     @classmethod
     def on(cls, device: cl.Device) -> "Context":
@@ -48,13 +48,13 @@ class Context:
             self._probed[dtype] = replace(self.device, **found)
         return self._probed[dtype]
 
-    def kernels(self, variant: Variant, binary: bytes = b"") -> dict[str, Kernel]:
+    def kernels(self, variant: Variant, binary: bytes = b"") -> dict[str, SharedKernel]:
         """By name. They are built on first use, from `binary` if there is one."""
         if variant not in self._kernels:
             with _building:
                 if variant not in self._kernels:
                     built = self.build(binary or source(variant)).all_kernels()
-                    self._kernels[variant] = {k.function_name: Kernel(k, self.cl_device) for k in built}
+                    self._kernels[variant] = {k.function_name: SharedKernel(k, self.cl_device) for k in built}
         return self._kernels[variant]
 
     @cached_property

@@ -8,11 +8,11 @@ import pyopencl as cl
 
 from mlgo.opencl.plan.plan import JOB
 
-Sizes = tuple[tuple[int, ...], tuple[int, ...] | None]
+WorkSizes = tuple[tuple[int, ...], tuple[int, ...] | None]
 """Global and local."""
 
 
-class Kernel:
+class SharedKernel:
     """Its arguments are some buffers, then a job, and then for the multiply its local memory."""
 
     def __init__(self, kernel: cl.Kernel, device: cl.Device) -> None:
@@ -27,7 +27,7 @@ class Kernel:
     def enqueue(
         self,
         queue: cl.CommandQueue,
-        sizes: Sizes,
+        sizes: WorkSizes,
         buffers: tuple[Any, ...],
         constants: tuple[Any, ...],
         wait_for: list[cl.Event] | None,

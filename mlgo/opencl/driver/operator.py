@@ -1,6 +1,5 @@
 """The GEMM operator: enqueues the kernels of a plan."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,8 +8,8 @@ import pyopencl as cl
 
 from mlgo.gemm.problem import ITEM_SIZE
 from mlgo.opencl.driver.context import Context
-from mlgo.opencl.driver.kernel import Sizes
-from mlgo.opencl.plan.layout import Layout, ceil_div, round_up
+from mlgo.opencl.driver.kernel import WorkSizes
+from mlgo.opencl.plan.layout import OperandLayout, ceil_div, round_up
 from mlgo.opencl.plan.plan import Plan, Quantization
 from mlgo.opencl.plan.variant import variant_of
 
@@ -22,7 +21,7 @@ INPUT_TYPES: dict[str, np.dtype[Any]] = {
 OUTPUT_TYPES = INPUT_TYPES | {"qasymm8": np.dtype("int32")}
 
 Allocator = Callable[[int], cl.Buffer]
-Events = list[cl.Event]
+ClEvents = list[cl.Event]
 
 # Fixed, because PoCL compiles a kernel again for each work-group size that it meets.
 _PACK_GROUP = (16, 4, 1)
@@ -32,7 +31,7 @@ class Packed(NamedTuple):
     """A right operand as the multiply reads it."""
 
     memory: cl.Buffer | cl.Image
-    events: Events  # of the packing
+    events: ClEvents  # of the packing
     backing: cl.Buffer | None = None  # the buffer that an image views, kept alive with it
 
 
@@ -47,16 +46,16 @@ class Gemm:
         self._rhs_bytes = plan.rhs.values * plan.rhs_batches * self._item
         self._job, self._scratch = plan.job(Quantization()), cl.LocalMemory(plan.local_bytes)
         group = plan.launch.group
-        if plan.launch.style == "acl" and math.prod(group or ()) > self.kernels["multiply"].max_group:
-            group = None  # as ACL does: the driver chooses
-        self.sizes: dict[str, Sizes] = {
+        if plan.launch.group_is_optional and plan.launch.group_size > self.kernels["multiply"].max_group:
+            group = None
+        self.sizes: dict[str, WorkSizes] = {
             "pack_lhs": _pack_sizes(*_lines(plan.lhs)[::-1], plan.problem.b),
             "pack_rhs": _pack_sizes(*_lines(plan.rhs), plan.rhs_batches),
             "multiply": (plan.grid, group),
         }
 
     def pack_rhs(
-        self, queue: cl.CommandQueue, rhs: cl.Buffer, allocate: Allocator, wait_for: Events | None = None
+        self, queue: cl.CommandQueue, rhs: cl.Buffer, allocate: Allocator, wait_for: ClEvents | None = None
     ) -> Packed:
         """A native operand is its own packing. Then nothing is enqueued, and nothing is waited for."""
         layout = self.plan.rhs
@@ -83,8 +82,8 @@ class Gemm:
         out: cl.Buffer,
         allocate: Allocator,
         quantization: Quantization | None = None,
-        wait_for: Events | None = None,
-    ) -> Events:
+        wait_for: ClEvents | None = None,
+    ) -> ClEvents:
         """Enqueue all that runs on every call."""
         events = []
         if self.plan.lhs.packed:
@@ -96,22 +95,27 @@ class Gemm:
         return events
 
     def _pack(
-        self, name: str, queue: cl.CommandQueue, matrix: cl.Buffer, packed: cl.Buffer, wait_for: Events | None
+        self,
+        name: str,
+        queue: cl.CommandQueue,
+        matrix: cl.Buffer,
+        packed: cl.Buffer,
+        wait_for: ClEvents | None,
     ) -> cl.Event:
         return self.kernels[name].enqueue(queue, self.sizes[name], (matrix, packed), (self._job,), wait_for)
 
     def _pixel(self) -> cl.ImageFormat:
-        if self.plan.lanes.size == 2:
+        if self.plan.tiling.lanes.size == 2:
             return cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.UNSIGNED_INT16)
         channel = cl.channel_type.FLOAT if self._item == 4 else cl.channel_type.HALF_FLOAT
         return cl.ImageFormat(cl.channel_order.RGBA, channel)
 
 
-def _lines(layout: Layout) -> tuple[int, int]:
+def _lines(layout: OperandLayout) -> tuple[int, int]:
     """How many lines a packed operand has along i and along K."""
     steps = ceil_div(layout.k, layout.k0)
     return (layout.tiles * layout.size, steps) if layout.k_fast else (layout.tiles, steps * layout.k0)
 
 
-def _pack_sizes(*lines: int) -> Sizes:
+def _pack_sizes(*lines: int) -> WorkSizes:
     return tuple(map(round_up, lines, _PACK_GROUP)), _PACK_GROUP

@@ -36,11 +36,11 @@
 #define vloada_half1 vload_half
 #define vstorea_half1 vstore_half
 
-// The sizes of one call. Mirrored by `Job` in plan.py.
-typedef struct { int blocks, pitch, batch; } Layout;
+// The sizes of one call. Mirrored by `JOB` in plan/plan.py.
+typedef struct { int blocks, pitch, batch; } Strides;
 typedef struct {
     int m, n, k, b;
-    Layout lhs, rhs;
+    Strides lhs, rhs;
     int lhs_zero, rhs_zero, out_zero, multiplier, shift;
 } Job;
 

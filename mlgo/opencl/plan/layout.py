@@ -15,8 +15,13 @@ def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
 
 
+def power_of_two(count: int) -> int:
+    """The least power of two that is `count` or more."""
+    return 1 << (count - 1).bit_length()
+
+
 @dataclass(frozen=True, slots=True)
-class Layout:
+class OperandLayout:
     """Equal layouts hold equal bytes, so a packing can be reused wherever the layout is the same."""
 
     extent: int  # M on the left, N on the right
@@ -54,18 +59,20 @@ class Layout:
         return self.rows * self.pitch if self.packed else self.extent * self.k
 
 
-def lhs_layout(problem: Problem, config: Config) -> Layout:
+def lhs_layout(problem: Problem, config: Config) -> OperandLayout:
     sizes = problem.m, problem.k, config.m0, config.k0
     if config.strategy is not Strategy.RESHAPED:
-        return Layout(*sizes, k_fast=True)
+        return OperandLayout(*sizes, k_fast=True)
     # ACL transposes exactly one side, which leaves the lines of both running the same way.
-    return Layout(*sizes, config.transpose_rhs, True, config.v0, config.interleave_lhs)
+    return OperandLayout(*sizes, config.transpose_rhs, True, config.v0, config.interleave_lhs)
 
 
-def rhs_layout(device: Device, problem: Problem, config: Config) -> Layout:
+def rhs_layout(device: Device, problem: Problem, config: Config) -> OperandLayout:
     sizes = problem.n, problem.k, config.n0, config.k0
     if config.strategy is Strategy.NATIVE:
-        return Layout(*sizes, k_fast=False)
+        return OperandLayout(*sizes, k_fast=False)
     image = config.export_cl_image
     alignment = 4 * (device.image_pitch or 1) if image else 1
-    return Layout(*sizes, config.transpose_rhs, True, config.h0, config.interleave_rhs, image, alignment)
+    return OperandLayout(
+        *sizes, config.transpose_rhs, True, config.h0, config.interleave_rhs, image, alignment
+    )

@@ -1,16 +1,17 @@
 """Everything about running one config on one problem that can be worked out without a driver."""
 
-import math
 import struct
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlgo.gemm.config import Config, clamp, config_obstacle
+from mlgo.gemm.ip import Reader
 from mlgo.gemm.problem import ITEM_SIZE, Problem
 from mlgo.opencl.plan.device import Device
-from mlgo.opencl.plan.lanes import Lanes
-from mlgo.opencl.plan.launch import Launch, acl_grid, as_acl, derive
-from mlgo.opencl.plan.layout import Layout, lhs_layout, rhs_layout, round_up
+from mlgo.opencl.plan.families import derive
+from mlgo.opencl.plan.families.direct import AclLaunch
+from mlgo.opencl.plan.launch import Launch, Tiling
+from mlgo.opencl.plan.layout import OperandLayout, lhs_layout, rhs_layout
 
 JOB = struct.Struct("15i")  # `Job` in kernels/types.cl
 _MAX_VALUES = 2**31 - 2**24  # in a buffer: the kernels index with an int, and look a little past the edge
@@ -35,19 +36,16 @@ class Plan:
     device: Device
     problem: Problem
     config: Config  # clamped to the problem
+    tiling: Tiling
     launch: Launch
-    lhs: Layout
-    rhs: Layout
+    lhs: OperandLayout
+    rhs: OperandLayout
     shared_rhs: bool = False  # one right operand serves every batch
     requantize: bool = False
 
     @property
-    def lanes(self) -> Lanes:
-        return Lanes.of(self.device, self.problem.dtype, self.config)
-
-    @property
     def local_bytes(self) -> int:
-        return self.launch.local_bytes(self.config.m0, self.config.n0, self.lanes)
+        return self.launch.local_bytes(self.tiling)
 
     @property
     def rhs_batches(self) -> int:
@@ -55,12 +53,7 @@ class Plan:
 
     @property
     def grid(self) -> tuple[int, ...]:
-        """The multiply's global size: whole work-groups, whose surplus items do nothing."""
-        group = self.launch.group or (1, 1, 1)
-        sizes = self.rhs.tiles, self.lhs.tiles, self.problem.b * (group[2] if self.launch.splits else 1)
-        if self.launch.style == "acl":
-            sizes = acl_grid(self.problem, self.config)
-        return tuple(map(round_up, sizes, group))
+        return self.launch.grid(self.tiling)
 
     def job(self, quantization: Quantization) -> bytes:
         sides: list[int] = []
@@ -76,17 +69,18 @@ def make_plan(
     config: Config,
     launch: Launch | None = None,
     *,
-    like_acl: bool = False,
+    reader: Reader = "mlgo",
     shared_rhs: bool = False,
     requantize: bool = False,
 ) -> Plan:
-    """Raises `Unrunnable`. Without `launch`, it is derived, or is ACL's if `like_acl`."""
+    """Raises `Unrunnable`. Without `launch`, it is derived, or is ACL's own if ACL is the `reader`."""
     if reason := config_obstacle(config, problem.dtype):
         raise Unrunnable(reason)
     config = clamp(config, problem)
-    launch = launch or (as_acl(problem, config) if like_acl else derive(device, problem, config))
+    tiling = Tiling.of(device, problem, config)
+    launch = launch or (AclLaunch.default(tiling) if reader == "acl" else derive(device, tiling))
     layouts = lhs_layout(problem, config), rhs_layout(device, problem, config)
-    plan = Plan(device, problem, config, launch, *layouts, shared_rhs, requantize)
+    plan = Plan(device, problem, config, tiling, launch, *layouts, shared_rhs, requantize)
     if reason := _obstacle(plan):
         raise Unrunnable(reason)
     return plan
@@ -106,14 +100,14 @@ def output_item_size(dtype: str) -> int:
 
 
 def _obstacle(plan: Plan) -> str | None:
-    device, problem, group = plan.device, plan.problem, plan.launch.group
+    device, problem = plan.device, plan.problem
     if plan.rhs.image:
         size = plan.rhs.pitch // 4, plan.rhs.rows * plan.rhs_batches
         if device.max_image is None:
             return "the device has no images"
         if size[0] > device.max_image[0] or size[1] > device.max_image[1]:
             return "an image of {}×{} pixels is past the device's {}×{}".format(*size, *device.max_image)
-    if plan.launch.style != "acl" and math.prod(group or ()) > device.max_group:
+    if not plan.launch.group_is_optional and plan.launch.group_size > device.max_group:
         return f"the device's work-groups hold at most {device.max_group} items"
     if plan.local_bytes > device.local_bytes:
         return (

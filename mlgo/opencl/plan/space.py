@@ -12,7 +12,7 @@ from itertools import product
 from mlgo.gemm.config import Config, Strategy, config_obstacle
 from mlgo.gemm.problem import ITEM_SIZE
 from mlgo.opencl.plan.device import Device
-from mlgo.timings.bench import Level
+from mlgo.options import Level
 
 _REACH = {"rapid": 0, "normal": 1, "exhaustive": 3}
 

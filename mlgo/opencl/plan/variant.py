@@ -4,32 +4,37 @@ import math
 import re
 from functools import cache
 from importlib.resources import files
+from typing import NamedTuple
 
-from mlgo.gemm.ip import device_ip
+from mlgo.gemm.ip import Reader, device_ip
 from mlgo.opencl.plan.device import Device
 from mlgo.opencl.plan.lanes import HALF_RUN
-from mlgo.opencl.plan.launch import pass_rows
-from mlgo.opencl.plan.layout import Layout
+from mlgo.opencl.plan.launch import Macros
+from mlgo.opencl.plan.layout import OperandLayout
 from mlgo.opencl.plan.plan import Plan
 from mlgo.timings.setup import Setup
 
-# Part of every setup. Raise it with any change to the kernels or the launch rule that can move a time.
+# Part of every setup. Raise it with any change to the kernels or the launch rule that can move a time:
+# tests/opencl/test_version.py fails until that is decided.
 KERNEL_VERSION = "1"
 
-Macros = dict[str, int | str]
-Variant = tuple[tuple[str, int | str], ...]
-"""The kernels' macros and their values."""
+_COMMON_SOURCES = ("types", "dot", "operand", "tile")
 
 
-def setup_of(device: Device, *, like_acl: bool = False) -> Setup:
+class Variant(NamedTuple):
+    sources: tuple[str, ...]  # files in kernels/
+    macros: tuple[tuple[str, int | str], ...]
+
+
+def setup_of(device: Device, reader: Reader = "mlgo") -> Setup:
     # A CPU device can be given fewer threads, and its timings then differ.
     driver = device.driver + (f", {device.compute_units} threads" if device.kind == "CPU" else "")
-    launch = "acl" if like_acl else "derived"
+    launch = "acl" if reader == "acl" else "derived"
     return Setup("mlgo", KERNEL_VERSION, launch, device.name, driver, device_ip(device.name))
 
 
 def variant_of(plan: Plan) -> Variant:
-    config, lanes, launch, cpu = plan.config, plan.lanes, plan.launch, plan.device.kind == "CPU"
+    config, lanes, launch, cpu = plan.config, plan.tiling.lanes, plan.launch, plan.device.kind == "CPU"
     macros: Macros = {
         plan.problem.dtype.upper(): True,
         "CPU": cpu,
@@ -40,24 +45,20 @@ def variant_of(plan: Plan) -> Variant:
         "HALF_MATH": lanes.size == 2,
         "HALF_RUN": HALF_RUN,
         "REQUANTIZE": plan.requantize,
-        "SPLIT": launch.splits,
-        "STAGED": launch.style == "staged",
-        "PASS_ROWS": pass_rows(config.m0, config.n0),
+        "SPLIT": launch.splits_k,
+        "PASS_ROWS": plan.tiling.pass_rows,
         "OUT_UNIT": math.gcd(config.n0, 16 if cpu else 4),
+        **launch.macros(),
     }
     if lanes.fold > 1:
         macros[f"DOT_{plan.device.dot}"] = True
-    if launch.style == "staged" and launch.group:
-        macros |= dict(
-            zip(("RHS_TILES", "LHS_TILES", "SLICES"), launch.group, strict=True), DEPTH=launch.depth
-        )
     for side, layout in (("LHS", plan.lhs), ("RHS", plan.rhs)):
         macros |= {f"{side}_{name}": value for name, value in _side(plan, layout, side == "LHS").items()}
-    return tuple(macros.items())
+    return Variant((*_COMMON_SOURCES, *launch.sources), tuple(macros.items()))
 
 
-def _side(plan: Plan, layout: Layout, left: bool) -> Macros:
-    lanes = plan.lanes
+def _side(plan: Plan, layout: OperandLayout, left: bool) -> Macros:
+    lanes = plan.tiling.lanes
     if layout.image:
         unit = 4
     elif plan.device.kind == "CPU":  # whose multiply-add takes a scalar on the left and a row on the right
@@ -79,9 +80,9 @@ def _side(plan: Plan, layout: Layout, left: bool) -> Macros:
 
 
 def source(variant: Variant) -> str:
-    multiply = ("panel", "staged") if dict(variant)["STAGED"] else ("direct",)
-    defines = (f"#define {name} {value if isinstance(value, str) else int(value)}" for name, value in variant)
-    return "\n".join((*defines, *map(kernel_file, ("types", "dot", "operand", "tile", *multiply))))
+    values = ((name, value if isinstance(value, str) else int(value)) for name, value in variant.macros)
+    defines = (f"#define {name} {value}" for name, value in values)
+    return "\n".join((*defines, *map(kernel_file, variant.sources)))
 
 
 @cache

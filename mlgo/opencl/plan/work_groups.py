@@ -3,10 +3,12 @@
 import math
 from itertools import product
 
-from mlgo.opencl.plan.launch import Launch, acl_grid, options, power_of_two
-from mlgo.opencl.plan.layout import ceil_div
+from mlgo.opencl.plan.families import options
+from mlgo.opencl.plan.families.direct import PlainLaunch, SplitLaunch, acl_grid
+from mlgo.opencl.plan.launch import Launch
+from mlgo.opencl.plan.layout import ceil_div, power_of_two
 from mlgo.opencl.plan.plan import Plan
-from mlgo.timings.bench import Level
+from mlgo.options import Level
 
 _LIMITS = (64, 32, 32)
 
@@ -28,9 +30,9 @@ def sizes(grid: tuple[int, int, int], level: Level) -> list[tuple[int, ...]]:
 def rivals(plan: Plan, level: Level) -> list[Launch]:
     """Other launches for a plan, most promising first: those that the rule weighed, then the nearest."""
     device, derived = plan.device, plan.launch
-    across, down, batches = acl_grid(plan.problem, plan.config)
+    across, down, batches = acl_grid(plan.tiling)
     # Where a launch splits K, its third axis counts slices.
-    third = power_of_two(ceil_div(plan.problem.k, plan.config.k0)) if derived.splits else batches
+    third = power_of_two(ceil_div(plan.problem.k, plan.config.k0)) if derived.splits_k else batches
 
     def distance(group: tuple[int, ...]) -> tuple[bool, float]:
         octaves = (abs(math.log2(a / b)) for a, b in zip(group, derived.group or group, strict=True))
@@ -39,6 +41,6 @@ def rivals(plan: Plan, level: Level) -> list[Launch]:
     groups = sorted(
         (g for g in sizes((across, down, third), level) if math.prod(g) <= device.max_group), key=distance
     )
-    weighed = options(device, plan.problem, plan.config) if derived.splits else []
-    listed = (Launch("split" if derived.splits else "plain", (x, y, z)) for x, y, z in groups)
-    return [launch for launch in dict.fromkeys((*weighed, *listed)) if launch != derived]
+    family = SplitLaunch if derived.splits_k else PlainLaunch  # the two that take any group with one build
+    listed = (family((x, y, z)) for x, y, z in groups)
+    return [launch for launch in dict.fromkeys((*options(device, plan.tiling), *listed)) if launch != derived]

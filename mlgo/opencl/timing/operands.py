@@ -39,7 +39,8 @@ class TestOperands:
         self._buffers: dict[str, cl.Buffer] = {}
         self._bands = lru_cache(maxsize=512)(self._expect)
 
-    def operands(self, problem: Problem) -> tuple[cl.Buffer, cl.Buffer]:
+    def buffers(self, problem: Problem) -> tuple[cl.Buffer, cl.Buffer]:
+        """The left and the right operand."""
         if problem.dtype != self._dtype:
             self._dtype, self._host = problem.dtype, {}
         for seed, (side, rows) in enumerate((("lhs", problem.m), ("rhs", problem.n))):

@@ -26,7 +26,7 @@ _WATCHDOG_US, _SAFE_FLOPS = 2_500_000, 1e9
 class Timer:
     def __init__(self, context: Context) -> None:
         self.context = context
-        self._specimens = TestOperands(context)
+        self._operands = TestOperands(context)
 
     def build(self, plan: Plan) -> bytes | Failure:
         """A binary from which another process can load the plan's kernels; empty if it needs none."""
@@ -47,13 +47,13 @@ class Timer:
             return self._too_long(plan) or self._time(plan, cutoff_us)
         except cl.Error as error:
             # NVIDIA runs many groups above the limit that it reports, so it is asked only afterwards.
-            if plan.launch.style != "acl" and math.prod(plan.launch.group or ()) > limit:
+            if not plan.launch.group_is_optional and plan.launch.group_size > limit:
                 return Failure(Fault.INVALID, f"this kernel's work-groups hold at most {limit} items")
             return Failure(Fault.RUN, _cause(error))
 
     def _time(self, plan: Plan, cutoff_us: float) -> Timing | Failure:
         call, packed, first_us = self._first_run(plan)
-        if mistake := self._specimens.mistake(plan.problem):
+        if mistake := self._operands.mistake(plan.problem):
             return Failure(Fault.WRONG, mistake)
         if first_us > max(min(cutoff_us, _LONG_US), _SHORT_US):
             samples = [first_us]
@@ -70,10 +70,10 @@ class Timer:
 
     def _first_run(self, plan: Plan) -> tuple["partial[list[cl.Event]]", Packed, float]:
         """The call that runs `plan`, its packed weights, and the time of a run that warms it up."""
-        queue, specimens, gemm = self.context.queue, self._specimens, Gemm(self.context, plan)
-        lhs, rhs = specimens.operands(plan.problem)
-        packed = gemm.pack_rhs(queue, rhs, partial(specimens.scratch, "packed rhs"))
-        out, allocate = specimens.poisoned_output(plan.problem), partial(specimens.scratch, "packed lhs")
+        queue, operands, gemm = self.context.queue, self._operands, Gemm(self.context, plan)
+        lhs, rhs = operands.buffers(plan.problem)
+        packed = gemm.pack_rhs(queue, rhs, partial(operands.scratch, "packed rhs"))
+        out, allocate = operands.poisoned_output(plan.problem), partial(operands.scratch, "packed lhs")
         call = partial(gemm.run, queue, lhs, packed, out, allocate, QUANTIZATION)
         return call, packed, duration_us(call())
 

@@ -13,13 +13,14 @@ from pyopencl.array import Array, to_device
 from mlgo.gemm.problem import Problem
 from mlgo.opencl.driver.operator import OUTPUT_TYPES
 from mlgo.runtime.choice import Choice
+from mlgo.runtime.matmul.decision import decide
 from mlgo.runtime.matmul.profile import Profile
 from mlgo.runtime.matmul.signature import dtype_name, signature
 from mlgo.runtime.matmul.stream import Stream, shared_context
 from mlgo.runtime.matmul.weights import Weights
 from mlgo.runtime.quantized import Quantized, quantization, quantize
 
-Decide = Callable[[Problem], tuple[Choice, str | None]]
+Predict = Callable[[Problem], Choice]
 _STREAMS = 16
 _UINT8 = np.dtype(np.uint8)
 
@@ -44,12 +45,12 @@ class Engine:
             self._weights.add(weights := Weights(stream, values, quantized, real_type))
         return weights
 
-    def matmul(self, a: Any, b: Any, output: tuple[float, int] | None, name: str, decide: Decide) -> Any:
+    def matmul(self, a: Any, b: Any, output: tuple[float, int] | None, name: str, predict: Predict) -> Any:
         (a, a_scaled), (b, b_scaled) = _unwrap(a), _unwrap(b)
         if isinstance(a, Weights):
             raise TypeError("prepared weights can only be the right operand")
         if self._as_uint8 and not a_scaled and output is None:
-            return self._matmul_as_uint8(a, b, name, decide)
+            return self._matmul_as_uint8(a, b, name, predict)
         if bool(a_scaled) != bool(b_scaled) or (output is not None and not a_scaled):
             raise TypeError("a quantised product, and its `output`, need both operands to be mlgo.Quantized")
         sign = signature(a.shape, b.shape, a.dtype, b.dtype, bool(a_scaled))
@@ -60,10 +61,13 @@ class Engine:
             nothing = np.full(sign.out, output[1] if output else 0, out_type)
             return nothing if queue is None else to_device(queue, nothing)
 
-        choice, launch = decide(sign.problem)
+        predicted, key = predict(sign.problem), (sign, bool(output))
         started, stream = time.perf_counter(), self._streams.get(queue) or self._stream(queue)
         with stream.lock:
-            gemm = stream.gemm(sign, choice.config, launch, bool(output))
+            decision = stream.decisions.get(key)
+            if not (decision and (decision.predicted is predicted or decision.predicted == predicted)):
+                decision = stream.remember(key, decide(stream.context, sign, predicted, bool(output)))
+            _, choice, gemm = decision
             allocate, pending = stream.allocate, getattr(a, "events", [])  # which may be another queue's
             if isinstance(b, Weights):
                 rhs, packing = b.packed(stream, gemm, sign.rhs, self._reuse)
@@ -93,11 +97,11 @@ class Engine:
             weights.release()
         self._streams.clear()
 
-    def _matmul_as_uint8(self, a: Any, b: Any, name: str, decide: Decide) -> Any:
+    def _matmul_as_uint8(self, a: Any, b: Any, name: str, predict: Predict) -> Any:
         prepared = isinstance(b, Weights)
         signature(a.shape, b.shape, a.dtype, b.real_type if prepared else b.dtype, False)
         left, right = quantize(_on_host(a)), b.quantized if prepared else quantize(_on_host(b))
-        exact = self.matmul(left, b if prepared else right, None, name, decide)
+        exact = self.matmul(left, b if prepared else right, None, name, predict)
         product, queue = (exact * (left.scale * right.scale)).astype(a.dtype), _queue_of(a, b)
         return product if queue is None else to_device(queue, np.asarray(product))
 

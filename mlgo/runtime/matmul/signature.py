@@ -10,16 +10,16 @@ import numpy as np
 from mlgo.gemm.problem import Problem
 from mlgo.opencl.driver.operator import INPUT_TYPES
 
-Shape = tuple[int, ...]
+ArrayShape = tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Signature:
     problem: Problem
     shared_rhs: bool
-    lhs: Shape  # the shape to which each operand is broadcast
-    rhs: Shape
-    out: Shape
+    lhs: ArrayShape  # the shape to which each operand is broadcast
+    rhs: ArrayShape
+    out: ArrayShape
     size: int  # of the product
 
 
@@ -34,7 +34,9 @@ def dtype_name(dtype: np.dtype[Any], quantized: bool) -> str:
 
 
 @lru_cache(maxsize=1024)
-def signature(a: Shape, b: Shape, a_type: np.dtype[Any], b_type: np.dtype[Any], quantized: bool) -> Signature:
+def signature(
+    a: ArrayShape, b: ArrayShape, a_type: np.dtype[Any], b_type: np.dtype[Any], quantized: bool
+) -> Signature:
     if (dtype := dtype_name(a_type, quantized)) != dtype_name(b_type, quantized):
         raise TypeError(f"matmul's operands are {a_type} and {b_type}: give them one type with .astype")
     if not a or not b:

@@ -1,4 +1,4 @@
-"""One command queue, with what `matmul` keeps for it: a memory pool and the operators made so far."""
+"""One command queue, with what `matmul` keeps for it: a memory pool and the decisions made so far."""
 
 import math
 import threading
@@ -11,17 +11,14 @@ import pyopencl as cl
 from pyopencl.array import Array
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
-from mlgo.errors import MlgoError
-from mlgo.gemm.config import Config
 from mlgo.opencl.driver.context import Context
-from mlgo.opencl.driver.operator import Allocator, Gemm
-from mlgo.opencl.plan.launch import Launch
+from mlgo.opencl.driver.operator import Allocator
 from mlgo.opencl.plan.layout import round_up
-from mlgo.opencl.plan.plan import Unrunnable, make_plan
-from mlgo.opencl.plan.space import default
-from mlgo.runtime.matmul.signature import Shape, Signature
+from mlgo.runtime.matmul.decision import Decision
+from mlgo.runtime.matmul.signature import ArrayShape, Signature
 
-_OPERATORS = 1024
+_DECISIONS = 1024
+_POOL_SHARE = 1 / 8  # of the device's memory, past which idle buffers are freed
 _AXES, _GATHER_GROUP = 8, 64  # as many axes as kernels/gather.cl takes
 
 # Predictors share a context and its programs, which last as long as one of them uses it.
@@ -47,32 +44,20 @@ class Stream:
         self._pool = MemoryPool(ImmediateAllocator(queue))
         self.fresh: Allocator = partial(cl.Buffer, context.cl, cl.mem_flags.READ_WRITE)
         self.allocate: Allocator = cast(Allocator, self._pool.allocate) if pooled else self.fresh
-        self._gemms: dict[tuple[object, ...], tuple[Config, Gemm]] = {}
-        self._arrays: dict[tuple[Shape, np.dtype[Any]], dict[str, Any]] = {}
+        self.decisions: dict[tuple[Signature, bool], Decision] = {}  # the flag: whether it requantises
+        self._arrays: dict[tuple[ArrayShape, np.dtype[Any]], dict[str, Any]] = {}
 
-    def gemm(self, signature: Signature, config: Config, launch: str | None, requantize: bool) -> Gemm:
-        found = self._gemms.get(key := (signature, launch, requantize))
-        if found and (found[0] is config or found[0] == config):
-            return found[1]
-        if len(self._gemms) >= _OPERATORS:
-            self._gemms.clear()
+    def remember(self, key: tuple[Signature, bool], decision: Decision) -> Decision:
+        """A new shape is the moment to let go of what old ones have piled up."""
+        if len(self.decisions) >= _DECISIONS:
+            self.decisions.clear()
             self._arrays.clear()
-        if self._pool.managed_bytes > self.context.device.memory_bytes // 8:
+        if self._pool.managed_bytes > _POOL_SHARE * self.context.device.memory_bytes:
             self._pool.free_held()
-        problem = signature.problem
-        device = self.context.device_for(problem.dtype)
-        plan = partial(make_plan, device, problem, shared_rhs=signature.shared_rhs, requantize=requantize)
-        try:
-            try:
-                chosen = plan(config, Launch.parse(launch) if launch else None)
-            except Unrunnable:  # a choice made with no device open, or for another than this queue's
-                chosen = plan(default(problem.dtype, cpu=device.kind == "CPU"))
-        except Unrunnable as reason:
-            raise MlgoError(f"{problem} is too large for {device.name}: {reason}") from None
-        self._gemms[key] = config, (gemm := Gemm(self.context, chosen))
-        return gemm
+        self.decisions[key] = decision
+        return decision
 
-    def dense(self, array: Any, shape: Shape, allocate: Allocator, *, copy: bool = False) -> cl.Buffer:
+    def dense(self, array: Any, shape: ArrayShape, allocate: Allocator, *, copy: bool = False) -> cl.Buffer:
         """`array`, broadcast to `shape` and row-major: in its own buffer if that will do."""
         if not isinstance(array, Array):
             host = np.ascontiguousarray(np.broadcast_to(array, shape), array.dtype.newbyteorder("="))
@@ -94,7 +79,7 @@ class Stream:
             self.context.gather(self.queue, grid, (_GATHER_GROUP,), data, buffer, view, wait_for=array.events)
         return buffer
 
-    def array(self, shape: Shape, dtype: np.dtype[Any], data: cl.Buffer, event: cl.Event) -> Array:
+    def array(self, shape: ArrayShape, dtype: np.dtype[Any], data: cl.Buffer, event: cl.Event) -> Array:
         """A copy of an earlier one of this shape, since `Array` takes 40 us to check its arguments."""
         if (fields := self._arrays.get((shape, dtype))) is None:
             first = Array(self.queue, shape, dtype, data=data)

@@ -8,7 +8,7 @@ import pyopencl as cl
 
 from mlgo.errors import MlgoError
 from mlgo.opencl.driver.operator import Gemm, Packed
-from mlgo.runtime.matmul.signature import Shape
+from mlgo.runtime.matmul.signature import ArrayShape
 from mlgo.runtime.matmul.stream import Stream
 from mlgo.runtime.quantized import Quantized
 
@@ -21,13 +21,13 @@ class Weights:
     def __init__(
         self, stream: Stream, values: Any, quantized: Quantized | None, real_type: np.dtype[Any]
     ) -> None:
-        self.shape: Shape = values.shape
+        self.shape: ArrayShape = values.shape
         self.dtype: np.dtype[Any] = values.dtype.newbyteorder("=")
         self.real_type = real_type  # before `convert_to_uint8`
         self.quantized = quantized and Quantized(np.empty(0, np.uint8), quantized.scale, quantized.zero_point)
         self._lock = threading.Lock()
         self._home: Stream | None = stream
-        self._copies: dict[tuple[cl.Context, Shape], cl.Buffer] = {}
+        self._copies: dict[tuple[cl.Context, ArrayShape], cl.Buffer] = {}
         self._packings: dict[object, Packed] = {}
         if values.size:
             self._copies[stream.context.cl, self.shape] = stream.dense(
@@ -35,7 +35,9 @@ class Weights:
             )
             stream.queue.finish()
 
-    def packed(self, stream: Stream, gemm: Gemm, shape: Shape, reuse: bool) -> tuple[Packed, list[cl.Event]]:
+    def packed(
+        self, stream: Stream, gemm: Gemm, shape: ArrayShape, reuse: bool
+    ) -> tuple[Packed, list[cl.Event]]:
         """As `gemm` reads them when broadcast to `shape`, with the events of any packing done now."""
         key = stream.context, shape, gemm.plan.rhs
         if packed := self._packings.get(key):
@@ -55,7 +57,7 @@ class Weights:
         with self._lock:
             self._home, self._copies, self._packings = None, {}, {}
 
-    def _copy(self, stream: Stream, shape: Shape) -> cl.Buffer:
+    def _copy(self, stream: Stream, shape: ArrayShape) -> cl.Buffer:
         if self._home is None:
             raise MlgoError("these weights went with the Predictor that prepared them, which is closed")
         key = stream.context.cl, shape

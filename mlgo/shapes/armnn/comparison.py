@@ -15,7 +15,7 @@ _GEMM_KERNEL = re.compile(r"gemm(lowp)?_mm_|gemm_reshape_")
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class LayerRun:
     """One layer in one profile. Each list of times has an entry for each inference."""
 
     name: str
@@ -104,7 +104,7 @@ def _steady(times_us: list[float]) -> tuple[float, float]:
     return middle, median(abs(time - middle) for time in times_us)
 
 
-def _difference(before: list[Run], after: list[Run]) -> str | None:
+def _difference(before: list[LayerRun], after: list[LayerRun]) -> str | None:
     if len(before) != len(after):
         return f"they run {len(before)} and {len(after)} workloads"
     for number, (old, new) in enumerate(zip(before, after, strict=True), 1):
@@ -115,10 +115,10 @@ def _difference(before: list[Run], after: list[Run]) -> str | None:
     return None
 
 
-def _read_runs(path: str) -> list[Run]:
+def _read_runs(path: str) -> list[LayerRun]:
     if not is_profile(content := read_content(path)):
         raise FormatError(f"{path} holds no Arm NN profile: save what ExecuteNetwork -e prints")
-    subgraphs: dict[tuple[tuple[str, str], ...], list[Run]] = {}
+    subgraphs: dict[tuple[tuple[str, str], ...], list[LayerRun]] = {}
     for document, unclosed in documents(path, content):
         if unclosed:
             raise FormatError(f"{path} is truncated: it ends inside a profile")
@@ -143,8 +143,8 @@ def _read_runs(path: str) -> list[Run]:
     return runs
 
 
-def _run(event: Event, shapes: str) -> Run:
+def _run(event: Event, shapes: str) -> LayerRun:
     kernels = event.kernels()
     gemms = (f"{k.name} {k.work_size}".strip() for k in kernels if _GEMM_KERNEL.match(k.name))
     totals = [sum(times) for times in zip_longest(*(k.times_us for k in kernels), fillvalue=0.0)]
-    return Run(event.name, event.workload, shapes, tuple(sorted(set(gemms))), event.wall_us(), totals)
+    return LayerRun(event.name, event.workload, shapes, tuple(sorted(set(gemms))), event.wall_us(), totals)

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from mlgo.errors import FormatError, MlgoError
-from mlgo.shapes.armnn.documents import Node, documents
+from mlgo.shapes.armnn.documents import Element, documents
 from mlgo.shapes.armnn.events import Event, events
 from mlgo.shapes.layers import (
     DEPTHWISE,
@@ -36,7 +36,7 @@ _NO_DETAILS = (
 
 def read_profile(path: str, content: bytes) -> Network:
     network = Network()
-    entries: dict[object, Node] = {}
+    entries: dict[object, Element] = {}
     ran: dict[object, Event] = {}
     for document, unclosed in documents(path, content):
         found = [node for node in document.walk() if "Name" in node.values]
@@ -74,7 +74,7 @@ def read_profile(path: str, content: bytes) -> Network:
     return network
 
 
-def _layer(entry: Node, name: str, backend: str, kind: str) -> Layer | LeftOut:
+def _layer(entry: Element, name: str, backend: str, kind: str) -> Layer | LeftOut:
     if kind == "DepthwiseConvolution":
         return LeftOut(name, DEPTHWISE)
     (source, dtype), (output, _) = _tensor(entry, "Input 0"), _tensor(entry, "Output 0")
@@ -122,7 +122,7 @@ def _layer(entry: Node, name: str, backend: str, kind: str) -> Layer | LeftOut:
     )
 
 
-def _tensor(entry: Node, *keys: str) -> tuple[Sizes, str]:
+def _tensor(entry: Element, *keys: str) -> tuple[Sizes, str]:
     tensor = entry.child(*keys)
     shape = tensor.values.get("Shape", "") if tensor else ""
     if not tensor or not re.fullmatch(r"\[?\s*\d{1,10}(\s*,\s*\d{1,10}){0,31}\s*\]?", shape):
@@ -137,7 +137,7 @@ def _axes(shape: Sizes, layout: str) -> tuple[int, int, Sizes]:
     return (shape[0], shape[-1], shape[1:-1]) if layout.endswith("c") else (shape[0], shape[1], shape[2:])
 
 
-def _numbers(entry: Node, key: str, default: Sizes) -> Sizes:
+def _numbers(entry: Element, key: str, default: Sizes) -> Sizes:
     numbers = tuple(map(int, re.findall(r"\d+", entry.values.get(key, "")))) or default
     if len(numbers) != len(default):
         raise ValueError(f"{key} needs {len(default)} numbers")

@@ -25,18 +25,18 @@ _TOKEN = re.compile(
 
 
 @dataclass(slots=True)
-class Node:
+class Element:
     """An object or an array. A list of numbers is kept as its text."""
 
     key: str = ""
     values: dict[str, str] = field(default_factory=dict)  # of a duplicate key, the first
-    children: list["Node"] = field(default_factory=list)
+    children: list["Element"] = field(default_factory=list)
 
-    def child(self, *keys: str) -> "Node | None":
+    def child(self, *keys: str) -> "Element | None":
         """The child under the first of `keys` that there is."""
         return next((child for key in keys for child in self.children if child.key == key), None)
 
-    def walk(self) -> Iterator["Node"]:
+    def walk(self) -> Iterator["Element"]:
         yield self
         for child in self.children:
             yield from child.walk()
@@ -46,11 +46,11 @@ def is_profile(content: bytes) -> bool:
     return bool(re.search(_OPENING.encode(), content))
 
 
-def documents(path: str, content: bytes) -> Iterator[tuple[Node, list[Node]]]:
+def documents(path: str, content: bytes) -> Iterator[tuple[Element, list[Element]]]:
     """Each document, with the nodes that were still open if the text ended inside it."""
     text, position = content.decode(errors="replace"), 0
     while start := _START.search(text, position):
-        stack, key, position = [root := Node()], "", len(text)
+        stack, key, position = [root := Element()], "", len(text)
         for token in _TOKEN.finditer(text, start.start()):
             parent = stack[-1]
             match token.lastgroup:
@@ -60,7 +60,7 @@ def documents(path: str, content: bytes) -> Iterator[tuple[Node, list[Node]]]:
                     parent.values.setdefault(key, token[kind])
                     key = ""
                 case "heading" | "open":
-                    node, key = Node(_unescape(token["heading"] or "") or key), ""
+                    node, key = Element(_unescape(token["heading"] or "") or key), ""
                     if not node.key and "Name" in parent.values:  # 21.08 prints it before the brace
                         node.values["Name"] = parent.values.pop("Name")
                     parent.children.append(node)

@@ -1,0 +1,27 @@
+"""The kernel families, and the launch rule: of all that they offer for a config, take the cheapest."""
+
+from functools import lru_cache
+
+from mlgo.opencl.plan.device import Device
+from mlgo.opencl.plan.families.direct import AclLaunch, PlainLaunch, SplitLaunch
+from mlgo.opencl.plan.families.staged import StagedLaunch
+from mlgo.opencl.plan.launch import Launch, Tiling
+
+FAMILIES: tuple[type[Launch], ...] = (PlainLaunch, SplitLaunch, StagedLaunch, AclLaunch)
+
+
+def options(device: Device, tiling: Tiling) -> list[Launch]:
+    return [launch for family in FAMILIES for launch in family.options(device, tiling)]
+
+
+@lru_cache(maxsize=1 << 14)
+def derive(device: Device, tiling: Tiling) -> Launch:
+    return min(options(device, tiling), key=lambda launch: launch.cycles(device, tiling))
+
+
+def parse_launch(text: str) -> Launch:
+    """The launch whose `str()` is `text`."""
+    name, *numbers = text.split()
+    x, y, z, depth = map(int, numbers)
+    (family,) = (family for family in FAMILIES if family.family == name)
+    return family((x, y, z) if x else None, depth)

@@ -1,0 +1,140 @@
+"""The flags that several commands share. Each is declared here once, with its type, default and help.
+
+A workflow takes one of these classes, and the command line shows each field as a flag.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from mlgo.errors import MlgoError
+from mlgo.gemm.ip import Reader
+
+Level = Literal["rapid", "normal", "exhaustive"]
+
+STORE = Path("timings.db")
+MODEL = Path("model.json")
+HEURISTICS = Path("heuristics.mlgo")
+REPORT = Path("report.html")
+
+_SECONDS_IN = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_TIME_PART = r"(\d{1,9}(?:\.\d*)?|\.\d+) ?(ms|sec|s|min|m|h|$) ?"
+
+
+@dataclass(frozen=True)
+class Flag:
+    spelling: str  # as in `--store DB`, or as in `SOURCE` for an argument that has no flag
+    help: str
+    least: int | None = None
+    parse: Callable[[str], object] | None = None  # raises ValueError
+
+
+def parse_seconds(text: str) -> float:
+    spelt = text.strip().lower()
+    seconds = sum(float(number) * _SECONDS_IN[unit] for number, unit in re.findall(_TIME_PART, spelt))
+    if not (seconds and re.fullmatch(f"(?:{_TIME_PART})+", spelt)):
+        raise ValueError(f"{text!r} is not a length of time above zero, such as 90s, 5m or 1h30m")
+    return seconds
+
+
+Json = Annotated[bool, Flag("--json", "Print one JSON value and nothing else on standard output.")]
+StorePath = Annotated[Path, Flag("--store DB", "The store of timings.")]
+ModelPath = Annotated[Path, Flag("--model JSON", "The trained model.")]
+SetupId = Annotated[
+    int | None, Flag("--setup ID", "Which setup of the store; the last collected by default.")
+]
+Ip = Annotated[str | None, Flag("--ip NAME", "The name under which a file holds a GPU's trees: g710.")]
+For = Annotated[
+    Reader | None, Flag("--for", "Who will read the file: acl for ACL's timings and Mali GPUs, else mlgo.")
+]
+NoImages = Annotated[bool, Flag("--no-images", "Leave out configs that read the weights as an image.")]
+Seed = Annotated[int, Flag("--seed N", "Seeds every random choice.", least=0)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReaderOptions:
+    """Whom the file is for. That decides both how layers are lowered and what is timed."""
+
+    reader: For = None
+    ip: Ip = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShapeOptions(ReaderOptions):
+    """Which problems."""
+
+    sources: Annotated[
+        Sequence[str],
+        Flag(
+            "SOURCE",
+            "A built-in suite, a shape CSV, an ONNX or TFLite model, an Arm NN profile or an acl_tuner.csv.",
+        ),
+    ] = ()
+    dtypes: Annotated[
+        Sequence[str],
+        Flag("--dtype T", "f32, f16 or qasymm8, in place of the source's own. May be repeated."),
+    ] = ()
+    dims: Annotated[
+        Sequence[str],
+        Flag("--dim NAME=N", "Bind a model's symbolic axis: batch=1, or seq=32,64 for several."),
+    ] = ()
+    layout: Annotated[Literal["nhwc", "nchw"], Flag("--layout", "The tensor layout that ACL will run.")] = (
+        "nhwc"
+    )
+    fast_math: Annotated[bool, Flag("--fast-math", "ACL will run with fast math, so with more Winograd.")] = (
+        False
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchOptions(ReaderOptions):
+    """What to measure on."""
+
+    device: Annotated[
+        str | None, Flag("--device D", "A number from `mlgo devices`, cpu, gpu or part of a name.")
+    ] = None
+    replay: Annotated[
+        Path | None, Flag("--replay TABLE", "Reveal cells of a timing table; use no device.")
+    ] = None
+    acl: Annotated[str | None, Flag("--acl DIR", "Time ACL's benchmark programs in this folder.")] = None
+    ssh: Annotated[str | None, Flag("--ssh HOST", "Run ACL's programs on this host.")] = None
+    adb: Annotated[str | None, Flag("--adb SERIAL", "Run ACL's programs on this phone.")] = None
+    scheduler: Annotated[
+        str | None, Flag("--scheduler ADDRESS", "Measure on the workers of a Dask scheduler.")
+    ] = None
+    no_images: NoImages = False
+
+    def require_one_bench(self) -> None:
+        for one, other in ("replay", "acl"), ("replay", "device"), ("acl", "device"), ("ssh", "adb"):
+            if getattr(self, one) and getattr(self, other):
+                raise MlgoError(f"--{one} and --{other} each say what to measure on: give one of them")
+        if (self.ssh or self.adb) and not self.acl:
+            flag = "--ssh" if self.ssh else "--adb"
+            raise MlgoError(f"{flag} runs ACL's programs on another device: name their folder with --acl DIR")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectOptions(BenchOptions, ShapeOptions):
+    """The flags of `collect` and `tune`."""
+
+    store: StorePath = STORE
+    level: Annotated[Level, Flag("--level", "How many candidates: each level holds the one before.")] = (
+        "normal"
+    )
+    budget: Annotated[
+        float | None,
+        Flag(
+            "--budget 90s",
+            "Stop after this long: 90s, unless --level is exhaustive or --max-measurements is given.",
+            parse=parse_seconds,
+        ),
+    ] = None
+    max_measurements: Annotated[
+        int | None, Flag("--max-measurements N", "Measure this many new cells.", least=1)
+    ] = None
+    retry_failed: Annotated[bool, Flag("--retry-failed", "Measure again the cells that failed before.")] = (
+        False
+    )
+    seed: Seed = 0

@@ -1,0 +1,27 @@
+"""Runs a workflow's measuring on whatever the flags name: one device, or each setup of a farm."""
+
+from collections.abc import Callable
+from contextlib import closing
+from typing import TypeVar
+
+from mlgo.benches.opening import BenchOpener, local_devices, open_bench
+from mlgo.collect.farm.cluster import DaskCluster, LocalCluster
+from mlgo.collect.farm.workers import run_farm
+from mlgo.options import BenchOptions
+from mlgo.timings.bench import Bench
+from mlgo.workflows.listener import Listener
+
+T = TypeVar("T")
+
+
+def on_each_bench(options: BenchOptions, work: Callable[[Bench], T], listener: Listener) -> list[T]:
+    options.require_one_bench()
+    devices = [] if options.scheduler else local_devices(options)
+    if options.scheduler or len(devices) > 1:
+        opener = BenchOpener(options)
+        with closing(
+            DaskCluster(options.scheduler) if options.scheduler else LocalCluster(devices)
+        ) as cluster:
+            return run_farm(cluster, opener, work, listener.say)
+    with closing(open_bench(options)) as bench:
+        return [work(bench)]

@@ -1,0 +1,19 @@
+"""How a workflow tells its caller what is happening."""
+
+from mlgo.collect.summary import Progress, Summary
+
+
+class Listener:
+    """This one ignores everything. On a farm its methods are called from a thread for each setup."""
+
+    def say(self, remark: str) -> None:
+        """A line that the user should see now."""
+
+    def progress(self, progress: Progress) -> None:
+        """Called a few times a second while cells are measured."""
+
+    def collected(self, summary: Summary) -> None:
+        """One setup's collection has ended."""
+
+
+SILENT = Listener()

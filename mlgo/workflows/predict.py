@@ -1,0 +1,41 @@
+"""`mlgo predict`: what a file or a model chooses for some problems."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mlgo.errors import MlgoError
+from mlgo.files import StrPath
+from mlgo.gemm.problem import Problem
+from mlgo.heuristics.model import Entry
+from mlgo.runtime.predictor import Predictor
+from mlgo.runtime.trees import read_trees
+
+
+class Answer(NamedTuple):
+    problem: Problem
+    candidate: str
+    source: str
+    miss: str = ""  # why the shape needed tuning, if it did not get it
+
+
+def predict(file: StrPath, problems: Sequence[Problem], *, ip: str | None, tune: bool) -> list[Answer]:
+    """Unless it may `tune`, no device is touched, and the ip is the file's only one by default."""
+    forests, facts = read_trees(file, lambda _: None)  # the Predictor gives the warnings
+    ips = sorted({name for name, _ in forests})
+    if ip is None and not tune:
+        if len(ips) != 1:
+            raise MlgoError(
+                f"{file} has trees for {', '.join(ips)}: choose with --ip" if ips else f"{file} has no trees"
+            )
+        ip = ips[0]
+    # A model may choose labels that are not configs, which a Predictor cannot run.
+    opaque = {e.dtype: e for e in facts if isinstance(e, Entry) and e.ip == ip and not e.forest and not tune}
+    answers = []
+    with Predictor(file, ip=ip, strict=not tune, tuning_level="exhaustive" if tune else "none") as predictor:
+        for problem in problems:
+            if problem.dtype in opaque:
+                answers.append(Answer(problem, str(opaque[problem.dtype].choose(problem)), "tree"))
+            else:
+                choice = predictor.predict(problem)
+                answers.append(Answer(problem, str(choice.config), choice.source, choice.miss))
+    return answers

@@ -1,0 +1,40 @@
+"""Timings are kept by kernel version, so the version must change with whatever can move a time."""
+
+import hashlib
+import re
+from importlib.resources import files
+from itertools import product
+
+from mlgo import Problem
+from mlgo.gemm.config import from_label
+from mlgo.gemm.problem import DTYPES
+from mlgo.opencl.plan.plan import make_plan
+from mlgo.opencl.plan.variant import KERNEL_VERSION, variant_of
+from tests.opencl.products import LABELS
+from tests.opencl.test_rules import CPU, DESKTOP, MOBILE
+
+DIGESTS = {"1": "aa66b7b729d2e353"}
+
+
+def sources():
+    """Less their comments and layout. `gather` only copies a strided operand, and is never timed."""
+    for file in sorted((files("mlgo.opencl") / "kernels").iterdir(), key=lambda file: file.name):
+        if file.name != "gather.cl":
+            yield " ".join(re.sub("//.*", "", file.read_text()).split())
+
+
+def launches():
+    sizes = 1, 49, 512, 4096
+    for device, dtype, label, *shape in product(
+        (DESKTOP, MOBILE, CPU), DTYPES, LABELS[:-1], sizes, sizes, sizes
+    ):
+        plan = make_plan(device, Problem(*shape, dtype=dtype), from_label(label))
+        yield f"{plan.launch} {plan.grid} {plan.local_bytes} {variant_of(plan)}"
+
+
+def test_the_version_changes_with_the_sources_and_the_launch_rule():
+    digest = hashlib.sha256("\n".join((*sources(), *launches())).encode()).hexdigest()[:16]
+    assert DIGESTS.get(KERNEL_VERSION) == digest, (
+        "The kernels or their launches have changed. If a time can move, raise KERNEL_VERSION and add its "
+        "digest here; if none can, replace this version's digest."
+    )
