@@ -33,6 +33,14 @@ class Smallest(Bench):
 class WithRules(Smallest):
     """Its baseline for a large m is not even among its candidates."""
 
+    def __init__(self):
+        self.first = {}
+
+    def measure(self, requests, deadline):
+        for request in requests:
+            self.first.setdefault(request.problem, request.candidate)
+        return super().measure(requests, deadline)
+
     def baseline(self, problem):
         return LABELS[-1] if problem.m > 30 else LABELS[3]
 
@@ -60,9 +68,11 @@ def test_two_methods_make_a_bench(store, run):
 
 @pytest.mark.parametrize("run", [alone, on_a_farm])
 def test_a_baseline_that_varies_is_timed_first_stored_and_scored(store, tmp_path, run):
-    baselines = {problem: WithRules().baseline(problem) for problem in PROBLEMS}
+    ruled = WithRules()
+    baselines = {problem: ruled.baseline(problem) for problem in PROBLEMS}
     assert len(set(baselines.values())) == 2
-    run(WithRules(), lambda bench: collect(bench, store, PROBLEMS, max_measurements=4 * len(PROBLEMS)))
+    run(ruled, lambda bench: collect(bench, store, PROBLEMS, max_measurements=4 * len(PROBLEMS)))
+    assert ruled.first == baselines
     with Store(tmp_path / "merged.db", write=True) as merged:
         merged.merge(store)
         table = merged.table(1)

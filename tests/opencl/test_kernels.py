@@ -135,7 +135,7 @@ def test_half_arithmetic_under_every_launch():
 
 def test_all_of_these_on_intels_runtime(intel_opencl):
     """There half arithmetic, views of a buffer as an image, and splits into many slices are all real."""
-    command = [sys.executable, "-m", "pytest", __file__, "-q", "-k", "not oclgrind and not intels_runtime"]
+    command = [sys.executable, "-m", "pytest", __file__, "-qx", "-k", "not oclgrind and not intels_runtime"]
     environment = os.environ | intel_opencl | {"MLGO_TEST_PLATFORM": "Intel"}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600)
     assert (done.returncode, "skipped" in done.stdout) == (0, False), done.stdout + done.stderr
