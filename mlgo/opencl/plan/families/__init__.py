@@ -14,7 +14,7 @@ def options(device: Device, tiling: Tiling) -> list[Launch]:
     return [launch for family in FAMILIES for launch in family.options(device, tiling)]
 
 
-@lru_cache(maxsize=1 << 14)
+@lru_cache(maxsize=1024)
 def derive(device: Device, tiling: Tiling) -> Launch:
     return min(options(device, tiling), key=lambda launch: launch.cycles(device, tiling))
 
