@@ -18,6 +18,7 @@ STORE = Path("timings.db")
 MODEL = Path("model.json")
 HEURISTICS = Path("heuristics.mlgo")
 REPORT = Path("report.html")
+RACE_S = 20.0  # where no budget is given
 
 _SECONDS_IN = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _TIME_PART = r"(\d{1,9}(?:\.\d*)?|\.\d+) ?(ms|sec|s|min|m|h|$) ?"
@@ -137,4 +138,13 @@ class CollectOptions(BenchOptions, ShapeOptions):
     retry_failed: Annotated[bool, Flag("--retry-failed", "Measure again the cells that failed before.")] = (
         False
     )
+    seed: Seed = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyOptions(BenchOptions, ShapeOptions):
+    store: Annotated[
+        Path, Flag("--store DB", "If it exists, it names the best single candidate and keeps the verdict.")
+    ] = STORE
+    budget: Annotated[float, Flag("--budget 20s", "Stop after this long.", parse=parse_seconds)] = RACE_S
     seed: Seed = 0

@@ -1,8 +1,11 @@
-"""Figures as the report writes them."""
+"""Figures and names as the terminal and the report write them."""
 
 import math
 
 from mlgo.gemm.problem import Problem
+
+NO_SCORE = "There is no score: no problem has two candidates to compare."
+FAILURE_COUNTS = "each counted as at least 7 times its best"
 
 
 def duration(time_us: float) -> str:
@@ -31,3 +34,16 @@ def count(number: int, noun: str, plural: str = "") -> str:
 
 def shape(problem: Problem) -> str:
     return ",".join(map(str, problem.shape))
+
+
+def printable(text: str) -> str:
+    """Names come from users' files. They must not drive the terminal, nor hold what no file can."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def elapsed(seconds: float) -> str:
+    """A stretch of wall time."""
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 2:
+        return f"{seconds:.{int(seconds < 10)}f} s"
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"

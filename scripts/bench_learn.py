@@ -26,7 +26,7 @@ import numpy as np
 import pandas as pd
 from joblib import Parallel, delayed
 from matplotlib.figure import Figure
-from sklearn.tree import DecisionTreeClassifier
+from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import mlgo
 from mlgo.benches.replay import Replay, open_replay
@@ -88,12 +88,21 @@ def classifier(table: Table, reader: str, seed: int) -> tuple[Chooser, int]:
     return lambda problem: str(tree.predict([features(problem)])[0]), tree.get_n_leaves()
 
 
+def regressor(table: Table, reader: str, seed: int) -> tuple[Chooser, int]:
+    """One output for each candidate's regret, clipped at 1. A cell that was not measured gets the clip."""
+    times = pd.DataFrame(list(table.times.values())).sort_index(axis=1)
+    regret = np.log(times.div(times.min(axis=1), axis=0)).clip(upper=1).fillna(1)
+    tree = DecisionTreeRegressor(min_samples_leaf=5, random_state=seed)
+    tree.fit([features(p) for p in table.times], regret.to_numpy())
+    return lambda problem: times.columns[tree.predict([features(problem)]).argmin()], tree.get_n_leaves()
+
+
 def single(table: Table, reader: str, seed: int) -> tuple[Chooser, int]:
     label = best_single(table.times)
     return lambda problem: label, 1
 
 
-LEARNERS = {"mlgo": ours, "classifier": classifier, "best single": single}
+LEARNERS = {"mlgo": ours, "regression tree": regressor, "classifier": classifier, "best single": single}
 
 
 def whole(replay: Replay, problems: list[Problem]) -> Table:

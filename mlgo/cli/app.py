@@ -23,6 +23,7 @@ from mlgo.cli import (
     shapes,
     train,
     tune,
+    verify,
 )
 from mlgo.cli.flags import with_flags
 from mlgo.errors import MlgoError
@@ -43,6 +44,7 @@ _COMMANDS = {  # in the order that `--help` lists them
     "dump": dump,
     "train": train,
     "export": export,
+    "verify": verify,
     "predict": predict,
     "evaluate": evaluate,
     "check": check,

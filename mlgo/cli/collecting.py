@@ -1,76 +1,37 @@
-"""What `collect` and `tune` print of a collection: a bar as it goes, and a summary when it ends."""
+"""What `collect` and `tune` print of a collection: a summary, and warnings of what went wrong."""
 
-import sys
-import time
 from collections import Counter
 from collections.abc import Iterator
-from typing import Self
 
 import typer
-from rich import progress as bars
-from rich.console import Console
 
-from mlgo.cli.output import note, warn
-from mlgo.collect.summary import Progress, Summary
+from mlgo.cli.output import note, print_text, warn
+from mlgo.cli.progress import ProgressPrinter
+from mlgo.collect.summary import Summary
 from mlgo.options import CollectOptions
 from mlgo.timings.records import Failure
-from mlgo.timings.setup import Setup
-from mlgo.wording import count
-from mlgo.workflows.listener import Listener
+from mlgo.wording import count, elapsed
 
 _LISTED = 5
 
 
-class CollectionPrinter(Listener):
-    def __init__(self, options: CollectOptions) -> None:
-        self._options = options
-        columns = bars.BarColumn(), bars.TextColumn("{task.description}"), _TimeLeft()
-        self._bars = bars.Progress(
-            *columns,
-            console=Console(stderr=True),
-            transient=True,
-            refresh_per_second=4,
-            redirect_stdout=sys.stdout.isatty(),  # so that lines appear above the bar
-        )
-        self._tasks: dict[Setup, bars.TaskID] = {}
-
-    def __enter__(self) -> Self:
-        if sys.stderr.isatty():
-            self._bars.start()
-        return self
+class CollectionPrinter(ProgressPrinter):
+    def __init__(self, options: CollectOptions, *, json: bool = False) -> None:
+        """With `json`, standard output is left for that."""
+        super().__init__()
+        self._options, self._print = options, note if json else print_text
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if sys.stderr.isatty():
-            self._bars.stop()
+        super().__exit__(kind)
         if kind is KeyboardInterrupt:
             note(f"Interrupted. What was measured is in {self._options.store}, and the same command resumes.")
             raise typer.Exit(130) from None
 
-    def say(self, remark: str) -> None:
-        note(remark)
-
-    def progress(self, progress: Progress) -> None:
-        ends = progress.seconds_left and time.monotonic() + progress.seconds_left
-        cells = count(progress.measured, "cell")
-        if progress.setup not in self._tasks:
-            self._tasks[progress.setup] = self._bars.add_task(cells, total=1, ends=ends)
-        self._bars.update(self._tasks[progress.setup], completed=progress.done, description=cells, ends=ends)
-
     def collected(self, summary: Summary) -> None:
-        if summary.setup in self._tasks:
-            self._bars.refresh()
-            self._bars.remove_task(self._tasks.pop(summary.setup))
+        self._remove_bar(summary.setup)
         _print_warnings(summary)
         if summary.cells:
-            print("\n".join(_describe(summary, self._options)), flush=True)
-
-
-class _TimeLeft(bars.ProgressColumn):
-    """Counts down by itself, since a build or a slow cell sends no news."""
-
-    def render(self, task: bars.Task) -> str:
-        ends = task.fields.get("ends")
-        return f"{_duration(max(ends - time.monotonic(), 0))} left" if ends else ""
+            self._print("\n".join(_describe(summary, self._options)))
 
 
 def _describe(summary: Summary, options: CollectOptions) -> Iterator[str]:
@@ -82,7 +43,7 @@ def _describe(summary: Summary, options: CollectOptions) -> Iterator[str]:
     )
     again = f", and {count(summary.retimed, 'repeat')}" if summary.retimed else ""
     yield (
-        f"Measured {count(summary.measured, 'cell')}{again} on {where} in {_duration(seconds)}: "
+        f"Measured {count(summary.measured, 'cell')}{again} on {where} in {elapsed(seconds)}: "
         f"{_rate(summary.measured / seconds)} cells a second."
     )
     if summary.background:
@@ -129,10 +90,3 @@ def _print_warnings(summary: Summary) -> None:
 
 def _rate(rate: float) -> str:
     return f"{rate:,.0f}" if rate >= 10 or not rate else f"{rate:.2g}"
-
-
-def _duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    if minutes < 2:
-        return f"{seconds:.{int(seconds < 10)}f} s"
-    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"

@@ -27,7 +27,7 @@ def command(
 
     Example: mlgo evaluate model.json timings.csv
     """
-    from mlgo.heuristics.document import encode
+    from mlgo.document import encode
     from mlgo.learn.evaluation import evaluate
 
     evaluations = evaluate(file, load_tables([table]))

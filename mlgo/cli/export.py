@@ -43,14 +43,15 @@ def command(
             raise MlgoError(f"{file} or its card would overwrite the model {model}: give it another name")
     entries = export_with_warnings(file, [entry for model in models for entry in read_model(model)], ip)
     print_export(file, entries)
+    print_how_to_load(file, entries)
     name = shlex.quote(str(file))
+    checks = any(entry.acl_may_read for entry in entries)
     next_step(
-        f"mlgo check {name}" if any(entry.acl_may_read for entry in entries) else f"mlgo predict {name} M N K"
+        f"mlgo check {name}" if checks else f"mlgo verify {name}, to see whether it is faster than none"
     )
 
 
 def print_export(file: Path, entries: Sequence[Entry]) -> None:
-    from mlgo.acl.advice import how_to_load
     from mlgo.heuristics.card import card_path
     from mlgo.heuristics.forest import Forest
     from mlgo.heuristics.tree import Tree, leaves
@@ -63,7 +64,16 @@ def print_export(file: Path, entries: Sequence[Entry]) -> None:
         sizes = ", ".join(f"{name} {len(leaves(tree))}" for name, tree in trees if tree)
         rows.append((entry.ip, entry.dtype, entry.reader, len(entry.problems), sizes))
     print_table(("ip", "dtype", "for", "problems", "leaves, pins included"), rows, align="<<<>")
+    print_export_warnings(entries)
+
+
+def print_export_warnings(entries: Sequence[Entry]) -> None:
     for warning in dict.fromkeys(warning for entry in entries for warning in entry.warnings):
         warn(warning)
+
+
+def print_how_to_load(file: Path, entries: Sequence[Entry]) -> None:
+    from mlgo.acl.advice import how_to_load
+
     in_python = f"To load it in Python: mlgo.Predictor({str(file)!r})"
     print_text("\n" + (how_to_load(file) if any(entry.acl_may_read for entry in entries) else in_python))

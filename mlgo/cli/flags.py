@@ -58,7 +58,7 @@ def _reporting(parse: Callable[[str], object]) -> Callable[[str], object]:
 
     def parser(text: str) -> object:
         try:
-            return parse(text)
+            return parse(str(text))  # a default comes this way too
         except ValueError as error:
             raise BadParameter(str(error)) from None
 

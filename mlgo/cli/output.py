@@ -4,6 +4,8 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 
+from mlgo.wording import printable
+
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
@@ -11,7 +13,7 @@ def print_json(value: object) -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, align: str = "") -> None:
     """Plain columns. `align` has a < or > for each of the first columns; the rest go left."""
-    lines = [[_printable(str(cell)) for cell in row] for row in (header, *rows)]
+    lines = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         cells = zip(line, align.ljust(len(widths), "<"), widths, strict=True)
@@ -19,12 +21,12 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, alig
 
 
 def print_text(text: str) -> None:
-    print(_printable(text))
+    print(printable(text))
 
 
 def note(message: str) -> None:
     sys.stdout.flush()
-    print(_printable(message), file=sys.stderr)
+    print(printable(message), file=sys.stderr)
 
 
 def warn(message: str) -> None:
@@ -33,8 +35,3 @@ def warn(message: str) -> None:
 
 def next_step(command: str) -> None:
     note(f"Next: {command}")
-
-
-def _printable(text: str) -> str:
-    """Names come from users' files, and must not drive the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

@@ -22,8 +22,8 @@ def command(
 ) -> None:
     """Say whether the trees are worth shipping, and write the evidence as one HTML page that works offline.
 
-    The verdict is the GEMM time of the problems that you collected, each as often as the network runs it:
-    with the default config, with the model's choices and with the best measured. Nothing is timed anew.
+    The verdict is that of the last race of this model, by `mlgo tune` or `mlgo verify`. With no race, the
+    gain is not verified, and the page gives the command. Nothing is timed anew.
 
     Example: mlgo report -o resnet50.html
     """
@@ -43,9 +43,9 @@ def command(
 
         from mlgo.report.page import write_report  # matplotlib takes a second, so mistakes are told first
 
-        sentences = write_report(output, timings, chosen, entries)
+        sentences = write_report(output, timings, chosen, entries, model=model)
     print_text("\n".join(sentences))
     for warning in dict.fromkeys(line for entry in entries if entry.ip for line in export_warnings(entry)):
         warn(warning)
     print_text(f"\nWrote {output}.")
-    next_step(f"open {shlex.quote(str(output))} in a browser; it ends with how to install the file")
+    next_step(f"open {shlex.quote(str(output))} in a browser")

@@ -74,16 +74,16 @@ def load_store(path: Path, setup: int | None) -> Table:
     from mlgo.timings.store import Store
 
     with Store(path) as store:
-        return store.table(choose_setup(store, setup))
+        return store.table_with_noise(choose_setup(store, setup))
 
 
 def describe(entry: Entry) -> dict[str, object]:
-    from mlgo.heuristics.document import encode
+    from mlgo.document import encode
 
     return {**encode(entry.facts), **_sizes(entry)}
 
 
-def print_training(entries: Sequence[Entry], model: Path) -> None:
+def print_training(entries: Sequence[Entry], model: Path, *, gains: bool = True) -> None:
     for entry in entries:
         scores, sizes = entry.scores, _sizes(entry)
         print_text(f"{entry.ip} {entry.dtype}, for {entry.reader}: {table_size(scores)}".lstrip())
@@ -93,8 +93,8 @@ def print_training(entries: Sequence[Entry], model: Path) -> None:
             f"A tree of {count(sizes['leaves'], 'leaf', 'leaves')} and {count(sizes['pins'], 'pin')}, "
             f"using {count(sizes['chosen'], 'candidate')}."
         )
-        print_scores(scores, {UNSEEN: scores.unseen, MEASURED: scores.measured})
-        if not scores.unseen:
+        print_scores(scores, {UNSEEN: scores.unseen, MEASURED: scores.measured}, gains=gains)
+        if scores.measured and not scores.unseen:
             print("\nThere are too few timings to score the trees on unseen problems.")
         for warning in entry.warnings:
             warn(warning)

@@ -7,10 +7,10 @@ from typing import Annotated
 
 from typer import Option
 
-from mlgo.cli.export import print_export
+from mlgo.cli.export import print_export, print_export_warnings, print_how_to_load
 from mlgo.cli.output import next_step, print_text
 from mlgo.cli.train import print_training
-from mlgo.options import HEURISTICS, MODEL, REPORT, CollectOptions
+from mlgo.options import HEURISTICS, MODEL, REPORT, CollectOptions, Json
 
 
 def command(
@@ -18,19 +18,35 @@ def command(
     output: Annotated[
         Path, Option("-o", "--output", metavar="FILE", help="The .mlgo file to write.")
     ] = HEURISTICS,
+    json: Json = False,
 ) -> None:
-    """Collect, train, export and report in one go, for the problems of each SOURCE, `general` by default.
+    """Collect, train, race, export and report, for the problems of each SOURCE, `general` by default.
+
+    The race times the file afresh against no file, within the budget. A layer that loses gets the baseline.
 
     Example: mlgo tune model.tflite --budget 5m
     """
     from mlgo.cli.collecting import CollectionPrinter
+    from mlgo.cli.verdicts import print_verdicts, print_verdicts_as_json
+    from mlgo.report.verdict import worth_installing
     from mlgo.workflows.tune import tune
 
-    with CollectionPrinter(options) as printer:
+    with CollectionPrinter(options, json=json) as printer:
         tuned = tune(options, output, printer)
-    print()
-    # The warnings come once, with the export.
-    print_training([replace(entry, warnings=()) for entry in tuned.entries], MODEL)
-    print_export(output, tuned.entries)
-    print_text("\n".join(("", *tuned.verdict, f"\nWrote {REPORT}.")))
-    next_step(f"open {shlex.quote(str(REPORT))} in a browser")
+    if json:
+        print_export_warnings(tuned.entries)
+        print_verdicts_as_json(tuned.verdicts)
+    else:
+        print()
+        # The warnings come once, with the export. The gain comes once too, from the race.
+        print_training([replace(entry, warnings=()) for entry in tuned.entries], MODEL, gains=False)
+        print_export(output, tuned.entries)
+        print()
+        print_verdicts(tuned.verdicts)
+        if worth_installing(verdict for _, verdict in tuned.verdicts):
+            print_how_to_load(output, tuned.entries)
+        print_text(f"\nWrote {REPORT}.")
+    if any(verdict.race.out_of_time for _, verdict in tuned.verdicts):
+        next_step("the same command with a larger --budget: it resumes, and races again")
+    else:
+        next_step(f"open {shlex.quote(str(REPORT))} in a browser")

@@ -12,23 +12,30 @@ from mlgo.timings.records import Cell, Timing
 
 ROUNDS = 3
 _CLOSE = 1.15  # times the row's best; noise could hide a winner up to about here
-_FINALISTS = 4  # of one problem, at most
+_FINALISTS = 4  # of one problem, beside its baseline
 
 
 def choose(grid: Grid) -> dict[int, list[int]]:
-    """By row, the columns to time together. A finalist settled before may lead them, to set the scale."""
+    """By row, the columns to time together. A finalist settled before may lead them, to set the scale.
+
+    A baseline that is close is always among them, since a win over it must be shown to be beyond the noise.
+    """
     close = np.isfinite(grid.times) & (grid.times <= _CLOSE * grid.best[:, None])
     found = {}
     for row in np.flatnonzero((close & ~grid.settled).any(axis=1) & (close.sum(axis=1) > 1)).tolist():
         times, settled = grid.times[row], grid.settled[row]
-        columns = np.flatnonzero(close[row])
-        columns = columns[times[columns] <= np.unique(times[columns])[:_FINALISTS][-1]]
-        if settled[columns].all():  # known without asking for forms, so a large store resumes at once
+        fastest = close[row] & (times <= np.unique(times[close[row]])[:_FINALISTS][-1])
+        baseline = close[row] & grid.is_baseline[row]
+        if settled[
+            fastest | baseline
+        ].all():  # known without asking for forms, so a large store resumes at once
             continue
-        leaders = list(islice(grid.distinct(row, sorted(columns.tolist(), key=times.item)), _FINALISTS))
-        fresh = [column for column in leaders if not settled[column]]
-        if fresh and len(leaders) > 1:
-            found[row] = [column for column in leaders if settled[column]][:1] + fresh
+        ranked = sorted(np.flatnonzero(fastest).tolist(), key=times.item)
+        leaders = islice(grid.distinct(row, ranked), _FINALISTS)
+        columns = list(grid.distinct(row, [*leaders, *np.flatnonzero(baseline).tolist()]))
+        fresh = [column for column in columns if not settled[column]]
+        if fresh and len(columns) > 1:
+            found[row] = [column for column in columns if settled[column]][:1] + fresh
     return found
 
 

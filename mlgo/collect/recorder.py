@@ -104,7 +104,8 @@ class Recorder:
                 continue  # the budget ended
             now = median(cell.time_us for cell in results[row, leader])
             anchored = grid.settled[row, leader] and now < math.inf
-            scale = float(grid.times[row, leader]) / now if anchored else 1.0
+            # A leader's stored time is the lowest of several, so partly luck. Rivals must not inherit that.
+            scale = max(float(grid.times[row, leader]) / now, 1.0) if anchored else 1.0
             for column in others if anchored else (leader, *others):
                 cell = finals.combine(results[row, column], scale)
                 self._writer.add(grid.enter(cell))

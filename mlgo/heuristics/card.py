@@ -3,10 +3,10 @@
 import hashlib
 import os
 
+from mlgo.document import read_document, write_document
 from mlgo.files import StrPath
 from mlgo.gemm.ip import ACL_IPS, Reader
 from mlgo.gemm.problem import DTYPES, Problem
-from mlgo.heuristics.document import read_document, write_document
 from mlgo.heuristics.scores import Scores
 from mlgo.timings.setup import Setup
 from mlgo.value import Value

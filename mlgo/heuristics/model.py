@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
+from mlgo.document import read_document, write_document
 from mlgo.errors import FormatError
 from mlgo.files import StrPath
 from mlgo.gemm.config import Strategy, from_label, from_leaf
 from mlgo.gemm.features import FEATURES, features, float32
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.card import Facts
-from mlgo.heuristics.document import read_document, write_document
 from mlgo.heuristics.dotmlgo.writer import spell
 from mlgo.heuristics.forest import Forest
 from mlgo.heuristics.tree import COMPARISONS, MAX_NODES, Condition, Leaf, Tree, answer, assemble, nodes

@@ -10,6 +10,7 @@ from mlgo.value import Value
 Times: TypeAlias = Mapping[Problem, Mapping[str, float]]
 Choices: TypeAlias = Mapping[Problem, str]
 
+FAILURE_REGRET = 2.0  # a failure counts as exp(this) times its row's best, or as the slowest if that is worse
 WORST_NAMED = 5
 VARYING = "the bench's own choice"  # stands for a label where the baseline varies by problem
 _DIGITS = 5  # so that no stored figure shows the last bits of a platform's logarithm
@@ -23,7 +24,7 @@ class Shortfall(Value):
 
 
 class Score(Value):
-    """Shares of best over `problems` problems. A choice that failed counts as the slowest of its row."""
+    """Shares of best over `problems` problems."""
 
     mean: float  # geometric
     p5: float
@@ -59,23 +60,22 @@ class Scores(Value):
 
 
 def score(times: Times, choices: Choices, baselines: Choices | None = None) -> Score | None:
-    """None if no choice was measured. A problem on which nothing ran has no best, and is passed over."""
+    """None if no choice can be scored."""
     scored: list[Shortfall] = []
     floors: list[float] = []
     gains: list[float] = []
     failed = 0
     for problem, chosen in choices.items():
         row = times[problem]
-        if not (ran := [(time, label) for label, time in row.items() if time < math.inf]):
+        if (share := share_of_best(row, chosen)) is None:
             continue
-        (fastest, best), (slowest, _) = min(ran), max(ran)
-        taken = min(row.get(chosen, math.inf), slowest)
-        floors.append(fastest / taken)
+        floors.append(share)
         if chosen in row:
+            fastest, best = min((time, label) for label, time in row.items())
             failed += row[chosen] == math.inf
-            scored.append(Shortfall(problem, chosen, best, fastest / taken))
+            scored.append(Shortfall(problem, chosen, best, share))
             if baselines and (before := row.get(baselines.get(problem, ""), math.inf)) < math.inf:
-                gains.append(before / taken)
+                gains.append(before / fastest * share)
     if not scored:
         return None
     scored.sort(key=lambda s: (s.share, s.problem))
@@ -96,6 +96,18 @@ def score(times: Times, choices: Choices, baselines: Choices | None = None) -> S
     )
 
 
+def share_of_best(row: Mapping[str, float], chosen: str) -> float | None:
+    """None unless two candidates were tried and one ran. A choice not measured counts as the slowest."""
+    if len(row) < 2 or not (ran := [time for time in row.values() if time < math.inf]):
+        return None
+    return min(ran) / min(row.get(chosen, max(ran)), _failure_time(min(ran), max(ran)))
+
+
+def _failure_time(fastest: float, slowest: float) -> float:
+    """What a failure counts as, in a row whose other times have this range."""
+    return max(slowest, fastest * math.exp(FAILURE_REGRET))
+
+
 def named_score(times: Times, choices: Choices, baselines: Choices) -> NamedScore | None:
     if not (result := score(times, choices, baselines)):
         return None
@@ -104,13 +116,13 @@ def named_score(times: Times, choices: Choices, baselines: Choices) -> NamedScor
 
 
 def best_single(times: Times) -> str | None:
-    """The candidate that loses least if it counts as the slowest of each row in which it has no time."""
+    """The candidate with the best mean share, if it counts as the slowest where it was not measured."""
     saved: dict[str, float] = {}
     for row in times.values():
-        ran = {label: math.log(time) for label, time in row.items() if time < math.inf}
-        slowest = max(ran.values(), default=0)
-        for label, log_time in ran.items():
-            saved[label] = saved.get(label, 0) + slowest - log_time
+        if ran := [time for time in row.values() if time < math.inf]:
+            slowest, failure = max(ran), _failure_time(min(ran), max(ran))
+            for label, time in row.items():
+                saved[label] = saved.get(label, 0) + math.log(slowest / min(time, failure))
     return min(saved, key=lambda label: (-round(saved[label], 9), label), default=None)
 
 

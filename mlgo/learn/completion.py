@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from mlgo.heuristics.scores import FAILURE_REGRET
 from mlgo.learn.gaussian_process import GaussianProcess
 from mlgo.learn.geometry import FADING, Array, coordinates, likeness, quantise
 
 STEPS = 1024  # regret is kept as a multiple of 1 / STEPS
-FAILURE = 2.0  # a failure's regret, unless its row has worse
 _UNKNOWN = 0.3  # the least regret of a cell about which nothing is known
 _NEAR_BEST = 0.1  # in regret
 _TOLERANCE = 1e-9
@@ -32,7 +32,7 @@ def complete(shapes: Array, times: Array) -> Array:
     regret = quantise(measured_regret(times), STEPS)
     ran, missing = np.isfinite(regret), np.isnan(regret)
     slowest = np.where(ran, regret, 0).max(axis=1, keepdims=True)
-    regret = np.where(ran, regret, np.maximum(slowest, np.where(missing, _UNKNOWN, FAILURE)))
+    regret = np.where(ran, regret, np.maximum(slowest, np.where(missing, _UNKNOWN, FAILURE_REGRET)))
     # Only candidates that come near the best could be chosen, so the others are not worth estimating.
     merit = (ran * np.maximum(_NEAR_BEST - regret, 0) * STEPS).round().sum(axis=0)
     columns = np.argsort(-merit, kind="stable")[:_MOST_CANDIDATES]
@@ -70,6 +70,6 @@ def _fill(points: Array, regret: Array, known: Array) -> Array:
 
     std = np.sqrt(posterior.variance_scale(_UNKNOWN, prior_cells=1))
     evidence = near**2 @ (known * (1 - 1 / known.sum(axis=1, keepdims=True)))
-    expected = np.expm1(np.clip(posterior.mean, 0, np.log1p(FAILURE)))
+    expected = np.expm1(np.clip(posterior.mean, 0, np.log1p(FAILURE_REGRET)))
     guess = expected + _CAUTION * std / np.sqrt(1 + 2 * evidence)
     return np.where(known, regret, quantise(guess, STEPS) + 1 / STEPS)

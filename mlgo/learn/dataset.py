@@ -14,6 +14,7 @@ from mlgo.gemm.ip import Reader
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.scores import Choices, Times
 from mlgo.learn.fitting import TimeMatrix
+from mlgo.learn.noise import apparent_noise
 from mlgo.timings.records import Table, Usage
 
 
@@ -47,16 +48,28 @@ def dataset(table: Table, dtype: str, reader: Reader, images: bool) -> Dataset:
     usable = set(candidates)
     problems = [problem for problem, row in rows.items() if not usable.isdisjoint(row)]
     baselines = table.baselines(problems)
-    matrix = TimeMatrix(
-        np.array([problem.shape for problem in problems]),
-        np.array([[rows[p].get(label, math.nan) for label in candidates] for p in problems]),
-        np.array([table.usage.get(problem, Usage()).count for problem in problems], dtype=float),
-    )
+    matrix = _matrix(table, problems, candidates, baselines)
     times = {
         p: {label: time for label, time in rows[p].items() if label in usable or label == baselines.get(p)}
         for p in problems
     }
     return Dataset(dtype, reader, problems, candidates, matrix, times, baselines, left_out)
+
+
+def _matrix(
+    table: Table, problems: list[Problem], candidates: list[Candidate], baselines: Choices
+) -> TimeMatrix:
+    shapes = np.array([problem.shape for problem in problems])
+    times = np.array([[table.times[p].get(label, math.nan) for label in candidates] for p in problems])
+    weights = np.array([table.usage.get(problem, Usage()).count for problem in problems], dtype=float)
+    errors = np.full(times.shape, apparent_noise(shapes, times) if table.noise is None else table.noise)
+    rows = {problem: row for row, problem in enumerate(problems)}
+    columns: dict[str, int] = {label: column for column, label in enumerate(candidates)}
+    for (problem, label), rounds in table.rounds.items():
+        if problem in rows and label in columns:
+            errors[rows[problem], columns[label]] /= math.sqrt(rounds)
+    default, *others = set(baselines.values()) or [""]
+    return TimeMatrix(shapes, times, weights, errors, None if others else columns.get(default))
 
 
 def _obstacle(candidate: Candidate, dtype: str, reader: Reader, images: bool) -> str | None:

@@ -1,16 +1,12 @@
 """Scores a .mlgo file or a model on a table of times."""
 
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from mlgo.acl.obeys import obeyed
 from mlgo.errors import MlgoError
-from mlgo.files import StrPath, read_file
+from mlgo.files import StrPath
 from mlgo.gemm.candidate import Candidate
-from mlgo.gemm.problem import Problem
-from mlgo.heuristics.card import Facts, read_card
-from mlgo.heuristics.dotmlgo.reader import MAX_BYTES, parse
-from mlgo.heuristics.model import is_model, read_model
+from mlgo.heuristics.choosers import Chooser, read_choosers
 from mlgo.heuristics.scores import Choices, Score, Scores, Times, score, summarise
 from mlgo.timings.records import Table
 from mlgo.value import Value
@@ -25,18 +21,9 @@ class Evaluation(Value):
     scores: Scores  # it has no `unseen` or `measured` for a .mlgo file, which does not list its problems
 
 
-@dataclass(frozen=True, slots=True)
-class _Chooser:
-    ip: str
-    dtype: str
-    choose: Callable[[Problem], object]
-    facts: Facts | None
-    trained_on: Collection[Problem] | None
-
-
 def evaluate(path: StrPath, table: Table) -> list[Evaluation]:
     """One for each ip and data type in the file whose choices the table has timed."""
-    held, evaluations, example = list(_read(path)), [], ""
+    held, evaluations, example = read_choosers(path), [], ""
     for trees in held:
         times = {problem: row for problem, row in table.times.items() if problem.dtype == trees.dtype}
         chosen = {problem: str(trees.choose(problem) or "no answer") for problem in times}
@@ -49,23 +36,14 @@ def evaluate(path: StrPath, table: Table) -> list[Evaluation]:
             f"{path} has trees for {', '.join(sorted(ours)) or 'no data type'}, but the table's problems "
             f"are {', '.join(sorted(theirs))}"
         )
+    if all(len(row) < 2 for row in table.times.values()):
+        raise MlgoError("no problem in the table has two candidates, so there is no best to score against")
     if not evaluations:
         raise MlgoError(f"the table has no time for anything that {path} chooses: {example}")
     return evaluations
 
 
-def _read(path: StrPath) -> Iterator[_Chooser]:
-    if is_model(path):
-        yield from (_Chooser(e.ip, e.dtype, e.choose, e, set(e.problems)) for e in read_model(path))
-        return
-    content = read_file(path, limit=MAX_BYTES)
-    forests, card = parse(content, str(path)), read_card(path)
-    for (ip, dtype), forest in forests.items():
-        facts = card.facts(ip, dtype) if card and card.describes(content) else None
-        yield _Chooser(ip, dtype, forest.config, facts, None)
-
-
-def _evaluate(trees: _Chooser, times: Times, chosen: Choices) -> Evaluation | None:
+def _evaluate(trees: Chooser, times: Times, chosen: Choices) -> Evaluation | None:
     facts = trees.facts
     default = facts and facts.scores.default
     baselines = dict.fromkeys(times, default.candidate) if default else {}

@@ -12,6 +12,7 @@ from mlgo.heuristics.tree import Leaf, Tree, leaves
 from mlgo.learn.completion import complete
 from mlgo.learn.geometry import Array, feature_matrix
 from mlgo.learn.tree.distil import distil
+from mlgo.learn.tree.evidence import defer_to_default
 from mlgo.learn.tree.pins import choose_pins, room_for_pins
 
 
@@ -22,6 +23,8 @@ class TimeMatrix:
     shapes: Array
     times: Array  # NaN where a cell was not measured, and infinite where it failed
     weights: Array
+    errors: Array  # the standard error of each time's logarithm
+    default: int | None = None  # the column that is every row's baseline, if one is
 
     @property
     def avoidable(self) -> Array:
@@ -29,8 +32,20 @@ class TimeMatrix:
         failed = np.isinf(self.times)
         return failed & ~failed.all(axis=1, keepdims=True)
 
+    @property
+    def noise(self) -> float:
+        """The typical error of a row's best time. Close calls are finalists, and so are timed best."""
+        best = np.nan_to_num(self.times, nan=np.inf).argmin(axis=1)
+        return float(np.median(self.errors[np.arange(len(best)), best]))
+
     def rows(self, rows: Array) -> Self:
-        return type(self)(self.shapes[rows], self.times[rows], self.weights[rows])
+        arrays = self.shapes, self.times, self.weights, self.errors
+        shapes, times, weights, errors = (array[rows] for array in arrays)
+        return type(self)(shapes, times, weights, errors, self.default)
+
+    def columns(self, columns: list[int]) -> Self:
+        default = columns.index(self.default) if self.default in columns else None
+        return replace(self, times=self.times[:, columns], errors=self.errors[:, columns], default=default)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +57,9 @@ class Fit:
 def fit(matrix: TimeMatrix, max_leaves: int | None, seed: int) -> Fit:
     """No choice has failed on its own row, unless every candidate has."""
     tree = fit_tree(matrix, max_leaves, seed)
-    pins = choose_pins(matrix.shapes, matrix.times, matrix.weights, choices(tree, matrix.shapes))
+    pins = choose_pins(
+        matrix.shapes, matrix.times, matrix.errors, matrix.weights, choices(tree, matrix.shapes)
+    )
     if max_leaves is None:
         return Fit(tree, pins)
     if _overflows(tree, matrix, max_leaves):
@@ -54,7 +71,9 @@ def fit_tree(matrix: TimeMatrix, max_leaves: int | None, seed: int) -> Tree[int]
     """A failure counts against a candidate in its region, and is left to a pin where there is room."""
     with threadpool_limits(1):  # on matrices this small, more threads only wait for each other
         regret = complete(matrix.shapes, matrix.times)
-        tree = distil(matrix.shapes, regret, matrix.weights, max_leaves, seed)
+        tree = distil(matrix.shapes, regret, matrix.weights, matrix.noise, max_leaves, seed)
+    if matrix.default is not None:
+        tree = defer_to_default(tree, feature_matrix(matrix.shapes), regret, matrix.errors, matrix.default)
     if max_leaves is None or not _overflows(tree, matrix, max_leaves):
         return tree
     costs = np.where(matrix.avoidable, np.inf, regret * matrix.weights[:, None])

@@ -6,7 +6,6 @@ tree over all candidates chooses another strategy, a config tree holds a tree tr
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 
@@ -36,7 +35,7 @@ def strategies(data: Dataset) -> list[Strategy]:
 
 def fit_within(data: Dataset, strategy: Strategy, max_leaves: int | None, seed: int) -> Tree[Config]:
     own = {column: config for column, config in configs(data).items() if config.strategy is strategy}
-    matrix = replace(data.matrix, times=data.matrix.times[:, list(own)])
+    matrix = data.matrix.columns(list(own))
     tree = fit_tree(matrix.rows(np.flatnonzero(~np.isnan(matrix.times).all(axis=1))), max_leaves, seed)
     return relabel(tree, list(own.values()).__getitem__)
 

@@ -1,6 +1,9 @@
 """The learner as a scikit-learn estimator."""
 
+import math
+from dataclasses import replace
 from numbers import Integral
+from statistics import geometric_mean
 from typing import Any, Self
 
 import numpy as np
@@ -11,9 +14,11 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
 from mlgo.gemm.problem import MAX_DIMENSION
 from mlgo.heuristics.outline import outline
+from mlgo.heuristics.scores import share_of_best
 from mlgo.heuristics.tree import leaves
 from mlgo.learn.fitting import TimeMatrix, choices, fit
 from mlgo.learn.geometry import Array
+from mlgo.learn.noise import apparent_noise
 from mlgo.learn.tree.projection import relabel
 
 
@@ -53,13 +58,16 @@ class KernelSelector(BaseEstimator):  # type: ignore[misc]
         weights = np.ones(len(shapes)) if sample_weight is None else _weights(sample_weight)
         check_consistent_length(shapes, times, weights)
         matrix = _merged(
-            TimeMatrix(shapes, times, weights).rows((weights > 0) & ~np.isnan(times).all(axis=1))
+            TimeMatrix(shapes, times, weights, np.zeros_like(times)).rows(
+                (weights > 0) & ~np.isnan(times).all(axis=1)
+            )
         )
         if not len(ran := np.flatnonzero(np.isfinite(matrix.times).any(axis=0))):
             raise ValueError("y has no positive time on a shape of positive weight")
         seed = self.random_state
         seed = int(seed if isinstance(seed, Integral) else check_random_state(seed).randint(2**31))
-        fitted = fit(TimeMatrix(matrix.shapes, matrix.times[:, ran], matrix.weights), self.max_leaves, seed)
+        errors = np.full(matrix.times.shape, apparent_noise(matrix.shapes, matrix.times))
+        fitted = fit(replace(matrix, errors=errors).columns(ran.tolist()), self.max_leaves, seed)
         self.candidates_ = np.asarray(getattr(y, "columns", range(times.shape[1])))
         self._tree = relabel(fitted.tree, ran.tolist().__getitem__)
         self._pins = {tuple(matrix.shapes[row].tolist()): ran[column] for row, column in fitted.pins.items()}
@@ -73,15 +81,19 @@ class KernelSelector(BaseEstimator):  # type: ignore[misc]
         return self.candidates_[columns]
 
     def score(self, X: ArrayLike, y: ArrayLike) -> float:  # noqa: N803
-        """Best time ÷ chosen time, as a geometric mean. A choice with no time counts as its row's slowest."""
+        """Best time ÷ chosen time, as a geometric mean.
+
+        A choice that was not measured counts as its row's slowest, and one that failed as at least 7 times
+        its best. Rows with fewer than two candidates tried are left out; if all are, the score is NaN.
+        """
         columns = self._columns(X)
         times = _times(y.reindex(columns=self.candidates_) if hasattr(y, "reindex") else y)
         if times.shape != (len(columns), len(self.candidates_)):
             raise ValueError(f"y has the shape {times.shape}, not {len(columns), len(self.candidates_)}")
-        times[np.isinf(times)] = np.nan
-        best, slowest = np.fmin.reduce(times, axis=1), np.fmax.reduce(times, axis=1)
-        taken = np.fmin(times[np.arange(len(times)), columns], slowest)
-        return float(np.exp(np.nanmean(np.log(best / taken))))
+        rows = [{str(c): time for c, time in enumerate(row) if not np.isnan(time)} for row in times.tolist()]
+        shares = [share_of_best(row, str(column)) for row, column in zip(rows, columns, strict=True)]
+        known = [share for share in shares if share is not None]
+        return geometric_mean(known) if known else math.nan
 
     def describe(self) -> str:
         """The tree, less its pins, as lines of if, elif and else."""
@@ -129,4 +141,4 @@ def _merged(matrix: TimeMatrix) -> TimeMatrix:
     ):
         np.add.at(total, rows, cells)
     times = np.where(runs, np.exp(logs / np.maximum(runs, 1)), np.where(failures, np.inf, np.nan))
-    return TimeMatrix(shapes, times, np.bincount(rows, matrix.weights))
+    return TimeMatrix(shapes, times, np.bincount(rows, matrix.weights), np.zeros_like(times))

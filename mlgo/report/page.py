@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -14,12 +14,15 @@ from mlgo.acl.cautions import export_warnings
 from mlgo.files import StrPath, write_file
 from mlgo.gemm.config import FIELDS
 from mlgo.heuristics.model import Entry
-from mlgo.report import plots, trees, winners
+from mlgo.options import HEURISTICS, MODEL, STORE
+from mlgo.report import evidence, plots, trees, winners
 from mlgo.report.matching import matching, notices
-from mlgo.report.survey import Survey, survey
-from mlgo.report.verdict import Verdict, judge
+from mlgo.report.snippet import snippet
+from mlgo.report.verdict import KEEP, Statement, interval, not_raced, state, verify_command, worth_installing
+from mlgo.timings.records import Cell, Fault, Table
 from mlgo.timings.setup import Setup
 from mlgo.timings.store import Store
+from mlgo.timings.verdicts import RacedProblem, Verdict, verdicts
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,8 +30,11 @@ class _Part:
     """What the page shows of one data type."""
 
     entry: Entry
-    survey: Survey
-    verdict: Verdict
+    verdict: Verdict | None
+    statement: Statement
+    layers: list[RacedProblem]
+    cells: int
+    failures: Mapping[Fault, Sequence[Cell]]
     territories: list[winners.Territory]
     marks: dict[str | None, winners.Mark]
     maps: dict[str, str]
@@ -42,42 +48,60 @@ def write_report(
     setup: int,
     entries: Sequence[Entry],
     *,
-    heuristics: StrPath = "heuristics.mlgo",
+    model: StrPath = MODEL,
+    heuristics: StrPath = HEURISTICS,
 ) -> list[str]:
-    """Write the page, and return its verdict as plain sentences.
+    """Write the page, and return its verdict as plain sentences. That is the latest race of these trees.
 
-    `heuristics` is what the instructions call the file, which need not exist yet.
+    `model` and `heuristics` are what the instructions call the files, which need not exist yet.
     """
-    table, origin = store.table(setup), store.setups()[setup]
+    table, origin = store.table_with_noise(setup), store.setups()[setup]
     matched = matching(entries, store, setup, table)
-    parts = [_part(survey(store, setup, table, entry), origin) for entry in matched]
+    flags = ["--store", str(store.database.path)] if store.database.path.resolve() != STORE.resolve() else []
+    command, races = verify_command(os.fspath(model), origin, flags), verdicts(store, setup)
+    parts = [
+        _part(entry, store, setup, table, evidence.verdict_on(entry, races), command) for entry in matched
+    ]
+    raced = [part.verdict for part in parts if part.verdict]
+    keep = KEEP if raced and not worth_installing(raced) else None
     remarks = list(notices(entries, matched, table))
     slowdowns = [slowdown for _, slowdown in store.drift(setup)]
     page = _TEMPLATES.get_template("page.html").render(
         parts=parts,
+        keep=keep,
+        verify=None if raced else command,
         notices=remarks,
         cautions=_cautions(matched, origin),
         setup=origin,
         setup_id=setup,
         store=store.database.path.name,
+        noise=table.noise,
         slowdowns=slowdowns,
         drift=plots.drift_plot(slowdowns) if len(slowdowns) > 1 else None,
         heuristics=os.fspath(heuristics),
         acl_may_read=any(entry.acl_may_read for entry in matched),
         how_to_load=how_to_load(heuristics),
+        snippet=snippet(os.fspath(heuristics), matched[0].ip, origin, parts[0].layers[0].problem),
     )
     write_file(path, page.encode(errors="backslashreplace"))  # a name may hold half a surrogate pair
-    return [*(sentence for part in parts for sentence in part.verdict.sentences), *remarks]
+    sentences = [sentence for part in parts for sentence in part.statement.sentences]
+    return [*sentences, *filter(None, [keep]), *remarks]
 
 
-def _part(survey: Survey, setup: Setup) -> _Part:
-    entry = survey.entry
-    territories = winners.territories(survey.times, (row.chosen.label for row in survey.rows))
+def _part(
+    entry: Entry, store: Store, setup: int, table: Table, verdict: Verdict | None, command: str
+) -> _Part:
+    times = {problem: row for problem, row in table.times.items() if problem.dtype == entry.dtype}
+    layers = evidence.layers(entry, verdict, table)
+    territories = winners.territories(times, (layer.candidate for layer in layers))
     return _Part(
         entry,
-        survey,
-        judge(survey, setup),
-        territories,
+        verdict,
+        state(verdict, store.setups()[setup]) if verdict else not_raced(entry.dtype, command),
+        layers,
+        cells=sum(map(len, times.values())),
+        failures=evidence.failures(store, setup, times),
+        territories=territories,
         marks={territory.label: territory.mark for territory in territories},
         maps={plane: plots.winner_map(territories, plane) for plane in plots.PLANES if territories},
         tree=trees.listing(entry.tree, entry.problems),
@@ -100,13 +124,14 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.globals.update(version=mlgo.__version__, fields=FIELDS, other=winners.OTHER, tie=winners.TIE)
+_TEMPLATES.globals.update(no_score=wording.NO_SCORE, failure_counts=wording.FAILURE_COUNTS)
 _TEMPLATES.filters.update(
     counted=wording.count,
     duration=wording.duration,
     figure=wording.figure,
+    interval=interval,
     percent=wording.percent,
     ratio=wording.ratio,
     shape=wording.shape,
     quote=shlex.quote,
-    literal=repr,
 )

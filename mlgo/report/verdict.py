@@ -1,160 +1,165 @@
-"""Is the file worth shipping? The network's GEMM time three ways, and what the figures leave out."""
+"""A verdict in words, for the terminal and the page. Every figure here comes from a race."""
 
-from collections.abc import Callable, Iterator, Sequence
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
-from mlgo.report.noise import ASSUMED
-from mlgo.report.survey import Pick, Row, Survey, margin_us
 from mlgo.timings.setup import Setup
-from mlgo.wording import count, duration, percent, ratio, shape
+from mlgo.timings.verdicts import Gain, RacedProblem, RaceResult, Verdict
+from mlgo.wording import count, duration, ratio, shape
 
-Outcome = Literal["gain", "noise", "none", "loss", "unknown"]
-
-_LEAST = 0.005  # a change that would be written as 1.00x
-
-
-@dataclass(frozen=True, slots=True)
-class Totals:
-    """Over the same problems, each as often as the network runs it."""
-
-    baseline_us: float
-    file_us: float
-    best_us: float
-    noise_us: float
-    problems: int
-    calls: int
-
-    @property
-    def gain(self) -> float:
-        return self.baseline_us / self.file_us
-
-    @property
-    def outcome(self) -> Outcome:
-        if abs(self.gain - 1) < _LEAST:
-            return "none"
-        if abs(self.baseline_us - self.file_us) <= self.noise_us:
-            return "noise"
-        return "gain" if self.gain > 1 else "loss"
+KEEP = "Keep what you have: this file is not shown to be faster."
+_NAMED = 3  # layers, for each reason
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
-    totals: Totals | None  # None if no problem has both times
-    outcome: Outcome
+class Statement:
     headline: str
-    times: str
+    times: str  # empty if there are none
+    cautions: list[str]  # what was left out, or lost
     context: list[str]
-    gaps: list[str]  # what was left out, or failed
 
     @property
     def sentences(self) -> list[str]:
-        return [self.headline, self.times, *self.gaps, *self.context]
+        return [self.headline, *filter(None, [self.times]), *self.cautions, *self.context]
 
 
-def judge(survey: Survey, setup: Setup) -> Verdict:
-    dtype, gaps = survey.entry.dtype, list(_gaps(survey))
-    if not (totals := _totals(survey.rows)):
-        headline = f"For {dtype}, the gain over {_name(survey)} is unknown."
-        times = f"No problem has a time both with {_name(survey)} and with the file's choice."
-        return Verdict(None, "unknown", headline, times, [_whose(survey, setup)], gaps)
-    calls = f" in {count(totals.calls, 'call')}" if totals.calls != totals.problems else ""
-    times = (
-        f"GEMM time of {count(totals.problems, 'problem')}{calls}: {duration(totals.baseline_us)} with "
-        f"{_name(survey)}, {duration(totals.file_us)} with the file, {duration(totals.best_us)} with the "
-        "best measured."
+def worth_installing(verdicts: Iterable[Verdict]) -> bool:
+    outcomes = {verdict.race.outcome for verdict in verdicts}
+    return "faster" in outcomes and "slower" not in outcomes
+
+
+def state(verdict: Verdict, setup: Setup) -> Statement:
+    cautions, context = list(_cautions(verdict)), list(_context(verdict, setup))
+    headline = f"For {verdict.network} in {verdict.dtype}, {_claim(verdict)}."
+    return Statement(headline, _times(verdict), cautions, context)
+
+
+def not_raced(dtype: str, command: str) -> Statement:
+    advice = (
+        f"Stored timings chose the trees, so they cannot also score them. To measure the gain: `{command}`"
     )
-    context = [_whose(survey, setup), *_context(survey, totals)]
-    return Verdict(totals, totals.outcome, f"For {dtype}, {_headline(survey, totals)}.", times, context, gaps)
+    return Statement(f"For {dtype}, the gain is not verified.", "", [advice], [])
 
 
-def _totals(all_rows: Sequence[Row]) -> Totals | None:
-    if not (rows := [row for row in all_rows if row.gain]):
-        return None
-
-    def total(pick: Callable[[Row], Pick]) -> float:
-        return sum(row.usage.count * (pick(row).time_us or 0) for row in rows)
-
-    return Totals(
-        baseline_us=total(lambda row: row.baseline),
-        file_us=total(lambda row: row.chosen),
-        best_us=total(lambda row: row.best),
-        noise_us=margin_us(rows),
-        problems=len(rows),
-        calls=sum(row.usage.count for row in rows),
+def verify_command(file: str, setup: Setup, flags: Sequence[str] = ()) -> str:
+    """With the flags that open the bench of `setup` again, as far as a store records them."""
+    bench = (
+        ["--replay", setup.device] if setup.is_table else [] if setup.times_our_kernels else ["--acl", "DIR"]
     )
+    return shlex.join(["mlgo", "verify", file, *bench, *flags])
 
 
-def _name(survey: Survey) -> str:
-    return "the default config" if survey.is_default else "the best single candidate"
+def baseline_name(verdict: Verdict) -> str:
+    return "the best single candidate" if verdict.baseline_is_single else "the default config"
 
 
-def _headline(survey: Survey, totals: Totals) -> str:
-    name, gain = _name(survey), ratio(totals.gain)
-    claim = {
-        "gain": f"the file gains {gain} over {name}",
-        "noise": f"there is no clear gain over {name}: {gain} is within the noise",
-        "none": f"there is no gain over {name}: the file is just as fast, {gain}",
-        "loss": f"there is no gain over {name}: the file is slower, {gain}",
-    }[totals.outcome]
-    compared, asked = totals.problems, len(survey.rows)
-    return claim if compared == asked else f"{claim} ({compared:,} of {asked:,} problems compared)"
+def interval(gain: Gain) -> str:
+    return f"{ratio(gain.low)} to {ratio(gain.high)}" if gain.low and gain.high else ""
 
 
-def _whose(survey: Survey, setup: Setup) -> str:
-    label = survey.baseline or "none"
-    if survey.is_default:
-        stand_in = setup.times_our_kernels and survey.entry.reader == "acl"
-        kernels = ", and these kernels are only a stand-in for its own" if stand_in else ""
-        return f"The default is mlgo's untuned config, {label}. ACL's own choice was not timed{kernels}."
-    source = "A table has" if setup.is_table else "These timings have"
+def _with_interval(gain: Gain, words: str = "") -> str:
+    return f"{ratio(gain.ratio)} ({words}{interval(gain)})" if gain.low else ratio(gain.ratio)
+
+
+def _claim(verdict: Verdict) -> str:
+    race, baseline = verdict.race, baseline_name(verdict)
+    if not race.gain:
+        lead = "the file does not work" if race.outcome == "slower" else "the gain is not verified"
+        return f"{lead}: {race.reason}"
+    figure = _with_interval(race.gain, "95 % interval ")
+    return {
+        "faster": f"the file is faster than {baseline}: {figure}",
+        "same": f"there is no clear gain over {baseline}: {figure}",
+        "slower": f"the file is slower than {baseline}: {figure}",
+    }[race.outcome]
+
+
+def _times(verdict: Verdict) -> str:
+    race = verdict.race
+    if not (race.baseline_us and race.file_us):
+        return ""
+    counted = [raced for raced in race.problems if raced.gain]
+    calls = sum(raced.count for raced in counted)
+    subject = count(len(counted), "problem") + (f" in {count(calls, 'call')}" if calls > len(counted) else "")
+    source = f"over {race.rounds} fresh rounds" if race.rounds > 1 else "by the table"
     return (
-        f"{source} no default, so the baseline is the best single candidate, {label}, chosen with hindsight."
+        f"GEMM time of {subject}, {source}: {duration(race.baseline_us)} with {baseline_name(verdict)}, "
+        f"{duration(race.file_us)} with the file."
     )
 
 
-def _context(survey: Survey, totals: Totals) -> Iterator[str]:
-    noise = f"{percent(totals.noise_us / totals.baseline_us)} of the baseline's time"
-    if totals.noise_us and survey.noise.known:
-        yield f"Noise and drift could explain a difference of {duration(totals.noise_us)}, or {noise}."
-    elif totals.noise_us:
-        yield f"No raw samples show the noise. Errors of {ASSUMED * 100:g} % could explain {noise}."
-    if not survey.asked:
-        yield "No network was named when these were timed, so every problem counts once."
-    cells = sum(len(survey.times.get(row.problem, ())) for row in survey.rows)
-    grid = len(survey.rows) * len({label for row in survey.times.values() for label in row})
-    if cells < grid:
-        yield f"{cells:,} of {grid:,} cells were measured, so a faster candidate may have been missed."
-    if barred := [reason for reason in survey.entry.left_out if reason != "never ran"]:
-        yield f"The best measured includes candidates that {' or that '.join(barred)}; the file does not."
-    if unseen := survey.entry.scores.unseen:
-        gain = f", and {ratio(unseen.gain)} the default's speed" if unseen.gain else ""
-        yield f"On problems that they never saw, the trees reach {percent(unseen.mean)} of the best{gain}."
-
-
-def _gaps(survey: Survey) -> Iterator[str]:
-    causes: dict[str, list[Row]] = {}
-    for row in survey.rows:
-        if cause := _gap(row, _name(survey)):
-            causes.setdefault(cause, []).append(row)
-    flops = sum(row.usage.count * row.problem.flops for row in survey.rows)
-    for cause, rows in sorted(causes.items()):
-        share = sum(row.usage.count * row.problem.flops for row in rows) / flops
-        largest = max(rows, key=lambda row: row.problem.flops).problem
-        example = f"{'such as ' * (len(rows) > 1)}{shape(largest)}"
-        yield cause.format(f"{count(len(rows), 'problem')} ({example}; {percent(share)} of the arithmetic)")
-
-
-def _gap(row: Row, baseline: str) -> str | None:
-    if not row.best.time_us:
-        return "Left out: {} on which no candidate has a time."
-    if row.chosen.failed:
-        counted = ", and counts as the slowest time there" if row.gain else ""
-        return f"The file's choice FAILED on {{}}{counted}."
-    if not row.chosen.time_us:
-        return "Left out: {} on which the file's choice was not measured."
-    if not row.baseline.time_us:
-        return (
-            f"Left out: {{}} on which {baseline} {'failed' if row.baseline.failed else 'was not measured'}."
+def _cautions(verdict: Verdict) -> Iterator[str]:
+    race, by_reason = verdict.race, defaultdict(list)
+    for name, reason in verdict.left_out:
+        by_reason[reason].append(name)
+    for raced in race.problems:
+        if raced.baseline_failure:
+            by_reason[f"the baseline gave {raced.baseline_failure}"] += raced.names or [shape(raced.problem)]
+    for reason, names in by_reason.items():
+        more = f" and {len(names) - _NAMED:,} more" if names[_NAMED:] else ""
+        yield f"Left out: {count(len(names), 'layer')} ({', '.join(names[:_NAMED])}{more}): {reason}."
+    if verdict.ignored:
+        yield f"The file has no usable answer for {count(verdict.ignored, 'problem')}: the baseline runs."
+    if race.gain and (losers := [raced for raced in race.problems if raced.loses]):
+        yield f"The file is slower on {count(len(losers), 'problem')}, {_worst(losers)}."
+    unseen = verdict.unseen
+    if unseen and (losers := [raced for raced in unseen.problems if raced.loses]):
+        yield (
+            f"Other shapes may be slower than with {baseline_name(verdict)}: {len(losers)} of "
+            f"{len(unseen.problems)} that training never saw were, {_worst(losers)}."
         )
-    return None
+
+
+def _worst(losers: Sequence[RacedProblem]) -> str:
+    worst = min(losers, key=lambda raced: raced.gain.ratio if raced.gain else 0)
+    name = f"{worst.names[0]} ({shape(worst.problem)})" if worst.names else shape(worst.problem)
+    return f"at worst {_with_interval(worst.gain) if worst.gain else 'a failure'} on {name}"
+
+
+def _context(verdict: Verdict, setup: Setup) -> Iterator[str]:
+    race = verdict.race
+    if verdict.given_baseline:
+        yield f"{count(verdict.given_baseline, 'problem')} lost a race, and got the baseline."
+    if not race.gain:
+        return
+    yield from _single(verdict)
+    if unseen := verdict.unseen:
+        yield _unseen(unseen)
+    baselines = {raced.baseline for raced in race.problems}
+    if verdict.baseline_is_single:
+        yield f"A table has no default, so its best single candidate stands in: {baselines.pop()}."
+    elif len(baselines) == 1:
+        stand_in = setup.times_our_kernels and setup.reader == "acl"
+        kernels = ", and these kernels are only a stand-in for its own" if stand_in else ""
+        untimed = f" ACL's own choice was not timed{kernels}." if setup.reader == "acl" else ""
+        yield f"The default is mlgo's untuned config, {baselines.pop()}.{untimed}"
+    if race.rounds == 1:
+        yield "A table cannot be timed afresh. If its times chose the trees, their noise flatters the file."
+
+
+def _single(verdict: Verdict) -> Iterator[str]:
+    race = verdict.race
+    if not race.gain_over_single or verdict.baseline_is_single:
+        return
+    if all(raced.baseline == race.single for raced in race.problems):
+        yield "The default is also the best single candidate."
+        return
+    finding = {"faster": "is faster", "same": "has no clear gain", "slower": "is slower"}
+    yield (
+        f"Against the best single candidate, {race.single}, the file "
+        f"{finding[race.gain_over_single.outcome]}: {_with_interval(race.gain_over_single)}."
+    )
+
+
+def _unseen(unseen: RaceResult) -> str:
+    subject = f"On {count(len(unseen.problems), 'shape')} that training never saw"
+    if not unseen.gain:
+        return f"{subject}, the gain is not verified: {unseen.reason}."
+    finding = {
+        "faster": "the file is faster",
+        "same": "there is no clear gain",
+        "slower": "the file is slower",
+    }
+    return f"{subject}, {finding[unseen.outcome]}: {_with_interval(unseen.gain)}."

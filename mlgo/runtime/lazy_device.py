@@ -52,10 +52,9 @@ class LazyDevice:
         return bench
 
     def default(self, dtype: str, *, offline: bool) -> Config:
-        """Offline, the device is taken to be a GPU."""
         from mlgo.opencl.plan.space import default
 
-        return default(dtype, cpu=not offline and self._described.kind == "CPU")
+        return default(dtype, None if offline else self._described)
 
     def obstacle(self, problem: Problem, config: Config) -> str | None:
         from mlgo.opencl.plan.plan import Unrunnable, make_plan

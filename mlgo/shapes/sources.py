@@ -1,5 +1,6 @@
 """From the SOURCEs of a command to the problems that they hold."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -29,6 +30,7 @@ _SIGNED = (
 
 @dataclass(frozen=True, slots=True)
 class Workload:
+    name: str  # what a verdict calls it
     problems: dict[Problem, Usage]  # in the order first met
     assumed: list[str]  # lines to print
     left_out: list[LeftOut]
@@ -63,7 +65,8 @@ def load_workload(options: ShapeOptions) -> Workload:
         assumed.append(_SIGNED)
     axes = {axis for network in networks.values() for axis in network.axes}
     assumed += (f"--dim {name} is unused: no source has such an axis." for name in sizes if name not in axes)
-    return Workload(merge(uses), list(dict.fromkeys(assumed)), left_out)
+    name = ", ".join(map(os.path.basename, options.sources))
+    return Workload(name, merge(uses), list(dict.fromkeys(assumed)), left_out)
 
 
 def _lower(network: Network, dtypes: list[str], rules: _Rules) -> Iterator[tuple[Problem, Usage] | LeftOut]:

@@ -43,14 +43,19 @@ class Sheet:
             self.numbers = Numbers(self._separator, (row[i] for row in islice(rows, _HEAD) for i in numeric))
 
     @contextmanager
-    def rows(self) -> Iterator[Iterator[tuple[str, ...]]]:
-        """Each row's cells in the order of `Columns.names`. A column that the file lacks is empty."""
+    def rows(self, *extra: str) -> Iterator[Iterator[tuple[str, ...]]]:
+        """Each row's cells in the order of `Columns.names` and then `extra`. A missing column is empty."""
         try:
-            yield self._rows()
+            yield self._rows((*self._columns.names, *extra))
         except FormatError as error:
             raise FormatError(f"{self.path}, line {self.line}: {error}") from None
         except csv.Error as error:
             raise FormatError(f"{self.path}, after line {self.line}: unbalanced quotes ({error})") from None
+
+    @property
+    def ignored(self) -> list[str]:
+        """The names of the file's other columns."""
+        return [name for name in self._header if name and name not in self._columns.names]
 
     def problem(self, m: str, n: str, k: str, b: str, dtype: str) -> Problem:
         whole = self.numbers.whole
@@ -62,9 +67,9 @@ class Sheet:
             dtype=parse_dtype(dtype.strip() or "f32"),
         )
 
-    def _rows(self) -> Iterator[tuple[str, ...]]:
+    def _rows(self, names: Sequence[str]) -> Iterator[tuple[str, ...]]:
         header, width = self._header, len(self._header)
-        pick = itemgetter(*(header.index(name) if name in header else -1 for name in self._columns.names))
+        pick = itemgetter(*(header.index(name) if name in header else -1 for name in names))
         m = header.index("m")
         lines = islice(self._lines(), self._skip, None)
         reader = csv.reader(lines, delimiter=self._separator, skipinitialspace=True, strict=True)

@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cache
 from statistics import median
 
@@ -14,8 +14,10 @@ from mlgo.gemm.problem import Problem
 from mlgo.tables.content import read_content
 from mlgo.tables.sheet import Columns, Sheet
 from mlgo.tables.text import format_text, parse_text
+from mlgo.timings.noise import repeat_noise
 from mlgo.timings.records import Cell, Failure, Fault, Table, Timing
 from mlgo.timings.setup import Setup
+from mlgo.wording import count
 
 _COLUMNS = Columns(
     "timing table",
@@ -23,6 +25,7 @@ _COLUMNS = Columns(
     required=("m", "n", "k", "candidate", "time_us"),
 )
 _OK = "ok"
+_DISCORD = 2.5  # repeats further apart than this factor are not noise, even on a busy CPU
 _FAULTS = {fault.value: Failure(fault) for fault in Fault}
 _IMPOSSIBLE = Failure(Fault.WRONG, "its time is zero, negative or not a number")
 _UNKNOWN = Failure(Fault.RUN, f"its status is none of {', '.join((_OK, *_FAULTS))}")
@@ -39,9 +42,12 @@ def read_timings(path: StrPath) -> tuple[list[Cell], list[str]]:
 
 
 def read_table(paths: Iterable[StrPath]) -> tuple[Table, list[str]]:
-    """As `read_timings`, for several files taken as one, and with the times alone."""
+    """As `read_timings`, for several files taken as one, and with the times and their noise alone."""
     entries, remarks = _read(paths)
-    return Table({p: {label: _time(e) for label, e in row.items()} for p, row in entries.items()}), remarks
+    times = {p: {label: _time(e) for label, e in row.items()} for p, row in entries.items()}
+    repeats = _repeats(entries)
+    rounds = {cell: len(found) for cell, found in repeats.items()}
+    return Table(times, noise=repeat_noise(repeats.values()), rounds=rounds), remarks
 
 
 def table_setup(path: StrPath, ip: str | None) -> Setup:
@@ -63,9 +69,14 @@ def format_timings(cells: Iterable[Cell]) -> str:
 
 def _read(paths: Iterable[StrPath]) -> tuple[_RawCells, list[str]]:
     entries: _RawCells = {}
-    remarks = []
+    remarks: list[str] = []
+    discordant: dict[tuple[Problem, str], float] = {}
     for path in paths:
-        doubts = _add_rows(Sheet(path, read_content(path), _COLUMNS), entries)
+        doubts = _add_rows(sheet := Sheet(path, read_content(path), _COLUMNS), entries)
+        spreads = {cell: max(times) / min(times) for cell, times in _repeats(entries).items()}
+        if news := {cell: x for cell, x in spreads.items() if x > _DISCORD and cell not in discordant}:
+            remarks.append(_discord_remark(sheet, news))
+            discordant |= news
         for failure, lines in doubts.items():
             shown = ", ".join(map(str, lines[:5])) + (f" and {len(lines) - 5} more" if lines[5:] else "")
             remarks.append(f"{path}, line{'s' * (len(lines) > 1)} {shown}: taken as failed: {failure.detail}")
@@ -90,6 +101,45 @@ def _add_rows(sheet: Sheet, entries: _RawCells) -> dict[Failure, list[int]]:
     if not row_of.cache_info().currsize:
         raise FormatError(f"{sheet.path} has a header but no timings")
     return doubts
+
+
+def _repeats(entries: _RawCells) -> dict[tuple[Problem, str], list[float]]:
+    return {(p, label): e for p, row in entries.items() for label, e in row.items() if isinstance(e, list)}
+
+
+def _discord_remark(sheet: Sheet, spreads: dict[tuple[Problem, str], float]) -> str:
+    """Rows that are far apart are rarely repeats. More often, a column that we ignore tells them apart."""
+    column = _separating_column(sheet, spreads.keys())
+    cause = f"along the ignored column {column}" if column else "for no cause that the table shows"
+    remedy = f"Train on each value of {column} apart" if column else "Check that they timed the same thing"
+    return (
+        f"{sheet.path}: repeats of {count(len(spreads), 'cell')} differ up to {max(spreads.values()):.0f}"
+        f"-fold {cause}. Each cell gets their median, so the trees and scores may be far off. {remedy}"
+    )
+
+
+def _separating_column(sheet: Sheet, cells: Collection[tuple[Problem, str]]) -> str | None:
+    """The ignored column, of the fewest values, within each value of which most of `cells` agree."""
+    groups: dict[str, dict[tuple[object, str], list[float]]] = {
+        name: defaultdict(list) for name in sheet.ignored
+    }
+    problem_of = cache(sheet.problem)
+    with sheet.rows(*groups) as rows:
+        for m, n, k, b, dtype, candidate, time_us, status, *others in rows:
+            cell = problem_of(m, n, k, b, dtype), _label(candidate)
+            if (
+                cell in cells
+                and not _failure(status)
+                and (time := sheet.numbers.real("time_us", time_us)) > 0
+            ):
+                for times, value in zip(groups.values(), others, strict=True):
+                    times[cell, value].append(time)
+    separating = {}
+    for name, by_value in groups.items():
+        still_apart = {cell for (cell, _), times in by_value.items() if max(times) > _DISCORD * min(times)}
+        if by_value and 2 * len(still_apart) < len(cells):
+            separating[name] = len({value for _, value in by_value})
+    return min(separating, key=separating.__getitem__, default=None)
 
 
 def _label(cell: str) -> str:

@@ -75,6 +75,8 @@ class Table:
     defaults: dict[str, str] = field(default_factory=dict)  # the bench's untuned candidate, by dtype
     setup: Setup | None = None  # None for a timing table, which names no device
     other_baselines: dict[Problem, str] = field(default_factory=dict)  # where the baseline is not the default
+    noise: float | None = None  # the standard deviation of the log of one timing; None if none was repeated
+    rounds: dict[tuple[Problem, str], int] = field(default_factory=dict)  # of the cells timed more than once
 
     def baselines(self, problems: Iterable[Problem]) -> dict[Problem, str]:
         """What runs with no file, on those of `problems` for which the timings say."""

@@ -39,6 +39,10 @@ _VERSION_1 = (
 _VERSION_2 = (
     """CREATE TABLE baselines (  -- only where the baseline is not the default
         problem INTEGER PRIMARY KEY REFERENCES problems, candidate TEXT NOT NULL)""",
+    """CREATE TABLE verdicts (
+        setup INTEGER NOT NULL REFERENCES setups, at REAL NOT NULL,  -- Unix time
+        verdict TEXT NOT NULL,  -- a `Verdict` of verdicts.py, as JSON
+        PRIMARY KEY (setup, at))""",
 )
 _ADDED = (_VERSION_1, _VERSION_2)
 VERSION = len(_ADDED)

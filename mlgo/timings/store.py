@@ -3,6 +3,7 @@
 import json
 import sqlite3
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import astuple
 from functools import cache
@@ -11,6 +12,7 @@ from typing import Any, Self
 from mlgo.files import StrPath
 from mlgo.gemm.problem import Problem
 from mlgo.timings.database import Database
+from mlgo.timings.noise import finalist_noise
 from mlgo.timings.records import Cell, Failure, Fault, Table, Timing, Usage
 from mlgo.timings.setup import Setup
 
@@ -94,6 +96,22 @@ class Store:
                     table.other_baselines[problem] = baselines[number]
             return table
 
+    def table_with_noise(self, setup: int) -> Table:
+        """All the times, and what the finalists show of their errors."""
+        with self.database.transaction() as sql:
+            table, finalists = self.table(setup), defaultdict(list)
+            for m, n, k, b, dtype, label, time_us, samples, rounds in sql.execute(
+                """SELECT m, n, k, b, dtype, label, time_us, samples_us, rounds FROM cells
+                JOIN problems ON problems.id = problem JOIN candidates ON candidates.id = candidate
+                WHERE setup = ? AND rounds > 1""",
+                (setup,),
+            ):
+                problem = Problem(m, n, k, b=b, dtype=dtype)
+                table.rounds[problem, label] = rounds
+                finalists[problem].append(Timing(time_us, json.loads(samples), rounds=rounds))
+        table.noise = finalist_noise(finalists.values())
+        return table
+
     def cells(self, setup: int, problems: Iterable[Problem] | None = None) -> Iterator[Cell]:
         """Cells in full, with their samples or the cause of their failure."""
         with self.database.transaction() as sql:
@@ -167,6 +185,9 @@ class Store:
                     sql.execute("SELECT dtype, candidate FROM defaults WHERE setup = ?", (theirs,))
                 )
                 problems = _problems(sql, theirs, None)
+                verdicts = sql.execute(
+                    "SELECT at, verdict FROM verdicts WHERE setup = ?", (theirs,)
+                ).fetchall()
                 tuned = {
                     (table, problem): sql.execute(f"SELECT * FROM {table} WHERE problem = ?", (n,)).fetchall()
                     for n, problem, _ in problems
@@ -179,6 +200,9 @@ class Store:
                 added += self.add(ours, other.cells(theirs), replace=False)
                 drift = ((ours, *row) for row in other.drift(theirs))
                 sql.executemany("INSERT OR IGNORE INTO drift VALUES (?, ?, ?)", drift)
+                sql.executemany(
+                    "INSERT OR IGNORE INTO verdicts VALUES (?, ?, ?)", ((ours, *v) for v in verdicts)
+                )
                 for (table, problem), rows in tuned.items():
                     for _, *columns in rows:
                         insert = f"INSERT OR IGNORE INTO {table} VALUES (?{', ?' * len(columns)})"

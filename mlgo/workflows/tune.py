@@ -1,5 +1,6 @@
-"""`mlgo tune`: collect, train, export and report."""
+"""`mlgo tune`: collect, train, race, export and report."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,47 +9,118 @@ from pathlib import Path
 from mlgo.collect.summary import Summary
 from mlgo.errors import MlgoError
 from mlgo.files import require_writable
+from mlgo.gemm.candidate import Candidate
+from mlgo.gemm.problem import DTYPES
 from mlgo.heuristics.card import card_path
+from mlgo.heuristics.choosers import Chooser
 from mlgo.heuristics.export import require_named
 from mlgo.heuristics.model import Entry, write_model
-from mlgo.options import HEURISTICS, MODEL, REPORT, CollectOptions
+from mlgo.learn.dataset import dataset
+from mlgo.learn.overrule import overrule
+from mlgo.options import HEURISTICS, MODEL, RACE_S, REPORT, CollectOptions
+from mlgo.shapes.sources import Workload
 from mlgo.timings.bench import Bench
+from mlgo.timings.records import Table
+from mlgo.timings.setup import Setup
 from mlgo.timings.store import Store
+from mlgo.timings.verdicts import Verdict, add_verdict
 from mlgo.workflows.benches import on_each_bench
 from mlgo.workflows.collect import collect_on, require_a_success, seconds_left
 from mlgo.workflows.export import export_with_warnings
 from mlgo.workflows.listener import SILENT, Listener
+from mlgo.workflows.racing import Referee, Window
 from mlgo.workflows.workload import named_workload
+
+# Collection leaves training and the race the usual time of a race and a fifth of the budget, or else a third.
+_RACE_SHARE, _MOST_RACE_SHARE = 1 / 5, 1 / 3
+_LEAST_RACE_S = 2.0  # even if training has used up a short budget
 
 
 @dataclass(frozen=True, slots=True)
 class Tuned:
     entries: list[Entry]  # as exported
-    verdict: list[str]
+    verdicts: list[tuple[Setup, Verdict]]
+
+
+@dataclass(frozen=True, slots=True)
+class _SetupResult:
+    summary: Summary
+    entries: Sequence[Entry] = ()
+    verdicts: Sequence[Verdict] = ()
 
 
 def tune(options: CollectOptions, output: Path = HEURISTICS, listener: Listener = SILENT) -> Tuned:
     """Writes `output` with its card, and the model and the report in the working folder."""
     started = time.monotonic()
     _check_outputs(options, output)
-
-    def work(bench: Bench) -> Summary:
-        require_named(bench.setup.ip)
-        workload = named_workload(options, bench, listener)
-        return collect_on(bench, workload, options, seconds_left(options, started), listener)
-
-    summaries = on_each_bench(options, work, listener)
-    require_a_success(summaries, options)
-    if not (setups := [summary.setup_id for summary in summaries if summary.timed]):
+    results = on_each_bench(options, lambda bench: _tune_on(bench, options, started, listener), listener)
+    require_a_success([result.summary for result in results], options)
+    # A farm has a setup for each model of GPU. If one comes with two drivers, the first has its say.
+    trained = {result.summary.setup.ip: result for result in reversed(results) if result.entries}
+    if not (kept := list(reversed(trained.values()))):
         raise MlgoError("no problem has a time, so there is nothing to train on")
 
     from mlgo.report.page import write_report  # matplotlib takes a second, so mistakes are told first
 
+    entries = [entry for result in kept for entry in result.entries]
+    write_model(MODEL, entries)
+    exported = export_with_warnings(output, entries)
     with Store(options.store) as store:
-        entries = _train(store, setups, options)
-        write_model(MODEL, entries)
-        exported = export_with_warnings(output, entries)
-        return Tuned(exported, write_report(REPORT, store, setups[0], entries, heuristics=output))
+        write_report(REPORT, store, kept[0].summary.setup_id, entries, heuristics=output)
+    return Tuned(
+        exported, [(result.summary.setup, verdict) for result in kept for verdict in result.verdicts]
+    )
+
+
+def _tune_on(bench: Bench, options: CollectOptions, started: float, listener: Listener) -> _SetupResult:
+    require_named(bench.setup.ip)
+    workload = named_workload(options, bench, listener)
+    seconds = seconds_left(options, started)
+    end = math.inf if seconds is None else time.monotonic() + seconds
+    if seconds and bench.traits.on_device:
+        seconds -= min(RACE_S + _RACE_SHARE * seconds, _MOST_RACE_SHARE * seconds)
+    summary = collect_on(bench, workload, options, seconds, listener)
+    if not summary.timed:
+        return _SetupResult(summary)
+
+    from mlgo.learn.training import train  # scikit-learn takes a second too
+
+    with Store(options.store, write=True) as store:
+        table = store.table_with_noise(summary.setup_id)
+        entries = train(table, reader=options.reader, images=not options.no_images, seed=options.seed)
+        listener.say(f"Racing the file on {workload.name}.")
+        referee = Referee(bench, options, options.seed, _race_window(end), listener)
+        verdicts = list(referee.verdicts(workload, _choosers(workload, entries), table, concede=True))
+        for verdict in verdicts:
+            add_verdict(store, summary.setup_id, verdict)
+    return _SetupResult(summary, [_as_raced(entry, verdicts, table, options) for entry in entries], verdicts)
+
+
+def _race_window(end: float) -> Window:
+    """With no budget, the race takes its usual time, or as long as an interval needs."""
+    now = time.monotonic()
+    if end == math.inf:
+        return Window(now + RACE_S)
+    end = max(end, now + _LEAST_RACE_S)
+    return Window(end, end)
+
+
+def _choosers(workload: Workload, entries: Sequence[Entry]) -> dict[str, Chooser | str]:
+    trained = {entry.dtype: Chooser.of(entry) for entry in entries}
+    named = {problem.dtype for problem in workload.problems}
+    return {
+        dtype: trained.get(dtype, f"no {dtype} problem has a time yet") for dtype in DTYPES if dtype in named
+    }
+
+
+def _as_raced(entry: Entry, verdicts: Sequence[Verdict], table: Table, options: CollectOptions) -> Entry:
+    """With the baseline on each problem where the race gave it that."""
+    raced = (x for verdict in verdicts if verdict.dtype == entry.dtype for x in verdict.race.problems)
+    if changes := {
+        x.problem: Candidate(x.candidate) for x in raced if x.candidate != entry.choose(x.problem)
+    }:
+        return overrule(entry, changes, dataset(table, entry.dtype, entry.reader, not options.no_images))
+    return entry
 
 
 def _check_outputs(options: CollectOptions, output: Path) -> None:
@@ -59,14 +131,3 @@ def _check_outputs(options: CollectOptions, output: Path) -> None:
     inputs = {Path(source).resolve() for source in (*options.sources, options.replay) if source}
     if len({path.resolve() for path in paths} - inputs) < len(paths):
         raise MlgoError(f"{', '.join(map(str, paths))} must be five different files, and none an input")
-
-
-def _train(store: Store, setups: Sequence[int], options: CollectOptions) -> list[Entry]:
-    """A farm has a setup for each model of GPU. If one comes with two drivers, the first has its say."""
-    from mlgo.learn.training import train
-
-    entries: dict[tuple[str, str], Entry] = {}
-    for table in map(store.table, setups):
-        for entry in train(table, reader=options.reader, images=not options.no_images, seed=options.seed):
-            entries.setdefault((entry.ip, entry.dtype), entry)
-    return list(entries.values())

@@ -27,7 +27,7 @@ def named_workload(options: ShapeOptions, bench: Bench, listener: Listener) -> W
     dtypes = set(map(parse_dtype, options.dtypes))
     if not (problems := {p: Usage() for p in bench.problems if not dtypes or p.dtype in dtypes}):
         raise MlgoError(f"{bench.setup.device} has no cell that --dtype, --for and --no-images allow")
-    return Workload(problems, [], [])
+    return Workload(bench.setup.device, problems, [], [])
 
 
 def background_problems(options: ShapeOptions, bench: Bench, named: Workload) -> dict[Problem, Usage]:

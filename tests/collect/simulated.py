@@ -40,6 +40,8 @@ def write_table(path, count):
 class Simulated(Bench):
     """`slowdown` and `fault` are given the number of timings so far; `fault` also the request."""
 
+    true_us = staticmethod(true_us)
+
     def __init__(self, *, noise=0.0, seed=0, cell_s=0.0, build_s=0.0, slowdown=None, fault=None, name="Sim"):
         self.setup = Setup("mlgo", "1", "derived", name, "1.0", "sim")
         self.cell_s, self.build_s, self.slowdown, self.fault = cell_s, build_s, slowdown, fault
@@ -68,6 +70,6 @@ class Simulated(Bench):
     def result(self, request):
         if self.fault and self.fault(len(self.asked), request):
             return Failure(Fault.RUN, "out of resources")
-        time_us = true_us(request.problem, request.candidate) * self.draw.lognormvariate(0, self.noise)
+        time_us = self.true_us(request.problem, request.candidate) * self.draw.lognormvariate(0, self.noise)
         time_us *= self.slowdown(len(self.asked)) if self.slowdown else 1
         return Timing(time_us, (time_us,) * (1 if time_us > request.cutoff_us else 5))

@@ -128,6 +128,31 @@ def test_a_lucky_first_timing_does_not_win(store):
     assert share_of_best(store) == pytest.approx(1, abs=0.003)
 
 
+def test_a_lucky_leader_does_not_drag_later_finalists_down(store):
+    speeds = {DEFAULT: 100, LABELS[1]: 101, LABELS[-1]: 99}
+    device = type("Close", (Simulated,), {"true_us": staticmethod(lambda _, c: speeds.get(c, 200))})
+    collect(device(slowdown=lambda _: 0.95), store, PROBLEMS, level="rapid")  # too little to be a drift
+    collect(device(), store, PROBLEMS, level="exhaustive")
+    later = [cell for cell in store.cells(1) if cell.candidate == LABELS[-1]]
+    assert {(cell.time_us, cell.result.rounds) for cell in later} == {(99, 3)}
+
+
+def test_a_close_baseline_is_a_finalist_however_many_beat_it(store):
+    close = type("Close", (Simulated,), {"true_us": staticmethod(lambda _, c: 110 - LABELS.index(c) / 2)})
+    collect(close(noise=0.005), store, PROBLEMS, level="exhaustive")
+    table = store.table_with_noise(1)
+    assert all(table.rounds[problem, DEFAULT] == 3 for problem in PROBLEMS)
+
+
+def test_the_noise_is_that_of_a_timing_and_not_of_the_drift(store):
+    equal = type(
+        "Equal", (Simulated,), {"true_us": staticmethod(lambda _, c: 100 if c in LABELS[:3] else 200)}
+    )
+    bench = equal(noise=0.02, slowdown=lambda count: 1 + 0.05 * math.sin(count / 25))
+    collect(bench, store, PROBLEMS, level="exhaustive")
+    assert store.table_with_noise(1).noise == pytest.approx(0.02, rel=0.3)
+
+
 @pytest.mark.parametrize("halfway", [20, 200, 333, 650])
 def test_a_clock_that_drops_is_reported_and_corrected(store, halfway):
     bench = Simulated(slowdown=lambda count: 1 / 0.7 if count > halfway else 1)

@@ -102,6 +102,15 @@ def test_a_clear_loser_is_run_once():
     assert len(cell.result.samples_us) == 1
 
 
+def test_a_compile_inside_the_first_launch_is_not_timed(inject):
+    slow_first = (
+        "import mlgo.opencl.timing.timer as timer; real_us, extra = timer.duration_us, [3e6]; "
+        "timer.duration_us = lambda events: real_us(events) + (extra.pop() if extra else 0)"
+    )
+    inject("time", slow_first)
+    assert max(measure(BAD)[BAD].samples_us) < 3e6
+
+
 def test_a_crash_is_tried_once_more_and_the_run_goes_on(inject):
     pids = inject("time", "import ctypes; ctypes.string_at(0)")
     results = measure(GOOD, BAD, AFTER)

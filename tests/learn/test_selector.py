@@ -75,6 +75,12 @@ def test_a_shape_that_runs_often_counts_for_more():
     assert single.fit(X, times, sample_weight=[1] * 79 + [100]).predict(X[:1]) == [1]
 
 
+def test_a_failure_costs_in_the_score_and_a_lone_candidate_has_none():
+    selector = KernelSelector().fit([[8, 8, 8]], [[1, 2]])
+    assert selector.score([[8, 8, 8]] * 2, [[np.inf, 5], [1, np.nan]]) == pytest.approx(np.exp(-2))
+    assert np.isnan(selector.score([[8, 8, 8]], [[1, np.nan]]))
+
+
 def test_repeats_of_a_shape_merge():
     selector = KernelSelector().fit([[8, 8, 8]] * 3, [[1, 2], [9, np.nan], [np.inf, 2]])
     assert selector.predict([[8, 8, 8]]) == [1]

@@ -50,7 +50,7 @@ def sizes(entry):
 
 
 def test_the_file_is_exact_where_measured_and_pins_touch_nothing_else(tmp_path):
-    table = device(noise=0.2)
+    table = replace(device(noise=0.2), noise=0)  # rough, but known to repeat exactly
     (entry,) = train(table)
     ask = exported(entry, tmp_path)
     shares = [min(row.values()) / row[ask(problem)] for problem, row in table.times.items()]
@@ -66,7 +66,7 @@ def test_the_file_is_exact_where_measured_and_pins_touch_nothing_else(tmp_path):
 
 def test_many_small_losses_are_pinned_until_the_mean_is_high():
     table = Table({Problem(m, 8, 8): {"a": 1 + m % 2 / 40, "b": 1.025 - m % 2 / 40} for m in range(1, 41)})
-    (entry,) = train(table)
+    (entry,) = train(replace(table, noise=0))
     assert entry.scores.measured.mean >= 0.995
     assert entry.scores.unseen.mean < 0.995  # no threshold can tell odd from even
 
@@ -79,7 +79,7 @@ def test_an_overruled_strategy_still_gets_a_config_trained_for_the_shape(tmp_pat
 
 @pytest.mark.parametrize("cap", [1, 9])
 def test_the_cap_holds_for_every_tree_pins_included(cap, tmp_path):
-    (entry,) = train(device(noise=0.2), max_leaves=cap)
+    (entry,) = train(replace(device(noise=0.2), noise=0), max_leaves=cap)
     exported(entry, tmp_path)
     assert max(sizes(entry)) <= cap
 

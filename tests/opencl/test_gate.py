@@ -17,8 +17,7 @@ def test_a_burst_is_all_queued_before_any_of_it_runs():
         time.sleep(20e-6)  # in which an open queue would run it
         return event
 
-    gate, held = Gate(context), []
-    for _ in range(20):  # the gate grows to suit the host, and a busy host can still miss it
-        _, events = gate.burst(call, 5)
-        held.append(events[-1].profile.queued < events[0].profile.start)
-    assert sum(held[10:]) >= 7
+    gate = Gate(context)
+    bursts = [gate.burst(call, 5) for _ in range(40)]  # it grows to suit the host, and a busy one can miss it
+    assert any(spin.profile.start < calls[-1].profile.queued < spin.profile.end for spin, calls in bursts)
+    assert all(spin.profile.end <= calls[0].profile.start for spin, calls in bursts)

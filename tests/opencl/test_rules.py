@@ -56,6 +56,11 @@ def test_standing_in_for_acl_launches_as_it_does(shape, b, grid, group):
     assert (plan.grid, plan.launch.group, plan.launch.splits_k) == (grid, group, False)
 
 
+@pytest.mark.parametrize(("width", "tile"), [(4, (8, 8)), (8, (8, 8)), (16, (8, 16))])
+def test_a_cpus_default_fills_its_vector_registers(width, tile):
+    assert candidates(replace(CPU, vector_width=width), "f32", "rapid", images=False)[0].leaf[:2] == tile
+
+
 def test_one_build_serves_every_shape_on_a_cpu():
     shapes = (4, 1, 1), (64, 64, 64), (1001, 33, 77)
     assert len({variant_of(make_plan(CPU, Problem(*shape), TILE)) for shape in shapes}) == 1

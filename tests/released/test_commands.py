@@ -154,3 +154,42 @@ def test_gemm_tuner(run, tmp_path):
     )
     assert short == long
     assert (tmp_path / "out" / "Native").read_text().startswith("M,N,K,B,Strategy")
+
+
+def test_verify_and_the_verdict_of_tune(run, board, ssh, adb, dask, tmp_path):
+    (tuned,) = run("mlgo tune --replay table.csv --ip g610 --level exhaustive --json")
+    address, start_worker = dask
+    start_worker("")
+    (replayed,) = run(
+        f"mlgo verify heuristics.mlgo --replay table.csv --scheduler {address} --ip g610 --no-images --seed 1"
+        " --store t.db --dtype f32 --json"
+    )
+    for verdict in tuned, replayed:
+        assert verdict.items() >= {"dtype": "f32", "verdict": "faster", "gain": 1.5, "low": None}.items()
+        assert (verdict["high"], verdict["gain_over_single"], verdict["reason"]) == (None, 1.5, None)
+        last = {
+            "m": 400,
+            "n": 64,
+            "k": 64,
+            "b": 1,
+            "count": 1,
+            "candidate": WIDE,
+            "baseline_us": 2,
+            "file_us": 1,
+        }
+        assert verdict["problems"][-1].items() >= last.items()
+
+    (tmp_path / "acl").symlink_to(board.folder)
+    for (verdict,) in (
+        run(
+            f"mlgo verify model.json shapes.csv --acl {tmp_path}/acl --ssh board --for acl --layout nchw"
+            " --budget 5s --json"
+        ),
+        run(
+            f"mlgo verify model.json shapes.csv --acl {tmp_path}/acl --adb PHONE --fast-math --dim a=1"
+            " --budget 5s --json"
+        ),
+        run("mlgo verify model.json shapes.csv --device cpu --ip g610 --budget 5s --json"),
+    ):
+        assert verdict["gain"] or "budget" in verdict["reason"]  # a busy machine may not fit three rounds
+        assert [problem["candidate"] for problem in verdict["problems"]] == [THIN, WIDE]

@@ -2,6 +2,8 @@
 
 import math
 
+from mlgo.collect.race import Lineup, Race
+from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.config import from_label
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.forest import Forest
@@ -9,9 +11,11 @@ from mlgo.heuristics.model import Entry
 from mlgo.heuristics.scores import summarise
 from mlgo.heuristics.tree import Leaf
 from mlgo.report.page import write_report
-from mlgo.timings.records import Cell, Failure, Fault, Timing
+from mlgo.timings.bench import Bench
+from mlgo.timings.records import Cell, Failure, Fault, Timing, Usage
 from mlgo.timings.setup import Setup
 from mlgo.timings.store import Store
+from mlgo.timings.verdicts import Verdict, add_verdict
 
 GPU = Setup("mlgo", "1", "derived", "Made-up GPU", "driver 7", "made-up-gpu")
 MALI = Setup("mlgo", "1", "acl", "Mali-G710", "r40", "g710")
@@ -61,9 +65,38 @@ def entry(times, choice=FAST, *, setup=GPU, dtype="f32", **fields):
     return Entry(dtype=dtype, setup=setup, **usual | fields)
 
 
-def report(folder, times, entries=None, *, heuristics="heuristics.mlgo", **conditions):
+class Exact(Bench):
+    """Times a cell at just what `times` says."""
+
+    def __init__(self, times, setup):
+        self.times, self.setup = times, setup
+
+    def candidates(self, dtype, level):
+        return []
+
+    def measure(self, requests, deadline):
+        for request in requests:
+            time_us = self.times[request.problem].get(request.candidate, FAILED)
+            yield request.answered(Failure(Fault.RUN) if time_us == FAILED else Timing(time_us))
+
+
+def raced(times, model, *, usage=None, setup=GPU, default=DEFAULT, single=None, **_):
+    """The result of racing `model` on the problems of `usage`, or on all of its type."""
+    usage = usage or {problem: Usage() for problem in times if problem.dtype == model.dtype}
+    lineups = [Lineup(p, use, Candidate(default), Candidate(model.choose(p))) for p, use in usage.items()]
+    race = Race(Exact(times, setup), lineups, single and Candidate(single), seed=0)
+    race.run(0, math.inf, lambda _: None)
+    return race.result()
+
+
+def report(
+    folder, times, entries=None, *, heuristics="heuristics.mlgo", race=True, single=None, **conditions
+):
     """The verdict's sentences. The page is `folder`/report.html."""
     number = fill(folder / "timings.db", times, **conditions)
     entries = entries or [entry(times, setup=conditions.get("setup", GPU))]
-    with Store(folder / "timings.db") as store:
+    with Store(folder / "timings.db", write=True) as store:
+        for model in entries if race else ():
+            result = raced(times, model, single=single, **conditions)
+            add_verdict(store, number, Verdict(network="net", dtype=model.dtype, race=result))
         return write_report(folder / "report.html", store, number, entries, heuristics=heuristics)

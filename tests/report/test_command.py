@@ -12,8 +12,10 @@ def test_a_replayed_table_goes_from_collect_to_report(tmp_path, mlgo_cli):
     (tmp_path / "times.csv").write_text("\n".join(["m,n,k,b,candidate,time_us", *rows]))
     mlgo_cli("collect", "--replay", "times.csv", "--level", "exhaustive")
     mlgo_cli("train")
+    assert "`mlgo verify model.json --replay times.csv`" in mlgo_cli("report").stdout
+    mlgo_cli("verify", "model.json", "--replay", "times.csv")
     done = mlgo_cli("report")
-    assert "1.40 ms with the best single candidate, 203 us with the file" in done.stdout
+    assert "400 us with the best single candidate, 203 us with the file" in done.stdout
     assert "Next: " in done.stderr
     assert "no .mlgo file can hold it" in (tmp_path / "report.html").read_text()
 
@@ -36,7 +38,7 @@ def test_a_model_of_another_setup_is_refused_with_the_remedy(tmp_path, mlgo_cli)
     write_model(tmp_path / "model.json", [entry(TIMES, setup=GPU)])
     assert "give --setup 1" in mlgo_cli("report", fails=True).stderr
     assert not (tmp_path / "report.html").exists()
-    assert "gains 2.00x" in mlgo_cli("report", "--setup", 1).stdout
+    assert "For f32, the gain is" in mlgo_cli("report", "--setup", 1).stdout
 
 
 def test_what_is_missing_or_would_be_lost_is_named(tmp_path, mlgo_cli):
@@ -48,7 +50,7 @@ def test_what_is_missing_or_would_be_lost_is_named(tmp_path, mlgo_cli):
 
 def test_a_model_of_another_type_is_refused(tmp_path):
     with pytest.raises(MlgoError, match=r"trees for f16, but .* has no such timings"):
-        report(tmp_path, TIMES, [entry(TIMES, dtype="f16")])
+        report(tmp_path, TIMES, [entry(TIMES, dtype="f16")], race=False)
 
 
 @pytest.mark.parametrize(
@@ -60,5 +62,7 @@ def test_a_model_of_another_type_is_refused(tmp_path):
     ],
 )
 def test_a_model_that_has_not_seen_the_store_gets_a_notice(tmp_path, fields, words):
-    assert words in report(tmp_path, TIMES | {B: {FAST: 3, THIRD: 2}}, [entry(TIMES, **fields)])[-1]
+    assert (
+        words in report(tmp_path, TIMES | {B: {FAST: 3, THIRD: 2}}, [entry(TIMES, **fields)], race=False)[-1]
+    )
     assert words in (tmp_path / "report.html").read_text()

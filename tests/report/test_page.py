@@ -65,23 +65,24 @@ def test_the_page_needs_nothing_but_itself(browser, page):
 
 def test_the_page_shows_the_evidence(browser, page):
     browser.open(page)
-    assert texts(browser, "main > :first-child .bars .time") == ["4.10 ms", "1.01 ms", "1.01 ms"]
+    assert texts(browser, "main > :first-child .bars .time") == ["4.10 ms", "1.01 ms"]
+    assert texts(browser, ".bars .factor")[0] == "the file gains 4.05x (4.05x to 4.05x)"
     first, *_, last = rows(browser, ".sortable tbody tr")
     assert first == [
         "attention",
         "2.50x",
+        "2.50x to 2.50x",
         "2,000",
         "800",
-        "800",
         "1",
-        "78.7 %",
+        "79.1 %",
         "1000",
         "8",
         "16",
         "1",
         THIRD,
     ]
-    assert last[:4] == ["fc", "–", "–", "5.00"]
+    assert last[:4] == ["fc", "–", "–", "failed"]
     assert [item.split("\n") for item in texts(browser, ".legend li")] == [[FAST, "3"], [THIRD, "1"]]
     assert rows(browser, "#trees > .frame tbody tr") == [
         ["if m <= 500"],
@@ -90,6 +91,8 @@ def test_the_page_shows_the_evidence(browser, page):
         ["else", THIRD, "1"],
     ]
     assert ["1000,8,16,1", "53.3 %", FAST, THIRD] in rows(browser, "#unseen tbody tr")
+    assert "These choices are not the file's" in texts(browser, "#unseen")[0]
+    assert all(word in texts(browser, "#layers")[0] for word in ("Share is", "A choice is a config"))
     assert rows(browser, "#health tbody tr") == [
         ["build-failed", "1", THIRD, "100,32,256,1 f32", "error: out of <registers>"]
     ]
@@ -111,6 +114,16 @@ def test_clicks_sort_by_value_and_keep_blanks_last(browser, page):
     assert "hidden twin" not in texts(browser, ".sortable")[0]
     browser.click("document.querySelector('.name summary')")
     assert "hidden twin" in texts(browser, ".sortable")[0]
+
+
+def test_a_layers_name_stays_in_view_on_a_phone(browser, page):
+    browser.open(page, width=360)
+    browser.ask("document.querySelector('#layers .frame').scrollLeft = 10000")
+    name, choice = (
+        browser.ask(f"document.querySelector('#layers td:{which}-child').getBoundingClientRect().toJSON()")
+        for which in ("first", "last")
+    )
+    assert 0 <= name["left"] < name["right"] < choice["right"] <= 360
 
 
 def test_names_and_labels_stay_text_and_fit_a_phone(browser, tmp_path):

@@ -1,121 +1,119 @@
-import random
+"""Each kind of verdict, in words and on the page."""
+
+import html
+import re
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
 
-from mlgo.gemm.problem import Problem
-from mlgo.report.survey import survey
-from mlgo.report.verdict import judge
-from mlgo.timings.records import Cell, Timing, Usage
-from mlgo.timings.store import Store
-from tests.report.made import DEFAULT, FAILED, FAST, GPU, TABLE, THIRD, A, B, C, entry, fill, report
+from mlgo.heuristics.export import export
+from mlgo.opencl.driver.discovery import describe, find_device
+from mlgo.opencl.plan.variant import setup_of
+from mlgo.report.verdict import state
+from mlgo.timings.records import Usage
+from mlgo.timings.verdicts import Gain, RaceResult, Verdict
+from tests.report.made import DEFAULT, FAILED, FAST, GPU, MALI, THIRD, A, B, C, entry, raced, report
 
 
-def verdict(folder, times, model=None, **conditions):
-    """Without drawing the page, which is slow."""
-    setup = conditions.get("setup", GPU)
-    number = fill(folder / "timings.db", times, **conditions)
-    with Store(folder / "timings.db") as store:
-        return judge(survey(store, number, store.table(number), model or entry(times, setup=setup)), setup)
+def page(folder):
+    return html.unescape((folder / "report.html").read_text())
 
 
-def test_totals_count_calls_and_only_the_problems_asked_for(tmp_path):
-    times = {A: {DEFAULT: 100, FAST: 50, THIRD: 40}, B: {DEFAULT: 30, FAST: 20}, C: {DEFAULT: 1, FAST: 9000}}
-    found = verdict(tmp_path, times, usage={A: Usage(3), B: Usage(2)})
-    assert found.sentences[:3] == [
-        "For f32, the file gains 1.89x over the default config.",
-        "GEMM time of 2 problems in 5 calls: 360 us with the default config, 190 us with the file, "
-        "160 us with the best measured.",
-        "The default is mlgo's untuned config, native[1 4 4]. ACL's own choice was not timed.",
+def test_totals_count_calls_and_only_the_problems_raced(tmp_path):
+    times = {
+        A: {DEFAULT: 100, FAST: 50, THIRD: 40},
+        B: {DEFAULT: 30, FAST: 20, THIRD: 30},
+        C: {DEFAULT: 1, FAST: 9000},
+    }
+    assert report(tmp_path, times, usage={A: Usage(3), B: Usage(2)}, single=THIRD) == [
+        "For net in f32, the file is faster than the default config: 1.89x (95 % interval 1.89x to 1.89x).",
+        "GEMM time of 2 problems in 5 calls, over 3 fresh rounds: 360 us with the default config, "
+        "190 us with the file.",
+        "Against the best single candidate, native[8 4 4], the file is slower: 0.95x (0.95x to 0.95x).",
+        "The default is mlgo's untuned config, native[1 4 4].",
     ]
-    assert "5 of 6 cells were measured, so a faster candidate may have been missed." in found.sentences
-
-
-def test_a_pin_is_what_the_file_runs(tmp_path):
-    times = {A: {DEFAULT: 100, FAST: 50, THIRD: 40}}
-    assert verdict(tmp_path, times, entry(times, pins={A: THIRD})).totals.file_us == 40
 
 
 @pytest.mark.parametrize(
-    ("fast_us", "conditions", "words"),
+    ("gain", "words"),
     [
-        (90, {}, "the file gains 1.11x"),
-        (90, {"scatter": 0.1}, "1.11x is within the noise"),
-        (90, {"drift": [1, 1.1, 0.95, 1.12, 1]}, "1.11x is within the noise"),
-        (90, {"drift": [1, 1, 1, 1.5, 1.5, 1.5]}, "the file gains 1.11x"),  # a shift, which was corrected
-        (99, {"scatter": None}, "1.01x is within the noise"),
-        (100, {}, "no gain over the default config: the file is just as fast"),
-        (125, {}, "no gain over the default config: the file is slower, 0.80x"),
+        (
+            Gain(1.11, 1.02, 1.2),
+            "the file is faster than the default config: 1.11x (95 % interval 1.02x to 1.20x)",
+        ),
+        (Gain(1.11, 0.99, 1.25), "there is no clear gain over the default config: 1.11x"),
+        (Gain(1.004, 1.003, 1.005), "there is no clear gain"),
+        (Gain(0.9, 0.8, 1.01), "there is no clear gain"),
+        (Gain(0.8, 0.7, 0.9), "the file is slower than the default config: 0.80x"),
     ],
 )
-def test_the_headline_weighs_the_gain_against_the_noise(tmp_path, fast_us, conditions, words):
-    assert words in verdict(tmp_path, {A: {DEFAULT: 100, FAST: fast_us}}, **conditions).headline
-
-
-@pytest.mark.parametrize(("speedup", "outcome"), [(1, "noise"), (1.25, "gain")])
-def test_the_luckiest_of_equal_candidates_is_no_gain(tmp_path, speedup, outcome):
-    rng, labels = random.Random(0), [DEFAULT, *(f"candidate {n}" for n in range(20))]
-    cells = []
-    for problem in (Problem(m, 8, 8) for m in range(1, 51)):
-        for label in labels:
-            samples = sorted(rng.gauss(100, 5) * (speedup if label == DEFAULT else 1) for _ in range(5))
-            cells.append(Cell(problem, label, Timing(samples[2], tuple(samples))))
-    with Store(tmp_path / "timings.db", write=True) as store:
-        number = store.register(GPU, {"f32": DEFAULT})
-        store.add(number, cells)
-        table = store.table(number)
-        model = entry(table.times, pins={p: min(row, key=row.get) for p, row in table.times.items()})
-        found = judge(survey(store, number, table, model), GPU)
-    assert found.totals.gain > 1.03
-    assert found.outcome == outcome
-
-
-def test_a_table_is_compared_with_its_best_single_candidate(tmp_path):
-    times = {A: {"x": 10, "y": 20, "z": 90}, B: {"x": 60, "y": 20, "z": 90}}
-    model = entry(times, "y", setup=TABLE, pins={A: "x"})
-    found = verdict(tmp_path, times, model, setup=TABLE, default=None, scatter=None)
-    assert found.headline == "For f32, the file gains 1.33x over the best single candidate."
-    assert "A table has no default, so the baseline is the best single candidate, y," in found.context[0]
-    assert "No raw samples" in found.context[1]
-    assert "every problem counts once" in found.context[2]
+def test_the_headline_goes_by_the_interval(gain, words):
+    assert words in state(Verdict(network="net", dtype="f32", race=RaceResult(gain=gain)), GPU).headline
 
 
 @pytest.mark.parametrize(
-    ("row", "words"),
+    ("file_us", "race", "tone", "words", "installs"),
     [
-        ({DEFAULT: 70}, "the file's choice was not measured"),
-        ({FAST: 70}, "the default config was not measured"),
-        ({DEFAULT: FAILED, FAST: 70}, "the default config failed"),
-        ({DEFAULT: FAILED, FAST: FAILED}, "no candidate has a time"),
-        (None, "no candidate has a time"),
+        (50, True, "faster", "the file is faster", True),
+        (100, True, "same", "no clear gain", False),
+        (125, True, "slower", "the file is slower", False),
+        (FAILED, True, "slower", "the file does not work: its choice failed on 1 problem", False),
+        (50, False, "", "the gain is not verified", True),
     ],
 )
-def test_a_problem_without_both_times_is_left_out_of_every_total(tmp_path, row, words):
-    times = {A: {DEFAULT: 100, FAST: 50}} | ({C: row} if row else {})
-    found = verdict(tmp_path, times, usage={A: Usage(), C: Usage()})
-    assert (found.totals.baseline_us, found.totals.file_us, found.totals.best_us) == (100, 50, 50)
-    assert found.headline.endswith("(1 of 2 problems compared).")
-    # 128,000 of 164,864 multiplications
-    assert found.gaps == [f"Left out: 1 problem (1000,8,16,1; 77.6 % of the arithmetic) on which {words}."]
+def test_only_a_file_that_may_help_comes_with_instructions(tmp_path, file_us, race, tone, words, installs):
+    assert words in report(tmp_path, {A: {DEFAULT: 100, FAST: file_us}}, race=race)[0]
+    shown = page(tmp_path)
+    assert f'class="verdict {tone}"' in shown
+    assert ("mlgo.Predictor" in shown, "Keep what you have" in shown) == (installs, not installs)
+    assert ('class="bars"' in shown, "mlgo verify model.json" in shown) == (
+        race and file_us < FAILED,
+        not race,
+    )
 
 
-def test_a_choice_that_fails_counts_as_the_slowest_and_is_named(tmp_path):
-    found = verdict(tmp_path, {A: {DEFAULT: 100, FAST: FAILED, THIRD: 400}})
-    assert (found.outcome, found.totals.file_us) == ("loss", 400)
-    assert "FAILED on 1 problem (9,64,64,1" in found.gaps[0]
+def test_a_problem_whose_baseline_fails_is_left_out_by_name(tmp_path):
+    times = {A: {DEFAULT: 100, FAST: 50}, C: {DEFAULT: FAILED, FAST: 70}}
+    sentences = report(tmp_path, times, usage={A: Usage(), C: Usage(1, ("stem",))})
+    assert "100 us with the default config, 50.0 us with the file" in sentences[1]
+    assert sentences[2].startswith("Left out: 1 layer (stem): the baseline gave run-failed")
 
 
-@pytest.mark.parametrize("row", [{FAST: 5}, {FAST: FAILED}])
-def test_with_nothing_to_compare_the_gain_is_unknown(tmp_path, row):
-    assert report(tmp_path, {A: row})[0] == "For f32, the gain over the default config is unknown."
+def test_an_unseen_shape_that_loses_is_a_caution():
+    times = {A: {DEFAULT: 100, FAST: 50}, B: {DEFAULT: 10, FAST: 20}, C: {DEFAULT: 90, FAST: 30}}
+    named, unseen = (raced(times, entry(times), usage=dict.fromkeys(some, Usage())) for some in ([A], [B, C]))
+    statement = state(Verdict(network="net", dtype="f32", race=named, unseen=unseen), MALI)
+    assert statement.cautions == [
+        "Other shapes may be slower than with the default config: 1 of 2 that training never saw were, "
+        "at worst 0.50x (0.50x to 0.50x) on 100,32,256,1."
+    ]
+    assert "ACL's own choice was not timed, and these kernels are only a stand-in" in statement.context[-1]
 
 
 def test_each_data_type_has_its_own_verdict(tmp_path):
     half, quantized = replace(A, dtype="f16"), replace(A, dtype="qasymm8")
     times = {A: {DEFAULT: 100, FAST: 50}, half: {DEFAULT: 90, FAST: 30}, quantized: {DEFAULT: 5}}
     sentences = report(tmp_path, times, [entry(times), entry(times, dtype="f16")])
-    assert [s for s in sentences if s.startswith("For ")] == [
-        "For f32, the file gains 2.00x over the default config.",
-        "For f16, the file gains 3.00x over the default config.",
+    assert [s.partition(" (")[0] for s in sentences if s.startswith("For ")] == [
+        "For net in f32, the file is faster than the default config: 2.00x",
+        "For net in f16, the file is faster than the default config: 3.00x",
     ]
     assert "has qasymm8 timings, but the model has no trees" in sentences[-1]
+
+
+@pytest.mark.parametrize(("dtype", "ip"), [("f32", None), ("qasymm8", "renamed")])
+def test_the_snippet_runs_on_the_files_trees_with_prepared_weights(tmp_path, dtype, ip):
+    here, times = (
+        setup_of(describe(find_device(None))),
+        {replace(A, b=2, dtype=dtype): {DEFAULT: 100, FAST: 50}},
+    )
+    model = entry(times, setup=here, dtype=dtype, ip=ip or here.ip)
+    export(tmp_path / "it's.mlgo", [model])
+    report(tmp_path, times, [model], setup=here, heuristics="it's.mlgo")
+    (code,) = re.findall(r'<pre id="snippet">(.*?)</pre>', page(tmp_path), re.DOTALL)
+    checks = "\nassert type(weights).__name__ == 'Weights'\nprint(c.shape, c.min(), c.max())"
+    command = [sys.executable, "-c", code + checks]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.stdout.replace(".0", ""), done.stderr) == ("(2, 9, 64) 64 64\n", "")  # no warning, no tuning

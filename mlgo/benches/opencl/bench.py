@@ -13,7 +13,7 @@ from mlgo.acl import space as acl_space
 from mlgo.benches.opencl.builds import Builds
 from mlgo.benches.opencl.process import Child, DriverProcess, ProcessLostError
 from mlgo.gemm.candidate import Candidate
-from mlgo.gemm.config import Config, clamp
+from mlgo.gemm.config import Config, clamp, config_obstacle
 from mlgo.gemm.ip import Reader
 from mlgo.gemm.problem import ITEM_SIZE, Problem
 from mlgo.opencl.plan import space
@@ -89,7 +89,9 @@ class KernelBench(Bench):
         )
 
     def form(self, problem: Problem, candidate: Candidate) -> Hashable:
-        config = clamp(_config(candidate), problem)
+        if not candidate.config or config_obstacle(candidate.config, problem.dtype):
+            return candidate
+        config = clamp(candidate.config, problem)
         # A block that is alone in its row has nothing to interleave with.
         return replace(
             config,
@@ -177,6 +179,6 @@ class KernelBench(Bench):
 
 
 def _config(candidate: Candidate) -> Config:
-    config = candidate.config
-    assert config, f"{candidate} is not one of this bench's candidates"
-    return config
+    if not candidate.config:
+        raise Unrunnable("our kernels run only configs, and this label is not one")
+    return candidate.config

@@ -15,11 +15,14 @@ from mlgo.learn.tree.prune import Prunings, prune, regions
 from mlgo.learn.tree.teacher import Smoothness, fit_smoothness, forecast, targets, teach
 
 MOST_LEAVES = 80
+_PROBLEMS_PER_LEAF = 2  # at least; a leaf for one problem is a pin that reaches too far
 _INNER_FOLDS = 3
 _SAMPLES, _INNER_SAMPLES = 8000, 2000
 _UNIT = 16  # the median weight, once weights are whole numbers
 _MEASURED = 0.15  # the share of a problem's weight that stays on its own timings
-_LEAF = 0.00006  # the mean regret that one more leaf must save
+_LEAF_PRICE = 0.00006  # the mean regret that one more leaf must save
+_NOISE_ERRORS = 2  # standard errors that noise could add to a tree's win over one leaf
+_LEAF_WIN = 0.008  # in a small table it must save more: this much on one problem, or half the noise
 _WORST_CASE = 0.02  # the weight of a leaf's worst regret beside its mean
 
 
@@ -34,31 +37,44 @@ class _TrainingSet:
     prunings: Prunings
 
 
-def distil(shapes: Array, regret: Array, weights: Array, max_leaves: int | None, seed: int) -> Tree[int]:
-    """A tree whose leaves are columns of `regret`, which is finite."""
+def distil(
+    shapes: Array, regret: Array, weights: Array, noise: float, max_leaves: int | None, seed: int
+) -> Tree[int]:
+    """A tree whose leaves are columns of `regret`, which is finite. `noise` is the error of a cell."""
     weights = np.maximum(np.rint(_UNIT * weights / max(np.median(weights), weights.max() / 1e6)), 1)
     columns, rng = shortlist(regret, weights), np.random.RandomState(seed)
-    most = min(max_leaves or MOST_LEAVES, MOST_LEAVES)
+    most = min(max_leaves or MOST_LEAVES, MOST_LEAVES, len(shapes) // _PROBLEMS_PER_LEAF + 1)
     if len(columns) > 1 and most > 1:
         losses = targets(regret[:, columns])
         smoothness = fit_smoothness(shapes, losses, rng)
         proven = predictable(*forecast(shapes, losses, smoothness, rng))
         columns = [columns[kept] for kept in with_clear_winners(proven, regret[:, columns], weights)]
+    risk = _WORST_CASE * np.minimum(regret.max(axis=0), 1)
+    mean_regret = weights @ regret / weights.sum()
+    one_leaf = Leaf(int(np.argmin(mean_regret + risk)))
     if len(columns) == 1 or most == 1:
-        risk = _WORST_CASE * np.minimum(regret.max(axis=0), 1)
-        return Leaf(int(np.argmin(weights @ regret / weights.sum() + risk)))
+        return one_leaf
     regret = regret[:, columns]
 
-    held_out = np.zeros(most)
+    held_out, squared_wins = np.zeros((2, most))
     for rest, held in folds(len(shapes), _INNER_FOLDS, rng):
         training = _learn(shapes[rest], regret[rest], weights[rest], smoothness, _INNER_SAMPLES, rng)
         bins = training.cuts.bins(feature_matrix(shapes[held]))
-        costs = training.prunings.held_out(bins, regret[held] * weights[held, None], np.arange(len(held)))
-        held_out += costs.take(np.arange(most), mode="clip") / weights.sum()
+        costs = regret[held] * weights[held, None] / weights.sum()
+        wins = costs[:, [training.prunings.candidate]] - costs  # over one leaf
+        for total, values in (held_out, costs), (squared_wins, wins**2):
+            total += training.prunings.held_out(bins, values, np.arange(len(held))).take(
+                np.arange(most), mode="clip"
+            )
     training = _learn(shapes, regret, weights, smoothness, _SAMPLES, rng)
     taught = training.prunings.cost[:most] / training.weights.sum() / STEPS
     # Held-out cost is unbiased but noisy, and the teacher's is smooth but hopeful: the size minimises both.
-    index = int(np.argmin((held_out[: len(taught)] + taught) / 2 + _LEAF * np.arange(len(taught))))
+    price = max(_LEAF_PRICE, max(_LEAF_WIN, noise / 2) / len(shapes))
+    index = int(np.argmin((held_out[: len(taught)] + taught) / 2 + price * np.arange(len(taught))))
+    # On held-out problems it must beat one leaf by more than noise, or the luck of a few problems, could.
+    by_noise = _NOISE_ERRORS * noise * np.sqrt(2 * weights @ weights) / weights.sum()
+    if round(mean_regret.min() - held_out[index] - max(by_noise, np.sqrt(squared_wins[index])), 9) <= 0:
+        return one_leaf
     skeleton = training.prunings.subtree(index)
     return _build(skeleton, training.cuts, (columns[c] for c in _label(skeleton, training, regret)))
 

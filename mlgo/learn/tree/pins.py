@@ -12,40 +12,55 @@ from mlgo.gemm.problem import Problem
 from mlgo.heuristics.tree import Branch, Leaf, Tree
 from mlgo.learn.completion import measured_regret
 from mlgo.learn.geometry import Array, quantise
+from mlgo.learn.tree.evidence import beyond_noise
 from mlgo.learn.tree.grow import between
 from mlgo.learn.tree.projection import divide
 
 T = TypeVar("T")
 
-_NOISE = 0.03  # what repeated timings differ by
+_LARGE_LOSS = 0.03  # always worth a pin, if it is real
 _TIE = 0.004  # a loss too small to be worth a pin, or another kernel to compile
 _CHAIN = 64  # the most `==` branches in a row; ACL gives up after 1001 branches
 
 
-def choose_pins(shapes: Array, times: Array, weights: Array, chosen: Array) -> dict[int, int]:
+def choose_pins(shapes: Array, times: Array, errors: Array, weights: Array, chosen: Array) -> dict[int, int]:
     """Candidates by row, most urgent first, where the tree has `chosen` badly.
 
-    A choice is pinned if it failed, loses more than the noise, or was not measured though others were
-    compared. Smaller losses follow, greatest first, until their mean is a tie.
+    Only a loss beyond the noise counts. Failures and large losses are pinned, and then smaller ones, greatest
+    first, until their mean is a tie.
     """
     regret = quantise(measured_regret(times), 1 << 20)
-    losses = regret[np.arange(len(chosen)), chosen]
-    losses[np.isnan(losses) & (np.isfinite(regret).sum(axis=1) > 1)] = 2 * _NOISE
-    losses[np.isnan(losses) | np.isinf(times).all(axis=1)] = 0
+    losses = _real_losses(regret, errors, chosen)
     # Beyond 2**24, float32 cannot tell neighbouring sizes apart, so neither can a pin.
     seen_as = [tuple(shape) for shape in shapes.astype(np.float32).tolist()]
     twins = Counter(seen_as)
     in_use = np.isin(np.arange(times.shape[1]), chosen)
-    excess = losses[losses <= _NOISE].sum() - _TIE * len(losses)
+    excess = losses[losses <= _LARGE_LOSS].sum() - _TIE * len(losses)
     pins = {}
     for row in np.argsort(-losses, kind="stable").tolist():
-        if losses[row] <= _NOISE and excess <= 0:
+        if losses[row] <= _LARGE_LOSS and excess <= 0:
             break
         if twins[seen_as[row]] == 1 and losses[row] > _TIE:
             pins[row] = winner = _winner(regret[row], in_use)
             in_use[winner] = True
-            excess += np.nan_to_num(regret[row, winner]) - (losses[row] if losses[row] <= _NOISE else 0)
+            excess += np.nan_to_num(regret[row, winner]) - (losses[row] if losses[row] <= _LARGE_LOSS else 0)
     return dict(sorted(pins.items(), key=lambda pin: -losses[pin[0]] * weights[pin[0]]))
+
+
+def _real_losses(regret: Array, errors: Array, chosen: Array) -> Array:
+    """Each row's loss by its `chosen` candidate, or zero where noise could explain it."""
+    rows, ran = np.arange(len(chosen)), np.isfinite(regret)
+    losses = regret[rows, chosen]
+    # A choice that was not measured, where others were compared, is taken for a typical one of them.
+    for row in np.flatnonzero(np.isnan(losses) & (ran.sum(axis=1) > 1)):
+        losses[row] = max(np.median(regret[row, ran[row]]), 2 * _LARGE_LOSS)
+    losses[np.isnan(losses) | np.isinf(regret).all(axis=1)] = 0
+    winners = np.where(ran, regret, np.inf).argmin(axis=1)
+    # A finalist's time is a fresh one, so it was picked only from among the finalists.
+    peers = errors <= errors[rows, winners, None]
+    rivals = np.maximum((peers & (regret < losses[:, None])).sum(axis=1), 1)
+    real = beyond_noise(losses, np.hypot(errors[rows, chosen], errors[rows, winners]), rivals)
+    return np.where(real, losses, 0)
 
 
 def _winner(regret: Array, in_use: Array) -> int:
@@ -68,6 +83,15 @@ def with_pins(tree: Tree[T], pins: Mapping[Problem, T]) -> Tree[T]:
         )
     yes, no = ({problem: pins[problem] for problem in side} for side in divide(tree, pins))
     return replace(tree, yes=with_pins(tree.yes, yes), no=with_pins(tree.no, no))
+
+
+def without_pins(tree: Tree[T]) -> Tree[T]:
+    while isinstance(tree, Branch) and tree.op == "==":
+        tree = tree.no
+    if isinstance(tree, Leaf):
+        return tree
+    yes, no = without_pins(tree.yes), without_pins(tree.no)
+    return yes if yes == no else replace(tree, yes=yes, no=no)
 
 
 def _match(otherwise: Leaf[T], pins: Mapping[tuple[float, ...], T], axis: int = 0) -> Tree[T]:

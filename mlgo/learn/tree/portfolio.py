@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mlgo.learn.completion import FAILURE
+from mlgo.heuristics.scores import FAILURE_REGRET
 from mlgo.learn.geometry import Array
 
 PRICE = 0.0002  # the mean regret that one more candidate must save
@@ -42,7 +42,9 @@ def with_clear_winners(chosen: list[int], regret: Array, weights: Array) -> list
     while True:
         reached = regret[:, chosen].min(axis=1, keepdims=True)
         # A failure that follows no pattern is a matter for a pin.
-        saved = weights @ ((reached < FAILURE) * (reached - regret > _BEYOND_NOISE) * (reached - regret))
+        saved = weights @ (
+            (reached < FAILURE_REGRET) * (reached - regret > _BEYOND_NOISE) * (reached - regret)
+        )
         if saved.max() < weights.sum() * PRICE:
             return chosen
         chosen.append(int(saved.argmax()))

@@ -69,7 +69,14 @@ def describe(device: cl.Device) -> Device:
         memory_bytes=device.global_mem_size,
         max_buffer_bytes=device.max_mem_alloc_size,
         max_image=(device.image2d_max_width, device.image2d_max_height) if device.image_support else None,
+        vector_width=_vector_width(device),
     )
+
+
+def _vector_width(device: cl.Device) -> int:
+    # On an AMD EPYC, PoCL 3.0 ended the process on a kernel with 16-wide vectors, and ran 8-wide ones.
+    fragile = "AMD" in device.vendor and "PoCL" in device.version and device.driver_version.startswith("3.")
+    return min(device.native_vector_width_float, 8) if fragile else device.native_vector_width_float
 
 
 def _kind(device: cl.Device) -> Kind:

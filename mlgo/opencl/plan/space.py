@@ -17,10 +17,12 @@ from mlgo.options import Level
 _REACH = {"rapid": 0, "normal": 1, "exhaustive": 3}
 
 
-def default(dtype: str, *, cpu: bool) -> Config:
-    """What one would write without measuring: packed weights, and a middling tile of one load's width."""
-    if cpu:
-        return Config(Strategy.RESHAPED_ONLY_RHS, 4, 8, 4)
+def default(dtype: str, device: Device | None) -> Config:
+    """What one would write without measuring, over packed weights. An unknown device is taken for a GPU."""
+    if device and device.kind == "CPU":
+        # Eight rows hide a multiply-add's latency, and each fills a vector register.
+        return Config(Strategy.RESHAPED_ONLY_RHS, 8, 16 if device.vector_width >= 16 else 8, 4)
+    # A middling tile, as deep as one load.
     k0, transposed = 16 // ITEM_SIZE[dtype], dtype == "qasymm8"
     return Config(Strategy.RESHAPED_ONLY_RHS, 4, 4, k0, h0=16, interleave_rhs=True, transpose_rhs=transposed)
 
@@ -30,7 +32,7 @@ def candidates(device: Device, dtype: str, level: Level, *, images: bool) -> lis
     cpu = device.kind == "CPU"
     within = (config for steps, config in _ranked(cpu, dtype) if steps <= _REACH[level])
     allowed = (c for c in within if (images and device.max_image) or not c.export_cl_image)
-    return list(dict.fromkeys((default(dtype, cpu=cpu), *allowed)))
+    return list(dict.fromkeys((default(dtype, device), *allowed)))
 
 
 @cache

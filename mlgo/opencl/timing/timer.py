@@ -9,8 +9,9 @@ import pyopencl as cl
 
 from mlgo.opencl.driver.context import Context
 from mlgo.opencl.driver.operator import Gemm, Packed
+from mlgo.opencl.plan.launch import Launch
 from mlgo.opencl.plan.plan import Plan, make_plan
-from mlgo.opencl.plan.variant import source, variant_of
+from mlgo.opencl.plan.variant import Variant, source, variant_of
 from mlgo.opencl.timing.gate import Gate
 from mlgo.opencl.timing.operands import QUANTIZATION, TestOperands
 from mlgo.timings.records import Failure, Fault, Timing
@@ -27,6 +28,7 @@ class Timer:
     def __init__(self, context: Context) -> None:
         self.context = context
         self._operands = TestOperands(context)
+        self._launched: set[tuple[Variant, Launch]] = set()
 
     def build(self, plan: Plan) -> bytes | Failure:
         """A binary from which another process can load the plan's kernels; empty if it needs none."""
@@ -44,12 +46,19 @@ class Timer:
         limit = math.inf
         try:
             limit = self.context.kernels(variant_of(plan), binary)["multiply"].max_group
+            self._launch_once(plan)
             return self._too_long(plan) or self._time(plan, cutoff_us)
         except cl.Error as error:
             # NVIDIA runs many groups above the limit that it reports, so it is asked only afterwards.
             if not plan.launch.group_is_optional and plan.launch.group_size > limit:
                 return Failure(Fault.INVALID, f"this kernel's work-groups hold at most {limit} items")
             return Failure(Fault.RUN, _cause(error))
+
+    def _launch_once(self, plan: Plan) -> None:
+        """Some drivers compile at a kernel's first launch, and count that in its time. One tile takes it."""
+        if (key := (variant_of(plan), plan.launch)) not in self._launched:
+            self._first_run(_shrunk(plan, 0))
+            self._launched.add(key)
 
     def _time(self, plan: Plan, cutoff_us: float) -> Timing | Failure:
         call, packed, first_us = self._first_run(plan)

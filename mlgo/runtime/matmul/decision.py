@@ -28,7 +28,7 @@ def decide(context: Context, signature: Signature, predicted: Choice, requantize
         plan = plan_for(choice.config, parse_launch(choice.launch) if choice.launch else None)
     except Unrunnable as obstacle:
         reason = f"{choice.config} cannot run {problem} on {device.name}, since {obstacle}"
-        choice = Choice(default(problem.dtype, cpu=device.kind == "CPU"), "default", reason)
+        choice = Choice(default(problem.dtype, device), "default", reason)
         try:
             plan = plan_for(choice.config)
         except Unrunnable as size:

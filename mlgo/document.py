@@ -36,7 +36,7 @@ def read_document(path: StrPath, kind: str, schema: type[T]) -> T:
             "upgrade mlgo, or train and export again"
         )
     try:
-        record: T = _decode(schema, content, kind)
+        record: T = decode(schema, content, kind)
     except ValueError as error:
         raise FormatError(f"{path} is damaged: {error}") from None
     return record
@@ -63,20 +63,21 @@ def _layout(value: Any, indent: str) -> str:
     return f"{ends[0]}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{ends[1]}"
 
 
-def _decode(schema: Any, value: Any, where: str) -> Any:
+def decode(schema: Any, value: Any, where: str) -> Any:
+    """What `encode` was given. Raises ValueError, naming the field, unless it fits `schema`."""
     origin, parts = get_origin(schema), get_args(schema)
     if origin is UnionType:
-        return _decode(next((part for part in parts if type(value) is part), parts[0]), value, where)
+        return decode(next((part for part in parts if type(value) is part), parts[0]), value, where)
     if origin is Literal:
         _require(value in parts, where, " or ".join(parts), value)
     elif origin is tuple:
         _require(isinstance(value, list), where, "a list", value)
         parts = parts[:1] * len(value) if parts[-1] is ... else parts
         _require(len(value) == len(parts), where, f"a list of {len(parts)}", value)
-        return tuple(_decode(parts[i], item, f"{where}[{i}]") for i, item in enumerate(value))
+        return tuple(decode(parts[i], item, f"{where}[{i}]") for i, item in enumerate(value))
     elif origin is dict:
         _require(isinstance(value, dict), where, "an object", value)
-        return {_decode(parts[0], k, where): _decode(parts[1], v, f"{where}.{k}") for k, v in value.items()}
+        return {decode(parts[0], k, where): decode(parts[1], v, f"{where}.{k}") for k, v in value.items()}
     elif issubclass(schema, Value):
         return _record(schema, value, where)
     elif schema is float:
@@ -92,7 +93,7 @@ def _record(schema: Any, value: Any, where: str) -> Any:
     _require(isinstance(value, dict), where, "an object", value)
     if missing := [name for name in schema._types if name not in value]:
         raise ValueError(f"{where} has no {missing[0]!r}")
-    values = {name: _decode(kind, value[name], f"{where}.{name}") for name, kind in schema._types.items()}
+    values = {name: decode(kind, value[name], f"{where}.{name}") for name, kind in schema._types.items()}
     try:
         return schema(**values)
     except ValueError as error:

@@ -1,0 +1,59 @@
+"""A bar on a terminal, while a workflow measures."""
+
+import sys
+import time
+from typing import Self
+
+from rich import progress as bars
+from rich.console import Console
+
+from mlgo.cli.output import note
+from mlgo.collect.summary import Progress
+from mlgo.timings.setup import Setup
+from mlgo.wording import count, elapsed
+from mlgo.workflows.listener import Listener
+
+
+class ProgressPrinter(Listener):
+    def __init__(self) -> None:
+        columns = bars.BarColumn(), bars.TextColumn("{task.description}"), _TimeLeft()
+        self._bars = bars.Progress(
+            *columns,
+            console=Console(stderr=True),
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=sys.stdout.isatty(),  # so that lines appear above the bar
+        )
+        self._tasks: dict[Setup, bars.TaskID] = {}
+
+    def __enter__(self) -> Self:
+        if sys.stderr.isatty():
+            self._bars.start()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if sys.stderr.isatty():
+            self._bars.stop()
+
+    def say(self, remark: str) -> None:
+        note(remark)
+
+    def progress(self, progress: Progress) -> None:
+        ends = progress.seconds_left and time.monotonic() + progress.seconds_left
+        cells = count(progress.measured, "cell")
+        if progress.setup not in self._tasks:
+            self._tasks[progress.setup] = self._bars.add_task(cells, total=1, ends=ends)
+        self._bars.update(self._tasks[progress.setup], completed=progress.done, description=cells, ends=ends)
+
+    def _remove_bar(self, setup: Setup) -> None:
+        if setup in self._tasks:
+            self._bars.refresh()
+            self._bars.remove_task(self._tasks.pop(setup))
+
+
+class _TimeLeft(bars.ProgressColumn):
+    """Counts down by itself, since a build or a slow cell sends no news."""
+
+    def render(self, task: bars.Task) -> str:
+        ends = task.fields.get("ends")
+        return f"{elapsed(max(ends - time.monotonic(), 0))} left" if ends else ""

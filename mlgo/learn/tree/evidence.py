@@ -1,0 +1,41 @@
+"""No evidence, no change: a pin or a leaf must win by more than the noise could explain."""
+
+import numpy as np
+from scipy.special import ndtr
+
+from mlgo.gemm.features import FEATURES
+from mlgo.heuristics.tree import Branch, Leaf, Tree
+from mlgo.learn.geometry import Array
+
+_FALSE_PINS = 0.1  # the share of pins that may be due to luck
+_LEAF_ERRORS = (
+    2.5  # standard errors by which a leaf must beat the default; above 2, as it is the best of many
+)
+_LEAST_ERROR = 1e-9  # so that an exact table has every win beyond its noise
+
+
+def beyond_noise(wins: Array, errors: Array, rivals: Array) -> Array:
+    """Which rows' `wins` are real, each being the best of so many `rivals`, by Benjamini and Hochberg's rule.
+
+    Where many rows have real wins, it asks less of each. Where none has, it rarely passes any.
+    """
+    chance = rivals * ndtr(-wins / np.maximum(errors, _LEAST_ERROR))
+    ordered = np.sort(chance)
+    passing = ordered[ordered <= _FALSE_PINS * np.arange(1, len(wins) + 1) / len(wins)]
+    return chance <= passing.max(initial=-1)  # type: ignore[no-any-return]
+
+
+def defer_to_default(
+    tree: Tree[int], features: Array, regret: Array, errors: Array, default: int
+) -> Tree[int]:
+    """`tree`, with the default in each leaf whose problems do not show its candidate to be faster."""
+    if isinstance(tree, Leaf):
+        win = (regret[:, default] - regret[:, tree.value]).sum()
+        error = np.sqrt((errors[:, [default, tree.value]] ** 2).sum())
+        return Leaf(default) if win < _LEAF_ERRORS * error else tree
+    goes_yes = features[:, FEATURES.index(tree.feature)] <= tree.threshold
+    yes, no = (
+        defer_to_default(side, features[rows], regret[rows], errors[rows], default)
+        for side, rows in ((tree.yes, goes_yes), (tree.no, ~goes_yes))
+    )
+    return yes if yes == no else Branch(tree.feature, tree.op, tree.threshold, yes, no)

@@ -1,0 +1,100 @@
+"""`mlgo verify`: race a file against no file."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from mlgo.errors import MlgoError
+from mlgo.gemm.problem import DTYPES
+from mlgo.heuristics.choosers import Chooser, read_choosers
+from mlgo.options import VerifyOptions
+from mlgo.shapes.layers import LeftOut
+from mlgo.shapes.sources import Workload
+from mlgo.timings.bench import Bench
+from mlgo.timings.records import Table, Usage
+from mlgo.timings.setup import Setup
+from mlgo.timings.store import Store
+from mlgo.timings.verdicts import Verdict, add_verdict, verdicts
+from mlgo.workflows.benches import on_each_bench
+from mlgo.workflows.listener import SILENT, Listener
+from mlgo.workflows.racing import Referee, Window
+from mlgo.workflows.workload import named_workload
+
+
+def verify(file: Path, options: VerifyOptions, listener: Listener = SILENT) -> list[tuple[Setup, Verdict]]:
+    """A verdict for each setup and data type. A store that knows the setup keeps them, for `mlgo report`."""
+    deadline = time.monotonic() + options.budget
+    choosers = read_choosers(file)
+    if {chooser.facts and chooser.facts.reader for chooser in choosers} == {"acl"}:
+        options = replace(options, reader=options.reader or "acl")
+
+    def work(bench: Bench) -> list[tuple[Setup, Verdict]]:
+        setup_id, table, earlier = _stored(options.store, bench.setup)
+        workload = _workload(options, bench, choosers, table, earlier, listener)
+        dtypes = [dtype for dtype in DTYPES if any(problem.dtype == dtype for problem in workload.problems)]
+        for remark in (f"Racing {file} on {workload.name}, on {bench.setup}.", *bench.remarks):
+            listener.say(remark)
+        referee = Referee(bench, options, options.seed, Window(deadline, deadline), listener)
+        trees = {dtype: _trees_for(file, choosers, bench.setup.ip, dtype) for dtype in dtypes}
+        found = list(referee.verdicts(workload, trees, table, concede=False))
+        if setup_id is not None:
+            _keep(options.store, setup_id, found, listener)
+        return [(bench.setup, verdict) for verdict in found]
+
+    return [verdict for some in on_each_bench(options, work, listener) for verdict in some]
+
+
+def _stored(path: Path, setup: Setup) -> tuple[int | None, Table, list[Verdict]]:
+    """The setup's id, timings and verdicts, if there is a store and it knows the setup."""
+    if path.exists():
+        with Store(path) as store:
+            for number, other in store.setups().items():
+                if other == setup:
+                    return number, store.table(number), verdicts(store, number)
+    return None, Table(), []
+
+
+def _workload(
+    options: VerifyOptions,
+    bench: Bench,
+    choosers: Sequence[Chooser],
+    table: Table,
+    earlier: Sequence[Verdict],
+    listener: Listener,
+) -> Workload:
+    """With no SOURCE: the network last raced, else the problems collected, else as `collect` would."""
+    if not (options.sources or options.dtypes):
+        if raced := [verdict for verdict in earlier if verdict.race.problems]:
+            latest = {
+                verdict.dtype: verdict for verdict in reversed(raced) if verdict.network == raced[0].network
+            }
+            problems = {x.problem: Usage(x.count, x.names) for v in latest.values() for x in v.race.problems}
+            return Workload(raced[0].network, problems, [], [LeftOut(*layer) for layer in raced[0].left_out])
+        if table.usage:
+            return Workload(f"the problems in {options.store.name}", table.usage, [], [])
+        if bench.problems is None:
+            options = replace(options, dtypes=sorted({chooser.dtype for chooser in choosers}))
+    return named_workload(options, bench, listener)
+
+
+def _trees_for(file: Path, choosers: Sequence[Chooser], ip: str, dtype: str) -> Chooser | str:
+    """The file's trees for this device and type, or the reason why there are none.
+
+    A table names no device, so its bench takes a file's only ip, and its model serves any device.
+    """
+    ips = sorted({chooser.ip for chooser in choosers})
+    ours = [chooser for chooser in choosers if chooser.ip in (ip, "") or (not ip and len(ips) == 1)]
+    if not ours:
+        held = f"It has them for {', '.join(ips)}, which --ip can name" if ips else "It has none at all"
+        return f"{file} has no trees for this device{f', {ip}' if ip else ''}. {held}"
+    return next((chooser for chooser in ours if chooser.dtype == dtype), f"{file} has no {dtype} trees")
+
+
+def _keep(path: Path, setup_id: int, found: Sequence[Verdict], listener: Listener) -> None:
+    try:
+        with Store(path, write=True) as store:
+            for verdict in found:
+                add_verdict(store, setup_id, verdict)
+    except MlgoError as error:
+        listener.say(f"The verdict is not kept for `mlgo report`: {error}")

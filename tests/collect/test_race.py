@@ -1,0 +1,116 @@
+"""The race, on a device whose true times are known."""
+
+import math
+import time
+from collections import Counter
+
+import pytest
+
+from mlgo.collect.race import Lineup, Race
+from mlgo.timings.bench import DeviceLostError
+from mlgo.timings.records import Usage
+from tests.collect.simulated import DEFAULT, LABELS, Simulated, problems, true_us
+
+PROBLEMS = sorted(problems(6))
+LINEUPS = [
+    Lineup(problem, Usage(count), DEFAULT, min(LABELS, key=lambda label: true_us(problem, label)))
+    for count, problem in enumerate(PROBLEMS, 1)
+]
+
+
+def total_us(pick):
+    return sum(lineup.usage.count * true_us(lineup.problem, pick(lineup)) for lineup in LINEUPS)
+
+
+TRUE_GAIN = total_us(lambda _: DEFAULT) / total_us(lambda lineup: lineup.choice)
+
+
+def raced(bench, lineups=LINEUPS, single=None, enough=math.inf, deadline=math.inf):
+    race = Race(bench, lineups, single, seed=0)
+    race.run(enough, deadline, lambda _: None)
+    return race.result()
+
+
+def test_totals_count_every_call_and_a_quiet_race_ends_early():
+    result = raced(Simulated(), single=LABELS[5])
+    assert (result.rounds, result.outcome) == (8, "faster")
+    assert [result.gain.low, result.gain.ratio, result.gain.high] == pytest.approx([TRUE_GAIN] * 3)
+    assert result.baseline_us == pytest.approx(sum(x.count * x.baseline_us for x in result.problems))
+    assert result.single_us == pytest.approx(total_us(lambda _: LABELS[5]))
+    assert result.gain_over_single.ratio == pytest.approx(result.single_us / result.file_us)
+
+
+def test_a_noisy_race_goes_on_until_its_interval_is_narrow():
+    result = raced(Simulated(noise=0.04))
+    assert 8 < result.rounds < 100
+    assert result.gain.high / result.gain.ratio <= 1.01
+
+
+def test_the_interval_of_a_short_race_holds_the_truth_19_times_in_20():
+    gains = [raced(Simulated(noise=0.15, seed=seed), enough=0).gain for seed in range(400)]
+    assert 0.92 <= sum(gain.low <= TRUE_GAIN <= gain.high for gain in gains) / 400 <= 0.98
+
+
+def test_a_warming_device_favours_nobody():
+    equal = type("Equal", (Simulated,), {"true_us": staticmethod(lambda problem, _: 100)})
+    bench = equal(slowdown=lambda count: 1.03**count)
+    result = raced(bench, [Lineup(problem, Usage(), DEFAULT, LABELS[1]) for problem in PROBLEMS])
+    assert result.gain.ratio == pytest.approx(1, abs=0.012)
+    leaders = Counter(request.candidate for request in bench.asked[::2])
+    assert min(leaders[DEFAULT], leaders[LABELS[1]]) > len(bench.asked) / 8
+
+
+def test_the_same_code_is_timed_once_and_cannot_differ():
+    bench = type("Clamping", (Simulated,), {"form": lambda *_: "one form"})(noise=0.2)
+    result = raced(bench, single=LABELS[5])
+    assert (result.gain.low, result.gain.high, result.outcome) == (1, 1, "same")
+    assert len(bench.asked) == result.rounds * len(PROBLEMS)
+
+
+def test_too_short_a_budget_is_the_reason():
+    result = raced(Simulated(cell_s=0.01), deadline=time.monotonic() + 0.2)
+    assert (result.gain, result.outcome, result.out_of_time) == (None, "same", True)
+    assert "an interval needs 3" in result.reason
+
+
+def unplugged(count, _):
+    if count > 60:
+        raise DeviceLostError("it was unplugged")
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (unplugged, "unplugged"),
+        (lambda count, _: count > 60, "and then gave run-failed"),
+        (lambda *_: 1, "no problem"),
+    ],
+)
+def test_a_device_that_fails_gives_no_gain_however_many_rounds_it_ran(fault, cause):
+    result = raced(Simulated(fault=fault))
+    assert (result.gain, result.outcome, result.out_of_time) == (None, "same", False)
+    assert "Sim failed during the race" in result.reason
+    assert cause in result.reason
+
+
+def test_a_choice_that_fails_makes_the_file_slower():
+    broken = next(lineup for lineup in LINEUPS if lineup.choice != DEFAULT)
+    result = raced(Simulated(fault=lambda _, r: (r.problem, r.candidate) == (broken.problem, broken.choice)))
+    assert (result.gain, result.outcome) == (None, "slower")
+    assert f"{broken.choice} on {broken.problem}: run-failed" in result.reason
+
+
+def test_a_problem_whose_baseline_never_runs_is_left_out_and_so_is_a_single_that_fails():
+    def fault(_, request):
+        return request.problem == PROBLEMS[0] or (request.problem, request.candidate) == (
+            PROBLEMS[1],
+            LABELS[-1],
+        )
+
+    result = raced(Simulated(fault=fault), single=LABELS[-1])
+    assert result.baseline_us == pytest.approx(total_us(lambda _: DEFAULT) - true_us(PROBLEMS[0], DEFAULT))
+    assert (bool(result.problems[0].baseline_failure), result.single, result.gain_over_single) == (
+        True,
+        None,
+        None,
+    )

@@ -1,0 +1,109 @@
+"""No tree larger than its evidence."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from mlgo import KernelSelector, Problem
+from mlgo.gemm.candidate import Candidate
+from mlgo.heuristics.tree import Leaf, leaves
+from mlgo.learn.dataset import dataset
+from mlgo.learn.fitting import fit
+from mlgo.learn.noise import apparent_noise
+from mlgo.learn.overrule import overrule
+from mlgo.learn.single import best_by_total_time
+from mlgo.learn.training import train
+from mlgo.timings.records import Table, Usage
+from tests.learn.test_training import RHS, device, exported
+
+
+def noisy(true_times, noise, *, problems=60, seed=0, **fields):
+    draw = random.Random(seed)
+    shapes = [Problem(*(int(2 ** draw.uniform(1, 11)) for _ in "mnk")) for _ in range(problems)]
+    times = {p: {c: t * draw.lognormvariate(0, noise) for c, t in true_times(p).items()} for p in shapes}
+    return Table(times, **fields)
+
+
+def fitted(table):
+    return fit(dataset(table, "f32", "mlgo", True).matrix, None, 0)
+
+
+@pytest.mark.parametrize("known", [0.05, None], ids=["measured", "apparent"])
+def test_configs_1_per_cent_apart_under_5_per_cent_of_noise_get_no_structure(known):
+    for seed in range(4):
+        table = noisy(lambda _: {"a": 1, "b": 1.01}, 0.05, seed=seed)
+        found = fitted(replace(table, noise=known))
+        assert (len(leaves(found.tree)), len(found.pins) <= 1) == (1, True)
+
+
+def test_the_estimator_does_not_pin_noise_either():
+    table = noisy(lambda _: {"a": 1, "b": 1.01}, 0.05)
+    times = [list(row.values()) for row in table.times.values()]
+    assert KernelSelector().fit([problem.shape for problem in table.times], times).pins_ == {}
+
+
+def test_a_win_beyond_the_noise_is_still_pinned():
+    table = noisy(lambda _: {"a": 1, "b": 1.3}, 0.05)
+    odd = sorted(table.times)[20]
+    table.times[odd]["b"] = 0.6
+    assert train(replace(table, noise=0.05))[0].choose(odd) == "b"
+
+
+def test_more_rounds_make_a_smaller_win_count():
+    table = noisy(lambda _: {"a": 1, "b": 1.3}, 0)
+    odd = sorted(table.times)[20]
+    table.times[odd]["b"] = 0.9
+    rounds = {(odd, "a"): 9, (odd, "b"): 9}
+    assert [len(fitted(replace(table, noise=0.05, rounds=some)).pins) for some in ({}, rounds)] == [0, 1]
+
+
+@pytest.mark.parametrize(("rival", "choice"), [(0.99, "default"), (0.9, "rival")])
+def test_a_leaf_leaves_the_default_only_for_a_win_beyond_the_noise(rival, choice):
+    table = noisy(lambda _: {"default": 1, "rival": rival}, 0, problems=10, defaults={"f32": "default"})
+    assert train(replace(table, noise=0.05))[0].tree == Leaf(choice)
+
+
+def test_a_tree_that_only_memorises_becomes_one_leaf():
+    def by_parity(problem):
+        return {"a": 1 + problem.k % 2, "b": 2.1 - problem.k % 2}
+
+    tables = (
+        noisy(
+            by_parity,
+            0,
+            problems=24,
+            seed=seed,
+        )
+        for seed in range(10)
+    )
+    assert sum(len(leaves(fitted(replace(table, noise=0)).tree)) == 1 for table in tables) >= 7
+
+
+@pytest.mark.parametrize("noise", [0, 0.02, 0.06])
+def test_the_apparent_noise_is_not_the_structure(noise):
+    table = noisy(lambda p: {"thin": 1 + (p.m > 64), "wide": 1.5, "slow": 3}, noise, problems=250)
+    shapes, times = [p.shape for p in table.times], [list(row.values()) for row in table.times.values()]
+    # It errs on the high side.
+    assert apparent_noise(np.array(shapes), np.array(times)) == pytest.approx(1.2 * noise, rel=0.3, abs=1e-5)
+
+
+def test_the_best_single_by_time_weighs_calls_and_shuns_failures():
+    small, large = Problem(1, 1, 1), Problem(99, 99, 99)
+    times = {small: {"a": 1, "b": 3, "c": np.inf}, large: {"a": 110, "b": 100, "c": 1}}
+    data = dataset(Table(times), "f32", "mlgo", True)
+    assert [best_by_total_time(data, {small: Usage(calls), large: Usage()}) for calls in (1, 9)] == ["b", "a"]
+
+
+def test_overruling_some_problems_changes_no_other_answer(tmp_path):
+    table = replace(device(noise=0.2), noise=0)
+    (entry,) = train(table)
+    before, new = exported(entry, tmp_path), Problem(77, 77, 77)
+    unpinned = next(problem for problem in table.times if problem not in entry.pins)
+    changes = dict.fromkeys((next(iter(entry.pins)), unpinned, new), Candidate(RHS[0]))
+    changed = overrule(entry, changes, dataset(table, "f32", "mlgo", True))
+    after = exported(changed, tmp_path)
+    for problem in (*table.times, new, *device(200, seed=1).times):
+        assert after(problem) == changes.get(problem, before(problem))
+    assert changed.scores.measured.mean < entry.scores.measured.mean

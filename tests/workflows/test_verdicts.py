@@ -1,0 +1,193 @@
+"""`tune` and `verify` as a whole, on a simulated device that can be made to mislead them."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from mlgo import Heuristics, Problem
+from mlgo.cli.app import app
+from mlgo.gemm.candidate import Candidate
+from mlgo.heuristics.model import read_model
+from mlgo.timings.bench import DeviceLostError
+from tests.collect.simulated import Simulated
+
+DEFAULT, FAST, OTHER = CONFIGS = [
+    Candidate(label) for label in ("reshaped-only-rhs[4 4 4 1 0 0 0]", "native[4 4 4]", "native[8 4 4]")
+]
+FIRST = [Problem(m, 64, 64) for m in (8, 16, 32, 64)]
+SECOND = [Problem(m, 512, 512) for m in (1000, 2000)]
+
+
+class Device(Simulated):
+    """FAST takes half the time of the others, on narrow problems alone."""
+
+    def candidates(self, dtype, level):
+        return CONFIGS
+
+    def true_us(self, problem, candidate):
+        return problem.m * (0.5 if candidate == FAST and problem.n < 300 else 1)
+
+
+class Fickle(Device):
+    """Once the race begins, FAST is three times slower than it was on one layer."""
+
+    racing = False
+
+    def expect(self, problems, level):
+        self.racing = bool(self.asked)
+
+    def true_us(self, problem, candidate):
+        return super().true_us(problem, candidate) * (
+            3 if self.racing and (problem, candidate) == (FIRST[1], FAST) else 1
+        )
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name, problems in ("first", FIRST), ("second", SECOND):
+        rows = (f"{p.m},{p.n},{p.k},{count},layer{p.m}\n" for count, p in enumerate(problems, 1))
+        Path(f"{name}.csv").write_text("m,n,k,count,name\n" + "".join(rows))
+
+    def run(line, bench=None):
+        monkeypatch.setattr("mlgo.workflows.benches.open_bench", lambda _: bench or Device())
+        app(line.split(), standalone_mode=False)
+        printed = capsys.readouterr().out
+        return json.loads(printed)[0] if "--json" in line else printed
+
+    return run
+
+
+def test_a_true_gain_is_claimed_once_with_its_interval_and_the_file_is_offered(run):
+    printed = run("tune first.csv")
+    claim = (
+        "first.csv in f32, the file is faster than the default config: 2.00x (95 % interval 2.00x to 2.00x)"
+    )
+    assert claim in printed
+    assert claim in Path("report.html").read_text()
+    assert "On 8 shapes that training never saw, the file is faster" in printed
+    assert ("To load it" in printed, "Keep what" in printed, "over default" in printed) == (
+        True,
+        False,
+        False,
+    )
+
+
+def test_the_json_adds_up(run):
+    verdict = run("tune first.csv --json", Device(noise=0.05))
+    before, after = (
+        sum(p["count"] * p[key] for p in verdict["problems"]) for key in ("baseline_us", "file_us")
+    )
+    assert verdict["low"] < verdict["gain"] == pytest.approx(before / after)
+    assert verdict["gain"] < verdict["high"]
+    assert (verdict["verdict"], verdict["single"], verdict["gain_over_single"]) == ("faster", FAST, 1)
+    assert [(p["m"], p["count"], p["candidate"]) for p in verdict["problems"]][-1] == (64, 4, FAST)
+    unseen = {Problem(p["m"], p["n"], p["k"]) for p in verdict["unseen"]["problems"]}
+    assert len(unseen - set(FIRST)) == 8
+
+
+def test_a_second_network_in_a_folder_gets_a_verdict_of_its_own(run):
+    run("tune first.csv")
+    printed, page = run("tune second.csv"), Path("report.html").read_text()
+    assert "For second.csv in f32, there is no clear gain over the default config: 1.00x" in printed
+    assert ("Keep what you have" in printed, "To load it" in printed) == (True, False)
+    assert ("layer1000" in page, "layer64" in page, "Predictor" in page) == (True, False, False)
+    assert run("verify heuristics.mlgo --json")["network"] == "second.csv"
+    assert run("verify heuristics.mlgo first.csv --json")["gain"] == pytest.approx(2)
+
+
+def test_identical_candidates_give_one_leaf_and_no_gain(run):
+    verdict = run("tune second.csv --json", Device(noise=0.15))
+    (entry,) = read_model("model.json")
+    assert (verdict["verdict"], entry.tree.value, entry.pins) == ("same", DEFAULT, {})
+
+
+@pytest.mark.parametrize("races", [3, 1], ids=["raced again", "with no further race"])
+def test_a_layer_that_loses_gets_the_baseline_in_the_file(run, monkeypatch, races):
+    monkeypatch.setattr("mlgo.workflows.racing._MOST_RACES", races)
+    verdict = run("tune first.csv --json", Fickle())
+    assert [p["candidate"] for p in verdict["problems"]] == [FAST, DEFAULT, FAST, FAST]
+    assert verdict["gain"] == pytest.approx(392 / 212)
+    assert verdict["low"] == pytest.approx(392 / 212 if races > 1 else 392 / 228)
+    trees = Heuristics.load("heuristics.mlgo")
+    assert [trees.strategy("sim", p) for p in FIRST] == ["native", "reshaped-only-rhs", "native", "native"]
+    assert trees.leaf("sim", FIRST[1], "reshaped-only-rhs") == DEFAULT.config.leaf
+    assert trees.strategy("sim", replace(FIRST[1], m=17)) == "native"
+    assert "1 problem lost a race, and got the baseline." in run("report")
+
+
+def test_a_report_is_not_verified_until_these_very_trees_have_raced(run):
+    run("collect first.csv")
+    run("train")
+    printed = run("report")
+    assert "For f32, the gain is not verified." in printed
+    assert "`mlgo verify model.json`" in printed
+    assert "2.00x" not in printed + Path("report.html").read_text()
+    assert "the problems in timings.db" in run("verify model.json")
+    assert "faster than the default config: 2.00x" in run("report")
+    run("import timings.db --store merged.db")
+    assert "faster than the default config: 2.00x" in run("report --store merged.db")
+
+    Path("model.json").write_text(Path("model.json").read_text().replace(FAST, OTHER))
+    assert "not verified" in run("report")
+
+
+def test_verify_shows_a_loss_and_changes_nothing(run):
+    run("tune first.csv")
+    Path("timings.db").unlink()
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    slow = type(
+        "Slow", (Device,), {"true_us": lambda _, p, candidate: p.m * (1.25 if candidate == FAST else 1)}
+    )
+    printed = run("verify heuristics.mlgo first.csv", slow())
+    assert "the file is slower than the default config: 0.80x" in printed
+    assert "The file is slower on 4 problems, at worst 0.80x" in printed
+    assert "Other shapes may be slower than with the default config: 8 of 8" in printed
+    assert run("verify heuristics.mlgo first.csv --json")["gain_over_single"] is None
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_layers_left_out_and_answers_that_are_not_obeyed_are_named(run):
+    run("tune first.csv")
+    Path("first.csv").write_text("m,n,k,name\n8,64,64,small\n2000000,64,64,huge\n")
+    assert "Left out: 1 layer (huge): it is too large." in run("verify heuristics.mlgo first.csv")
+    assert "Left out: 17 layers (" in run("verify heuristics.mlgo mobilenet-v2")
+    Path("heuristics.mlgo").write_text(Path("heuristics.mlgo").read_text().replace("[4, 4, 4]", "[9, 4, 4]"))
+    printed = run("verify heuristics.mlgo first.csv")
+    assert "no usable answer for 1 problem" in printed
+    assert "no clear gain" in printed
+
+
+def unplugged(count, _):
+    if count > 30:
+        raise DeviceLostError("it was unplugged")
+
+
+@pytest.mark.parametrize(
+    ("flags", "bench", "reason"),
+    [
+        ("--dtype f16", Device(), "heuristics.mlgo has no f16 trees"),
+        ("", Device(fault=unplugged), "Sim failed during the race: it was unplugged"),
+        ("--budget 100ms", Device(cell_s=0.02), "an interval needs 3"),
+        ("", Device(name="Another"), "no trees for this device, another. It has them for sim"),
+    ],
+)
+def test_what_prevents_a_verdict_is_its_reason(run, flags, bench, reason):
+    run("tune first.csv")
+    bench.setup = replace(bench.setup, ip=bench.setup.device.lower())
+    verdict = run(f"verify heuristics.mlgo first.csv {flags} --json", bench)
+    assert [verdict[key] for key in ("verdict", "gain", "low", "high")] == ["same", None, None, None]
+    assert reason in verdict["reason"]
+    printed = run(f"verify heuristics.mlgo first.csv {flags}", bench)
+    assert ("the gain is not verified: " in printed, "Keep what you have" in printed) == (True, True)
+
+
+def test_tune_keeps_its_files_when_the_device_fails_in_the_race(run):
+    bench = Fickle(fault=lambda *_: bench.racing)
+    printed = run("tune first.csv", bench)
+    assert "the gain is not verified: Sim failed during the race" in printed
+    assert "To load it" not in printed
+    assert Heuristics.load("heuristics.mlgo").strategy("sim", FIRST[0]) == "native"
+    assert "Sim failed during the race" in Path("report.html").read_text()
