@@ -99,7 +99,8 @@ def test_a_second_network_in_a_folder_gets_a_verdict_of_its_own(run):
 
 
 def test_identical_candidates_give_one_leaf_and_no_gain(run):
-    verdict = run("tune second.csv --json", Device(noise=0.15))
+    Path("wide.csv").write_text("".join(f"{m},512,512\n" for m in range(100, 1300, 100)))
+    verdict = run("tune wide.csv --json", Device(noise=0.05))
     (entry,) = read_model("model.json")
     assert (verdict["verdict"], entry.tree.value, entry.pins) == ("same", DEFAULT, {})
 
