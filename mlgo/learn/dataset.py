@@ -17,6 +17,8 @@ from mlgo.learn.fitting import TimeMatrix
 from mlgo.learn.noise import apparent_noise
 from mlgo.timings.records import Table, Usage
 
+_MEDIAN_ERROR = 1.2  # a repeated cell has the median of its rounds, whose error is this many times a mean's
+
 
 @dataclass(frozen=True, slots=True)
 class Dataset:
@@ -67,7 +69,7 @@ def _matrix(
     columns: dict[str, int] = {label: column for column, label in enumerate(candidates)}
     for (problem, label), rounds in table.rounds.items():
         if problem in rows and label in columns:
-            errors[rows[problem], columns[label]] /= math.sqrt(rounds)
+            errors[rows[problem], columns[label]] *= min(_MEDIAN_ERROR / math.sqrt(rounds), 1)
     default, *others = set(baselines.values()) or [""]
     return TimeMatrix(shapes, times, weights, errors, None if others else columns.get(default))
 

@@ -56,7 +56,10 @@ def baseline_name(verdict: Verdict) -> str:
 
 
 def interval(gain: Gain) -> str:
-    return f"{ratio(gain.low)} to {ratio(gain.high)}" if gain.low and gain.high else ""
+    if not (gain.low and gain.high):
+        return ""
+    digits = 3 if 1e-6 < gain.high - gain.low < 0.01 else 2  # so that its two ends differ
+    return f"{gain.low:.{digits}f}x to {gain.high:.{digits}f}x"
 
 
 def _with_interval(gain: Gain, words: str = "") -> str:
@@ -107,8 +110,8 @@ def _cautions(verdict: Verdict) -> Iterator[str]:
     unseen = verdict.unseen
     if unseen and (losers := [raced for raced in unseen.problems if raced.loses]):
         yield (
-            f"Other shapes may be slower than with {baseline_name(verdict)}: {len(losers)} of "
-            f"{len(unseen.problems)} that training never saw were, {_worst(losers)}."
+            f"Other shapes may be slower than with {baseline_name(verdict)}: {len(losers)} of the "
+            f"{len(unseen.problems)} new ones tried lost, {_worst(losers)}."
         )
 
 

@@ -8,13 +8,16 @@ from statistics import median
 from mlgo.timings.records import Timing
 
 _MAD_TO_STD = 1.4826  # for a normal distribution
+_MAD_ERROR = 1.2  # its relative error from one sample; a few repeats get the upper end
 _FEWEST_PAIRS = 2  # a rough figure is better than none
 
 
 def repeat_noise(repeats: Iterable[Sequence[float]]) -> float | None:
     """The standard deviation of a timing's logarithm, from cells' repeats. A few wild ones do not count."""
     steps = [abs(math.log(later / earlier)) for times in repeats for earlier, later in pairwise(times)]
-    return _MAD_TO_STD * median(steps) / math.sqrt(2) if len(steps) >= _FEWEST_PAIRS else None
+    if len(steps) < _FEWEST_PAIRS:
+        return None
+    return _MAD_TO_STD * median(steps) / math.sqrt(2) * (1 + _MAD_ERROR / math.sqrt(len(steps)))
 
 
 def finalist_noise(by_problem: Iterable[Iterable[Timing]]) -> float | None:

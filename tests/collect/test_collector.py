@@ -150,7 +150,7 @@ def test_the_noise_is_that_of_a_timing_and_not_of_the_drift(store):
     )
     bench = equal(noise=0.02, slowdown=lambda count: 1 + 0.05 * math.sin(count / 25))
     collect(bench, store, PROBLEMS, level="exhaustive")
-    assert store.table_with_noise(1).noise == pytest.approx(0.02, rel=0.3)
+    assert 0.02 < store.table_with_noise(1).noise < 0.03  # it errs on the high side; with the drift, 0.05
 
 
 @pytest.mark.parametrize("halfway", [20, 200, 333, 650])

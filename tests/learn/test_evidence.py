@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from mlgo.learn.noise import apparent_noise
 from mlgo.learn.overrule import overrule
 from mlgo.learn.single import best_by_total_time
 from mlgo.learn.training import train
+from mlgo.tables.timings import read_table
 from mlgo.timings.records import Table, Usage
 from tests.learn.test_training import RHS, device, exported
 
@@ -85,8 +87,12 @@ def test_a_tree_that_only_memorises_becomes_one_leaf():
 def test_the_apparent_noise_is_not_the_structure(noise):
     table = noisy(lambda p: {"thin": 1 + (p.m > 64), "wide": 1.5, "slow": 3}, noise, problems=250)
     shapes, times = [p.shape for p in table.times], [list(row.values()) for row in table.times.values()]
-    # It errs on the high side.
-    assert apparent_noise(np.array(shapes), np.array(times)) == pytest.approx(1.2 * noise, rel=0.3, abs=1e-5)
+    assert apparent_noise(np.array(shapes), np.array(times)) == pytest.approx(noise, rel=0.2, abs=1e-5)
+
+
+def test_the_rough_but_steady_timings_of_a_real_gpu_are_not_taken_for_noise():
+    table, _ = read_table([Path(__file__).parents[2] / "datasets" / "h200.csv.gz"])
+    assert dataset(table, "f32", "mlgo", True).matrix.errors.max() < 0.01
 
 
 def test_the_best_single_by_time_weighs_calls_and_shuns_failures():
@@ -107,3 +113,12 @@ def test_overruling_some_problems_changes_no_other_answer(tmp_path):
     for problem in (*table.times, new, *device(200, seed=1).times):
         assert after(problem) == changes.get(problem, before(problem))
     assert changed.scores.measured.mean < entry.scores.measured.mean
+
+
+def test_a_few_problems_that_run_often_do_not_cost_the_rest_their_tree():
+    table = noisy(lambda p: {"thin": 1 + (p.m > 64) / 5, "wide": 1.1}, 0.01)
+    often = [problem for problem in table.times if problem.m > 64][:2]
+    for problem in often:
+        table.times[problem]["thin"] = 0.9
+    heavy = replace(table, noise=0.01, usage=dict.fromkeys(often, Usage(100)))
+    assert len(leaves(fitted(heavy).tree)) > 1

@@ -86,7 +86,7 @@ def test_an_unseen_shape_that_loses_is_a_caution():
     named, unseen = (raced(times, entry(times), usage=dict.fromkeys(some, Usage())) for some in ([A], [B, C]))
     statement = state(Verdict(network="net", dtype="f32", race=named, unseen=unseen), MALI)
     assert statement.cautions == [
-        "Other shapes may be slower than with the default config: 1 of 2 that training never saw were, "
+        "Other shapes may be slower than with the default config: 1 of the 2 new ones tried lost, "
         "at worst 0.50x (0.50x to 0.50x) on 100,32,256,1."
     ]
     assert "ACL's own choice was not timed, and these kernels are only a stand-in" in statement.context[-1]

@@ -145,7 +145,7 @@ def test_verify_shows_a_loss_and_changes_nothing(run):
     printed = run("verify heuristics.mlgo first.csv", slow())
     assert "the file is slower than the default config: 0.80x" in printed
     assert "The file is slower on 4 problems, at worst 0.80x" in printed
-    assert "Other shapes may be slower than with the default config: 8 of 8" in printed
+    assert "Other shapes may be slower than with the default config: 8 of the 8" in printed
     assert run("verify heuristics.mlgo first.csv --json")["gain_over_single"] is None
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 

@@ -50,30 +50,30 @@ def distil(
         proven = predictable(*forecast(shapes, losses, smoothness, rng))
         columns = [columns[kept] for kept in with_clear_winners(proven, regret[:, columns], weights)]
     risk = _WORST_CASE * np.minimum(regret.max(axis=0), 1)
-    mean_regret = weights @ regret / weights.sum()
-    one_leaf = Leaf(int(np.argmin(mean_regret + risk)))
+    one_leaf = Leaf(int(np.argmin(weights @ regret / weights.sum() + risk)))
     if len(columns) == 1 or most == 1:
         return one_leaf
     regret = regret[:, columns]
 
-    held_out, squared_wins = np.zeros((2, most))
+    # By the tree's size: its wins over the best one leaf, on held-out problems. Each stands for the unseen
+    # shapes around it, so here none counts for more by running often.
+    wins, squared_wins = np.zeros((2, most))
+    over_one_leaf = regret[:, [regret.mean(axis=0).argmin()]] - regret
     for rest, held in folds(len(shapes), _INNER_FOLDS, rng):
         training = _learn(shapes[rest], regret[rest], weights[rest], smoothness, _INNER_SAMPLES, rng)
         bins = training.cuts.bins(feature_matrix(shapes[held]))
-        costs = regret[held] * weights[held, None] / weights.sum()
-        wins = costs[:, [training.prunings.candidate]] - costs  # over one leaf
-        for total, values in (held_out, costs), (squared_wins, wins**2):
-            total += training.prunings.held_out(bins, values, np.arange(len(held))).take(
-                np.arange(most), mode="clip"
-            )
+        for total, values in (wins, over_one_leaf), (squared_wins, over_one_leaf**2):
+            by_size = training.prunings.held_out(bins, values[held], np.arange(len(held)))
+            total += by_size.take(np.arange(most), mode="clip")
     training = _learn(shapes, regret, weights, smoothness, _SAMPLES, rng)
     taught = training.prunings.cost[:most] / training.weights.sum() / STEPS
     # Held-out cost is unbiased but noisy, and the teacher's is smooth but hopeful: the size minimises both.
     price = max(_LEAF_PRICE, max(_LEAF_WIN, noise / 2) / len(shapes))
-    index = int(np.argmin((held_out[: len(taught)] + taught) / 2 + price * np.arange(len(taught))))
-    # On held-out problems it must beat one leaf by more than noise, or the luck of a few problems, could.
-    by_noise = _NOISE_ERRORS * noise * np.sqrt(2 * weights @ weights) / weights.sum()
-    if round(mean_regret.min() - held_out[index] - max(by_noise, np.sqrt(squared_wins[index])), 9) <= 0:
+    held_out = -wins[: len(taught)] / len(shapes)
+    index = int(np.argmin((held_out + taught) / 2 + price * np.arange(len(taught))))
+    # It must win by more than noise, or the luck of a few problems, could.
+    margin = max(_NOISE_ERRORS * noise * np.sqrt(2 * len(shapes)), np.sqrt(squared_wins[index]))
+    if round(wins[index] - margin, 9) <= 0:
         return one_leaf
     skeleton = training.prunings.subtree(index)
     return _build(skeleton, training.cuts, (columns[c] for c in _label(skeleton, training, regret)))
