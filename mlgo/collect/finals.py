@@ -11,6 +11,7 @@ from mlgo.collect.grid import Grid
 from mlgo.timings.records import Cell, Timing
 
 ROUNDS = 3
+MOST_ROUNDS = 8  # where time allows: at 5 % noise, three cannot show a win of 10 % on one problem
 _CLOSE = 1.15  # times the row's best; noise could hide a winner up to about here
 _FINALISTS = 4  # of one problem, beside its baseline
 

@@ -81,13 +81,15 @@ class Recorder:
             raise self._nothing_works()
         self._early_failures = []
 
-    def settle(self, grid: Grid, finalists: Mapping[int, list[int]], budget: Budget, seed: int) -> None:
+    def settle(
+        self, grid: Grid, finalists: Mapping[int, list[int]], rounds: int, budget: Budget, seed: int
+    ) -> None:
         """Time each row's columns in shuffled rounds, so that a warming device favours none."""
         rng = np.random.default_rng([seed, self._summary.retimed])
         results: dict[CellIndex, list[Cell]] = {
             (row, c): [] for row, columns in finalists.items() for c in columns
         }
-        for number in range(finals.ROUNDS):
+        for number in range(rounds):
             requests = [
                 Request(grid.problems[row], grid.candidates[column])
                 for row, columns in finalists.items()

@@ -81,7 +81,7 @@ class GridCollector:
             distance = np.nan_to_num(np.abs(np.log(grid.times / REFERENCE_US)), nan=np.inf)
             rows = np.argsort(distance.min(axis=1), kind="stable")[:WITNESSES].tolist()
             nearest = {row: [int(distance[row].argmin())] for row in rows if grid.best[row] < np.inf}
-            recorder.settle(grid, nearest, budget, self._seed)
+            recorder.settle(grid, nearest, finals.ROUNDS, budget, self._seed)
             recorder.find_references()
 
     def _reserve(self, finalists: dict[int, list[int]], budget: Budget) -> float:
@@ -97,13 +97,14 @@ class GridCollector:
     def _settle(self, finalists: dict[int, list[int]], budget: Budget) -> None:
         cell_s, room = cell_seconds(self.grid), min(_FINALS_S, budget.seconds_left / 2)
         seconds = {row: finals.ROUNDS * len(columns) * cell_s[row] for row, columns in finalists.items()}
+        rounds = np.clip(finals.ROUNDS * room / sum(seconds.values()), finals.ROUNDS, finals.MOST_ROUNDS)
         chosen: dict[int, list[int]] = {}
         for row in sorted(finalists, key=lambda row: seconds[row] / self.grid.counts[row] ** 2):
             if (room := room - seconds[row]) < 0 and chosen:
                 break
             chosen[row] = finalists[row]
         self._recorder.find_references()
-        self._recorder.settle(self.grid, chosen, budget, self._seed)
+        self._recorder.settle(self.grid, chosen, int(rounds), budget, self._seed)
 
     @contextmanager
     def _thinking(self) -> Iterator[None]:

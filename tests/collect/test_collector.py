@@ -107,7 +107,7 @@ def test_clear_losers_get_one_run_and_finalists_several_rounds(store):
         if len(cell.result.samples_us) == 1:
             assert cell.time_us > 1.5 * ranked[0]
         if cell.time_us == ranked[0] and ranked[1] < 1.1 * ranked[0]:
-            assert (cell.result.rounds, len(cell.result.samples_us)) == (3, 15)
+            assert len(cell.result.samples_us) == 5 * cell.result.rounds >= 15
     assert any(len(cell.result.samples_us) == 1 for cell in store.cells(1))
 
 
@@ -134,14 +134,21 @@ def test_a_lucky_leader_does_not_drag_later_finalists_down(store):
     collect(device(slowdown=lambda _: 0.95), store, PROBLEMS, level="rapid")  # too little to be a drift
     collect(device(), store, PROBLEMS, level="exhaustive")
     later = [cell for cell in store.cells(1) if cell.candidate == LABELS[-1]]
-    assert {(cell.time_us, cell.result.rounds) for cell in later} == {(99, 3)}
+    assert {(cell.time_us, cell.result.rounds > 1) for cell in later} == {(99, True)}
 
 
 def test_a_close_baseline_is_a_finalist_however_many_beat_it(store):
     close = type("Close", (Simulated,), {"true_us": staticmethod(lambda _, c: 110 - LABELS.index(c) / 2)})
     collect(close(noise=0.005), store, PROBLEMS, level="exhaustive")
     table = store.table_with_noise(1)
-    assert all(table.rounds[problem, DEFAULT] == 3 for problem in PROBLEMS)
+    assert all(table.rounds[problem, DEFAULT] >= 3 for problem in PROBLEMS)
+
+
+@pytest.mark.parametrize(("time_us", "rounds"), [(100, 8), (100_000, 3)])
+def test_finals_get_more_rounds_where_they_are_cheap(store, time_us, rounds):
+    equal = type("Equal", (Simulated,), {"true_us": staticmethod(lambda *_: time_us)})
+    collect(equal(noise=0.01), store, PROBLEMS, level="rapid")
+    assert max(store.table_with_noise(1).rounds.values()) == rounds
 
 
 def test_the_noise_is_that_of_a_timing_and_not_of_the_drift(store):
