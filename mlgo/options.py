@@ -18,7 +18,8 @@ STORE = Path("timings.db")
 MODEL = Path("model.json")
 HEURISTICS = Path("heuristics.mlgo")
 REPORT = Path("report.html")
-RACE_S = 20.0  # where no budget is given
+WORK_GROUPS = "acl_tuner.csv"  # beside the .mlgo file
+BUDGET_S, RACE_S = 90.0, 20.0  # where no budget is given, unless the bench needs longer
 
 _SECONDS_IN = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _TIME_PART = r"(\d{1,9}(?:\.\d*)?|\.\d+) ?(ms|sec|s|min|m|h|$) ?"
@@ -99,9 +100,16 @@ class BenchOptions(ReaderOptions):
     replay: Annotated[
         Path | None, Flag("--replay TABLE", "Reveal cells of a timing table; use no device.")
     ] = None
-    acl: Annotated[str | None, Flag("--acl DIR", "Time ACL's benchmark programs in this folder.")] = None
-    ssh: Annotated[str | None, Flag("--ssh HOST", "Run ACL's programs on this host.")] = None
-    adb: Annotated[str | None, Flag("--adb SERIAL", "Run ACL's programs on this phone.")] = None
+    acl: Annotated[
+        str | None,
+        Flag(
+            "--acl DIR",
+            "Time ACL: an installation such as /usr, or a folder with mlgo-agent or ACL's benchmark "
+            "programs.",
+        ),
+    ] = None
+    ssh: Annotated[str | None, Flag("--ssh HOST", "Run ACL on this host.")] = None
+    adb: Annotated[str | None, Flag("--adb SERIAL", "Run ACL on this phone.")] = None
     scheduler: Annotated[
         str | None, Flag("--scheduler ADDRESS", "Measure on the workers of a Dask scheduler.")
     ] = None
@@ -113,7 +121,7 @@ class BenchOptions(ReaderOptions):
                 raise MlgoError(f"--{one} and --{other} each say what to measure on: give one of them")
         if (self.ssh or self.adb) and not self.acl:
             flag = "--ssh" if self.ssh else "--adb"
-            raise MlgoError(f"{flag} runs ACL's programs on another device: name their folder with --acl DIR")
+            raise MlgoError(f"{flag} runs ACL on another device: name its folder there with --acl DIR")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,7 +136,8 @@ class CollectOptions(BenchOptions, ShapeOptions):
         float | None,
         Flag(
             "--budget 90s",
-            "Stop after this long: 90s, unless --level is exhaustive or --max-measurements is given.",
+            "Stop after this long: 90s, or 5m with --acl (10m with its benchmark programs), unless --level "
+            "is exhaustive or --max-measurements is given.",
             parse=parse_seconds,
         ),
     ] = None
@@ -146,5 +155,12 @@ class VerifyOptions(BenchOptions, ShapeOptions):
     store: Annotated[
         Path, Flag("--store DB", "If it exists, it names the best single candidate and keeps the verdict.")
     ] = STORE
-    budget: Annotated[float, Flag("--budget 20s", "Stop after this long.", parse=parse_seconds)] = RACE_S
+    budget: Annotated[
+        float | None,
+        Flag(
+            "--budget 20s",
+            "Stop after this long: 20s, or 1m with --acl (2m with its benchmark programs).",
+            parse=parse_seconds,
+        ),
+    ] = None
     seed: Seed = 0

@@ -2,8 +2,10 @@
 
 import math
 
+from mlgo.gemm.candidate import ACL_DEFAULT
 from mlgo.gemm.problem import Problem
 
+OWN_CHOICE = "ACL's own choice"
 NO_SCORE = "There is no score: no problem has two candidates to compare."
 FAILURE_COUNTS = "each counted as at least 7 times its best"
 
@@ -30,6 +32,10 @@ def ratio(factor: float) -> str:
 
 def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def label(candidate: str) -> str:
+    return OWN_CHOICE if candidate == ACL_DEFAULT else candidate
 
 
 def shape(problem: Problem) -> str:

@@ -32,9 +32,11 @@ import mlgo
 from mlgo.benches.replay import Replay, open_replay
 from mlgo.cli.output import print_table
 from mlgo.collect.collector import collect
-from mlgo.gemm.config import from_label, from_leaf
+from mlgo.gemm.candidate import ACL_DEFAULT
+from mlgo.gemm.config import from_label
 from mlgo.gemm.features import features
 from mlgo.gemm.problem import Problem
+from mlgo.heuristics.choosers import read_choosers
 from mlgo.heuristics.dotmlgo.writer import render
 from mlgo.heuristics.scores import best_single
 from mlgo.heuristics.tree import leaves
@@ -62,7 +64,7 @@ class Trial:
 
 
 def ours(table: Table, reader: str, seed: int) -> tuple[Chooser, int]:
-    if not all(from_label(label) for row in table.times.values() for label in row):
+    if not all(label == ACL_DEFAULT or from_label(label) for row in table.times.values() for label in row):
         times = pd.DataFrame(list(table.times.values())).sort_index(axis=1)
         selector = mlgo.KernelSelector(random_state=seed).fit([p.shape for p in table.times], times)
         return lambda problem: str(selector.predict([problem.shape])[0]), selector.n_leaves_
@@ -73,13 +75,8 @@ def ours(table: Table, reader: str, seed: int) -> tuple[Chooser, int]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "heuristics.mlgo")
         path.write_text(render({("g710", data.dtype): project(data, joint, fallback_trees, None, seed)}))
-        trees = mlgo.Heuristics.load(path)
-
-    def choose(problem: Problem) -> str:
-        strategy = trees.strategy("g710", problem)
-        return str(from_leaf(strategy, trees.leaf("g710", problem, strategy)))
-
-    return choose, len(leaves(joint.tree))
+        (trees,) = read_choosers(path)
+    return trees.choose, len(leaves(joint.tree))
 
 
 def classifier(table: Table, reader: str, seed: int) -> tuple[Chooser, int]:
@@ -106,7 +103,7 @@ LEARNERS = {"mlgo": ours, "regression tree": regressor, "classifier": classifier
 
 
 def whole(replay: Replay, problems: list[Problem]) -> Table:
-    table = Table()
+    table = Table(defaults={p.dtype: label for p in problems if (label := replay.default(p.dtype))})
     for p in problems:
         requests = [Request(p, c) for c in replay.candidates(p.dtype, "exhaustive") if replay.form(p, c)]
         table.times[p] = {cell.candidate: cell.time_us for cell in replay.measure(requests)}
@@ -119,8 +116,16 @@ def guided(replay: Replay, problems: list[Problem], cells: int, seed: int) -> Ta
         return store.table(summary.setup_id)
 
 
-def cross_validate(path: str, reader: str, percent: float, seed: int) -> dict[str, Trial]:
+def cross_validate(
+    path: str, reader: str, percent: float, seed: int, defaults: dict[Problem, float]
+) -> dict[str, Trial]:
     replay = open_replay(path, BenchOptions(reader=reader))
+    if defaults:
+        requests = [
+            Request(p, label) for p, row in whole(replay, replay.problems).times.items() for label in row
+        ]
+        own = [Cell(p, ACL_DEFAULT, Timing(time_us, (time_us,))) for p, time_us in defaults.items()]
+        replay = Replay(replay.setup, [*replay.measure(requests), *own])
     problems, runs = replay.problems, {name: Trial() for name in LEARNERS}
     truth = whole(replay, problems).times
 
@@ -147,12 +152,14 @@ def figures(runs: list[Trial], defaults: dict[Problem, float]) -> list[str]:
     """Each is a mean over the seeds, but for the worst measured share, which is the worst of all."""
     unseen = (geometric_mean, lambda shares: np.percentile(shares, 5), min)
     gains = [geometric_mean(defaults[p] / t for p, t in run.taken.items()) for run in runs if defaults]
+    losses = [t > 1.05 * defaults[p] for run in runs for p, t in run.taken.items() if defaults]
     return [
         *(f"{fmean(figure(run.unseen) for run in runs):.2f}" for figure in unseen),
         f"{fmean(geometric_mean(run.measured) for run in runs):.2f}",
         f"{min(min(run.measured) for run in runs):.1f}",
         f"{fmean(fmean(run.leaves) for run in runs):.0f}",
         f"{fmean(gains):.3f}x" if gains else "-",
+        f"{100 * fmean(losses):.1f} %" if losses else "-",
     ]
 
 
@@ -165,7 +172,11 @@ def shares(arguments: argparse.Namespace) -> None:
                 defaults[Problem(m, n, k, b=b)] = float(row["acl_default_us"])
     cases = [(path, percent) for percent in arguments.percent for path in arguments.tables]
     seeds = range(arguments.seeds)
-    jobs = (delayed(cross_validate)(path, arguments.reader, p, seed) for path, p in cases for seed in seeds)
+    jobs = (
+        delayed(cross_validate)(path, arguments.reader, p, seed, defaults)
+        for path, p in cases
+        for seed in seeds
+    )
     results = iter(Parallel(-1)(jobs))
     rows, means = [], {}
     for path, percent in cases:
@@ -174,7 +185,19 @@ def shares(arguments: argparse.Namespace) -> None:
             runs = [result[learner] for result in by_seed]
             rows.append([name, f"{percent:g} %", learner, *figures(runs, defaults)])
             means[name, learner, percent] = fmean(geometric_mean(run.unseen) for run in runs)
-    header = "table", "cells", "learner", "unseen", "5th pct", "worst", "measured", "worst", "leaves", "gain"
+    header = (
+        "table",
+        "cells",
+        "learner",
+        "unseen",
+        "5th pct",
+        "worst",
+        "measured",
+        "worst",
+        "leaves",
+        "gain",
+        "over 5 % slower",
+    )
     print_table(header, rows, align="<><>>>>>>>")
     curves = pd.Series(means).unstack()
     if len(arguments.tables) > 1:

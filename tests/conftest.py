@@ -5,7 +5,12 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["tests.fixtures.board", "tests.fixtures.cluster", "tests.fixtures.intel"]
+pytest_plugins = [
+    "tests.fixtures.acl",
+    "tests.fixtures.board",
+    "tests.fixtures.cluster",
+    "tests.fixtures.intel",
+]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

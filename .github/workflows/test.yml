@@ -8,13 +8,11 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
+    container: python:${{ matrix.python }}-trixie  # Debian, whose packages have ACL
     timeout-minutes: 20
     strategy:
       matrix:
         python: ["3.11", "3.13"]
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: ${{ matrix.python }}
       - run: .ci/run

@@ -3,7 +3,7 @@
 import os
 
 from mlgo.files import StrPath
-from mlgo.gemm.ip import ACL_IPS, acl_ip
+from mlgo.gemm.ip import ACL_IPS
 from mlgo.timings.setup import Setup
 
 # Where ACL's built-in float choice may be an MMUL kernel (CLGEMMDefaultTypeValhall.cpp).
@@ -16,17 +16,16 @@ def unnamed(ip: str | None) -> str:
     return f"unnamed {ip or 'GPU'}"
 
 
-def naming(device_name: str | None, ip: str | None) -> list[str]:
+def naming(device_name: str | None, looked_up: str | None, ip: str | None) -> list[str]:
     """The name that ACL will look up on this device, and what to do if `ip`, the file's, is another.
 
-    `device_name` is None where it could not be read.
+    `device_name` is None where it could not be read, and `looked_up` where ACL does not know it.
     """
     if device_name is None:
         line = f"The GPU's name could not be read on the device, so the trees will be under {ip!r}"
         if ip not in ACL_IPS:
             return [f"{line}, which ACL never looks up: give a Mali that it knows as --ip (g610)."]
         return [f"{line}. ACL looks that up only if OpenCL calls the GPU a Mali of that model: ask clinfo."]
-    looked_up = acl_ip(device_name)
     if looked_up is None:
         lines = [
             f"ACL does not know {device_name!r}, and will look up '5th Gen', which no file can hold: "
@@ -44,8 +43,28 @@ def naming(device_name: str | None, ip: str | None) -> list[str]:
     return lines
 
 
-def warnings(ip: str, dtype: str, setup: Setup | None) -> list[str]:
-    """Why trees for ACL under (`ip`, `dtype`), trained on timings of `setup`, may not help."""
+def named_by(source: str) -> str:
+    return (
+        f"That name came from {source}. ACL goes by OpenCL's, which can differ: an RK3588 may be Mali-G610 "
+        "to one and Mali-LODX to the other. Install clinfo on the device, or use the agent, which asks ACL."
+    )
+
+
+def standing_in(device_name: str, looked_up: str, ip: str) -> str:
+    """For timings in which ACL was told to take the device for `ip`."""
+    return (
+        f"ACL looks up {looked_up!r} on {device_name}, and was timed as {ip} only because --ip told it to. "
+        "The application must do the same: call CLScheduler::get().default_init(&tuner, &heuristics), then "
+        f"set_target(GPUTarget::{ip.upper()}), and only then configure a layer. A later default_init() "
+        "drops the file"
+    )
+
+
+def warnings(ip: str, dtype: str, setup: Setup | None, *, defers: bool) -> list[str]:
+    """Why trees for ACL under (`ip`, `dtype`), trained on timings of `setup`, may not help.
+
+    With `defers`, they leave ACL its own choice wherever they showed no win.
+    """
     lines = []
     if setup and setup.times_our_kernels:
         lines.append(
@@ -55,7 +74,7 @@ def warnings(ip: str, dtype: str, setup: Setup | None) -> list[str]:
     if ip not in ACL_IPS:
         hint = f"did you mean {ip.lower()}?" if ip.lower() in ACL_IPS else "it knows only Malis, such as g710"
         lines.append(f"ACL never looks up the ip {ip!r}, so it will ignore these trees: {hint}")
-    if ip in _MMUL_IPS and dtype != "qasymm8":
+    if ip in _MMUL_IPS and dtype != "qasymm8" and not defers:
         lines.append(
             f"on {ip}, ACL may choose its MMUL kernels for {dtype}. A file cannot name them, so its strategy "
             "tree displaces them: time the network with and without the file"
@@ -63,8 +82,15 @@ def warnings(ip: str, dtype: str, setup: Setup | None) -> list[str]:
     return lines
 
 
-def how_to_load(path: StrPath) -> str:
+def how_to_load(path: StrPath, work_groups: StrPath | None = None) -> str:
+    """`work_groups` is the table that was written for this file, if one was."""
     name = os.fspath(path)
+    table = (
+        f"Give {os.fspath(work_groups)} too, as TuningFile, --tuning-path or --tuner-file: the times assume "
+        "it."
+        if work_groups
+        else "Then tune work-group sizes again."
+    )
     return f"""\
 To load it, copy {name} to the device and give its path as:
   Arm NN (C++)        MLGOTuningFilePath, a GpuAcc option in IRuntime::CreationOptions::m_BackendOptions
@@ -72,5 +98,6 @@ To load it, copy {name} to the device and give its path as:
   ACL graph examples  --mlgo-file
 The TFLite delegate's gpu-mlgo-tuning-file and the Android driver's -g are accepted, but never reach ACL.
 ACL drops a file without a word. To confirm that it took effect, profile with and without it: the GEMM
-kernels' names or GWS must change (`mlgo compare BEFORE AFTER`). Then tune work-group sizes again.
+kernels' names or GWS must change (`mlgo compare BEFORE AFTER`).
+{table}
 Step by step: docs/mali.md"""

@@ -3,6 +3,7 @@
 from mlgo.acl import advice
 from mlgo.acl.obeys import crash, obeyed
 from mlgo.gemm.config import from_leaf
+from mlgo.heuristics.deferring import deferring_leaves
 from mlgo.heuristics.model import Entry
 from mlgo.heuristics.tree import leaves
 
@@ -11,8 +12,9 @@ def export_warnings(entry: Entry) -> list[str]:
     """Nothing unless ACL may read the trees."""
     if not entry.forest or not entry.acl_may_read:
         return []
-    lines = advice.warnings(entry.ip, entry.dtype, entry.setup)
+    lines = advice.warnings(entry.ip, entry.dtype, entry.setup, defers=entry.forest.may_defer(entry.dtype))
     configs = {from_leaf(s, leaf.value) for s, tree in entry.forest.configs.items() for leaf in leaves(tree)}
+    configs -= {from_leaf(*leaf) for leaf in deferring_leaves(entry.dtype).configs.items()}
     if ignored := [config for config in configs if not obeyed(config, entry.dtype)]:
         outcome = "crash on" if any(crash(config, entry.dtype) for config in ignored) else "ignore"
         lines.append(

@@ -1,7 +1,7 @@
 """What ACL would do with each leaf of a file that it loads."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
@@ -10,17 +10,18 @@ from mlgo.acl import advice
 from mlgo.acl.obeys import crash, strategies
 from mlgo.gemm.config import Config, Strategy, config_obstacle, from_leaf
 from mlgo.gemm.ip import ACL_IPS
+from mlgo.heuristics.deferring import deferring_leaves
 from mlgo.heuristics.forest import Forest, Forests
 from mlgo.heuristics.tree import COMPARISONS, MAX_BRANCHES_PASSED, Branch, Leaf, Tree, leaves
+from mlgo.wording import OWN_CHOICE
 
 # The lowest and highest value that each dimension can have at a node.
 _Bounds = Mapping[str, tuple[float, float]]
 _ANY_SHAPE: _Bounds = dict.fromkeys("mnkb", (1, math.inf))
-# Older releases give these to Malis that they do not know, and an application can set them.
-_FAMILIES = ("bifrost", "valhall")
 
 
 class Effect(StrEnum):
+    DEFERRED = "deferred"
     CLAMPED = "clamped"
     IGNORED = "ignored"
     CRASH = "crash"
@@ -40,10 +41,11 @@ def findings(forests: Forests) -> list[Finding]:
     """One for each leaf that ACL would not run just as it is written, in the order of the file."""
     found = []
     for (ip, dtype), forest in forests.items():
+        deferring = _deferring(dtype) if forest.may_defer(dtype) else ()
         for strategy, tree in _trees(forest).items():
             for leaf, depth, bounds in _reach(tree):
                 value = leaf.value if strategy is None else from_leaf(strategy, leaf.value)
-                if verdict := _verdict(value, ip, dtype, depth, bounds):
+                if verdict := _verdict(value, ip, dtype, depth, bounds, deferring):
                     found.append(Finding(leaf.line, verdict[0], ip, dtype, str(value), verdict[1]))
     return sorted(found, key=lambda finding: finding.line)
 
@@ -56,13 +58,14 @@ def warnings(forests: Forests) -> list[str]:
     """What concerns a whole tree, or one that is missing."""
     lines = [] if forests else ["the file holds no trees, so it changes nothing"]
     for (ip, dtype), forest in forests.items():
+        general = advice.warnings(ip, dtype, None, defers=forest.may_defer(dtype))
         if ip not in ACL_IPS:
-            lines += advice.warnings(ip, dtype, None)
+            lines += general
             continue
         if forest.strategy is None:
             lines.append(f"{ip} {dtype}: with no strategy tree, ACL chooses the strategy itself")
         else:
-            lines += advice.warnings(ip, dtype, None)
+            lines += general
             chosen = {leaf.value for leaf in leaves(forest.strategy)}
             lines += (
                 f"{ip} {dtype}: with no {strategy} config tree, ACL uses its own config for that strategy"
@@ -85,15 +88,27 @@ def _trees(forest: Forest) -> dict[Strategy | None, Tree[Any]]:
     return trees
 
 
+def _deferring(dtype: str) -> list[Strategy | Config]:
+    strategy, configs = deferring_leaves(dtype)
+    return [strategy, *(from_leaf(*leaf) for leaf in configs.items())]
+
+
 def _verdict(
-    value: Strategy | Config, ip: str, dtype: str, depth: int, bounds: _Bounds
+    value: Strategy | Config,
+    ip: str,
+    dtype: str,
+    depth: int,
+    bounds: _Bounds,
+    deferring: Collection[Strategy | Config],
 ) -> tuple[Effect, str] | None:
-    if ip not in ACL_IPS and ip not in _FAMILIES:
+    if ip not in ACL_IPS:
         return Effect.IGNORED, f"ACL never looks up {ip!r}"
     if any(low > high for low, high in bounds.values()):
         return Effect.IGNORED, "no shape can reach it"
     if depth > MAX_BRANCHES_PASSED:
         return Effect.IGNORED, f"it lies under {depth} branches, and ACL gives up after {MAX_BRANCHES_PASSED}"
+    if value in deferring:
+        return Effect.DEFERRED, OWN_CHOICE
     if isinstance(value, Strategy):
         taken = value in strategies(dtype)
         return (

@@ -5,11 +5,12 @@ within so many steps in all, and the nearest come first.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from itertools import product
 
-from mlgo.acl.obeys import obeyed
-from mlgo.gemm.config import Config, Strategy
+from mlgo.acl.obeys import obeyed, strategies
+from mlgo.gemm.config import Config, Strategy, from_leaf
 from mlgo.gemm.problem import ITEM_SIZE
 from mlgo.options import Level
 
@@ -41,7 +42,7 @@ def candidates(dtype: str, level: Level, *, images: bool) -> list[Config]:
 
 
 def default(dtype: str) -> Config:
-    """The centre of this space. It is ours: ACL's built-in choice varies with the GPU and the shape."""
+    """The centre of this space, for the benchmark programs. They cannot time ACL's own choice."""
     return _ranked(dtype)[0][1]
 
 
@@ -75,3 +76,36 @@ def _depths(m0: int, n0: int, dtype: str) -> dict[int, int]:
     fitting = (k0 for k0 in (16, 8, 4) if (m0 + n0) * k0 * ITEM_SIZE[dtype] <= _OPERAND_BYTES)
     usual = next(fitting, 4)
     return {k0: 2 * abs(k0.bit_length() - usual.bit_length()) for k0 in (2, 4, 8, 16)}
+
+
+def neighbours(own: Config, dtype: str, *, images: bool) -> list[Config]:
+    """The obeyed configs one step from ACL's own choice, the likeliest first.
+
+    ACL sets v0 and h0 by the shape. Here they are rounded, so that problems have neighbours in common.
+    """
+    strategy = own.strategy if own.strategy in strategies(dtype) else Strategy.RESHAPED_ONLY_RHS
+    (other,) = set(strategies(dtype)) - {strategy}
+    centre = _as(strategy, replace(own, v0=_rounded(own.v0), h0=_rounded(own.h0)))
+    steps = (
+        replace(centre, n0=2 * centre.n0),
+        replace(centre, m0=min(2 * centre.m0, 8)),
+        replace(centre, transpose_rhs=not centre.transpose_rhs),
+        replace(centre, export_cl_image=not centre.export_cl_image),
+        replace(centre, k0=2 * centre.k0),
+        replace(centre, k0=centre.k0 // 2),
+        replace(centre, strategy=other, m0=max(centre.m0, 2), transpose_rhs=True),
+        replace(centre, m0=centre.m0 // 2),
+        replace(centre, n0=centre.n0 // 2),
+        replace(centre, h0=4 if centre.h0 != 4 else 16),
+    )
+    found = dict.fromkeys(_as(step.strategy, step) for step in steps)
+    return [c for c in found if c != centre and obeyed(c, dtype) and (images or not c.export_cl_image)]
+
+
+def _as(strategy: Strategy, config: Config) -> Config:
+    """Less the fields that `strategy` lacks."""
+    return from_leaf(strategy, replace(config, strategy=strategy).leaf)
+
+
+def _rounded(blocks: int) -> int:
+    return 1 if blocks == 1 else 4 if blocks <= 8 else 16

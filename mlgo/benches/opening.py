@@ -1,7 +1,9 @@
 """The one place where flags become a bench. Each kind is imported only if it is wanted."""
 
 import os
+from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from mlgo.options import BenchOptions
@@ -17,12 +19,21 @@ def open_bench(options: BenchOptions, *, threads: int | None = None) -> Bench:
 
         return open_replay(options.replay, options)
     if options.acl:
-        from mlgo.benches.acl.bench import open_acl_bench
+        from mlgo.benches.acl.opening import open_acl_bench
 
         return open_acl_bench(options.acl, options)
     from mlgo.benches.opencl.bench import KernelBench
 
     return KernelBench(options, threads)
+
+
+def compile_agent(directory: str, output: Path) -> str:
+    """On this machine, with $CXX. Returns the library of ACL's that it was linked with."""
+    from mlgo.benches.acl.agent.compiler import compile_to
+    from mlgo.benches.acl.shell import Shell, transport
+
+    with closing(Shell(transport(ssh=None, adb=None), directory)) as shell:
+        return os.path.normpath(os.path.join(directory, compile_to(shell, str(output.absolute()))))
 
 
 def local_devices(options: BenchOptions) -> list[str]:

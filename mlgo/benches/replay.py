@@ -8,10 +8,10 @@ from functools import cache
 
 from mlgo.acl.obeys import obeyed
 from mlgo.files import StrPath
-from mlgo.gemm.candidate import Candidate
+from mlgo.gemm.candidate import ACL_DEFAULT, Candidate
 from mlgo.gemm.problem import Problem
 from mlgo.options import BenchOptions, Level
-from mlgo.tables.timings import read_timings, table_setup
+from mlgo.tables.timings import read_timings, table_defaults, table_setup
 from mlgo.timings.bench import Bench, Request, Traits
 from mlgo.timings.records import Cell, Failure, Fault, Timing
 from mlgo.timings.setup import Setup
@@ -34,6 +34,7 @@ class Replay(Bench):
             plain = result if isinstance(result, Failure) else (result.time_us, result.samples_us)
             self._rows[cell.problem][cell.candidate] = plain
             labels[cell.problem.dtype].add(cell.candidate)
+        self._defaults = table_defaults(cells)
         self.problems = sorted(self._rows)
         # Sorted, since the order of a table's rows might give its winners away.
         self._candidates = {dtype: sorted(map(Candidate, some)) for dtype, some in labels.items()}
@@ -41,8 +42,8 @@ class Replay(Bench):
     def candidates(self, dtype: str, level: Level) -> Sequence[Candidate]:
         return self._candidates.get(dtype, [])
 
-    def default(self, dtype: str) -> None:
-        return None
+    def default(self, dtype: str) -> Candidate | None:
+        return ACL_DEFAULT if dtype in self._defaults else None
 
     def obstacle(self, problem: Problem) -> str | None:
         return None if problem in self._rows else _NO_TIME
@@ -60,15 +61,16 @@ class Replay(Bench):
 
 def open_replay(path: StrPath, options: BenchOptions) -> Replay:
     """The table, less the configs that `--for` and `--no-images` rule out."""
+    cells, remarks = read_timings(path)
+    reader = options.reader or ("acl" if table_defaults(cells) else "mlgo")
 
     @cache
     def allowed(label: str, dtype: str) -> bool:
         if (config := Candidate(label).config) is None:
-            return True
+            return label != ACL_DEFAULT or reader == "acl"
         if config.export_cl_image and options.no_images:
             return False
-        return options.reader != "acl" or obeyed(config, dtype)
+        return reader != "acl" or obeyed(config, dtype)
 
-    cells, remarks = read_timings(path)
     kept = [cell for cell in cells if allowed(cell.candidate, cell.problem.dtype)]
-    return Replay(table_setup(path, options.ip), kept, remarks)
+    return Replay(table_setup(path, options.ip, kept), kept, remarks)

@@ -9,6 +9,7 @@ import typer
 
 import mlgo
 from mlgo.cli import (
+    agent,
     check,
     collect,
     compare,
@@ -50,6 +51,7 @@ _COMMANDS = {  # in the order that `--help` lists them
     "check": check,
     "report": report,
     "compare": compare,
+    "agent": agent,
     "gemm-tuner": gemm_tuner,
 }
 for _name, _module in _COMMANDS.items():

@@ -11,6 +11,7 @@ import typer
 from mlgo import options
 from mlgo.cli.output import next_step, print_json, print_text, warn
 from mlgo.errors import FormatError, MlgoError
+from mlgo.wording import OWN_CHOICE, count
 
 
 def command(
@@ -31,26 +32,26 @@ def command(
     except FormatError as error:
         if as_json:
             print_json({"loads": False, "error": str(error), "findings": [], "warnings": []})
-        raise MlgoError(f"{error}\nACL would reject the whole file, and use its own heuristics.") from None
+        raise MlgoError(f"ACL would reject the whole file, and use its own heuristics.\n{error}") from None
     found, remarks = findings(forests), warnings(forests)
     counts = Counter(finding.effect for finding in found)
     if as_json:
         print_json({"loads": True, "error": None, "findings": list(map(asdict, found)), "warnings": remarks})
     else:
-        # The worst come last, where they cannot scroll away.
-        for f in sorted(found, key=lambda finding: list(Effect).index(finding.effect)):
-            print_text(f"{file}: line {f.line}: {f.effect}: {f.ip} {f.dtype} {f.leaf}: {f.reason}")
-        for remark in remarks:
-            warn(remark)
-        total = count_leaves(forests)
         tally = {
-            "obeyed as written": total - len(found),
-            "obeyed, but clamped on small shapes": counts[Effect.CLAMPED],
+            "obeyed": count_leaves(forests) - len(found) + counts[Effect.CLAMPED],
+            f'say "{OWN_CHOICE}"': counts[Effect.DEFERRED],
             "ignored": counts[Effect.IGNORED],
             "would stop the application": counts[Effect.CRASH],
         }
-        parts = "; ".join(f"{count:,} {what}" for what, count in tally.items() if count)
+        parts = "; ".join(f"{number:,} {what}" for what, number in tally.items() if number)
         print_text(f"ACL would load {file}. Leaves: {parts or 'none'}.")
+        if clamped := counts[Effect.CLAMPED]:
+            print_text(f"Clamped on small shapes, which is normal: {count(clamped, 'leaf', 'leaves')}.")
+        for f in (f for effect in (Effect.CRASH, Effect.IGNORED) for f in found if f.effect is effect):
+            print_text(f"{file}: line {f.line}: {f.effect}: {f.ip} {f.dtype} {f.leaf}: {f.reason}")
+        for remark in remarks:
+            warn(remark)
     if counts[Effect.CRASH]:
         raise MlgoError(f"ACL would crash on {file}: mend the leaves marked `crash`, or train with --for acl")
     next_step(f"mlgo predict {shlex.quote(str(file))} M N K")

@@ -72,8 +72,10 @@ def print_export_warnings(entries: Sequence[Entry]) -> None:
         warn(warning)
 
 
-def print_how_to_load(file: Path, entries: Sequence[Entry]) -> None:
+def print_how_to_load(file: Path, entries: Sequence[Entry], work_groups: Path | None = None) -> None:
     from mlgo.acl.advice import how_to_load
 
     in_python = f"To load it in Python: mlgo.Predictor({str(file)!r})"
-    print_text("\n" + (how_to_load(file) if any(entry.acl_may_read for entry in entries) else in_python))
+    print_text(
+        "\n" + (how_to_load(file, work_groups) if any(entry.acl_may_read for entry in entries) else in_python)
+    )

@@ -10,6 +10,7 @@ from mlgo import options
 from mlgo.cli.output import next_step, print_json, print_table, warn
 from mlgo.errors import MlgoError
 from mlgo.gemm.problem import MAX_DIMENSION, Problem
+from mlgo.wording import label
 
 
 def command(
@@ -45,7 +46,8 @@ def command(
     if json:
         print_json(rows)
     else:
-        print_table(list(rows[0]), [list(row.values()) for row in rows], align=">>>>")
+        lines = ((*p.shape, p.dtype, label(candidate), source) for p, candidate, source, _ in answers)
+        print_table(list(rows[0]), lines, align=">>>>")
     for miss in dict.fromkeys(answer.miss for answer in answers if answer.miss and not tune):
         warn(f"{miss}; --tune would tune it")
     next_step(f"use it from Python, with mlgo.Predictor({str(file)!r}).matmul(a, b)")

@@ -1,4 +1,4 @@
-"""A bar on a terminal, while a workflow measures."""
+"""While a workflow measures: a bar on a terminal, or else a line now and then."""
 
 import sys
 import time
@@ -13,6 +13,8 @@ from mlgo.timings.setup import Setup
 from mlgo.wording import count, elapsed
 from mlgo.workflows.listener import Listener
 
+_LINE_S = 15  # between lines
+
 
 class ProgressPrinter(Listener):
     def __init__(self) -> None:
@@ -24,6 +26,7 @@ class ProgressPrinter(Listener):
             refresh_per_second=4,
             redirect_stdout=sys.stdout.isatty(),  # so that lines appear above the bar
         )
+        self._next_line_at = time.monotonic() + _LINE_S
         self._tasks: dict[Setup, bars.TaskID] = {}
 
     def __enter__(self) -> Self:
@@ -41,6 +44,10 @@ class ProgressPrinter(Listener):
     def progress(self, progress: Progress) -> None:
         ends = progress.seconds_left and time.monotonic() + progress.seconds_left
         cells = count(progress.measured, "cell")
+        if not sys.stderr.isatty() and time.monotonic() >= self._next_line_at:
+            self._next_line_at = time.monotonic() + _LINE_S
+            left = f", {elapsed(progress.seconds_left)} left" if progress.seconds_left else ""
+            note(f"{progress.done:.0%} done: {cells} timed{left}.")
         if progress.setup not in self._tasks:
             self._tasks[progress.setup] = self._bars.add_task(cells, total=1, ends=ends)
         self._bars.update(self._tasks[progress.setup], completed=progress.done, description=cells, ends=ends)

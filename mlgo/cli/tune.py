@@ -41,10 +41,14 @@ def command(
         # The warnings come once, with the export. The gain comes once too, from the race.
         print_training([replace(entry, warnings=()) for entry in tuned.entries], MODEL, gains=False)
         print_export(output, tuned.entries)
+        if tuned.work_groups:
+            print_text(
+                f"Wrote {tuned.work_groups}, with the work-group sizes of these layers under that file."
+            )
         print()
         print_verdicts(tuned.verdicts)
         if worth_installing(verdict for _, verdict in tuned.verdicts):
-            print_how_to_load(output, tuned.entries)
+            print_how_to_load(output, tuned.entries, tuned.work_groups)
         print_text(f"\nWrote {REPORT}.")
     if any(verdict.race.out_of_time for _, verdict in tuned.verdicts):
         next_step("the same command with a larger --budget: it resumes, and races again")

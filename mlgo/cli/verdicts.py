@@ -29,6 +29,9 @@ def _verdict(setup: Setup, verdict: Verdict) -> dict[str, object]:
         "single": race.single,
         "gain_over_single": race.gain_over_single and race.gain_over_single.ratio,
         **_race(race),
+        "layers": verdict.layers,
+        "kernels_built": verdict.programs and dict(zip(("baseline", "file"), verdict.programs, strict=True)),
+        "surprises": verdict.surprises,
         "left_out": [{"name": name, "reason": reason} for name, reason in verdict.left_out],
         "unseen": verdict.unseen and _race(verdict.unseen),
     }

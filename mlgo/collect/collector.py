@@ -36,10 +36,12 @@ def collect(
     retry_failed: bool = False,
     progress: OnProgress | None = None,
     background: Mapping[Problem, Usage] | None = None,
+    is_network: bool = False,
 ) -> Summary:
     """Measure what `store` lacks of `problems`, within `seconds` and `max_measurements` cells.
 
     `background` problems get a fifth of what may be spent or, with no limit, of the cells measured.
+    Those of a network get time by their shares of it.
     """
     budget = Budget(*(math.inf if limit is None else limit for limit in (seconds, max_measurements)))
     bench.expect([*problems, *(background or {})], level)
@@ -53,11 +55,12 @@ def collect(
     }
     summary = Summary(bench.setup, store.register(bench.setup, defaults), skipped=skipped)
     store.set_usage(summary.setup_id, asked)
+    store.set_cautions(summary.setup_id, bench.cautions)
     baselines = {problem: bench.baseline(problem) for problem in (*asked, *extra)}
     store.set_baselines(
         summary.setup_id, {p: c for p, c in baselines.items() if c and c != defaults.get(p.dtype)}
     )
-    grids = list(_grids(bench, asked, level))
+    grids = list(_grids(bench, asked, level, is_network))
     fill = level == "exhaustive" and not budget.limited
     reporter = _ProgressReporter(summary, budget, grids if fill else [], progress)
 
@@ -86,7 +89,7 @@ def collect(
                 known = sum(int((~np.isnan(grid.times)).sum()) for grid in grids)
                 cells = round(known * _BACKGROUND_SHARE / (1 - _BACKGROUND_SHARE))
             share_s = min(budget.seconds * _BACKGROUND_SHARE, budget.seconds_left)
-            run(list(_grids(bench, extra, level)), Budget(share_s, cells, within=budget))
+            run(list(_grids(bench, extra, level, is_network=False)), Budget(share_s, cells, within=budget))
             summary.background = summary.measured - own
 
     for grid in grids:
@@ -99,13 +102,18 @@ def collect(
     return summary
 
 
-def _grids(bench: Bench, usage: Mapping[Problem, Usage], level: Level) -> Iterator[Grid]:
+def _grids(bench: Bench, usage: Mapping[Problem, Usage], level: Level, is_network: bool) -> Iterator[Grid]:
     for dtype in sorted({problem.dtype for problem in usage}):
         problems = sorted(problem for problem in usage if problem.dtype == dtype)
         size = min(_MOST_PROBLEMS, _MOST_CELLS // len(bench.candidates(dtype, level)) or 1)
         parts = math.ceil(len(problems) / size)
         for part in range(parts):
-            yield Grid(bench, {problem: usage[problem] for problem in problems[part::parts]}, level)
+            yield Grid(
+                bench,
+                {problem: usage[problem] for problem in problems[part::parts]},
+                level,
+                is_network=is_network,
+            )
 
 
 class _ProgressReporter:

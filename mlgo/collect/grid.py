@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable, Mapping
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,15 +18,20 @@ CellIndex = tuple[int, int]  # a cell's row and column
 class Grid:
     """Rows go from the least work to the most; columns from the default to the least promising."""
 
-    def __init__(self, bench: Bench, usage: Mapping[Problem, Usage], level: Level) -> None:
-        self.bench, self.traits = bench, bench.traits
+    def __init__(
+        self, bench: Bench, usage: Mapping[Problem, Usage], level: Level, *, is_network: bool = False
+    ) -> None:
+        """The goal for a network is its total time. For any other problems, it is to learn of them all."""
+        self.bench, self.traits, self.is_network = bench, bench.traits, is_network
         self.problems = sorted(usage, key=lambda problem: (problem.flops, problem))
         self.counts = np.array([usage[problem].count for problem in self.problems], dtype=float)
         dtype, baselines = self.problems[0].dtype, list(map(bench.baseline, self.problems))
-        offered = bench.default(dtype), *baselines, *bench.candidates(dtype, level)
+        leads = list(map(bench.leads, self.problems))
+        offered = bench.default(dtype), *baselines, *bench.candidates(dtype, level), *chain(*leads)
         self.candidates = list(dict.fromkeys(filter(None, offered)))
         self.rows = {problem: row for row, problem in enumerate(self.problems)}
         self.columns: dict[str, int] = {label: column for column, label in enumerate(self.candidates)}
+        self.leads = [[self.columns[lead] for lead in of_row] for of_row in leads]  # columns, by row
         shape = len(self.problems), len(self.candidates)
         self.times = np.full(shape, np.nan)  # infinite for a failure
         self.settled = np.zeros(shape, dtype=bool)  # timed again as a finalist

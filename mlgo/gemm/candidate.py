@@ -32,3 +32,7 @@ class Candidate(str):
             name = word.strip("_")
             parameters[name if name and name not in parameters else f"#{len(parameters)}"] = int(digits)
         return parameters
+
+
+ACL_DEFAULT = Candidate("acl-default")
+"""Whatever ACL would do with no file. It is timed, learnt and exported like any other candidate."""

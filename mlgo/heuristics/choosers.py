@@ -30,7 +30,7 @@ class Chooser:
 
     def choose(self, problem: Problem) -> Candidate | None:
         """None where a tree is missing, or deeper than ACL would look."""
-        answer = self.trees.config(problem) if isinstance(self.trees, Forest) else self.trees.choose(problem)
+        answer = self.trees.choose(problem)
         return None if answer is None else _candidate(answer)
 
 

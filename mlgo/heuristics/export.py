@@ -54,8 +54,8 @@ def _forest(entry: Entry) -> Forest:
 
 def _require_same_answers(entry: Entry, forest: Forest) -> None:
     for problem in entry.problems:
-        wanted, found = entry.choose(problem), forest.config(problem)
-        if found is None or found != from_label(wanted or ""):
+        wanted, found = entry.choose(problem), forest.choose(problem)
+        if found is None or found != str(from_label(wanted or "") or wanted):
             raise MlgoError(
                 f"nothing was written: for {problem} the model chooses {wanted}, but the file would "
                 f"give {found or 'no answer'}. If the model was edited, train it again."

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from functools import lru_cache
 
+from mlgo.gemm.candidate import ACL_DEFAULT
 from mlgo.gemm.config import Config, Strategy, from_leaf
 from mlgo.gemm.features import features
 from mlgo.gemm.problem import Problem
-from mlgo.heuristics.tree import Tree, answer
+from mlgo.heuristics.deferring import Leaves, deferring_leaves
+from mlgo.heuristics.tree import Leaf, Tree, answer, leaves
 from mlgo.value import Value
 
 STRATEGY_KIND = "gemm-type"
@@ -20,6 +22,32 @@ class Forest(Value):
 
     strategy: Tree[Strategy] | None = None
     configs: Mapping[Strategy, Tree[tuple[int, ...]]] = {}
+
+    @classmethod
+    def constant(cls, answers: Leaves) -> "Forest":
+        return cls(Leaf(answers.strategy), {s: Leaf(leaf) for s, leaf in answers.configs.items()})
+
+    def choose(self, problem: Problem) -> str | None:
+        """The label of `config`, or `acl-default` where the trees leave the choice to ACL."""
+        if self.defers(problem):
+            return ACL_DEFAULT
+        return str(config) if (config := self.config(problem)) else None
+
+    def defers(self, problem: Problem) -> bool:
+        values, wanted = features(problem), deferring_leaves(problem.dtype)
+        if self.strategy is None or answer(self.strategy, values) != wanted.strategy:
+            return False
+        return all(
+            strategy in self.configs and answer(self.configs[strategy], values) == leaf
+            for strategy, leaf in wanted.configs.items()
+        )
+
+    def may_defer(self, dtype: str) -> bool:
+        """Whether every config tree has the leaf that leaves the choice to ACL."""
+        return all(
+            strategy in self.configs and Leaf(leaf) in leaves(self.configs[strategy])
+            for strategy, leaf in deferring_leaves(dtype).configs.items()
+        )
 
     def config(self, problem: Problem) -> Config | None:
         """The chosen strategy with its leaf, unvalidated; None if a tree is missing or too deep."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from mlgo.acl.obeys import obeyed
 from mlgo.errors import MlgoError
-from mlgo.gemm.candidate import Candidate
+from mlgo.gemm.candidate import ACL_DEFAULT, Candidate
 from mlgo.gemm.config import config_obstacle
 from mlgo.gemm.ip import Reader
 from mlgo.gemm.problem import Problem
@@ -71,11 +71,15 @@ def _matrix(
         if problem in rows and label in columns:
             errors[rows[problem], columns[label]] *= min(_MEDIAN_ERROR / math.sqrt(rounds), 1)
     default, *others = set(baselines.values()) or [""]
-    return TimeMatrix(shapes, times, weights, errors, None if others else columns.get(default))
+    column = None if others else columns.get(default)
+    defers = column is not None and default == ACL_DEFAULT
+    return TimeMatrix(shapes, times, weights, errors, column, defers)
 
 
 def _obstacle(candidate: Candidate, dtype: str, reader: Reader, images: bool) -> str | None:
     """Why a candidate may not be chosen, to follow "candidates that"."""
+    if candidate == ACL_DEFAULT:
+        return None if reader == "acl" else "only ACL can run"
     config = candidate.config
     if config and config_obstacle(config, dtype):
         return f"would be invalid for {dtype}"

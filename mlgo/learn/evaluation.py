@@ -5,7 +5,7 @@ from dataclasses import replace
 from mlgo.acl.obeys import obeyed
 from mlgo.errors import MlgoError
 from mlgo.files import StrPath
-from mlgo.gemm.candidate import Candidate
+from mlgo.gemm.candidate import ACL_DEFAULT, Candidate
 from mlgo.heuristics.choosers import Chooser, read_choosers
 from mlgo.heuristics.scores import Choices, Score, Scores, Times, score, summarise
 from mlgo.timings.records import Table
@@ -28,7 +28,7 @@ def evaluate(path: StrPath, table: Table) -> list[Evaluation]:
         times = {problem: row for problem, row in table.times.items() if problem.dtype == trees.dtype}
         chosen = {problem: str(trees.choose(problem) or "no answer") for problem in times}
         example = next((f"for {problem} it gives {label}" for problem, label in chosen.items()), example)
-        if evaluation := _evaluate(trees, times, chosen):
+        if evaluation := _evaluate(trees, times, chosen, table.baselines(times)):
             evaluations.append(evaluation)
     if not example:
         ours, theirs = {trees.dtype for trees in held}, {problem.dtype for problem in table.times}
@@ -43,10 +43,10 @@ def evaluate(path: StrPath, table: Table) -> list[Evaluation]:
     return evaluations
 
 
-def _evaluate(trees: Chooser, times: Times, chosen: Choices) -> Evaluation | None:
+def _evaluate(trees: Chooser, times: Times, chosen: Choices, baselines: Choices) -> Evaluation | None:
     facts = trees.facts
     default = facts and facts.scores.default
-    baselines = dict.fromkeys(times, default.candidate) if default else {}
+    baselines = dict.fromkeys(times, default.candidate) if default else baselines
     if not (overall := score(times, chosen, baselines)):
         return None
     scores = summarise(times, unseen={}, measured={}, baselines=baselines)
@@ -68,4 +68,5 @@ def _evaluate(trees: Chooser, times: Times, chosen: Choices) -> Evaluation | Non
 def _obeyed(times: Times, dtype: str) -> Times:
     labels = {label for row in times.values() for label in row}
     kept = {label for label in labels if (config := Candidate(label).config) and obeyed(config, dtype)}
+    kept.add(ACL_DEFAULT)
     return {problem: {c: time for c, time in row.items() if c in kept} for problem, row in times.items()}

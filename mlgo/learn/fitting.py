@@ -10,10 +10,12 @@ from mlgo.errors import MlgoError
 from mlgo.gemm.features import FEATURES
 from mlgo.heuristics.tree import Leaf, Tree, leaves
 from mlgo.learn.completion import complete
+from mlgo.learn.deferring import LEAST_WIN, proven_only, wary, wins_over
 from mlgo.learn.geometry import Array, feature_matrix
 from mlgo.learn.tree.distil import distil
 from mlgo.learn.tree.evidence import defer_to_default
-from mlgo.learn.tree.pins import choose_pins, room_for_pins
+from mlgo.learn.tree.fence import fence
+from mlgo.learn.tree.pins import can_be_pinned, choose_pins, room_for_pins
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +27,7 @@ class TimeMatrix:
     weights: Array
     errors: Array  # the standard error of each time's logarithm
     default: int | None = None  # the column that is every row's baseline, if one is
+    defers: bool = False  # the default is ACL's own choice
 
     @property
     def avoidable(self) -> Array:
@@ -41,7 +44,7 @@ class TimeMatrix:
     def rows(self, rows: Array) -> Self:
         arrays = self.shapes, self.times, self.weights, self.errors
         shapes, times, weights, errors = (array[rows] for array in arrays)
-        return type(self)(shapes, times, weights, errors, self.default)
+        return type(self)(shapes, times, weights, errors, self.default, self.defers)
 
     def columns(self, columns: list[int]) -> Self:
         default = columns.index(self.default) if self.default in columns else None
@@ -57,9 +60,10 @@ class Fit:
 def fit(matrix: TimeMatrix, max_leaves: int | None, seed: int) -> Fit:
     """No choice has failed on its own row, unless every candidate has."""
     tree = fit_tree(matrix, max_leaves, seed)
-    pins = choose_pins(
-        matrix.shapes, matrix.times, matrix.errors, matrix.weights, choices(tree, matrix.shapes)
-    )
+    chosen = choices(tree, matrix.shapes)
+    pins = choose_pins(matrix.shapes, matrix.times, matrix.errors, matrix.weights, chosen)
+    if matrix.defers:
+        pins = _proven_pins(matrix, chosen, pins)
     if max_leaves is None:
         return Fit(tree, pins)
     if _overflows(tree, matrix, max_leaves):
@@ -71,6 +75,8 @@ def fit_tree(matrix: TimeMatrix, max_leaves: int | None, seed: int) -> Tree[int]
     """A failure counts against a candidate in its region, and is left to a pin where there is room."""
     with threadpool_limits(1):  # on matrices this small, more threads only wait for each other
         regret = complete(matrix.shapes, matrix.times)
+        if matrix.defers:
+            return _deferring_tree(matrix, regret, max_leaves, seed)
         tree = distil(matrix.shapes, regret, matrix.weights, matrix.noise, max_leaves, seed)
     if matrix.default is not None:
         tree = defer_to_default(tree, feature_matrix(matrix.shapes), regret, matrix.errors, matrix.default)
@@ -92,6 +98,33 @@ def choices(tree: Tree[int], shapes: Array) -> Array:
             yes = features[rows, FEATURES.index(node.feature)] <= node.threshold
             stack += (node.yes, rows[yes]), (node.no, rows[~yes])
     return chosen
+
+
+def _deferring_tree(matrix: TimeMatrix, regret: Array, max_leaves: int | None, seed: int) -> Tree[int]:
+    """The fence adds leaves, so under a cap the tree within it shrinks until both fit."""
+    assert matrix.default is not None
+    default, features = matrix.default, feature_matrix(matrix.shapes)
+    won = wins_over(matrix.times, default) > LEAST_WIN
+    costs, most = wary(regret, matrix.times, default), max_leaves
+    while most != 0:
+        inner = distil(matrix.shapes, costs, matrix.weights, matrix.noise, most, seed)
+        tree = fence(
+            defer_to_default(inner, features, costs, matrix.errors, default), matrix.shapes, won, default
+        )
+        if max_leaves is None or len(leaves(tree)) <= max_leaves:
+            return tree
+        most = len(leaves(inner)) // 2
+    return Leaf(default)
+
+
+def _proven_pins(matrix: TimeMatrix, chosen: Array, pins: dict[int, int]) -> dict[int, int]:
+    """So that each measured problem has a proven win, or the default. Those that undo a choice come first."""
+    assert matrix.default is not None
+    answers = chosen.copy()
+    answers[list(pins)] = list(pins.values())
+    answers = proven_only(answers, matrix.times, matrix.errors, matrix.default)
+    changed = np.flatnonzero((answers != chosen) & can_be_pinned(matrix.shapes)).tolist()
+    return {row: int(answers[row]) for row in sorted(changed, key=lambda row: answers[row] != matrix.default)}
 
 
 def too_few_leaves(max_leaves: int) -> MlgoError:

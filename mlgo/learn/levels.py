@@ -5,19 +5,23 @@ tree over all candidates chooses another strategy, a config tree holds a tree tr
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import numpy as np
 
-from mlgo.gemm.config import Config, Strategy
+from mlgo.gemm.config import Config, Strategy, from_label
 from mlgo.gemm.features import features
 from mlgo.gemm.problem import Problem
+from mlgo.heuristics.deferring import Leaves, deferring_leaves, leaves_for
 from mlgo.heuristics.forest import Forest
 from mlgo.heuristics.tree import Leaf, Tree, answer, leaves
 from mlgo.learn.dataset import Dataset
 from mlgo.learn.fitting import Fit, fit_tree, too_few_leaves
 from mlgo.learn.tree.pins import with_pins
 from mlgo.learn.tree.projection import graft, relabel
+
+T = TypeVar("T")
 
 # Where ACL must run floats natively, it takes m0, n0 and k0 from the reshaped-only-rhs tree, or else 1, 1, 1.
 _UNTIMED_RHS = Config(Strategy.RESHAPED_ONLY_RHS, 4, 4, 4, h0=4, interleave_rhs=True, transpose_rhs=True)
@@ -29,6 +33,9 @@ def configs(data: Dataset) -> dict[int, Config]:
 
 
 def strategies(data: Dataset) -> list[Strategy]:
+    """Those that need a tree of their own. Where the file can defer, ACL's own config serves instead."""
+    if data.matrix.defers:
+        return []
     present = {config.strategy for config in configs(data).values()}
     return [strategy for strategy in Strategy if strategy in present]
 
@@ -48,6 +55,11 @@ def project(
     seed: int,
 ) -> Forest | None:
     """The same choices as `joint` makes; None if one of them is an opaque label."""
+    if data.matrix.defers:
+        labelled = {data.problems[row]: data.candidates[column] for row, column in joint.pins.items()}
+        return deferring_forest(
+            relabel(joint.tree, lambda column: str(data.candidates[column])), labelled, data.dtype
+        )
     config_of = configs(data)
     if not config_of.keys() >= {*(leaf.value for leaf in leaves(joint.tree)), *joint.pins.values()}:
         return None
@@ -69,6 +81,21 @@ def project(
         trees.setdefault(_UNTIMED_RHS.strategy, Leaf(_UNTIMED_RHS.leaf))
     chooser = relabel(tree, lambda config: config.strategy)
     return Forest(with_pins(chooser, {problem: config.strategy for problem, config in pins.items()}), trees)
+
+
+def deferring_forest(tree: Tree[str], pins: Mapping[Problem, str], dtype: str) -> Forest:
+    """For labels that are all `acl-default` or configs that ACL obeys."""
+
+    def projected(part: Callable[[Leaves], T]) -> Tree[T]:
+        def value(label: str) -> T:
+            return part(leaves_for(from_label(label), dtype))
+
+        return with_pins(relabel(tree, value), {problem: value(label) for problem, label in pins.items()})
+
+    return Forest(
+        projected(lambda found: found.strategy),
+        {s: projected(lambda found: found.configs[s]) for s in deferring_leaves(dtype).configs},  # noqa: B023
+    )
 
 
 def _detours(data: Dataset, tree: Tree[Config], strategy: Strategy) -> dict[Problem, Config]:

@@ -12,6 +12,7 @@ from mlgo.heuristics.model import Entry
 from mlgo.heuristics.scores import score
 from mlgo.heuristics.tree import Leaf, Tree, answer
 from mlgo.learn.dataset import Dataset
+from mlgo.learn.levels import deferring_forest
 from mlgo.learn.tree.pins import with_pins, without_pins
 
 T = TypeVar("T")
@@ -24,7 +25,10 @@ def overrule(entry: Entry, changes: Mapping[Problem, Candidate], data: Dataset) 
     pins = {
         problem: str(label) for problem, label in answers if label != answer(entry.tree, features(problem))
     }
-    forest = entry.forest and _overruled_forest(entry.forest, problems, changes)
+    if data.matrix.defers:
+        forest: Forest | None = deferring_forest(entry.tree, pins, entry.dtype)
+    else:
+        forest = entry.forest and _overruled_forest(entry.forest, problems, changes)
     changed = replace(entry, problems=problems, pins=pins, forest=forest)
     measured = score(data.times, {p: changed.choose(p) or "" for p in data.times}, data.baselines)
     return replace(changed, scores=replace(entry.scores, measured=measured))

@@ -30,7 +30,7 @@ def train(
     seed: int = 0,
 ) -> list[Entry]:
     """One entry for each data type. `reader` is acl or mlgo; by default, whom the timings are for."""
-    reader = reader or (table.setup.reader if table.setup else "mlgo")
+    reader = reader or table.reader
     present = {problem.dtype for problem in table.times}
     if not present:
         raise MlgoError("there are no timings to learn from: run `mlgo collect` or `mlgo import` first")
@@ -66,7 +66,7 @@ def _entry(table: Table, data: Dataset, max_leaves: int | None, seed: int) -> En
         ranges={name: (int(s.min()), int(s.max())) for name, s in zip("mnkb", matrix.shapes.T, strict=True)},
         scores=summarise(data.times, unseen=unseen, measured=by_tree | pins, baselines=data.baselines),
         left_out=data.left_out,
-        warnings=_failed_everywhere(table, dtype),
+        warnings=(*table.cautions, *_failed_everywhere(table, dtype)),
         tree=relabel(joint.tree, labels.__getitem__),
         pins=pins,
         forest=project(data, joint, fallback_trees, max_leaves, seed),

@@ -14,7 +14,7 @@ from mlgo.acl.cautions import export_warnings
 from mlgo.files import StrPath, write_file
 from mlgo.gemm.config import FIELDS
 from mlgo.heuristics.model import Entry
-from mlgo.options import HEURISTICS, MODEL, STORE
+from mlgo.options import HEURISTICS, MODEL, STORE, WORK_GROUPS
 from mlgo.report import evidence, plots, trees, winners
 from mlgo.report.matching import matching, notices
 from mlgo.report.snippet import snippet
@@ -71,7 +71,7 @@ def write_report(
         keep=keep,
         verify=None if raced else command,
         notices=remarks,
-        cautions=_cautions(matched, origin),
+        cautions=_cautions(matched, origin, table.cautions),
         setup=origin,
         setup_id=setup,
         store=store.database.path.name,
@@ -80,7 +80,9 @@ def write_report(
         drift=plots.drift_plot(slowdowns) if len(slowdowns) > 1 else None,
         heuristics=os.fspath(heuristics),
         acl_may_read=any(entry.acl_may_read for entry in matched),
-        how_to_load=how_to_load(heuristics),
+        how_to_load=how_to_load(
+            heuristics, WORK_GROUPS if any(verdict.programs for verdict in raced) else None
+        ),
         snippet=snippet(os.fspath(heuristics), matched[0].ip, origin, parts[0].layers[0].problem),
     )
     write_file(path, page.encode(errors="backslashreplace"))  # a name may hold half a surrogate pair
@@ -109,11 +111,11 @@ def _part(
     )
 
 
-def _cautions(entries: Sequence[Entry], setup: Setup) -> list[str]:
+def _cautions(entries: Sequence[Entry], setup: Setup, of_bench: Sequence[str]) -> list[str]:
     """A model trained on a dump has forgotten whose kernels were timed, but the store has not."""
     placed = [replace(entry, setup=setup, ip=entry.ip or setup.ip) for entry in entries]
     lines = (line for e in placed for line in (*e.warnings, *(export_warnings(e) if e.ip else ())))
-    return list(dict.fromkeys(lines))
+    return list(dict.fromkeys((*of_bench, *lines)))
 
 
 _TEMPLATES = Environment(
@@ -130,6 +132,7 @@ _TEMPLATES.filters.update(
     duration=wording.duration,
     figure=wording.figure,
     interval=interval,
+    label=wording.label,
     percent=wording.percent,
     ratio=wording.ratio,
     shape=wording.shape,

@@ -7,9 +7,11 @@ from functools import partial
 from itertools import count, islice
 from typing import Any
 
-from mlgo.gemm.config import from_leaf
+from mlgo.gemm.candidate import ACL_DEFAULT
+from mlgo.gemm.config import Strategy, from_leaf
 from mlgo.gemm.features import features
 from mlgo.gemm.problem import Problem
+from mlgo.heuristics.deferring import deferring_leaves
 from mlgo.heuristics.forest import CONFIG_KINDS, STRATEGY_KIND
 from mlgo.heuristics.model import Entry
 from mlgo.heuristics.outline import outline
@@ -55,7 +57,19 @@ def as_written(entry: Entry) -> dict[str, Listing]:
     """The trees of the .mlgo file, by the names that it gives them."""
     if not (entry.forest and entry.forest.strategy):
         return {}
-    found = {STRATEGY_KIND: listing(entry.forest.strategy)}
+    deferring = deferring_leaves(entry.dtype) if entry.forest.may_defer(entry.dtype) else None
+
+    def strategy_label(strategy: Strategy) -> str:
+        return ACL_DEFAULT if deferring and strategy is deferring.strategy else strategy
+
+    def config_label(strategy: Strategy, leaf: tuple[int, ...]) -> object:
+        return (
+            ACL_DEFAULT
+            if deferring and leaf == deferring.configs.get(strategy)
+            else from_leaf(strategy, leaf)
+        )
+
+    found = {STRATEGY_KIND: listing(entry.forest.strategy, label=strategy_label)}
     for strategy, tree in entry.forest.configs.items():
-        found[CONFIG_KINDS[strategy]] = listing(tree, label=partial(from_leaf, strategy))
+        found[CONFIG_KINDS[strategy]] = listing(tree, label=partial(config_label, strategy))
     return found

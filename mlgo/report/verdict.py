@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from mlgo.gemm.candidate import ACL_DEFAULT
 from mlgo.timings.setup import Setup
 from mlgo.timings.verdicts import Gain, RacedProblem, RaceResult, Verdict
-from mlgo.wording import count, duration, ratio, shape
+from mlgo.wording import OWN_CHOICE, count, duration, ratio, shape
 
 KEEP = "Keep what you have: this file is not shown to be faster."
 _NAMED = 3  # layers, for each reason
@@ -52,7 +53,13 @@ def verify_command(file: str, setup: Setup, flags: Sequence[str] = ()) -> str:
 
 
 def baseline_name(verdict: Verdict) -> str:
+    if _against_acl(verdict):
+        return OWN_CHOICE
     return "the best single candidate" if verdict.baseline_is_single else "the default config"
+
+
+def _against_acl(verdict: Verdict) -> bool:
+    return any(raced.baseline == ACL_DEFAULT for raced in verdict.race.problems)
 
 
 def interval(gain: Gain) -> str:
@@ -86,9 +93,16 @@ def _times(verdict: Verdict) -> str:
     counted = [raced for raced in race.problems if raced.gain]
     calls = sum(raced.count for raced in counted)
     subject = count(len(counted), "problem") + (f" in {count(calls, 'call')}" if calls > len(counted) else "")
+    subject = (
+        f"Device time of {count(verdict.layers, 'real layer')}"
+        if verdict.layers
+        else f"GEMM time of {subject}"
+    )
+    if verdict.layers and calls > verdict.layers:
+        subject += f" and {count(calls - verdict.layers, 'bare GEMM')}"
     source = f"over {race.rounds} fresh rounds" if race.rounds > 1 else "by the table"
     return (
-        f"GEMM time of {subject}, {source}: {duration(race.baseline_us)} with {baseline_name(verdict)}, "
+        f"{subject}, {source}: {duration(race.baseline_us)} with {baseline_name(verdict)}, "
         f"{duration(race.file_us)} with the file."
     )
 
@@ -103,6 +117,11 @@ def _cautions(verdict: Verdict) -> Iterator[str]:
     for reason, names in by_reason.items():
         more = f" and {len(names) - _NAMED:,} more" if names[_NAMED:] else ""
         yield f"Left out: {count(len(names), 'layer')} ({', '.join(names[:_NAMED])}{more}): {reason}."
+    if surprises := verdict.surprises:
+        yield (
+            f"On {count(len(surprises), 'layer')} ({', '.join(surprises[:_NAMED])}), ACL runs other kernels "
+            "with the file than mlgo expects of its trees. Profile the whole network before you deploy it."
+        )
     if verdict.ignored:
         yield f"The file has no usable answer for {count(verdict.ignored, 'problem')}: the baseline runs."
     if race.gain and (losers := [raced for raced in race.problems if raced.loses]):
@@ -127,12 +146,18 @@ def _context(verdict: Verdict, setup: Setup) -> Iterator[str]:
         yield f"{count(verdict.given_baseline, 'problem')} lost a race, and got the baseline."
     if not race.gain:
         return
+    if verdict.programs:
+        without, loaded = verdict.programs
+        yield f"At start-up, ACL builds {count(loaded, 'kernel')} with the file, and {without} without."
     yield from _single(verdict)
     if unseen := verdict.unseen:
         yield _unseen(unseen)
     baselines = {raced.baseline for raced in race.problems}
     if verdict.baseline_is_single:
         yield f"A table has no default, so its best single candidate stands in: {baselines.pop()}."
+    elif _against_acl(verdict):
+        deferred = sum(raced.candidate == ACL_DEFAULT for raced in race.problems)
+        yield f"The file keeps {OWN_CHOICE} on {deferred} of {count(len(race.problems), 'problem')}."
     elif len(baselines) == 1:
         stand_in = setup.times_our_kernels and setup.reader == "acl"
         kernels = ", and these kernels are only a stand-in for its own" if stand_in else ""
@@ -147,7 +172,11 @@ def _single(verdict: Verdict) -> Iterator[str]:
     if not race.gain_over_single or verdict.baseline_is_single:
         return
     if all(raced.baseline == race.single for raced in race.problems):
-        yield "The default is also the best single candidate."
+        yield (
+            f"No single candidate is known to beat {OWN_CHOICE}."
+            if _against_acl(verdict)
+            else "The default is also the best single candidate."
+        )
         return
     finding = {"faster": "is faster", "same": "has no clear gain", "slower": "is slower"}
     yield (

@@ -25,7 +25,12 @@ class Trees:
         if (forest := self._forests.get(problem.dtype)) is None:
             return None, f"{self.name} has no {problem.dtype} trees" if self._forests else self.name
         if (config := forest.config(problem)) is None:
-            return None, f"{self.name} lacks a tree that this shape needs"
+            why = (
+                "leaves this shape to ACL's own choice"
+                if forest.defers(problem)
+                else "lacks a tree that this shape needs"
+            )
+            return None, f"{self.name} {why}"
         if reason := _obstacle(config, problem.dtype):
             return None, f"{self.name} gives {config}, which is invalid: {reason}"
         if (facts := self._facts.get(problem.dtype)) and not facts.covers(problem):

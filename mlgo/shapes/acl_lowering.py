@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass, replace
 
-from mlgo.shapes.layers import DEPTHWISE, Conv, Dense, Layer, MatMul, Sizes, TransposedConv
+from mlgo.gemm.layers import Conv, Dense, Layer, MatMul, Sizes, TransposedConv
 from mlgo.shapes.lowering import Shape, is_depthwise, lower_plainly
+from mlgo.shapes.network import DEPTHWISE
 
 _FLOATS = "f32", "f16"
 _MIDGARD = ("midgard", "t600", "t700", "t800")
@@ -45,6 +46,16 @@ def lower_for_acl(layer: Layer, target: Target) -> Shape | str:
             return "a 3-D convolution, which ACL runs with no GEMM"
     target = replace(target, layout=layer.layout or target.layout)
     return _conv(layer, target) if isinstance(layer, Conv) else _transposed(layer, target)
+
+
+def as_acl_runs_it(layer: Layer, target: Target) -> Conv | TransposedConv | Dense | None:
+    """With the target's settings; None unless it is one of ACL's convolution and dense layers."""
+    if isinstance(layer, Dense):
+        return layer
+    if isinstance(layer, MatMul) or is_depthwise(layer) or len(layer.size) > 2:
+        return None
+    layer = replace(layer, layout=layer.layout or target.layout)
+    return replace(layer, fast_math=target.fast_math) if isinstance(layer, Conv) else layer
 
 
 def _conv(conv: Conv, target: Target) -> Shape | str:
@@ -109,7 +120,7 @@ def _nhwc_method(conv: Conv, target: Target) -> str:
     if _winograd_is_valid(conv, target) and conv.inputs >= 8 and (old or not few_outputs):
         return "winograd"
     pixels, taps = math.prod(conv.output_size), math.prod(conv.kernel)
-    large = min(conv.kernel) >= (7 if target.ip in ("midgard", "g71", "g72") else 5)
+    large = min(conv.kernel) >= (7 if target.ip in ("midgard", "bifrost", "g71", "g72") else 5)
     heavy = pixels * conv.outputs >= 131072
     if old:
         direct = large and deep and conv.inputs > conv.outputs

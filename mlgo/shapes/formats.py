@@ -9,7 +9,7 @@ from mlgo.files import read_file
 from mlgo.shapes.armnn.details import read_profile
 from mlgo.shapes.armnn.documents import is_profile
 from mlgo.shapes.dims import Dims
-from mlgo.shapes.layers import Network
+from mlgo.shapes.network import Network
 from mlgo.shapes.suites import SUITES, read_suite
 from mlgo.shapes.tuner_file import is_tuner_file, read_tuner_file
 from mlgo.tables.content import read_content

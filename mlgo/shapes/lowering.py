@@ -2,7 +2,8 @@
 
 import math
 
-from mlgo.shapes.layers import DEPTHWISE, Conv, Dense, Layer, MatMul, TransposedConv
+from mlgo.gemm.layers import Conv, Dense, Layer, MatMul, TransposedConv
+from mlgo.shapes.network import DEPTHWISE
 
 Shape = tuple[int, int, int, int]  # m, n, k, b
 

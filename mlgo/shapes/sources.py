@@ -2,19 +2,21 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from mlgo.errors import MlgoError
 from mlgo.gemm.ip import ACL_IPS
+from mlgo.gemm.layers import SIGNED, Layer, Lowered
 from mlgo.gemm.problem import DTYPES, MAX_DIMENSION, Problem
 from mlgo.options import ShapeOptions
-from mlgo.shapes.acl_lowering import Target, lower_for_acl
+from mlgo.shapes.acl_lowering import Target, as_acl_runs_it, lower_for_acl
 from mlgo.shapes.dims import parse_dims
 from mlgo.shapes.formats import read_source
-from mlgo.shapes.layers import SIGNED, Layer, LeftOut, Network
 from mlgo.shapes.lowering import Shape, lower_plainly
+from mlgo.shapes.network import LeftOut, Network
+from mlgo.shapes.suites import GENERAL
 from mlgo.tables.dtypes import parse_dtype
 from mlgo.tables.shapes import merge
 from mlgo.timings.records import Usage
@@ -34,6 +36,8 @@ class Workload:
     problems: dict[Problem, Usage]  # in the order first met
     assumed: list[str]  # lines to print
     left_out: list[LeftOut]
+    layers: Sequence[Lowered] = ()  # for ACL: the convolution and dense layers, in order
+    is_network: bool = True  # so its total time is what counts; `general` is only a sample of shapes
 
 
 def load_workload(options: ShapeOptions) -> Workload:
@@ -66,7 +70,16 @@ def load_workload(options: ShapeOptions) -> Workload:
     axes = {axis for network in networks.values() for axis in network.axes}
     assumed += (f"--dim {name} is unused: no source has such an axis." for name in sizes if name not in axes)
     name = ", ".join(map(os.path.basename, options.sources))
-    return Workload(name, merge(uses), list(dict.fromkeys(assumed)), left_out)
+    is_network = GENERAL not in options.sources
+    lowered = list(_acl_layers(layers, wanted, target)) if target and is_network else []
+    return Workload(name, merge(uses), list(dict.fromkeys(assumed)), left_out, lowered, is_network)
+
+
+def _acl_layers(layers: list[Layer], dtypes: list[str], target: Target) -> Iterator[Lowered]:
+    for typed in (replace(layer, dtype=dtype) for layer in layers for dtype in dtypes or [layer.dtype]):
+        if typed.dtype in (*DTYPES, SIGNED) and (layer := as_acl_runs_it(typed, target)):
+            found = _lower_layer(layer, partial(lower_for_acl, target=target))
+            yield Lowered(layer, None if isinstance(found, LeftOut) else found[0])
 
 
 def _lower(network: Network, dtypes: list[str], rules: _Rules) -> Iterator[tuple[Problem, Usage] | LeftOut]:

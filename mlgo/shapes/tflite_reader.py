@@ -10,24 +10,19 @@ import numpy as np
 import tflite
 
 from mlgo.errors import FormatError, MlgoError
-from mlgo.shapes.layers import (
-    DEPTHWISE,
-    SIGNED,
-    Conv,
-    Dense,
-    Layer,
-    LeftOut,
-    Network,
-    Sizes,
-    TransposedConv,
-    matmul,
-    same_padding,
-)
+from mlgo.gemm.layers import SIGNED, Conv, Dense, Layer, Sizes, TransposedConv
+from mlgo.shapes.network import DEPTHWISE, LeftOut, Network, matmul, same_padding
 
 _MAX_RANK = 32
 _OPERATORS = {code: name for name, code in vars(tflite.BuiltinOperator).items() if name.isupper()}
 _TYPES = {code: name.lower() for name, code in vars(tflite.TensorType).items() if name.isupper()}
 _DTYPES = {"float32": "f32", "float16": "f16", "uint8": "qasymm8", "int8": SIGNED}
+_ACTIVATIONS = {
+    tflite.ActivationFunctionType.RELU: "relu",
+    tflite.ActivationFunctionType.RELU_N1_TO_1: "clip",
+    tflite.ActivationFunctionType.RELU6: "clip",
+    tflite.ActivationFunctionType.TANH: "tanh",
+}
 _UNREAD = re.compile(r"CONV(?!ERT)|LSTM|RNN|SVDF|MATMUL|DOT_GENERAL|EINSUM", re.IGNORECASE)
 
 
@@ -116,16 +111,23 @@ class _Graph:
             options = _options(operator, tflite.BatchMatMulOptions())
             transposed = (options.AdjX(), options.AdjY()) if options else (False, False)
             return matmul(name, dtype, _shape(source), _shape(weights), transposed)
+        bias_at = 3 if kind == "TRANSPOSE_CONV" else 2
+        weighted: dict[str, Any] = {
+            "name": name,
+            "dtype": dtype,
+            "bias": len(inputs) > bias_at and inputs[bias_at] >= 0,
+            "per_channel": bool(weights.Quantization()) and weights.Quantization().ScaleLength() > 1,
+        }
         if kind == "FULLY_CONNECTED":
+            weighted["activation"] = _activation(_options(operator, tflite.FullyConnectedOptions()))
             outputs, depth = _shape(weights)
             rows, constant = math.prod(_shape(source)) // depth, inputs[1] in self._constant
-            return Dense(name=name, dtype=dtype, rows=rows, inputs=depth, outputs=outputs, constant=constant)
+            return Dense(**weighted, rows=rows, inputs=depth, outputs=outputs, constant=constant)
 
         (batch, height, width, channels), (outputs, kh, kw, depth) = _shape(source), _shape(weights)
         _, output_height, output_width, _ = _shape(output)
         common: dict[str, Any] = {
-            "name": name,
-            "dtype": dtype,
+            **weighted,
             "batch": batch,
             "output_size": (output_height, output_width),
             "inputs": channels,
@@ -138,7 +140,6 @@ class _Graph:
                 **common,
                 size=(height, width),
                 stride=(options.StrideH(), options.StrideW()),
-                per_channel=bool(weights.Quantization()) and weights.Quantization().ScaleLength() > 1,
             )
         options = _options(operator, tflite.Conv2DOptions())
         stride = options.StrideH(), options.StrideW()
@@ -155,7 +156,7 @@ class _Graph:
             dilation=dilation,
             padding=padding,
             groups=channels // depth or 1,
-            bias=len(inputs) > 2 and inputs[2] >= 0,
+            activation=_activation(options),
         )
 
 
@@ -177,6 +178,10 @@ def _options(operator: Any, options: Any) -> Any:
         options.Init(table.Bytes, table.Pos)
         return options
     return None
+
+
+def _activation(options: Any) -> str | None:
+    return _ACTIVATIONS.get(options.FusedActivationFunction()) if options else None
 
 
 def _vector(table: Any, field: str) -> Sizes:

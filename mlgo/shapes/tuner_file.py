@@ -4,7 +4,7 @@ import re
 
 from mlgo.errors import FormatError
 from mlgo.gemm.problem import MAX_DIMENSION, Problem
-from mlgo.shapes.layers import Network
+from mlgo.shapes.network import Network
 from mlgo.timings.records import Usage
 
 _ROW = re.compile(r'"?(\w[\w .]*_MP\d+)"?\s*[;,\t]')

@@ -19,7 +19,7 @@ MAX_LINE = 1 << 17  # characters; the csv module's own limit for a cell
 _SEPARATORS = ",;\t| "
 _REMARK = re.compile(r"\s*(#(?!N/A|[A-Z/0]+[!?])|```)")  # but #N/A and #REF! are broken cells
 _HEAD = 1000  # lines searched for the header, and rows searched for the decimal mark
-_NUMERIC = ("m", "n", "k", "b", "count", "time_us")
+_NUMERIC = ("m", "n", "k", "b", "count", "time_us", "acl_default_us")
 _ALIASES = {"batch": "b", "batch_size": "b", "data_type": "dtype", "timeus": "time_us"}
 
 

@@ -10,6 +10,7 @@ from statistics import median
 
 from mlgo.errors import FormatError
 from mlgo.files import StrPath
+from mlgo.gemm.candidate import ACL_DEFAULT
 from mlgo.gemm.problem import Problem
 from mlgo.tables.content import read_content
 from mlgo.tables.sheet import Columns, Sheet
@@ -21,7 +22,7 @@ from mlgo.wording import count
 
 _COLUMNS = Columns(
     "timing table",
-    names=("m", "n", "k", "b", "dtype", "candidate", "time_us", "status"),
+    names=("m", "n", "k", "b", "dtype", "candidate", "time_us", "status", "acl_default_us"),
     required=("m", "n", "k", "candidate", "time_us"),
 )
 _OK = "ok"
@@ -47,19 +48,27 @@ def read_table(paths: Iterable[StrPath]) -> tuple[Table, list[str]]:
     times = {p: {label: _time(e) for label, e in row.items()} for p, row in entries.items()}
     repeats = _repeats(entries)
     rounds = {cell: len(found) for cell, found in repeats.items()}
-    return Table(times, noise=repeat_noise(repeats.values()), rounds=rounds), remarks
+    defaults: dict[str, str] = {p.dtype: ACL_DEFAULT for p, row in times.items() if ACL_DEFAULT in row}
+    return Table(times, defaults=defaults, noise=repeat_noise(repeats.values()), rounds=rounds), remarks
 
 
-def table_setup(path: StrPath, ip: str | None) -> Setup:
+def table_defaults(cells: Iterable[Cell]) -> dict[str, str]:
+    """By data type. The only baseline that a table can name is ACL's own choice."""
+    return {cell.problem.dtype: ACL_DEFAULT for cell in cells if cell.candidate == ACL_DEFAULT}
+
+
+def table_setup(path: StrPath, ip: str | None, cells: Iterable[Cell]) -> Setup:
     """A table names no device, so its content tells it from another table."""
     with open(path, "rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()[:8]
-    return Setup("table", digest, "", os.path.basename(path), "", ip or "")
+    return Setup(
+        "table", digest, "acl" if table_defaults(cells) else "", os.path.basename(path), "", ip or ""
+    )
 
 
 def format_timings(cells: Iterable[Cell]) -> str:
     label = cache(format_text)
-    lines = [",".join(_COLUMNS.names)]
+    lines = [",".join(_COLUMNS.names[:-1])]
     for cell in cells:
         p, result = cell.problem, cell.result
         outcome = f"{result.time_us},{_OK}" if isinstance(result, Timing) else f",{result.fault}"
@@ -90,7 +99,7 @@ def _add_rows(sheet: Sheet, entries: _RawCells) -> dict[Failure, list[int]]:
     row_of = cache(lambda *cells: entries.setdefault(sheet.problem(*cells), {}))
     label_of, failure_of, real = cache(_label), cache(_failure), sheet.numbers.real
     with sheet.rows() as rows:
-        for m, n, k, b, dtype, candidate, time_us, status in rows:
+        for m, n, k, b, dtype, candidate, time_us, status, acl_us in rows:
             row, label = row_of(m, n, k, b, dtype), label_of(candidate)
             entry = failure_of(status) or real("time_us", time_us)
             if isinstance(entry, float) and not 0 < entry < math.inf:
@@ -98,6 +107,9 @@ def _add_rows(sheet: Sheet, entries: _RawCells) -> dict[Failure, list[int]]:
             if isinstance(entry, Failure) and entry.detail:
                 doubts[entry].append(sheet.line)
             row[label] = _with_repeat(row[label], entry) if label in row else entry
+            if acl_us and ACL_DEFAULT not in row and acl_us.strip():  # every row of a problem repeats it
+                own = real("acl_default_us", acl_us)
+                row[ACL_DEFAULT] = own if 0 < own < math.inf else _IMPOSSIBLE
     if not row_of.cache_info().currsize:
         raise FormatError(f"{sheet.path} has a header but no timings")
     return doubts
@@ -125,7 +137,7 @@ def _separating_column(sheet: Sheet, cells: Collection[tuple[Problem, str]]) -> 
     }
     problem_of = cache(sheet.problem)
     with sheet.rows(*groups) as rows:
-        for m, n, k, b, dtype, candidate, time_us, status, *others in rows:
+        for m, n, k, b, dtype, candidate, time_us, status, _, *others in rows:
             cell = problem_of(m, n, k, b, dtype), _label(candidate)
             if (
                 cell in cells
@@ -144,7 +156,7 @@ def _separating_column(sheet: Sheet, cells: Collection[tuple[Problem, str]]) -> 
 
 def _label(cell: str) -> str:
     if label := parse_text(cell):
-        return label
+        return ACL_DEFAULT if label.lower().replace("_", "-") == ACL_DEFAULT else label
     raise FormatError("the candidate is empty")
 
 

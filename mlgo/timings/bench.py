@@ -2,18 +2,21 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from mlgo.errors import MlgoError
 from mlgo.gemm.candidate import Candidate
+from mlgo.gemm.layers import Lowered
 from mlgo.gemm.problem import Problem
-from mlgo.options import Level
+from mlgo.options import BUDGET_S, RACE_S, Level
 from mlgo.timings.records import Cell, Drift, Failure, Timing
 from mlgo.timings.setup import Setup
 
 Events = Generator[Cell | Drift, None, None]
+WorkGroups = Mapping[str, str]
+"""ACL's table: by a kernel's id, its work-group size as `x;y;z`."""
 
 
 class DeviceLostError(MlgoError):
@@ -39,6 +42,9 @@ class Traits:
     repeatable: bool = True  # timing a cell again tells something new
     ranked: bool = True  # the most promising candidates come first
     has_holes: bool = False  # many cells do not exist, so they must be found before any are counted
+    runs_layers: bool = False  # it has an `application`
+    budget_s: float = BUDGET_S  # for a collection, where the user gives none
+    race_s: float = RACE_S  # and for a race
 
 
 class Monitor(Protocol):
@@ -55,6 +61,7 @@ class Bench(ABC):
     setup: Setup
     traits: Traits = Traits()
     remarks: Sequence[str] = ()  # what the user should know before it measures
+    cautions: Sequence[str] = ()  # and what must reach whoever deploys the trees
     problems: Sequence[Problem] | None = None  # the only ones that it can time, if it has such a list
 
     @abstractmethod
@@ -76,6 +83,10 @@ class Bench(ABC):
     def baseline(self, problem: Problem) -> Candidate | None:
         """What runs with no file. A library that has rules of its own gives another for each problem."""
         return self.default(problem.dtype)
+
+    def leads(self, problem: Problem) -> Sequence[Candidate]:
+        """Candidates to try on this problem before the others, among which they need not be."""
+        return ()
 
     def obstacle(self, problem: Problem) -> str | None:
         """Why this problem must be skipped (it is too large for the device), or None."""
@@ -104,9 +115,37 @@ class Bench(ABC):
     def expect(self, problems: Sequence[Problem], level: Level) -> None:  # noqa: B027
         """Be told what is coming, so that a remote bench can answer many questions in one trip."""
 
+    def expect_layers(self, layers: Sequence[Lowered]) -> None:  # noqa: B027
+        """Be told the layers that the problems come from."""
+
+    def application(self, file: str, work_groups: WorkGroups) -> "Application":
+        """This bench with the text of a .mlgo file and a table of work-group sizes loaded."""
+        raise NotImplementedError
+
     def monitored(self, monitor: Callable[["Bench"], Monitor]) -> Monitor:
         """Put each of the bench's devices under a `monitor` of its own, since each drifts by itself."""
         return monitor(self)
 
     def close(self) -> None:  # noqa: B027
         """End every process that the bench started."""
+
+
+@dataclass(frozen=True, slots=True)
+class Deployment:
+    """What a file means for an application, beside the time of its layers."""
+
+    work_groups: WorkGroups  # of every kernel that the layers launch with the file
+    programs: tuple[int, int]  # built at start-up, without the file and with it
+    surprises: Sequence[str]  # the layers for which the file does not do what its trees say
+
+
+class Application(Bench):
+    """A bench that runs a file as its reader does. A cell is the real layers that lower to its problem."""
+
+    @abstractmethod
+    def choice(self, problem: Problem, expected: Candidate | None) -> Candidate:
+        """What the file really comes to, which is then timed through the file itself."""
+
+    @abstractmethod
+    def deployment(self, dtype: str, expected: Mapping[Problem, str]) -> Deployment:
+        """For the layers of one data type. `expected` are the choices that were raced."""

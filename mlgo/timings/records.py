@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from mlgo.gemm.candidate import ACL_DEFAULT
+from mlgo.gemm.ip import Reader
 from mlgo.gemm.problem import Problem
 from mlgo.timings.setup import Setup
 
@@ -77,6 +79,14 @@ class Table:
     other_baselines: dict[Problem, str] = field(default_factory=dict)  # where the baseline is not the default
     noise: float | None = None  # the standard deviation of the log of one timing; None if none was repeated
     rounds: dict[tuple[Problem, str], int] = field(default_factory=dict)  # of the cells timed more than once
+    cautions: tuple[str, ...] = ()  # the bench's, when it last ran
+
+    @property
+    def reader(self) -> Reader:
+        """Whom these timings are for."""
+        if self.setup:
+            return self.setup.reader
+        return "acl" if ACL_DEFAULT in self.defaults.values() else "mlgo"
 
     def baselines(self, problems: Iterable[Problem]) -> dict[Problem, str]:
         """What runs with no file, on those of `problems` for which the timings say."""

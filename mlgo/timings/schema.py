@@ -43,6 +43,9 @@ _VERSION_2 = (
         setup INTEGER NOT NULL REFERENCES setups, at REAL NOT NULL,  -- Unix time
         verdict TEXT NOT NULL,  -- a `Verdict` of verdicts.py, as JSON
         PRIMARY KEY (setup, at))""",
+    """CREATE TABLE cautions (
+        setup INTEGER PRIMARY KEY REFERENCES setups,
+        lines TEXT NOT NULL)  -- the bench's when it last ran, as a JSON list""",
 )
 _ADDED = (_VERSION_1, _VERSION_2)
 VERSION = len(_ADDED)

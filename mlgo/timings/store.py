@@ -4,7 +4,7 @@ import json
 import sqlite3
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple
 from functools import cache
 from typing import Any, Self
@@ -66,6 +66,15 @@ class Store:
             rows = [(problem_id(sql, setup, problem), label) for problem, label in baselines.items()]
             sql.executemany("INSERT OR REPLACE INTO baselines VALUES (?, ?)", rows)
 
+    def set_cautions(self, setup: int, cautions: Sequence[str]) -> None:
+        with self.database.transaction(write=True) as sql:
+            sql.execute("INSERT OR REPLACE INTO cautions VALUES (?, ?)", (setup, json.dumps(cautions)))
+
+    def cautions(self, setup: int) -> tuple[str, ...]:
+        with self.database.transaction() as sql:
+            row = sql.execute("SELECT lines FROM cautions WHERE setup = ?", (setup,)).fetchone()
+        return tuple(json.loads(row[0])) if row else ()
+
     def add(self, setup: int, cells: Iterable[Cell], *, replace: bool = True) -> int:
         """Commit `cells` together, and count those written. Without `replace`, known cells stay."""
         with self.database.transaction(write=True) as sql:
@@ -81,7 +90,7 @@ class Store:
         """The times of `problems`, or of all. A problem with no cell has no row."""
         with self.database.transaction() as sql:
             defaults = dict(sql.execute("SELECT dtype, candidate FROM defaults WHERE setup = ?", (setup,)))
-            table = Table(defaults=defaults, setup=self.setups()[setup])
+            table = Table(defaults=defaults, setup=self.setups()[setup], cautions=self.cautions(setup))
             labels = dict(sql.execute("SELECT id, label FROM candidates"))
             baselines = dict(sql.execute("SELECT problem, candidate FROM baselines"))
             for number, problem, usage in _problems(sql, setup, problems):
@@ -195,6 +204,7 @@ class Store:
                 }
             with self.database.transaction(write=True) as sql:
                 ours = self.register(setup, defaults)
+                self.set_cautions(ours, self.cautions(ours) or other.cautions(theirs))
                 known = {problem for _, problem, usage in _problems(sql, ours, None) if usage}
                 self.set_usage(ours, {p: usage for _, p, usage in problems if usage and p not in known})
                 added += self.add(ours, other.cells(theirs), replace=False)

@@ -25,3 +25,8 @@ def on_each_bench(options: BenchOptions, work: Callable[[Bench], T], listener: L
             return run_farm(cluster, opener, work, listener.say)
     with closing(open_bench(options)) as bench:
         return [work(bench)]
+
+
+def introduce(bench: Bench, listener: Listener) -> None:
+    for remark in (*bench.remarks, *(f"warning: {caution}" for caution in bench.cautions)):
+        listener.say(remark)

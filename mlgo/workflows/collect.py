@@ -13,11 +13,10 @@ from mlgo.timings.bench import Bench
 from mlgo.timings.setup import Setup
 from mlgo.timings.store import Store
 from mlgo.wording import count
-from mlgo.workflows.benches import on_each_bench
+from mlgo.workflows.benches import introduce, on_each_bench
 from mlgo.workflows.listener import SILENT, Listener
 from mlgo.workflows.workload import background_problems, named_workload
 
-DEFAULT_BUDGET_S = 90.0
 _LEAST_BUDGET_S = 1.0  # starting up counts, but must not leave a short budget with nothing
 
 
@@ -28,18 +27,18 @@ def collect(options: CollectOptions, listener: Listener = SILENT) -> list[Summar
 
     def work(bench: Bench) -> Summary:
         workload = named_workload(options, bench, listener)
-        return collect_on(bench, workload, options, seconds_left(options, started), listener)
+        return collect_on(bench, workload, options, seconds_left(bench, options, started), listener)
 
     summaries = on_each_bench(options, work, listener)
     require_a_success(summaries, options)
     return summaries
 
 
-def seconds_left(options: CollectOptions, started: float) -> float | None:
+def seconds_left(bench: Bench, options: CollectOptions, started: float) -> float | None:
     """Of the budget of a command that `started` then; None if it has no limit in time."""
     if options.budget is None and (options.level == "exhaustive" or options.max_measurements is not None):
         return None
-    budget = options.budget or DEFAULT_BUDGET_S
+    budget = options.budget or bench.traits.budget_s
     return max(budget - (time.monotonic() - started), min(budget, _LEAST_BUDGET_S))
 
 
@@ -48,8 +47,10 @@ def collect_on(
 ) -> Summary:
     with Store(options.store, write=True) as store:
         listener.say(f"Collecting {count(len(workload.problems), 'problem')} on {bench.setup}.")
-        for remark in (*bench.remarks, *_remarks_on_setup(bench.setup, store, options)):
+        introduce(bench, listener)
+        for remark in _remarks_on_setup(bench.setup, store, options):
             listener.say(remark)
+        bench.expect_layers(workload.layers)
         summary = collector.collect(
             bench,
             store,
@@ -61,6 +62,7 @@ def collect_on(
             retry_failed=options.retry_failed,
             progress=listener.progress,
             background=background_problems(options, bench, workload),
+            is_network=workload.is_network,
         )
     listener.collected(summary)
     return summary

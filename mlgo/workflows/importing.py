@@ -12,7 +12,7 @@ from mlgo.acl.runs import SUFFIXES, BenchmarkRun, read_runs
 from mlgo.files import require_writable
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.dotmlgo.writer import require_ip
-from mlgo.tables.timings import read_timings, table_setup
+from mlgo.tables.timings import read_timings, table_defaults, table_setup
 from mlgo.timings.records import Cell, Failure, Timing
 from mlgo.timings.setup import Setup
 from mlgo.timings.store import Store
@@ -43,7 +43,8 @@ def import_paths(paths: Sequence[Path], store_path: Path, *, ip: str | None = No
                 stores.append(stack.enter_context(Store(path)))
                 remarks = [f"{path} names its own devices, so --ip does not apply to it"] if ip else []
             else:
-                cells[table_setup(path, ip)], remarks = read_timings(path)
+                rows, remarks = read_timings(path)
+                cells[table_setup(path, ip, rows)] = rows
             imported.remarks += remarks
         cells |= _pooled(runs, ip)
         setups = {*cells, *(setup for other in stores for setup in other.setups().values())}
@@ -53,7 +54,9 @@ def import_paths(paths: Sequence[Path], store_path: Path, *, ip: str | None = No
                 if not other.database.path.samefile(store_path):
                     imported.added += store.merge(other)
             for setup, timed in cells.items():
-                imported.added += store.add(store.register(setup), timed, replace=False)
+                imported.added += store.add(
+                    store.register(setup, table_defaults(timed)), timed, replace=False
+                )
         imported.setups = {number: setup for number, setup in store.setups().items() if setup in setups}
     return imported
 

@@ -7,14 +7,14 @@ from contextlib import suppress
 from mlgo.acl.obeys import crash, obeyed
 from mlgo.collect.race import Lineup
 from mlgo.errors import MlgoError
-from mlgo.gemm.candidate import Candidate
+from mlgo.gemm.candidate import ACL_DEFAULT, Candidate
 from mlgo.gemm.config import config_obstacle
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.choosers import Chooser
 from mlgo.learn.dataset import dataset
 from mlgo.learn.single import best_by_total_time
 from mlgo.options import BenchOptions
-from mlgo.timings.bench import Bench, Request
+from mlgo.timings.bench import Application, Bench, Request
 from mlgo.timings.records import Table, Usage
 
 _LEAST_KNOWN = 0.5  # of the network's arithmetic, for its best single candidate to count as known
@@ -29,7 +29,9 @@ def lineups_of(
         if not (baseline := bench.baseline(problem) or single):
             continue
         choice = chooser.choose(problem)
-        if not (choice and _runs(choice, problem, bench)):
+        if isinstance(bench, Application):
+            choice = bench.choice(problem, choice)
+        elif not (choice and _runs(choice, problem, bench)):
             choice = baseline
         if all(bench.form(problem, candidate) is not None for candidate in (baseline, choice)):
             lineups.append(Lineup(problem, use, baseline, choice))
@@ -52,6 +54,8 @@ def best_single(
 
 def _runs(choice: Candidate, problem: Problem, bench: Bench) -> bool:
     """Whether the file's reader would run this answer, and not fall back on its baseline."""
+    if choice == ACL_DEFAULT:
+        return bench.default(problem.dtype) == ACL_DEFAULT
     if not choice.config:
         return True
     if bench.setup.reader == "acl":

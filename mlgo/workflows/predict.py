@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from mlgo.errors import MlgoError
 from mlgo.files import StrPath
+from mlgo.gemm.candidate import ACL_DEFAULT
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.model import Entry
 from mlgo.runtime.predictor import Predictor
@@ -35,6 +36,8 @@ def predict(file: StrPath, problems: Sequence[Problem], *, ip: str | None, tune:
         for problem in problems:
             if problem.dtype in opaque:
                 answers.append(Answer(problem, str(opaque[problem.dtype].choose(problem)), "tree"))
+            elif not tune and (forest := forests.get((ip or "", problem.dtype))) and forest.defers(problem):
+                answers.append(Answer(problem, ACL_DEFAULT, "tree"))
             else:
                 choice = predictor.predict(problem)
                 answers.append(Answer(problem, str(choice.config), choice.source, choice.miss))

@@ -14,10 +14,11 @@ from mlgo.heuristics.choosers import Chooser
 from mlgo.options import BenchOptions
 from mlgo.shapes.neighbours import neighbours
 from mlgo.shapes.sources import Workload
-from mlgo.timings.bench import Bench, DeviceLostError
+from mlgo.timings.bench import Bench, DeviceLostError, WorkGroups
 from mlgo.timings.records import Table, Usage
 from mlgo.timings.verdicts import RaceResult, Verdict
 from mlgo.wording import printable, shape
+from mlgo.workflows.deploying import application_of
 from mlgo.workflows.lineups import best_single, lineups_of
 from mlgo.workflows.listener import Listener
 
@@ -51,13 +52,20 @@ class Referee:
         self._started, self._cells = time.monotonic(), 0
 
     def verdicts(
-        self, workload: Workload, choosers: Mapping[str, Chooser | str], table: Table, *, concede: bool
+        self,
+        workload: Workload,
+        choosers: Mapping[str, Chooser | str],
+        table: Table,
+        work_groups: WorkGroups,
+        *,
+        concede: bool,
     ) -> Iterator[Verdict]:
         """One for each data type in `choosers`, which gives its trees or the reason why there are none.
 
         `table` has the stored timings, which only nominate the best single candidate. With `concede`, a
         problem that loses is raced again with the baseline as its choice, and the file must then follow.
         """
+        self._bench.expect_layers(workload.layers)
         for number, (dtype, chooser) in enumerate(choosers.items()):
             verdict = Verdict(
                 network=printable(workload.name),
@@ -69,13 +77,20 @@ class Referee:
                 usage = {problem: use for problem, use in workload.problems.items() if problem.dtype == dtype}
                 window = self._window.part(1 / (len(choosers) - number))
                 try:
-                    verdict = self._judge(verdict, usage, chooser, table, window, concede)
+                    application = application_of(self._bench, chooser, work_groups)
+                    verdict = self._judge(
+                        application or self._bench, verdict, usage, chooser, table, window, concede
+                    )
+                    if application:
+                        timed = {x.problem for x in verdict.race.problems if x.gain}
+                        verdict = replace(verdict, layers=sum(x.problem in timed for x in workload.layers))
                 except DeviceLostError as error:
                     verdict = replace(verdict, race=RaceResult(reason=printable(str(error))))
             yield verdict
 
     def _judge(
         self,
+        bench: Bench,
         verdict: Verdict,
         usage: Mapping[Problem, Usage],
         chooser: Chooser,
@@ -83,7 +98,6 @@ class Referee:
         window: Window,
         concede: bool,
     ) -> Verdict:
-        bench = self._bench
         bench.expect(list(usage), "rapid")
         obstacles = {problem: why for problem in usage if (why := bench.obstacle(problem))}
         runnable = {problem: use for problem, use in usage.items() if problem not in obstacles}
@@ -101,9 +115,7 @@ class Referee:
             return replace(verdict, race=RaceResult(reason="every problem had to be left out"))
 
         named = window.part(1 - _UNSEEN_SHARE)
-        result = (
-            self._until_none_loses(lineups, single, named) if concede else self._race(lineups, single, named)
-        )
+        result = (self._until_none_loses if concede else self._race)(bench, lineups, single, named)
         verdict = replace(
             verdict,
             race=result,
@@ -117,19 +129,21 @@ class Referee:
         known = {*usage, *(table.times if chooser.trained_on is None else chooser.trained_on)}
         unseen = dict.fromkeys(self._unseen(sorted(raced), known), Usage()) if result.gain else {}
         if lineups := lineups_of(bench, unseen, chooser, single):
-            verdict = replace(verdict, unseen=self._race(lineups, None, window))
+            verdict = replace(verdict, unseen=self._race(bench, lineups, None, window))
         return verdict
 
-    def _race(self, lineups: Sequence[Lineup], single: Candidate | None, window: Window) -> RaceResult:
-        race = Race(self._bench, lineups, single, self._seed)
+    def _race(
+        self, bench: Bench, lineups: Sequence[Lineup], single: Candidate | None, window: Window
+    ) -> RaceResult:
+        race = Race(bench, lineups, single, self._seed)
         self._run(race, window)
         return race.result()
 
     def _until_none_loses(
-        self, lineups: Sequence[Lineup], single: Candidate | None, window: Window
+        self, bench: Bench, lineups: Sequence[Lineup], single: Candidate | None, window: Window
     ) -> RaceResult:
         for number in range(_MOST_RACES):
-            race = Race(self._bench, lineups, single, self._seed + number)
+            race = Race(bench, lineups, single, self._seed + number)
             self._run(race, window.part(1 / 2))  # the other half is kept for a new race, if one is needed
             if not _losers(race.result()):
                 self._run(race, window)

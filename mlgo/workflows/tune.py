@@ -3,9 +3,10 @@
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from mlgo.acl.work_groups import add_work_groups
 from mlgo.collect.summary import Summary
 from mlgo.errors import MlgoError
 from mlgo.files import require_writable
@@ -17,15 +18,16 @@ from mlgo.heuristics.export import require_named
 from mlgo.heuristics.model import Entry, write_model
 from mlgo.learn.dataset import dataset
 from mlgo.learn.overrule import overrule
-from mlgo.options import HEURISTICS, MODEL, RACE_S, REPORT, CollectOptions
+from mlgo.options import HEURISTICS, MODEL, REPORT, CollectOptions
 from mlgo.shapes.sources import Workload
-from mlgo.timings.bench import Bench
+from mlgo.timings.bench import Bench, WorkGroups
 from mlgo.timings.records import Table
 from mlgo.timings.setup import Setup
 from mlgo.timings.store import Store
 from mlgo.timings.verdicts import Verdict, add_verdict
 from mlgo.workflows.benches import on_each_bench
 from mlgo.workflows.collect import collect_on, require_a_success, seconds_left
+from mlgo.workflows.deploying import deploy, deployed_work_groups, work_groups_path
 from mlgo.workflows.export import export_with_warnings
 from mlgo.workflows.listener import SILENT, Listener
 from mlgo.workflows.racing import Referee, Window
@@ -40,6 +42,7 @@ _LEAST_RACE_S = 2.0  # even if training has used up a short budget
 class Tuned:
     entries: list[Entry]  # as exported
     verdicts: list[tuple[Setup, Verdict]]
+    work_groups: Path | None  # ACL's table, if real layers were raced
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,13 +50,19 @@ class _SetupResult:
     summary: Summary
     entries: Sequence[Entry] = ()
     verdicts: Sequence[Verdict] = ()
+    work_groups: WorkGroups = field(default_factory=dict)
 
 
 def tune(options: CollectOptions, output: Path = HEURISTICS, listener: Listener = SILENT) -> Tuned:
-    """Writes `output` with its card, and the model and the report in the working folder."""
+    """Writes `output` with its card, and the model and the report in the working folder.
+
+    Where real layers are raced, ACL's work-group table goes beside `output`.
+    """
     started = time.monotonic()
     _check_outputs(options, output)
-    results = on_each_bench(options, lambda bench: _tune_on(bench, options, started, listener), listener)
+    results = on_each_bench(
+        options, lambda bench: _tune_on(bench, options, output, started, listener), listener
+    )
     require_a_success([result.summary for result in results], options)
     # A farm has a setup for each model of GPU. If one comes with two drivers, the first has its say.
     trained = {result.summary.setup.ip: result for result in reversed(results) if result.entries}
@@ -65,20 +74,26 @@ def tune(options: CollectOptions, output: Path = HEURISTICS, listener: Listener 
     entries = [entry for result in kept for entry in result.entries]
     write_model(MODEL, entries)
     exported = export_with_warnings(output, entries)
+    table = work_groups_path(output) if kept[0].work_groups else None
+    if table:
+        add_work_groups(table, kept[0].work_groups)
     with Store(options.store) as store:
         write_report(REPORT, store, kept[0].summary.setup_id, entries, heuristics=output)
     return Tuned(
-        exported, [(result.summary.setup, verdict) for result in kept for verdict in result.verdicts]
+        exported, [(result.summary.setup, verdict) for result in kept for verdict in result.verdicts], table
     )
 
 
-def _tune_on(bench: Bench, options: CollectOptions, started: float, listener: Listener) -> _SetupResult:
+def _tune_on(
+    bench: Bench, options: CollectOptions, output: Path, started: float, listener: Listener
+) -> _SetupResult:
     require_named(bench.setup.ip)
     workload = named_workload(options, bench, listener)
-    seconds = seconds_left(options, started)
+    work_groups = deployed_work_groups(bench, workload, output)
+    seconds = seconds_left(bench, options, started)
     end = math.inf if seconds is None else time.monotonic() + seconds
     if seconds and bench.traits.on_device:
-        seconds -= min(RACE_S + _RACE_SHARE * seconds, _MOST_RACE_SHARE * seconds)
+        seconds -= min(bench.traits.race_s + _RACE_SHARE * seconds, _MOST_RACE_SHARE * seconds)
     summary = collect_on(bench, workload, options, seconds, listener)
     if not summary.timed:
         return _SetupResult(summary)
@@ -89,18 +104,22 @@ def _tune_on(bench: Bench, options: CollectOptions, started: float, listener: Li
         table = store.table_with_noise(summary.setup_id)
         entries = train(table, reader=options.reader, images=not options.no_images, seed=options.seed)
         listener.say(f"Racing the file on {workload.name}.")
-        referee = Referee(bench, options, options.seed, _race_window(end), listener)
-        verdicts = list(referee.verdicts(workload, _choosers(workload, entries), table, concede=True))
+        referee = Referee(bench, options, options.seed, _race_window(bench, end), listener)
+        verdicts = list(
+            referee.verdicts(workload, _choosers(workload, entries), table, work_groups, concede=True)
+        )
+        entries = [_as_raced(entry, verdicts, table, options) for entry in entries]
+        verdicts, work_groups = deploy(bench, _choosers(workload, entries), verdicts)
         for verdict in verdicts:
             add_verdict(store, summary.setup_id, verdict)
-    return _SetupResult(summary, [_as_raced(entry, verdicts, table, options) for entry in entries], verdicts)
+    return _SetupResult(summary, entries, verdicts, work_groups)
 
 
-def _race_window(end: float) -> Window:
+def _race_window(bench: Bench, end: float) -> Window:
     """With no budget, the race takes its usual time, or as long as an interval needs."""
     now = time.monotonic()
     if end == math.inf:
-        return Window(now + RACE_S)
+        return Window(now + bench.traits.race_s)
     end = max(end, now + _LEAST_RACE_S)
     return Window(end, end)
 
@@ -117,7 +136,9 @@ def _as_raced(entry: Entry, verdicts: Sequence[Verdict], table: Table, options: 
     """With the baseline on each problem where the race gave it that."""
     raced = (x for verdict in verdicts if verdict.dtype == entry.dtype for x in verdict.race.problems)
     if changes := {
-        x.problem: Candidate(x.candidate) for x in raced if x.candidate != entry.choose(x.problem)
+        x.problem: Candidate(x.candidate)
+        for x in raced
+        if x.candidate == x.baseline != entry.choose(x.problem)
     }:
         return overrule(entry, changes, dataset(table, entry.dtype, entry.reader, not options.no_images))
     return entry

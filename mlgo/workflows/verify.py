@@ -5,26 +5,32 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from mlgo.acl.work_groups import add_work_groups
 from mlgo.errors import MlgoError
 from mlgo.gemm.problem import DTYPES
 from mlgo.heuristics.choosers import Chooser, read_choosers
+from mlgo.heuristics.model import is_model
 from mlgo.options import VerifyOptions
-from mlgo.shapes.layers import LeftOut
+from mlgo.shapes.network import LeftOut
 from mlgo.shapes.sources import Workload
 from mlgo.timings.bench import Bench
 from mlgo.timings.records import Table, Usage
 from mlgo.timings.setup import Setup
 from mlgo.timings.store import Store
 from mlgo.timings.verdicts import Verdict, add_verdict, verdicts
-from mlgo.workflows.benches import on_each_bench
+from mlgo.workflows.benches import introduce, on_each_bench
+from mlgo.workflows.deploying import deploy, deployed_work_groups, work_groups_path
 from mlgo.workflows.listener import SILENT, Listener
 from mlgo.workflows.racing import Referee, Window
 from mlgo.workflows.workload import named_workload
 
 
 def verify(file: Path, options: VerifyOptions, listener: Listener = SILENT) -> list[tuple[Setup, Verdict]]:
-    """A verdict for each setup and data type. A store that knows the setup keeps them, for `mlgo report`."""
-    deadline = time.monotonic() + options.budget
+    """A verdict for each setup and data type. A store that knows the setup keeps them, for `mlgo report`.
+
+    Where real layers are raced, ACL's work-group table beside a .mlgo file gains the rows that it lacks.
+    """
+    started = time.monotonic()
     choosers = read_choosers(file)
     if {chooser.facts and chooser.facts.reader for chooser in choosers} == {"acl"}:
         options = replace(options, reader=options.reader or "acl")
@@ -33,13 +39,22 @@ def verify(file: Path, options: VerifyOptions, listener: Listener = SILENT) -> l
         setup_id, table, earlier = _stored(options.store, bench.setup)
         workload = _workload(options, bench, choosers, table, earlier, listener)
         dtypes = [dtype for dtype in DTYPES if any(problem.dtype == dtype for problem in workload.problems)]
-        for remark in (f"Racing {file} on {workload.name}, on {bench.setup}.", *bench.remarks):
-            listener.say(remark)
+        listener.say(f"Racing {file} on {workload.name}, on {bench.setup}.")
+        introduce(bench, listener)
+        deadline = started + (options.budget or bench.traits.race_s)
         referee = Referee(bench, options, options.seed, Window(deadline, deadline), listener)
         trees = {dtype: _trees_for(file, choosers, bench.setup.ip, dtype) for dtype in dtypes}
-        found = list(referee.verdicts(workload, trees, table, concede=False))
+        raced = referee.verdicts(
+            workload, trees, table, deployed_work_groups(bench, workload, file), concede=False
+        )
+        found, work_groups = deploy(bench, trees, list(raced))
+        if work_groups and not is_model(file):
+            add_work_groups(work_groups_path(file), work_groups)
+            listener.say(
+                f"{work_groups_path(file)} has the work-group sizes of these layers under this file."
+            )
         if setup_id is not None:
-            _keep(options.store, setup_id, found, listener)
+            _keep(options.store, setup_id, found, bench.cautions, listener)
         return [(bench.setup, verdict) for verdict in found]
 
     return [verdict for some in on_each_bench(options, work, listener) for verdict in some]
@@ -91,9 +106,12 @@ def _trees_for(file: Path, choosers: Sequence[Chooser], ip: str, dtype: str) -> 
     return next((chooser for chooser in ours if chooser.dtype == dtype), f"{file} has no {dtype} trees")
 
 
-def _keep(path: Path, setup_id: int, found: Sequence[Verdict], listener: Listener) -> None:
+def _keep(
+    path: Path, setup_id: int, found: Sequence[Verdict], cautions: Sequence[str], listener: Listener
+) -> None:
     try:
         with Store(path, write=True) as store:
+            store.set_cautions(setup_id, cautions)
             for verdict in found:
                 add_verdict(store, setup_id, verdict)
     except MlgoError as error:

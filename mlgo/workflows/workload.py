@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from mlgo.errors import MlgoError
+from mlgo.gemm.candidate import ACL_DEFAULT
 from mlgo.gemm.problem import Problem
 from mlgo.options import ShapeOptions
 from mlgo.shapes.sources import Workload, load_workload
@@ -31,11 +32,16 @@ def named_workload(options: ShapeOptions, bench: Bench, listener: Listener) -> W
 
 
 def background_problems(options: ShapeOptions, bench: Bench, named: Workload) -> dict[Problem, Usage]:
-    """ACL applies the trees to every GEMM in the process, so for ACL `general` is measured too."""
+    """ACL applies the trees to every GEMM in the process, so for ACL `general` is measured too.
+
+    There is no need where the file can leave other shapes to ACL's own choice.
+    """
     options = _for_bench(options, bench)
     if options.reader != "acl" or bench.problems is not None:
         return {}
     dtypes = sorted({problem.dtype for problem in named.problems})
+    if ACL_DEFAULT in map(bench.default, dtypes):
+        return {}
     general = ShapeOptions(sources=[GENERAL], dtypes=dtypes, reader=options.reader, ip=options.ip)
     return load_workload(general).problems
 

@@ -1,6 +1,8 @@
+import html
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -9,9 +11,10 @@ from contextlib import closing
 import pytest
 
 from mlgo import MlgoError, Problem
-from mlgo.benches.acl import bench as bench_module
-from mlgo.benches.acl import shell
-from mlgo.benches.acl.bench import open_acl_bench
+from mlgo.benches.acl import device, shell
+from mlgo.benches.acl.opening import open_acl_bench
+from mlgo.benches.acl.programs import bench as bench_module
+from mlgo.cli.app import app
 from mlgo.gemm.candidate import Candidate
 from mlgo.options import BenchOptions
 from mlgo.timings.bench import DeviceLostError, Request
@@ -136,7 +139,7 @@ def test_a_hung_program_is_killed_on_the_device(board, link, monkeypatch):
 
 @everywhere
 def test_the_deadline_stops_a_program_but_keeps_the_connection(board, link, monkeypatch):
-    monkeypatch.setattr(shell, "_GRACE_S", 0.2)
+    monkeypatch.setattr(shell, "GRACE_S", 0.2)
     board.play(faults={"77,77": "hang"})
     with opened(board, **link) as bench:
         assert results(bench, BAD, GOOD, deadline=time.monotonic() + 0.3) == []
@@ -148,7 +151,8 @@ def test_the_deadline_stops_a_program_but_keeps_the_connection(board, link, monk
 def test_a_killed_collector_leaves_nothing_on_the_device(board, ssh):
     board.play(faults={"77,77": "hang"})
     script = f"""
-from mlgo.benches.acl.bench import *
+from mlgo.benches.acl.opening import open_acl_bench
+from mlgo.benches.acl.programs.bench import *
 bench = open_acl_bench({str(board.folder)!r}, BenchOptions(ssh="board"))
 print(flush=True)
 list(bench.measure([Request({BAD!r}, Candidate({ONLY_RHS!r}))], math.inf))"""
@@ -202,12 +206,59 @@ def test_a_nameless_gpu_needs_an_ip(board):
     board.install("dumpsys", "echo 'GLES: ARM, Mali-G78, OpenGL ES 3.2 v1.r32p1'")
     with opened(board) as bench:
         assert bench.setup.ip == "g78"
+        assert "came from Android's graphics driver" in bench.remarks[-1]
+    real = shutil.which("cat")
+    board.install(
+        "cat",
+        f'[ "$1" = /sys/class/misc/mali0/device/gpuinfo ] && echo Mali-G610 4 cores || exec {real} "$@"',
+    )
+    with opened(board) as bench:
+        assert (bench.setup.ip, "came from the kernel driver" in bench.remarks[-1]) == ("g610", True)
+
+
+@pytest.mark.parametrize(("version", "ip"), [("v24.11", "valhall"), ("v52.3.0", "mali-lodx-r0p0")])
+def test_the_name_goes_by_acls_release(board, version, ip):
+    board.install("clinfo", "echo 'Device #0: Mali-LODX r0p0'")
+    board.play(version=version)
+    with opened(board) as bench:
+        assert bench.setup.ip == ip
+        assert ("ignore every file" in bench.remarks[0]) == (ip != "valhall")
+
+
+@pytest.mark.parametrize(
+    ("governor", "lowest", "warns"),
+    [("simple_ondemand", 3, True), ("simple_ondemand", 9, False), ("performance", 3, False)],
+)
+def test_a_clock_that_is_not_fixed_reaches_the_terminal_and_the_report(
+    board, tmp_path, monkeypatch, capsys, governor, lowest, warns
+):
+    for name, rule in ("dmc", "dmc_ondemand"), ("fb000000.gpu", governor):
+        (tmp_path / name).mkdir()
+        for file, value in {
+            "governor": rule,
+            "min_freq": lowest if "gpu" in name else 3,
+            "max_freq": 9,
+        }.items():
+            (tmp_path / name / file).write_text(f"{value}\n")
+    monkeypatch.setattr(device, "_DEVFREQ", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "s.csv").write_text("196,64,64,4\n")
+    for line in (
+        ["collect", "s.csv", "--acl", str(board.folder), "--max-measurements", "2"],
+        ["train"],
+        ["report"],
+    ):
+        app(line, standalone_mode=False)
+    told, page = capsys.readouterr().err, html.unescape((tmp_path / "report.html").read_text())
+    command = f"echo performance > {tmp_path}/fb000000.gpu/governor"
+    assert (command in told, command in page, "dmc_ondemand" in told) == (warns, warns, False)
+    assert (tmp_path / "fb000000.gpu/governor").read_text() == f"{governor}\n"
 
 
 def test_says_why_it_cannot_start(board, adb):
     for directory, options, message in (
         (board.folder / "absent", {}, "cannot work in .*absent"),
-        (board.bin, {}, "there is no benchmark_cl_gemm_reshaped_rhs_only"),
+        (board.bin, {}, "none of ACL's benchmark programs"),
         (board.folder, {"adb": "OTHER"}, "device 'OTHER' not found"),
         (board.folder, {"ssh": "-V"}, "does not name a device"),
         (board.folder, {"ssh": "board", **adb}, "not both"),

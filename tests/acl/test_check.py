@@ -77,7 +77,10 @@ def test_names_the_line_and_fails_only_on_a_crash_or_a_rejection(tmp_path, mlgo_
 
     done, report = check(FILE)
     assert [(f["line"], f["effect"]) for f in report["findings"]] == [(11, "ignored"), (17, "clamped")]
-    assert "line 17: clamped: g76 f32 reshaped[4 4 4 1 16 1 1 1 0]: h0 shrinks where N < 64" in done.stdout
+    assert report["findings"][1]["reason"] == "h0 shrinks where N < 64"
+    verdict, clamps, ignored = done.stdout.splitlines()
+    assert verdict == "ACL would load f.mlgo. Leaves: 3 obeyed; 1 ignored."
+    assert (clamps.endswith("normal: 1 leaf."), "line 11: ignored" in ignored) == (True, True)
     done, report = check(FILE.replace("[4,4,4", "[4,1,4", 1), fails=True)
     assert report["loads"]
     assert "line 16: crash" in done.stdout

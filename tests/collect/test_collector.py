@@ -12,6 +12,7 @@ import pytest
 from mlgo import MlgoError, Problem
 from mlgo.collect.collector import collect
 from mlgo.collect.recorder import REFERENCE_US
+from mlgo.gemm.candidate import Candidate
 from mlgo.timings.bench import DeviceLostError
 from mlgo.timings.records import Usage
 from mlgo.timings.store import Store
@@ -297,3 +298,21 @@ def test_progress_tells_the_time_left(store):
 def test_collecting_loads_neither_pandas_nor_scikit_learn():
     code = "import sys, mlgo.collect.collector; print(*{'pandas', 'sklearn', 'dask'} & sys.modules.keys())"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.split() == []
+
+
+def test_a_networks_problems_get_cells_by_their_share_and_their_leads_first(store):
+    lead = Candidate("tile 3x3")
+
+    class Led(Simulated):
+        def leads(self, problem):
+            return [lead]
+
+        def true_us(self, problem, candidate):
+            return problem.m * (1 + (0.5 if candidate == lead else LABELS.index(candidate) / 100))
+
+    heavy, light = Problem(2700, 64, 64), Problem(400, 64, 64)
+    network = dict.fromkeys([heavy, light, *(Problem(m, 64, 64) for m in range(600, 1400, 100))], Usage())
+    collect(bench := Led(), store, network, max_measurements=90, is_network=True)
+    rows = times(store)
+    assert len(rows[heavy]) >= 2 * len(rows[light])
+    assert next(r.candidate for r in bench.asked if r.candidate != DEFAULT) == lead

@@ -193,3 +193,8 @@ def test_verify_and_the_verdict_of_tune(run, board, ssh, adb, dask, tmp_path):
     ):
         assert verdict["gain"] or "budget" in verdict["reason"]  # a busy machine may not fit three rounds
         assert [problem["candidate"] for problem in verdict["problems"]] == [THIN, WIDE]
+
+
+def test_agent(run, acl, tmp_path):
+    run(f"mlgo agent --acl {acl} -o first --output agent")
+    assert (tmp_path / "agent").read_bytes().startswith(b"\x7fELF")

@@ -206,3 +206,17 @@ def test_a_layer_that_cannot_be_sized_is_listed_with_the_cause(load):
 def test_what_cannot_be_read_says_why(load, content, cause):
     with pytest.raises(MlgoError, match=f"(?s)model.onnx.*{cause}"):
         load(content, "model.onnx")
+
+
+def test_a_layer_takes_the_bias_and_the_activation_that_follow_it_alone(tmp_path):
+    body = """a = Conv(x, w) a1 = BatchNormalization(a, c, c, c, c) a2 = Relu(a1)
+        b = Conv(a2, w, c) b1 = Sigmoid(b) b2 = Mul(b, b1)
+        d = MatMul(y, v) d1 = Add(d, c) d2 = Clip(d1)
+        e = MatMul(d2, v) e1 = Add(e, y) e2 = Relu(e1)
+        f = com.microsoft.FusedConv<activation="Tanh">(x, w)"""
+    weights = {"w": (16, 16, 1, 1), "c": (16,), "v": (16, 16)}
+    (tmp_path / "m.onnx").write_bytes(model("float[1,16,8,8] x, float[1,16] y", body, **weights))
+    layers = workload_of([str(tmp_path / "m.onnx")], reader="acl").layers
+    assert [(layer.bias, layer.activation) for layer, _ in layers] == [
+        (True, "relu"), (True, None), (True, "clip"), (False, None), (False, "tanh"),
+    ]  # fmt: skip

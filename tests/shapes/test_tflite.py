@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from mlgo import MlgoError
+from tests.shapes.workloads import workload_of
 
 tflite = pytest.importorskip("tflite", reason="needs the tflite extra")
 flatbuffers = pytest.importorskip("flatbuffers")
@@ -138,3 +139,22 @@ def test_what_cannot_be_read_says_why(load):
     for length in range(8, len(SIX_LAYERS) - 64, 37):
         with pytest.raises(MlgoError, match="source is a truncated"):
             load(SIX_LAYERS[:length])
+
+
+def test_a_layer_has_its_bias_its_activation_and_the_layout_asked_for(tmp_path):
+    tensors = {
+        "x": tensor(1, 8, 8, 16),
+        "w": weights(16, 1, 1, 16),
+        "c": weights(16),
+        "y": tensor(1, 8, 8, 16),
+    }
+    (tmp_path / "m.tflite").write_bytes(
+        model(
+            tensors | {"v": weights(10, 1024), "z": tensor(1, 10)},
+            ("CONV_2D", "xwc", "y", "Conv2DOptions", strides(1, 1, FusedActivationFunction=3)),
+            ("FULLY_CONNECTED", "yv", "z", "FullyConnectedOptions", {"FusedActivationFunction": 1}),
+        )
+    )
+    (conv, _), (dense, _) = workload_of([str(tmp_path / "m.tflite")], reader="acl", layout="nchw").layers
+    assert (conv.bias, conv.activation, conv.layout) == (True, "clip", "nchw")
+    assert (dense.bias, dense.activation) == (False, "relu")

@@ -1,8 +1,8 @@
 """One long-lived `sh` on the device, reached directly or through the user's own `ssh` or `adb`.
 
 Commands go down its standard input, so every transport has one connection and one layer of quoting.
-A program runs in the background while the shell goes on reading. The end of input, however it comes
-about, therefore stops the program and removes its files.
+A benchmark program runs in the background while the shell goes on reading, and the agent reads that input
+itself. The end of input, however it comes about, therefore stops either and removes its files.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from mlgo.timings.bench import DeviceLostError
 
 _CONNECT_S = 60  # long enough to type a password
 _REPLY_S = 20  # past a program's own limit, after which the link is taken for dead
-_GRACE_S = 2  # past a deadline, for a program that may be nearly done
+GRACE_S = 2  # past a deadline, for a program that may be nearly done
 _RECONNECT_PAUSES_S = (0, 1, 2, 4, 8)
 _KEPT_BYTES = 1 << 20
 _SSH_OPTIONS = ("-T", "-o", "ConnectTimeout=15", "-o", "ServerAliveInterval=5")
@@ -48,6 +48,11 @@ run() {
     cat "$scratch/result" 2>/dev/null
     echo "$mark $status"
 }
+serve() {
+    LD_LIBRARY_PATH=.${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} \
+        sh -c 'echo $$ $$ >"$0/pid" && exec "$@"' "$scratch" "$@" "$scratch" "$mark"
+    echo "$mark $?"
+}
 trap 'tidy "$scratch"' EXIT
 trap exit HUP INT PIPE TERM
 """
@@ -61,8 +66,13 @@ class LinkDroppedError(DeviceLostError):
 class Reply:
     status: int
     output: str  # standard output and error
-    result: str  # the program's JSON file, or as much as it wrote
+    result: str  # a program's JSON file, or as much as it wrote; the agent's answer, if it lived to give one
     seconds: float
+
+    @property
+    def ending(self) -> str:
+        how = f"signal {self.status - 128}" if self.status > 128 else f"exit code {self.status}"
+        return f"{how}: {' '.join(self.output[-300:].split())}".removesuffix(": ")
 
 
 def transport(*, ssh: str | None, adb: str | None) -> list[str]:
@@ -78,10 +88,10 @@ def transport(*, ssh: str | None, adb: str | None) -> list[str]:
 
 
 class Shell:
-    """Runs benchmark programs in `directory`, one at a time."""
+    """Runs programs in `directory`, one at a time."""
 
     def __init__(self, command: Sequence[str], directory: str) -> None:
-        self._command, self._directory = command, directory
+        self._command, self.directory = command, directory
         self._process: subprocess.Popen[bytes] | None = None
         self._mark = ""  # ends each reply, and names the connection's scratch folder
         self._heard = b""
@@ -89,14 +99,24 @@ class Shell:
 
     def ask(self, script: str) -> str:
         """What a quick script of ours prints."""
-        self._send(f'{{ {script}\n}} </dev/null 2>/dev/null; echo "$mark 0"')
-        return self._await(_REPLY_S).output
+        return self.script(f"{{ {script}\n}} 2>/dev/null", 0).output
 
-    def run(self, command: Sequence[str], limit_s: int, deadline: float) -> Reply | None:
-        """The device kills the program after `limit_s`. None if `deadline` came first."""
+    def script(self, script: str, seconds: float) -> Reply:
+        return self.tell(f'{{ {script}\n}} </dev/null; echo "$mark $?"', seconds)
+
+    def start(self, command: Sequence[str], seconds: float) -> Reply:
+        """Start the agent, which then hears all that is told until it ends. This is its first reply."""
+        return self.tell(f"serve {shlex.join(command)}", seconds)
+
+    def tell(self, line: str, seconds: float) -> Reply:
+        self._send(line)
+        return self._await(seconds + _REPLY_S)
+
+    def connected(self, deadline: float) -> bool:
+        """Connect again if the link has dropped. False if `deadline` came first."""
         for pause in _RECONNECT_PAUSES_S if self._process is None else ():
             if time.monotonic() + pause > deadline:
-                return None
+                return False
             time.sleep(pause)
             try:
                 self._connect()
@@ -104,8 +124,14 @@ class Shell:
             except MlgoError as error:
                 if pause == _RECONNECT_PAUSES_S[-1]:
                     raise DeviceLostError(f"the link dropped and did not come back: {error}") from None
+        return True
+
+    def run(self, command: Sequence[str], limit_s: int, deadline: float) -> Reply | None:
+        """A benchmark program. The device kills it after `limit_s`. None if `deadline` came first."""
+        if not self.connected(deadline):
+            return None
         self._send(f"wait; run {limit_s} {shlex.join(command)} </dev/null &")
-        if (left := deadline + _GRACE_S - time.monotonic()) > limit_s + _REPLY_S:
+        if (left := deadline + GRACE_S - time.monotonic()) > limit_s + _REPLY_S:
             return self._await(limit_s + _REPLY_S)
         if not (reply := self._listen(left)):
             self._send('halt "$scratch"')
@@ -143,8 +169,8 @@ class Shell:
         self._mark, self._heard = mark, b""
         # The device may not have noticed a dropped link, and a program left running would skew the times.
         leftovers = f'tidy "${{TMPDIR:-/tmp}}/{old}"' if old else ""
-        path = self._directory.removeprefix("~/")
-        home = "" if path == self._directory else "~/"
+        path = self.directory.removeprefix("~/")
+        home = "" if path == self.directory else "~/"
         try:
             self._send(
                 f'mark={mark}; scratch="${{TMPDIR:-/tmp}}/$mark"{_PRELUDE}{leftovers}\n'
@@ -152,7 +178,7 @@ class Shell:
             )
             reply = self._await(_CONNECT_S)
             if reply.status:
-                raise MlgoError(f"cannot work in {self._directory} on the device: {reply.output[-300:]}")
+                raise MlgoError(f"cannot work in {self.directory} on the device: {reply.output[-300:]}")
         except BaseException:
             self._mark = old
             self.close()
@@ -180,7 +206,7 @@ class Shell:
             if not (more := stream.read(1 << 16)):
                 raise self._dropped("ended")
             self._heard = (self._heard + more)[-_KEPT_BYTES:]
-        text, self._heard = self._heard[: end.start()].decode(errors="replace"), b""
+        text, self._heard = self._heard[: end.start()].decode(errors="replace"), self._heard[end.end() :]
         output, _, result = text.partition(f"{self._mark}:")
         return Reply(int(end[1]), output.strip(), result, time.monotonic() - start)
 

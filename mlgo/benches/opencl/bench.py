@@ -14,7 +14,7 @@ from mlgo.benches.opencl.builds import Builds
 from mlgo.benches.opencl.process import Child, DriverProcess, ProcessLostError
 from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.config import Config, clamp, config_obstacle
-from mlgo.gemm.ip import Reader
+from mlgo.gemm.ip import Reader, acl_ip
 from mlgo.gemm.problem import ITEM_SIZE, Problem
 from mlgo.opencl.plan import space
 from mlgo.opencl.plan.device import Device
@@ -57,7 +57,9 @@ class KernelBench(Bench):
         self._candidates: dict[tuple[str, Level], list[Candidate]] = {}
         setup = setup_of(device, self._reader)
         self.setup = replace(setup, ip=options.ip or setup.ip)
-        self.remarks = advice.naming(device.name, options.ip) if self._reader == "acl" else ()
+        self.remarks = (
+            advice.naming(device.name, acl_ip(device.name), options.ip) if self._reader == "acl" else ()
+        )
 
     def device(self, dtype: str) -> Device:
         if dtype not in self._devices:

@@ -1,11 +1,12 @@
 """The farm's devices of one setup, as one bench."""
 
 from collections.abc import Callable, Generator, Hashable, Sequence
+from dataclasses import replace
 from functools import cache
 
 from mlgo.collect.farm.crew import Crew
 from mlgo.collect.farm.dispatcher import Dispatcher
-from mlgo.collect.farm.station import Introduction, Station
+from mlgo.collect.farm.station import Inspection, Introduction, Station
 from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.problem import Problem
 from mlgo.options import Level
@@ -13,17 +14,21 @@ from mlgo.timings.bench import Bench, Monitor, Request
 from mlgo.timings.records import Cell
 
 _FORMS_PER_TRIP = 8000
+_BARE_GEMMS = (
+    "A farm races bare GEMMs. For the real layers and acl_tuner.csv, run `mlgo verify` on one device."
+)
 
 
 class Fleet(Bench):
     """Any device answers a question, and the answers are kept. All of them share the measuring."""
 
     def __init__(self, bench: Introduction, crew: Crew) -> None:
-        self.setup, self.traits = bench.setup, bench.traits
-        self.remarks, self.problems = bench.remarks, bench.problems
+        self.setup, self.traits = bench.setup, replace(bench.traits, runs_layers=False)
+        self.remarks = [*bench.remarks, _BARE_GEMMS] if bench.traits.runs_layers else bench.remarks
+        self.cautions, self.problems = bench.cautions, bench.problems
         self.crew = crew
         self._level: Level = "normal"
-        self._inspected: dict[Problem, tuple[str | None, Candidate | None]] = {}
+        self._inspected: dict[Problem, Inspection] = {}
         self._rows: dict[Problem, dict[str, tuple[int, float]]] = {}
         self._overheads: dict[str, float] = {}  # of candidates that have been timed, and so built
         self._offer = cache(lambda dtype, level: crew.ask(Station.offer, dtype, level))
@@ -44,10 +49,13 @@ class Fleet(Bench):
         return self._offer(dtype, self._level)[1]
 
     def obstacle(self, problem: Problem) -> str | None:
-        return self._inspect(problem)[0]
+        return self._inspect(problem).obstacle
 
     def baseline(self, problem: Problem) -> Candidate | None:
-        return self._inspect(problem)[1]
+        return self._inspect(problem).baseline
+
+    def leads(self, problem: Problem) -> Sequence[Candidate]:
+        return self._inspect(problem).leads
 
     def form(self, problem: Problem, candidate: Candidate) -> Hashable | None:
         if known := self._row(problem).get(candidate):
@@ -65,7 +73,7 @@ class Fleet(Bench):
     def monitored(self, monitor: Callable[[Bench], Monitor]) -> Monitor:
         return Dispatcher(self.crew, self._overheads, monitor)
 
-    def _inspect(self, problem: Problem) -> tuple[str | None, Candidate | None]:
+    def _inspect(self, problem: Problem) -> Inspection:
         if problem not in self._inspected:
             self.expect([problem], self._level)
         return self._inspected[problem]
@@ -74,7 +82,7 @@ class Fleet(Bench):
         """The form and overhead of each cell. Rows that will be wanted soon come on the same trip."""
         if problem not in self._rows:
             candidates = self.candidates(problem.dtype, self._level)
-            runnable = (p for p, (why, _) in self._inspected.items() if not why and p.dtype == problem.dtype)
+            runnable = (p for p, (why, *_) in self._inspected.items() if not why and p.dtype == problem.dtype)
             page = [
                 problem,
                 *[p for p in runnable if p not in self._rows][: _FORMS_PER_TRIP // len(candidates)],

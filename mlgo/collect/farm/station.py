@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.problem import Problem
@@ -37,7 +37,14 @@ class Introduction:
     setup: Setup
     traits: Traits
     remarks: Sequence[str]
+    cautions: Sequence[str]
     problems: Sequence[Problem] | None
+
+
+class Inspection(NamedTuple):
+    obstacle: str | None
+    baseline: Candidate | None = None
+    leads: Sequence[Candidate] = ()
 
 
 class Station:
@@ -52,10 +59,12 @@ class Station:
         """The candidates and the default."""
         return list(self.bench.candidates(dtype, level)), self.bench.default(dtype)
 
-    def inspect(self, problems: Sequence[Problem]) -> list[tuple[str | None, Candidate | None]]:
-        """Each problem's obstacle and, if it has none, its baseline."""
+    def inspect(self, problems: Sequence[Problem]) -> list[Inspection]:
         obstacles = ((problem, self.bench.obstacle(problem)) for problem in problems)
-        return [(why, None if why else self.bench.baseline(problem)) for problem, why in obstacles]
+        return [
+            Inspection(why) if why else Inspection(None, self.bench.baseline(p), self.bench.leads(p))
+            for p, why in obstacles
+        ]
 
     def rows(
         self, problems: Sequence[Problem], labels: Sequence[Candidate]
@@ -131,7 +140,7 @@ def open_station(key: str, opener: Callable[[], Bench]) -> Introduction:
         if time.monotonic() - station.used > _ABANDONED_S:
             close_station(old)
     _stations[key] = Station(bench := opener())
-    return Introduction(bench.setup, bench.traits, bench.remarks, bench.problems)
+    return Introduction(bench.setup, bench.traits, bench.remarks, bench.cautions, bench.problems)
 
 
 def call_station(key: str, method: Callable[..., T], arguments: tuple[Any, ...]) -> T:

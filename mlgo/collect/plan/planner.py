@@ -1,17 +1,19 @@
 """Which cells to measure next.
 
-First the baselines and a survey: every candidate on a few unlike problems. Then cover: each problem gets
-its likeliest winners. Then refinement, wherever a cell's expected gain is highest for its price.
+First the baselines and a survey: every candidate on a few unlike problems, or else the bench's leads on the
+problems that matter most. Then cover: each problem gets its likeliest winners. Then refinement, wherever a
+cell's expected gain is highest for its price.
 
 A budget decides the order, but whether any work is left depends on the store alone. So a run that
 ended by itself leaves nothing for the next.
 """
 
+import heapq
 import math
 import time
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice, zip_longest
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +21,7 @@ from threadpoolctl import threadpool_limits
 
 from mlgo.collect.grid import CellIndex, Grid
 from mlgo.collect.plan.budget import Budget
-from mlgo.collect.plan.prices import Prices
+from mlgo.collect.plan.prices import Prices, stakes
 from mlgo.collect.plan.refinement import refine
 from mlgo.learn.estimate import Estimate, estimate, shape_distances
 
@@ -29,6 +31,7 @@ _SURVEY_SHARE = 1 / 3  # of the budget; the survey is what shows which candidate
 _SMALLEST_SURVEY_SHARE = 0.02  # a smaller remainder is not worth another round of builds
 _PROBLEMS_PER_SURVEYED = 12
 _FEWEST_SURVEYED, _MOST_SURVEYED = 3, 24  # three can be small, middling and large; past 24, cover tells more
+_MOST_SURVEYED_CELLS = 20  # of one problem, where the bench has leads
 _SURVEYED_QUANTILE = 0.75  # by work; the largest problems would take the survey's whole share
 
 _COVER_CELLS = 4  # a problem: its baseline and three rivals
@@ -101,6 +104,8 @@ class Planner:
 
     def _survey(self, prices: Prices, amount: float) -> list[CellIndex]:
         grid, wanted, eligible = self._grid, self._grid.missing, self._order
+        if any(grid.leads):
+            return prices.afford(self._by_stakes(), amount) if amount > 0 else []
         if grid.traits.on_device:
             eligible = [row for row in eligible if row <= _SURVEYED_QUANTILE * len(grid.problems)]
             if self._surveying:  # a slow problem can wait until the rest are covered
@@ -120,6 +125,22 @@ class Planner:
         cells = zip(surveyed[rows].tolist(), columns.tolist(), strict=True)
         return prices.afford(cells, amount) if amount > 0 else []
 
+    def _by_stakes(self) -> Iterator[CellIndex]:
+        """Where the bench has leads: each row's own, in turn with the usual candidates.
+
+        Rows get cells in proportion to their stakes, as parties get seats by D'Hondt's method.
+        """
+        grid, missing, worth = self._grid, self._grid.missing, stakes(self._grid)
+
+        def claims(row: int) -> Iterator[tuple[float, int, int]]:
+            turns = chain.from_iterable(zip_longest(grid.leads[row], range(len(grid.candidates))))
+            columns = dict.fromkeys(column for column in turns if column is not None)
+            for place, column in enumerate(islice(grid.distinct(row, columns), _MOST_SURVEYED_CELLS), 1):
+                if missing[row, column]:
+                    yield -worth[row] / place, row, column
+
+        return ((row, column) for _, row, column in heapq.merge(*map(claims, range(len(grid.problems)))))
+
     def _uncovered(self, depth: int) -> NDArray[np.int64]:
         """How many cells each row lacks of `depth`. Twins have one time, and count once."""
         times, missing = np.sort(self._grid.times, axis=1), self._grid.missing
@@ -137,6 +158,8 @@ class Planner:
             lacking = fewer if (fewer := self._uncovered(_COVER_CELLS - 1)).any() else lacking
             slowness = np.log2(prices.runs / np.quantile(prices.runs, 0.5, method="lower") / grid.counts)
             rows = sorted(rows, key=lambda row: max(int(slowness[row]), 0))
+        if any(grid.leads):  # a cover cut short should leave out the problems that matter least
+            rows = np.argsort(-stakes(grid), kind="stable").tolist()
         tried, dear = np.isfinite(grid.times).any(axis=0), _DEAR_BUILD_SHARE * prices.total
 
         def choose(row: int) -> Iterator[int]:

@@ -11,6 +11,7 @@ from mlgo.collect.grid import CellIndex, Grid
 from mlgo.collect.plan.budget import Budget
 
 RUNS = 6  # about what a bench gives a cell, warm-up included
+_SHORT_US = 170  # in a sample, problems quicker than this count much alike
 _FLOPS_A_US = 2e4  # a slow device's, until there is a timing to go by
 _SAMPLED_CELLS = 8  # whose overhead is asked, since on a farm each question is a trip
 
@@ -23,6 +24,14 @@ def expected_us(grid: Grid) -> NDArray[np.float64]:
         return np.exp(work) / _FLOPS_A_US
     beyond = np.maximum(work - work[timed].max(), 0)
     return np.where(timed, best, np.exp(np.interp(work, work[timed], np.log(best[timed])) + beyond))
+
+
+def stakes(grid: Grid) -> NDArray[np.float64]:
+    """What a gain is worth in each row: in a network, its share of the time. A sample is more even."""
+    if not grid.traits.on_device:
+        return grid.counts
+    time_us = expected_us(grid)
+    return grid.counts * (time_us if grid.is_network else np.sqrt(time_us + _SHORT_US))  # type: ignore[no-any-return]
 
 
 def cell_seconds(grid: Grid) -> NDArray[np.float64]:

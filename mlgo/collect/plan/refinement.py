@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlgo.collect.grid import CellIndex, Grid
-from mlgo.collect.plan.prices import RUNS, Prices, expected_us
+from mlgo.collect.plan.prices import RUNS, Prices, expected_us, stakes
 from mlgo.learn.estimate import Estimate
 
 _WORTHWHILE_GAIN = 0.004  # of its problem's time, for a slow cell: the finals could not tell a smaller one
@@ -38,7 +38,7 @@ def refine(
 
     # A long problem costs more to measure, but a wrong choice there loses more time too.
     rank = np.argsort(np.argsort(-gain, axis=1, kind="stable"), axis=1)
-    value = gain * grid.counts[:, None] * np.sqrt(cell_s) / (1 + _RANK_DISCOUNT * rank)
+    value = gain * stakes(grid)[:, None] / (1 + _RANK_DISCOUNT * rank)
     builds = np.array([prices.build(row, column) for column, row in enumerate(value.argmax(axis=0))])
     promising = worthwhile & (rank < 2 * _CELLS_PER_ROW)  # in this round or the next
     sharing = np.maximum(_SHARING_CHANCE * promising.sum(axis=0), 1)

@@ -31,20 +31,25 @@ def choose_pins(shapes: Array, times: Array, errors: Array, weights: Array, chos
     """
     regret = quantise(measured_regret(times), 1 << 20)
     losses = _real_losses(regret, errors, chosen)
-    # Beyond 2**24, float32 cannot tell neighbouring sizes apart, so neither can a pin.
-    seen_as = [tuple(shape) for shape in shapes.astype(np.float32).tolist()]
-    twins = Counter(seen_as)
+    pinnable = can_be_pinned(shapes)
     in_use = np.isin(np.arange(times.shape[1]), chosen)
     excess = losses[losses <= _LARGE_LOSS].sum() - _TIE * len(losses)
     pins = {}
     for row in np.argsort(-losses, kind="stable").tolist():
         if losses[row] <= _LARGE_LOSS and excess <= 0:
             break
-        if twins[seen_as[row]] == 1 and losses[row] > _TIE:
+        if pinnable[row] and losses[row] > _TIE:
             pins[row] = winner = _winner(regret[row], in_use)
             in_use[winner] = True
             excess += np.nan_to_num(regret[row, winner]) - (losses[row] if losses[row] <= _LARGE_LOSS else 0)
     return dict(sorted(pins.items(), key=lambda pin: -losses[pin[0]] * weights[pin[0]]))
+
+
+def can_be_pinned(shapes: Array) -> Array:
+    """Beyond 2**24, float32 cannot tell neighbouring sizes apart, so neither can a pin."""
+    seen_as = [tuple(shape) for shape in shapes.astype(np.float32).tolist()]
+    twins = Counter(seen_as)
+    return np.array([twins[shape] == 1 for shape in seen_as])
 
 
 def _real_losses(regret: Array, errors: Array, chosen: Array) -> Array:

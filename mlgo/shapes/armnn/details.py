@@ -5,20 +5,10 @@ import re
 from typing import Any
 
 from mlgo.errors import FormatError, MlgoError
+from mlgo.gemm.layers import SIGNED, Conv, Dense, Layer, MatMul, Sizes, TransposedConv
 from mlgo.shapes.armnn.documents import Element, documents
 from mlgo.shapes.armnn.events import Event, events
-from mlgo.shapes.layers import (
-    DEPTHWISE,
-    SIGNED,
-    Conv,
-    Dense,
-    Layer,
-    LeftOut,
-    MatMul,
-    Network,
-    Sizes,
-    TransposedConv,
-)
+from mlgo.shapes.network import DEPTHWISE, LeftOut, Network
 
 _WORKLOAD = re.compile(
     r"(Cl|Neon|Ref|GpuFsa)"
@@ -71,6 +61,9 @@ def read_profile(path: str, content: bytes) -> Network:
         network.assumed_for["acl"] = [f"{path} shows each convolution's layout and method, and they prevail."]
     elif any(isinstance(layer, Conv) for layer in network.layers):
         network.assumed_for["acl"] = [f"{path} shows each convolution's layout, which prevails."]
+    network.assumed_for.setdefault("acl", []).append(
+        f"{path} does not show fused activations, so none is taken."
+    )
     return network
 
 
@@ -79,10 +72,13 @@ def _layer(entry: Element, name: str, backend: str, kind: str) -> Layer | LeftOu
         return LeftOut(name, DEPTHWISE)
     (source, dtype), (output, _) = _tensor(entry, "Input 0"), _tensor(entry, "Output 0")
     dtype = _DTYPES.get(dtype, dtype)
+    bias = entry.values.get("BiasEnabled", "").strip() != "false"
     # The tensors say all that the transpose flags do, and the flags are printed under one key twice.
     if kind == "FullyConnected":
         rows = math.prod(output[:-1])
-        return Dense(name=name, dtype=dtype, rows=rows, inputs=math.prod(source) // rows, outputs=output[-1])
+        return Dense(
+            name=name, dtype=dtype, rows=rows, inputs=math.prod(source) // rows, outputs=output[-1], bias=bias
+        )
     if kind == "BatchMatMul":
         *batch, m, n = output
         return MatMul(name=name, dtype=dtype, m=m, n=n, k=math.prod(source[-2:]) // m, batch=math.prod(batch))
@@ -106,12 +102,11 @@ def _layer(entry: Element, name: str, backend: str, kind: str) -> Layer | LeftOu
         "kernel": kernel,
         "stride": stride,
         "layout": layout,
+        "bias": bias,
+        "per_channel": weights_dtype == "QSymmS8",  # the type that Arm NN gives per-channel weights
     }
     if kind == "TransposeConvolution2d":
-        return TransposedConv(
-            **common,
-            per_channel=weights_dtype == "QSymmS8",  # the type that Arm NN gives per-channel weights
-        )
+        return TransposedConv(**common)
     # Another backend's method says nothing of the GPU's. ACL's indirect method prints as Unknown.
     method = entry.values.get("Convolution Method", "").lower() if backend == "Cl" else ""
     return Conv(

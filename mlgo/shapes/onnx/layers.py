@@ -5,17 +5,8 @@ from typing import Any
 
 import onnx
 
-from mlgo.shapes.layers import (
-    SIGNED,
-    Conv,
-    Dense,
-    Layer,
-    LeftOut,
-    Sizes,
-    TransposedConv,
-    matmul,
-    same_padding,
-)
+from mlgo.gemm.layers import SIGNED, Conv, Dense, Layer, Sizes, TransposedConv
+from mlgo.shapes.network import LeftOut, matmul, same_padding
 from mlgo.shapes.onnx.graph import Step, name_of
 from mlgo.shapes.onnx.operators import attributes, is_standard
 from mlgo.shapes.onnx.tensors import Tensor
@@ -26,13 +17,13 @@ _STANDARD = {
     "Conv": ("Conv", 1, 2),
     "ConvInteger": ("Conv", 1, None),
     "QLinearConv": ("Conv", 3, 8),
-    "ConvTranspose": ("ConvTranspose", 1, None),
-    "Gemm": ("Gemm", 1, None),
+    "ConvTranspose": ("ConvTranspose", 1, 2),
+    "Gemm": ("Gemm", 1, 2),
     "MatMul": ("MatMul", 1, None),
     "MatMulInteger": ("MatMul", 1, None),
     "QLinearMatMul": ("MatMul", 3, None),
 }
-_OF_ONNX_RUNTIME = {"FusedConv": ("Conv", 1, 2), "FusedGemm": ("Gemm", 1, None), "QGemm": ("Gemm", 3, None)}
+_OF_ONNX_RUNTIME = {"FusedConv": ("Conv", 1, 2), "FusedGemm": ("Gemm", 1, 2), "QGemm": ("Gemm", 3, 6)}
 _UNREAD = re.compile("Conv(?!ert)|Gemm|MatMul|Einsum|Attention|LSTM|GRU|RNN")
 _DTYPES = {"float": "f32", "float16": "f16", "uint8": "qasymm8", "int8": SIGNED}
 
@@ -50,6 +41,12 @@ def layer_of(step: Step) -> Layer | LeftOut | None:
     if source.shape is None or weights.shape is None or output.shape is None:
         return LeftOut(name, f"{UNKNOWN_SHAPE} ({output.lost})")
     dtype, options = _dtype(source, weights), attributes(node)
+    weighted: dict[str, Any] = {
+        "name": name,
+        "dtype": dtype,
+        "bias": bias_at is not None and any(node.input[bias_at : bias_at + 1]),
+        "per_channel": weights.per_channel and dtype != "f32",
+    }
     if kind in ("Gemm", "MatMul"):
         transposed = bool(options.get("transA")), bool(options.get("transB"))
         product = matmul(name, dtype, source.shape, weights.shape, transposed)
@@ -57,9 +54,7 @@ def layer_of(step: Step) -> Layer | LeftOut | None:
         if kind == "MatMul" and not (weights.constant and len(weights.shape) <= 2):
             return product
         rows = product.batch * product.m
-        return Dense(
-            name=name, dtype=dtype, rows=rows, inputs=product.k, outputs=product.n, constant=weights.constant
-        )
+        return Dense(**weighted, rows=rows, inputs=product.k, outputs=product.n, constant=weights.constant)
 
     def spatial(sizes: Sizes, filler: int = 1) -> Sizes:
         """A 1-D convolution is a 2-D one of height 1."""
@@ -74,8 +69,7 @@ def layer_of(step: Step) -> Layer | LeftOut | None:
             f"the weights {list(weights.shape)} of {name} do not fit its input {list(source.shape)}"
         )
     common: dict[str, Any] = {
-        "name": name,
-        "dtype": dtype,
+        **weighted,
         "batch": batch,
         "size": size,
         "output_size": output_size,
@@ -86,7 +80,7 @@ def layer_of(step: Step) -> Layer | LeftOut | None:
         "groups": groups,
     }
     if kind == "ConvTranspose":
-        return TransposedConv(**common, per_channel=weights.per_channel and dtype != "f32")
+        return TransposedConv(**common)
     pads, mode = options.get("pads") or (0,) * 2 * len(size), options.get("auto_pad")
     if mode in (b"SAME_UPPER", b"SAME_LOWER"):
         pads = same_padding(size, kernel, stride, dilation)
@@ -95,7 +89,6 @@ def layer_of(step: Step) -> Layer | LeftOut | None:
         **common,
         dilation=dilation,
         padding=end + start if mode == b"SAME_LOWER" else start + end,
-        bias=bias_at is not None and any(node.input[bias_at : bias_at + 1]),
     )
 
 

@@ -9,10 +9,12 @@ from google.protobuf.message import DecodeError
 from onnx import inliner
 
 from mlgo.errors import FormatError, MlgoError
+from mlgo.gemm.layers import Conv
 from mlgo.shapes.dims import Dims, bindings
-from mlgo.shapes.layers import Conv, LeftOut, Network
+from mlgo.shapes.network import LeftOut, Network
+from mlgo.shapes.onnx.fusion import fused_layers
 from mlgo.shapes.onnx.graph import nodes_within, walk
-from mlgo.shapes.onnx.layers import UNKNOWN_SHAPE, layer_of
+from mlgo.shapes.onnx.layers import UNKNOWN_SHAPE
 from mlgo.shapes.onnx.tensors import MAX_VALUES
 
 MAX_NODES = 2_000_000  # once its functions are written out
@@ -48,7 +50,7 @@ def _network(path: str, graph: onnx.GraphProto, opset: int, dims: Dims) -> Netwo
     axes = [*free, *sorted(set(declared) - {*free, ""})]
     network = Network(axes=set(axes))
     for binding in bindings(dims, axes):
-        network.layers += filter(None, map(layer_of, walk(graph, opset, binding)))
+        network.layers += fused_layers(walk(graph, opset, binding))
     unknown = any(isinstance(layer, LeftOut) and UNKNOWN_SHAPE in layer.reason for layer in network.layers)
     if unknown and (unbound := [axis for axis in free if axis not in dims]):
         flags = " ".join(f"--dim {shlex.quote(f'{axis}=N')}" for axis in unbound)

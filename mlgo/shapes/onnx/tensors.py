@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import onnx
 from onnx import helper
 
-from mlgo.shapes.layers import Sizes
+from mlgo.gemm.layers import Sizes
 
 MAX_VALUES = 1024  # a larger tensor holds weights or activations, and no shape depends on its values
 

@@ -9,16 +9,15 @@ from dataclasses import dataclass, replace
 from mlgo.acl import advice, space
 from mlgo.acl.runs import BenchmarkRun, parse_run
 from mlgo.benches.acl import device
-from mlgo.benches.acl.programs import DIALECTS, Dialect, command, program
-from mlgo.benches.acl.shell import LinkDroppedError, Shell, transport
+from mlgo.benches.acl.programs.dialects import DIALECTS, Dialect, command, program
+from mlgo.benches.acl.shell import LinkDroppedError, Shell
 from mlgo.errors import FormatError, MlgoError
 from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.config import Config, Strategy, clamp
-from mlgo.gemm.ip import device_ip
-from mlgo.gemm.problem import ITEM_SIZE, Problem
-from mlgo.heuristics.dotmlgo.writer import require_ip
+from mlgo.gemm.ip import acl_ip, device_ip, parse_release
+from mlgo.gemm.problem import Problem
 from mlgo.options import BenchOptions, Level
-from mlgo.timings.bench import Bench, DeviceLostError, Request
+from mlgo.timings.bench import Bench, DeviceLostError, Request, Traits
 from mlgo.timings.records import Cell, Failure, Fault, Timing
 from mlgo.timings.setup import Setup
 
@@ -27,7 +26,6 @@ _LAUNCHES = 20  # of the multiply in one run, the tuner's trials included
 _SLOWEST_FLOPS = 2e8
 _TRIES = 3  # of a cell during which the link drops
 _KILLED = (124, 137)  # by `timeout`, or else sooner for want of memory
-_MAX_TENSOR_BYTES = 2**31  # ACL's kernels compute offsets in 32 bits
 
 # A cell that every release runs on every device.
 _PROBE = Problem(128, 192, 256)
@@ -42,29 +40,22 @@ class _Attempt:
     output: str = ""
 
 
-def open_acl_bench(directory: str, options: BenchOptions) -> "AclBench":
-    """`directory` holds the programs, on the device that `--ssh` or `--adb` names or else on this one."""
-    if options.ip is not None:
-        require_ip(options.ip)
-    shell = Shell(transport(ssh=options.ssh, adb=options.adb), directory)
-    try:
-        return AclBench(shell, directory, options)
-    except BaseException:
-        shell.close()
-        raise
+def programs_in_folder(shell: Shell) -> set[str]:
+    return set(shell.ask('for name in benchmark_cl_gemm*; do [ -f "$name" ] && echo "$name"; done').split())
 
 
-class AclBench(Bench):
-    def __init__(self, shell: Shell, directory: str, options: BenchOptions) -> None:
-        self._shell, self._directory = shell, directory
-        self._programs = device.programs(shell)
+class ProgramBench(Bench):
+    traits = Traits(budget_s=600, race_s=120)
+
+    def __init__(self, shell: Shell, options: BenchOptions) -> None:
+        self._shell, self._programs = shell, programs_in_folder(shell)
         if (needed := program(_PLAIN.strategy, _PROBE.dtype)) not in self._programs:
             raise MlgoError(
-                f"--acl {directory}: there is no {needed} in that folder on the device. "
+                f"--acl {shell.directory}: there is no {needed} in that folder on the device. "
                 "ACL's build puts its benchmark programs in build/tests/gemm_tuner"
             )
-        name = device.gpu_name(shell)
-        if not (ip := options.ip or (name and device_ip(name))):
+        name, source = device.gpu_name(shell)
+        if not (options.ip or name):
             raise MlgoError(
                 "cannot find the GPU's name on the device: install clinfo there, or give --ip (g610)"
             )
@@ -72,8 +63,13 @@ class AclBench(Bench):
         self._overhead_s = 0.0  # a running mean
         self._dialect, run = self._greet()
         self._images = not options.no_images and self._dialect.typed and self._works(_IMAGE, math.inf)
+        release = parse_release(run.version)
+        ip = options.ip or device_ip(name or "", release)
         self.setup = Setup("acl", run.version, "acl", name or advice.unnamed(ip), run.driver, ip)
-        self.remarks = advice.naming(name, options.ip) if options.reader != "mlgo" else ()
+        self.cautions = device.clock_cautions(shell)
+        if options.reader != "mlgo":
+            naming = advice.naming(name, acl_ip(name or "", release), options.ip)
+            self.remarks = [*naming, advice.named_by(source)] if source else naming
 
     def candidates(self, dtype: str, level: Level) -> list[Candidate]:
         configs = space.candidates(dtype, level, images=self._images)
@@ -86,15 +82,8 @@ class AclBench(Bench):
         if problem.dtype != "f32" and not self._dialect.typed:
             return f"these programs time only f32: {problem.dtype} needs ACL 20.08 or later"
         if (needed := program(Strategy.RESHAPED_ONLY_RHS, problem.dtype)) not in self._programs:
-            return f"there is no {needed} in {self._directory}"
-        m, n, k, b = problem.shape
-        lhs, rhs, product = (size * b * ITEM_SIZE[problem.dtype] for size in (m * k, k * n, m * n))
-        if max(lhs, rhs, product) >= _MAX_TENSOR_BYTES:
-            return "a matrix of 2 GiB or more is too large for ACL"
-        # Each operand is held plain and packed.
-        if self._memory and 2 * (lhs + rhs) + product > self._memory // 2:
-            return "it needs more than half of the device's memory"
-        return None
+            return f"there is no {needed} in {self._shell.directory}"
+        return device.size_obstacle(problem, self._memory)
 
     def form(self, problem: Problem, candidate: Candidate) -> Config | None:
         """The programs clamp nothing, so they are given what ACL's runtime would make of the config."""
@@ -135,14 +124,16 @@ class AclBench(Bench):
             assert attempt
             if attempt.run and isinstance(attempt.result, Timing):
                 # A build from a branch is v0.0, so only its warnings tell.
-                release = re.match(r"v([1-9]\d*)\.(\d+)", attempt.run.version)
-                too_old = release and (int(release[1]), int(release[2])) < dialect.since
+                release = parse_release(attempt.run.version)
+                too_old = release and release < dialect.since
                 if not too_old and not re.search("Skipping (unknown|invalid) option", attempt.output):
                     return dialect, attempt.run
             causes.append(_cause(attempt))
             if isinstance(attempt.result, Failure) and attempt.result.fault is Fault.TIMEOUT:
                 break
-        raise MlgoError(f"--acl {self._directory}: ACL's programs do not run on the device: {causes[0]}")
+        raise MlgoError(
+            f"--acl {self._shell.directory}: ACL's programs do not run on the device: {causes[0]}"
+        )
 
     def _works(self, config: Config, deadline: float) -> bool:
         attempt = self._time(_PROBE, config, self._dialect, deadline)
@@ -166,9 +157,8 @@ class AclBench(Bench):
         except FormatError as error:
             if reply.status in _KILLED and reply.seconds > 0.9 * limit_s:
                 return _Attempt(Failure(Fault.TIMEOUT, f"killed after {limit_s} s"))
-            ending = f"signal {reply.status - 128}" if reply.status > 128 else f"exit code {reply.status}"
-            said = " ".join(reply.output[-300:].split()) or f"its result is unusable, as {error}"
-            return _Attempt(Failure(Fault.CRASH if reply.status > 128 else Fault.RUN, f"{ending}: {said}"))
+            said = reply.ending if reply.output else f"{reply.ending}: its result is unusable, as {error}"
+            return _Attempt(Failure(Fault.CRASH if reply.status > 128 else Fault.RUN, said))
         if isinstance(result := run.result, Timing):
             spent = max(reply.seconds - len(result.samples_us) * result.time_us / 1e6, 0)
             self._overhead_s = (spent + (self._overhead_s or spent)) / 2

@@ -1,81 +1,21 @@
-"""The layers that can become GEMMs, in words that belong to no model format."""
+"""What a reader finds in a source, and the arithmetic that readers share."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
+from mlgo.gemm.layers import Layer, MatMul, Sizes
 from mlgo.gemm.problem import Problem
 from mlgo.timings.records import Usage
 
-Sizes = tuple[int, ...]  # one for each spatial axis, height before width
-
-# A layer's dtype is a problem's, or this, or its format's name for a type that has no kernels.
-SIGNED = "qasymm8_signed"
 DEPTHWISE = "depthwise, which is no GEMM"
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class _Sliding:
-    """A kernel that slides over images."""
-
-    name: str
-    dtype: str = "f32"
-    batch: int
-    size: Sizes  # of the input
-    output_size: Sizes
-    inputs: int  # channels, over all groups
-    outputs: int
-    kernel: Sizes
-    stride: Sizes = (1, 1)
-    groups: int = 1
-    layout: str | None = None  # where a profile shows which one ran
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Conv(_Sliding):
-    dilation: Sizes = (1, 1)
-    padding: Sizes = (0, 0, 0, 0)  # every axis's start, then every axis's end: top, left, bottom, right
-    bias: bool = True
-    method: str | None = None  # where a profile shows it: gemm, winograd, direct, indirect or fft
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class TransposedConv(_Sliding):
-    per_channel: bool = False  # the weights are quantised with a scale for each output channel
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Dense:
-    """A fully connected layer. Every row, of whichever batch, meets the same weights."""
-
-    name: str
-    dtype: str = "f32"
-    rows: int
-    inputs: int
-    outputs: int
-    constant: bool = True  # the weights are known before the network runs
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class MatMul:
-    """A batched matrix product, as in attention."""
-
-    name: str
-    dtype: str = "f32"
-    m: int
-    n: int
-    k: int
-    batch: int
 
 
 @dataclass(frozen=True, slots=True)
 class LeftOut:
     name: str
     reason: str
-
-
-Layer = Conv | TransposedConv | Dense | MatMul
 
 
 @dataclass(slots=True)

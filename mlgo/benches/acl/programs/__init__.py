@@ -1,0 +1,1 @@
+"""ACL's benchmark programs as a Bench."""

@@ -1,0 +1,147 @@
+"""The agent on real ACL: how fast it times cells, and whether the file that `tune` writes beats no file.
+
+    python scripts/bench_agent.py speed MODEL --acl DIR --programs DIR --ip g710 g71
+    python scripts/bench_agent.py tune MODEL --acl DIR --ip g710 g71 --budget 90s 5m [--ssh HOST]
+
+MODEL is a suite or an absolute path. `speed` gives the same cells to ACL's benchmark programs, to the agent
+with no program built, and to a new agent with those on disk. `tune` starts each run from nothing, the agent's
+own compile included, and then has a new agent load both files and run every layer.
+"""
+
+import argparse
+import contextlib
+import json
+import math
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from mlgo.acl.work_groups import parse_work_groups
+from mlgo.benches.acl.agent import compiler, jobs
+from mlgo.benches.acl.agent.client import Agent
+from mlgo.benches.acl.agent.kernels import Kernel, config_of, multiply
+from mlgo.benches.acl.opening import open_acl_bench
+from mlgo.benches.acl.shell import Shell, transport
+from mlgo.cli.output import print_table
+from mlgo.gemm.candidate import Candidate
+from mlgo.gemm.config import clamp
+from mlgo.heuristics.choosers import read_choosers
+from mlgo.options import HEURISTICS, WORK_GROUPS, BenchOptions, ShapeOptions
+from mlgo.shapes.sources import Workload, load_workload
+from mlgo.timings.bench import Request
+from mlgo.timings.records import Timing
+
+CELLS = 120
+
+
+@contextlib.contextmanager
+def from_nothing() -> Iterator[None]:
+    """A new working folder and, on this machine, a new cache."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        os.environ["XDG_CACHE_HOME"] = folder
+        yield
+
+
+def workload(arguments: argparse.Namespace, ip: str) -> Workload:
+    return load_workload(
+        ShapeOptions(
+            sources=[arguments.model], dims=arguments.dim, dtypes=arguments.dtype, reader="acl", ip=ip
+        )
+    )
+
+
+def speed(arguments: argparse.Namespace, ip: str) -> Iterator[list[object]]:
+    problems, requests = list(workload(arguments, ip).problems), []
+
+    def rate(directory: str) -> float:
+        with contextlib.closing(open_acl_bench(directory, BenchOptions(ip=ip))) as bench:
+            if not requests:
+                grid = [Request(p, c) for p in problems for c in bench.candidates(p.dtype, "normal")]
+                requests.extend(sorted(random.Random(0).sample(grid, CELLS), key=lambda r: r.problem))
+            started = time.monotonic()
+            timed = sum(isinstance(cell.result, Timing) for cell in bench.measure(requests, math.inf))
+            return timed / (time.monotonic() - started)
+
+    with from_nothing():
+        programs, cold, cached = map(rate, (arguments.programs, arguments.acl, arguments.acl))
+    yield [ip, f"{programs:.2f}", *(f"{x:.1f} ({x / programs:.1f}x)" for x in (cold, cached))]
+
+
+def tune(arguments: argparse.Namespace, ip: str) -> Iterator[list[object]]:
+    flags = ["--acl", arguments.acl, "--ip", ip, *(["--ssh", arguments.ssh] if arguments.ssh else [])]
+    flags += [*(f"--dim={dim}" for dim in arguments.dim), *(f"--dtype={dtype}" for dtype in arguments.dtype)]
+    for budget in arguments.budget:
+        with from_nothing():
+            command = [
+                sys.executable,
+                "-m",
+                "mlgo",
+                "tune",
+                arguments.model,
+                *flags,
+                "--budget",
+                budget,
+                "--json",
+            ]
+            started = time.monotonic()
+            (verdict,) = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+            seconds = f"{time.monotonic() - started:.0f} s"
+            yield [ip, budget, seconds, said(verdict), said(verdict["unseen"]), *deployed(arguments, ip)]
+
+
+def said(race: dict | None) -> str:
+    if not race or race["reason"]:
+        return race["reason"] if race else "-"
+    return f"{race['verdict']}, {race['gain']:.2f}x ({race['low']:.2f} to {race['high']:.2f})"
+
+
+def deployed(arguments: argparse.Namespace, ip: str) -> tuple[str, int | str]:
+    """How many layers run the file's kernels, and how many work-group sizes the table lacks."""
+    if not Path(WORK_GROUPS).exists():
+        return "-", "-"
+    file, table, (trees,) = HEURISTICS.read_text(), Path(WORK_GROUPS).read_text(), read_choosers(HEURISTICS)
+    layers, obeyed, misses = workload(arguments, ip).layers, 0, set()
+    with contextlib.closing(Shell(transport(ssh=arguments.ssh, adb=None), arguments.acl)) as shell:
+        agent = Agent(shell, compiler.compile_once(shell), ip, None)
+
+        def ask(verb: str, job: jobs.Job) -> tuple[Kernel | None, dict]:
+            answer = agent.ask(verb, job.fields | {"work_groups": jobs.as_word(table)}, 600, math.inf)
+            return multiply(Kernel(**kernel) for kernel in answer["kernels"]), answer
+
+        for layer, problem in layers:
+            function = jobs.layer_function(layer)
+            ran, answer = ask("time", jobs.Job(function, file))
+            misses |= parse_work_groups(answer["work_groups"]).keys() - parse_work_groups(table).keys()
+            if problem and (config := Candidate(trees.choose(problem)).config):
+                obeyed += config_of(ran) == clamp(config, problem)
+            else:
+                obeyed += ran == ask("plan", jobs.Job(function))[0]
+    return f"{obeyed} of {len(layers)}", len(misses)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("what", choices=["speed", "tune"])
+    parser.add_argument("model")
+    parser.add_argument("--acl", required=True, help="an installation")
+    parser.add_argument("--programs", help="a folder of ACL's benchmark programs, of the same release")
+    parser.add_argument("--ssh")
+    parser.add_argument("--ip", nargs="+", default=["g710", "g71"])
+    parser.add_argument("--budget", nargs="+", default=["90s", "5m"])
+    parser.add_argument("--dim", action="append", default=[])
+    parser.add_argument("--dtype", action="append", default=[])
+    arguments = parser.parse_args()
+    if arguments.what == "speed":
+        run, header = speed, ["target", "programs, cells a second", "agent, cold (3x)", "cached (15x)"]
+    else:
+        run, header = tune, ["target", "budget", "took", "its layers", "unseen shapes", "obeyed", "misses"]
+    print_table(header, [row for ip in arguments.ip for row in run(arguments, ip)])
+
+
+if __name__ == "__main__":
+    main()

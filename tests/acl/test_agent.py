@@ -1,0 +1,221 @@
+"""The agent on real ACL: what it times, what it survives, and what it refuses."""
+
+import math
+import os
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from mlgo import MlgoError, Problem
+from mlgo.benches.acl.agent import client, jobs, runner
+from mlgo.gemm.candidate import ACL_DEFAULT, Candidate
+from mlgo.gemm.layers import SIGNED, Dense, Lowered
+from mlgo.timings.bench import Request
+from mlgo.timings.records import Fault, Timing
+
+RAGGED = Problem(37, 51, 70, b=2)
+ONLY_RHS = "reshaped-only-rhs[4 4 4 2 1 0 0]"
+
+
+def measure(bench, *candidates, problem=RAGGED, deadline=math.inf, **more):
+    requests = [Request(problem, Candidate(label), **more) for label in candidates]
+    return [cell.result for cell in bench.measure(requests, deadline)]
+
+
+def agents(board):
+    """The pids of those that this test started: their scratch folders are the board's."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        try:
+            words = path.read_text().split("\0")
+        except OSError:
+            continue
+        if "mlgo-agent" in words[0] and any(str(board.tmp) in word for word in words):
+            found.append(int(path.parent.name))
+    return found
+
+
+def wait_until(condition):
+    until = time.monotonic() + 20
+    while not condition() and time.monotonic() < until:
+        time.sleep(0.02)
+    assert condition()
+
+
+@pytest.mark.parametrize("link", ["local", "ssh", "adb"])
+def test_times_cells_from_one_process_and_leaves_nothing(acl, board, link, request, open_agent):
+    flags = request.getfixturevalue(link)
+    bench = open_agent(**flags)
+    (pid,) = agents(board)
+    assert (bench.setup.kernels[0], bench.setup.ip, bench.setup.reader) == ("v", "g710", "acl")
+    assert [len(timing.samples_us) for timing in measure(bench, ACL_DEFAULT, ONLY_RHS)] == [5, 5]
+    assert agents(board) == [pid]
+    bench.close()
+    wait_until(lambda: not agents(board) and not list(board.tmp.glob("mlgo-*")))
+    assert not flags or board.connections() == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "candidates"),
+    [
+        (
+            "f32",
+            [
+                "reshaped[4 4 4 2 2 1 1 1 0]",
+                "reshaped[4 4 4 1 1 0 0 0 1]",
+                "reshaped-only-rhs[3 4 4 0 1 1 1]",
+            ],
+        ),
+        ("f16", ["reshaped-only-rhs[4 8 2 64 0 0 0]"]),
+        ("qasymm8", ["native[2 4 8]", "reshaped-only-rhs[4 4 16 2 1 1 0]"]),
+    ],
+)
+def test_every_type_and_strategy_runs_as_asked_with_the_right_product(open_agent, dtype, candidates):
+    results = measure(open_agent(), *candidates, problem=Problem(37, 51, 70, b=2, dtype=dtype))
+    assert [type(result) for result in results] == [Timing] * len(candidates), results
+
+
+def test_signed_layers_keep_acls_strategy_and_take_the_files_config(open_agent):
+    bench, problem = open_agent(), Problem(37, 51, 70, dtype="qasymm8")
+    bench.expect_layers([Lowered(Dense(name="a", dtype=SIGNED, rows=37, inputs=70, outputs=51), problem)])
+    assert bench.form(problem, Candidate("native[2 4 8]")) is None
+    ignored, obeyed = measure(bench, "native[2 4 8]", "reshaped-only-rhs[4 4 16 2 1 1 0]", problem=problem)
+    assert (ignored.fault, type(obeyed)) == (Fault.INVALID, Timing)
+
+
+def test_a_silent_fallback_is_not_timed_as_the_candidate(open_agent):
+    (result,) = measure(open_agent(), "reshaped-only-rhs[9 4 4 1 1 1 0]")
+    assert (result.fault, result.detail[:8]) == (Fault.INVALID, "ACL ran ")
+
+
+def test_a_clear_loser_gets_one_sample(open_agent):
+    (result,) = measure(open_agent(), ONLY_RHS, cutoff_us=0.5)
+    assert len(result.samples_us) == 1
+
+
+def test_builds_are_shared_and_kept_and_a_wrong_product_is_caught(open_agent, tmp_path, monkeypatch):
+    open_agent().close()
+    cache = tmp_path / "mlgo" / "acl"
+    shutil.copytree(Path(os.environ["XDG_CACHE_HOME"], "mlgo/acl"), cache, ignore=lambda *_: ["programs"])
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+    def built(candidate, problem):
+        before = {path: path.stat().st_mtime_ns for path in cache.glob("programs/*")}
+        bench = open_agent()
+        (result,) = measure(bench, candidate, problem=problem)
+        bench.close()
+        return result, [
+            path for path in cache.glob("programs/*") if before.get(path) != path.stat().st_mtime_ns
+        ]
+
+    assert built(ONLY_RHS, Problem(64, 64, 64))[1]
+    assert not built(ONLY_RHS, Problem(32, 128, 48))[1]  # ACL's options differ, in RHS_HEIGHT
+    # These two differ in their multiply alone, so the one can be made to stand for the other.
+    _, (wide,) = built("reshaped-only-rhs[4 4 4 4 1 0 0]", Problem(64, 64, 64))
+    _, (wider,) = built("reshaped-only-rhs[4 4 4 8 1 0 0]", Problem(64, 64, 64))
+    shutil.copy(wide, wider)
+    assert built("reshaped-only-rhs[4 4 4 8 1 0 0]", Problem(64, 64, 64))[0].fault is Fault.WRONG
+    wider.write_bytes(b"damaged")
+    assert isinstance(built("reshaped-only-rhs[4 4 4 8 1 0 0]", Problem(64, 64, 64))[0], Timing)
+
+
+def test_a_failed_build_and_a_crash_cost_only_their_cells(open_agent):
+    results = measure(
+        open_agent(), "reshaped[4 1 4 1 1 0 0 1 0]", "reshaped-only-rhs[4 0 4 1 1 1 0]", ONLY_RHS
+    )
+    assert [getattr(result, "fault", None) for result in results] == [Fault.BUILD, Fault.CRASH, None]
+
+
+def test_a_crash_that_was_not_the_cells_costs_nothing(board, open_agent):
+    bench = open_agent()
+    measure(bench, ONLY_RHS)
+    os.kill(*agents(board), signal.SIGKILL)
+    assert isinstance(measure(bench, ONLY_RHS)[0], Timing)
+
+
+def test_a_hang_is_a_failure_but_a_deadline_is_not(open_agent, monkeypatch):
+    bench, long = open_agent(), Problem(8192, 4096, 8192)
+    measure(bench, ONLY_RHS)
+    monkeypatch.setattr(client, "GRACE_S", 0)
+    assert measure(bench, ONLY_RHS, problem=long, deadline=time.monotonic() + 0.9) == []
+    with monkeypatch.context() as patch:
+        patch.setattr(runner, "_BUILD_S", 1)
+        patch.setattr(runner, "_SLOWEST_FLOPS", math.inf)
+        assert measure(bench, ONLY_RHS, problem=long)[0].fault is Fault.TIMEOUT
+    assert isinstance(measure(bench, ONLY_RHS)[0], Timing)
+
+
+def test_growing_memory_restarts_it(board, open_agent, monkeypatch):
+    monkeypatch.setattr(client, "_MOST_GROWTH", 1)
+    bench = open_agent()
+    before = agents(board)
+    assert isinstance(measure(bench, ONLY_RHS)[0], Timing)
+    assert not set(before) & set(agents(board))
+
+
+def test_a_dropped_link_costs_no_cell(acl, board, ssh, open_agent):
+    bench = open_agent(**ssh)
+    os.kill(int(board.links.read_text()), signal.SIGKILL)
+    assert isinstance(measure(bench, ONLY_RHS)[0], Timing)
+    assert board.connections() == 2
+    wait_until(lambda: len(agents(board)) == 1)
+
+
+def test_asks_acl_for_the_name_and_says_where_a_target_stands_in(open_agent):
+    own, forced = open_agent(ip=None), open_agent(ip="g71")
+    assert (own.remarks[0].startswith(f"ACL will look up {own.setup.ip!r}"), own.cautions) == (True, [])
+    (caution,) = forced.cautions
+    assert (
+        caution.index("default_init")
+        < caution.index("set_target(GPUTarget::G71)")
+        < caution.index("configure")
+    )
+    assert own.setup != forced.setup
+    with pytest.raises(MlgoError, match="knows no such GPU"):
+        open_agent(ip="g925")
+
+
+def test_the_leads_are_one_step_from_acls_choice(open_agent):
+    bench, problem = open_agent(), Problem(196, 256, 512)
+    own = bench.form(problem, ACL_DEFAULT)
+    assert bench.form(problem, Candidate(own)) == own
+    leads = [lead.config for lead in bench.leads(problem)]
+    assert len(leads) >= 6
+    assert all(
+        sum(getattr(lead, name) != getattr(own, name) for name in ("m0", "n0", "k0")) <= 1 for lead in leads
+    )
+    assert 2 * own.n0 in {lead.n0 for lead in leads}
+
+
+def test_an_agent_compiled_elsewhere_needs_no_compiler(
+    acl, board, adb, open_agent, mlgo_cli, monkeypatch, tmp_path
+):
+    (tmp_path / "phone").mkdir()
+    assert "libarm_compute.so" in mlgo_cli("agent", "--acl", acl, "-o", "phone/mlgo-agent").stdout
+    monkeypatch.setenv("CXX", "absent++")
+    assert isinstance(measure(open_agent(tmp_path / "phone", **adb), ONLY_RHS)[0], Timing)
+    monkeypatch.setattr(client.compiler, "version", lambda: "newer")
+    with pytest.raises(MlgoError, match=r"another version.*`mlgo agent`"):
+        open_agent(tmp_path / "phone")
+
+
+def test_names_a_driver_on_which_acl_cannot_run(open_agent, monkeypatch, tmp_path):
+    import pyopencl
+
+    open_agent().close()
+    monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
+    with pytest.raises(MlgoError, match="OpenCL has no device"):
+        open_agent()
+    if not (pocl := list(Path(pyopencl.__file__).parent.glob(".libs/libpocl*"))):
+        pytest.skip("pip's PoCL is not installed")
+    (tmp_path / "pocl.icd").write_text(f"{pocl[0]}\n")
+    with pytest.raises(MlgoError, match=r"no non-uniform work-groups.*libmali"):
+        open_agent()
+
+
+def test_the_same_layer_under_another_name_is_one_job():
+    a, b = (jobs.layer_function(Dense(name=name, rows=1, inputs=2, outputs=3)) for name in "ab")
+    assert a == b != jobs.layer_function(Dense(name="a", rows=1, inputs=2, outputs=3, activation="relu"))

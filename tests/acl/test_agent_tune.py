@@ -1,0 +1,102 @@
+"""From a model to both files on real ACL, and then an application of the tests' own that loads them."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from mlgo import Problem
+from mlgo.benches.acl.agent import jobs
+from mlgo.gemm.candidate import ACL_DEFAULT, Candidate
+from mlgo.gemm.layers import Dense, Lowered
+from mlgo.heuristics.dotmlgo.writer import render
+from mlgo.heuristics.tree import Leaf
+from mlgo.learn.levels import deferring_forest
+from tests.shapes.test_onnx import model
+
+WIDE, DENSE = Problem(784, 128, 64), Problem(1, 512, 196)
+NETWORK = model(
+    "float[1,64,28,28] x",
+    """wide = Conv(x, w1, b1)
+    active = Relu(wide)
+    direct = Conv<strides=[4,4]>(active, w2, b2)
+    flat = Flatten(direct)
+    dense = Gemm<transB=1>(flat, w3, b3)""",
+    w1=(128, 64, 1, 1), b1=(128,), w2=(4, 128, 1, 1), b2=(4,), w3=(512, 196), b3=(512,),
+)  # fmt: skip
+
+
+@pytest.fixture
+def application(acl, tmp_path):
+    """Runs it in a fresh process. Returns the block sizes of each layer's multiply, and the misses."""
+    header = next(acl.glob("**/arm_compute/core/Version.h"))
+    library = next(acl.glob("**/libarm_compute.so"))
+    source = Path(__file__).parents[1] / "fixtures" / "application.cpp"
+    includes = f"-I{header.parents[2]}", f"-I{header.parents[2]}/include"
+    linking = library, f"-Wl,-rpath,{library.parent}", *shlex.split(os.getenv("LDFLAGS", ""))
+    subprocess.run(
+        ["c++", "-std=c++17", "-w", *includes, source, *linking, "-o", tmp_path / "app"], check=True
+    )
+
+    def run():
+        printed = subprocess.run(
+            [tmp_path / "app"], cwd=tmp_path, capture_output=True, text=True, check=True
+        ).stdout
+        sizes = {
+            line.split()[0]: [int(re.search(rf"-D{size}=(\d+)", line)[1]) for size in ("N0", "K0")]
+            for line in printed.splitlines()
+            if "-DGEMM_MM_" in line
+        }
+        return sizes, re.findall("^miss (.*)", printed, re.MULTILINE)
+
+    return run
+
+
+def test_one_command_gives_both_files_and_an_application_obeys_them(
+    acl, ssh, application, tmp_path, mlgo_cli
+):
+    (tmp_path / "net.onnx").write_bytes(NETWORK)
+    (tmp_path / "acl_tuner.csv").write_text(theirs := "lws\nanother_kernel_g710_MP2;8;1;1\n")
+    flags = "net.onnx", "--acl", acl, "--ssh", "board", "--ip", "g710", "--json"
+    done = mlgo_cli("tune", *flags, "--max-measurements", 14, "--budget", "45s")
+    (verdict,) = json.loads(done.stdout)
+    assert (verdict["reason"], verdict["layers"], verdict["surprises"]) == (None, 2, [])
+    assert verdict["verdict"] != "slower"
+    assert {problem["baseline"] for problem in verdict["problems"]} == {"acl-default"}
+    assert verdict["kernels_built"]["baseline"] >= 5
+    assert "`general`" not in done.stderr
+    assert "set_target(GPUTarget::G710)" in (tmp_path / "report.html").read_text()
+    assert (tmp_path / "acl_tuner.csv").read_text().startswith(theirs)
+    assert application()[1] == []
+
+    # Whatever won, a file with a known choice shows that `verify` tunes for it and that ACL takes both.
+    forest = deferring_forest(Leaf(ACL_DEFAULT), {WIDE: "reshaped[2 3 3 2 2 0 0 1 0]"}, "f32")
+    (tmp_path / "heuristics.mlgo").write_text(render({("g710", "f32"): forest}))
+    sizes, misses = application()
+    assert (sizes["wide"], bool(misses)) == ([3, 3], True)
+    (verdict,) = json.loads(mlgo_cli("verify", "heuristics.mlgo", *flags, "--budget", "10s").stdout)
+    assert [problem["candidate"] for problem in verdict["problems"]] == [
+        "reshaped[2 3 3 2 2 0 0 1 0]",
+        ACL_DEFAULT,
+    ]
+    assert application() == (sizes, [])
+
+
+def test_a_layer_that_acl_lowers_otherwise_is_raced_as_it_runs_and_named(open_agent):
+    bench, layer = open_agent(), Dense(name="odd", rows=1, inputs=196, outputs=512)
+    mistaken, label = Problem(2, 512, 196), "reshaped-only-rhs[1 3 3 1 0 1 0]"
+    bench.expect_layers([Lowered(layer, mistaken)])
+    file = render({("g710", "f32"): deferring_forest(Leaf(ACL_DEFAULT), {DENSE: label}, "f32")})
+    application = bench.application(file, {})
+    assert application.choice(mistaken, ACL_DEFAULT) == label
+    assert application.deployment("f32", {mistaken: ACL_DEFAULT}).surprises == ["odd"]
+
+
+def test_an_answer_that_acl_ignores_is_raced_as_its_own_choice(open_agent):
+    label = Candidate("reshaped-only-rhs[9 4 4 1 1 1 0]")
+    application = open_agent().application(jobs.single_leaf_file(label, "g710", "f32"), {})
+    assert application.choice(DENSE, label) == ACL_DEFAULT
