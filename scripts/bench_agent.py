@@ -36,8 +36,6 @@ from mlgo.shapes.sources import Workload, load_workload
 from mlgo.timings.bench import Request
 from mlgo.timings.records import Timing
 
-CELLS = 120
-
 
 @contextlib.contextmanager
 def from_nothing() -> Iterator[None]:
@@ -61,8 +59,10 @@ def speed(arguments: argparse.Namespace, ip: str) -> Iterator[list[object]]:
     def rate(directory: str) -> float:
         with contextlib.closing(open_acl_bench(directory, BenchOptions(ip=ip))) as bench:
             if not requests:
-                grid = [Request(p, c) for p in problems for c in bench.candidates(p.dtype, "normal")]
-                requests.extend(sorted(random.Random(0).sample(grid, CELLS), key=lambda r: r.problem))
+                level = "normal" if arguments.sample else "rapid"
+                grid = [Request(p, c) for p in problems for c in bench.candidates(p.dtype, level)]
+                chosen = random.Random(0).sample(grid, arguments.sample or len(grid))
+                requests.extend(sorted(chosen, key=lambda request: request.problem))
             started = time.monotonic()
             timed = sum(isinstance(cell.result, Timing) for cell in bench.measure(requests, math.inf))
             return timed / (time.monotonic() - started)
@@ -130,6 +130,9 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--acl", required=True, help="an installation")
     parser.add_argument("--programs", help="a folder of ACL's benchmark programs, of the same release")
+    parser.add_argument(
+        "--sample", type=int, metavar="CELLS", help="of the normal level, not all of the rapid"
+    )
     parser.add_argument("--ssh")
     parser.add_argument("--ip", nargs="+", default=["g710", "g71"])
     parser.add_argument("--budget", nargs="+", default=["90s", "5m"])

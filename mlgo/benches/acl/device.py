@@ -35,6 +35,11 @@ def memory_bytes(shell: Shell) -> int | None:
     return int(match[1]) * 1024 if match else None
 
 
+def cores(shell: Shell) -> int:
+    count = shell.ask("OMP_NUM_THREADS= nproc")  # GNU's would give that variable's value
+    return int(count) if count.isdecimal() else 1
+
+
 def size_obstacle(problem: Problem, memory: int | None) -> str | None:
     m, n, k, b = problem.shape
     lhs, rhs, product = (size * b * ITEM_SIZE[problem.dtype] for size in (m * k, k * n, m * n))

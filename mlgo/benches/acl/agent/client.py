@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlgo.benches.acl.agent import compiler
-from mlgo.benches.acl.device import cache_folder
+from mlgo.benches.acl.device import cache_folder, cores
 from mlgo.benches.acl.shell import GRACE_S, LinkDroppedError, Reply, Shell
 from mlgo.errors import MlgoError
 from mlgo.timings.bench import DeviceLostError
@@ -19,7 +19,8 @@ Answer = dict[str, Any]
 
 _START_S = 60
 _TRIES = 3  # of a request during which the link drops
-_MOST_GROWTH = 1 << 30  # bytes, or a quarter of the device's memory; a driver keeps what its builds took
+_MOST_GROWTH = 1 << 30  # bytes, or a quarter of the device's memory; a driver keeps much of what it takes
+_BYTES_PER_BUILDER = 1 << 29  # of the device's memory
 _ALARM = 128 + 14  # the exit status of an agent that ran past a request's limit
 _NO_START = {
     3: "ACL finds no libOpenCL.so or libmali.so on the device. Install the GPU's driver, and the link by "
@@ -39,13 +40,18 @@ class Greeting:
     cpu: bool
     half: bool
     images: bool
-    cores: int
 
 
 class Agent:
     def __init__(self, shell: Shell, path: str, target: str | None, memory: int | None) -> None:
         self._shell = shell
-        self._command = [path, f"{cache_folder(shell)}/programs", target.upper() if target else "-"]
+        self.builders = max(int(min(cores(shell), (memory or math.inf) / _BYTES_PER_BUILDER)), 1)
+        self._command = [
+            path,
+            f"{cache_folder(shell)}/programs",
+            str(self.builders),
+            target.upper() if target else "-",
+        ]
         self._most_growth = min(_MOST_GROWTH, (memory or math.inf) / 4)
         self._running, self._memory_at_start = False, 0.0
         self.greeting = self._start()
@@ -112,7 +118,6 @@ class Agent:
             cpu=bool(said["cpu"]),
             half=bool(said["half"]),
             images=bool(said["images"]),
-            cores=int(said["cores"]),
         )
 
 

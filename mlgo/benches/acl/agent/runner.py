@@ -11,12 +11,12 @@ from mlgo.benches.acl.agent.jobs import Job, as_word
 from mlgo.benches.acl.agent.kernels import Kernel, Kernels
 from mlgo.timings.records import Failure, Fault, Timing
 
-LAUNCHES = 19  # of a job that is tuned: the tuner's trials, a warm-up and the samples
+LAUNCHES = 17  # of a job that is tuned: the tuner's trials, a warm-up and the samples
 
 _PLAN_S = 30
 _BUILD_S = 60  # for one job's programs
 _SLOWEST_FLOPS = 2e8
-_JOBS_PER_CORE = 4  # are built ahead at a time
+_JOBS_PER_BUILDER = 6  # are built ahead at a time
 _TUNING_GAIN = 1.5  # at most, so a job that loses by more than this untuned is a clear loser
 
 
@@ -56,7 +56,7 @@ class Runner:
     ) -> Iterator[Run | Failure]:
         """In order, until the deadline. On a CPU, or if `quiet`, nothing is timed while a build runs."""
         quiet = quiet or self._agent.greeting.cpu
-        batch = _JOBS_PER_CORE * self._agent.greeting.cores
+        batch = _JOBS_PER_BUILDER * self._agent.builders
         queued = 0
         for number, job in enumerate(jobs):
             if number % batch == 0:
@@ -64,7 +64,7 @@ class Runner:
                 self._build([job for job in ahead if job not in self._kernel_ids], deadline, wait=quiet)
                 queued += len(ahead)
             result = self._time(job, cutoffs_us.get(job, math.inf), deadline)
-            # A build of some other job may be to blame, so a new agent tries this one alone.
+            # An earlier job, or want of memory, may be to blame, so a new agent tries this one again.
             if isinstance(result, Failure) and result.fault is Fault.CRASH:
                 result = self._time(job, math.inf, deadline)
             if result is None:
@@ -76,7 +76,7 @@ class Runner:
         for job in jobs:
             self._agent.ask("build", job.fields, _PLAN_S, deadline)
         if jobs and wait:
-            self._agent.ask("wait", {}, _JOBS_PER_CORE * _BUILD_S, deadline)
+            self._agent.ask("wait", {}, _JOBS_PER_BUILDER * _BUILD_S, deadline)
 
     def _time(self, job: Job, cutoff_us: float, deadline: float) -> Run | Failure | None:
         known = self.work_groups_of(job)

@@ -13,23 +13,19 @@ namespace mlgo {
 class Agent {
 public:
     // `heuristics` is the handle that ACL's scheduler was given.
-    Agent(CLGEMMHeuristicsHandle &heuristics, const std::string &cache, const std::string &scratch)
-        : heuristics_(heuristics), scratch_(scratch),
-          tap_(CLScheduler::get().context(), CLKernelLibrary::get().get_device(), cache) {}
+    Agent(CLGEMMHeuristicsHandle &heuristics, Programs &programs, const std::string &scratch)
+        : heuristics_(heuristics), programs_(programs), scratch_(scratch), tap_(programs) {}
 
     Json answer(const Request &request) {
         try {
             if (request.verb == "wait") {
-                tap_.programs.wait_until_idle();
+                programs_.wait_until_idle();
                 return Json();
             }
             return request.verb == "time" ? time(request) : plan(request);
         } catch (const Fault &fault) {
             return failure(fault);
         } catch (const cl::Error &error) {
-            if (tap_.failed_build) {
-                return failure({"build-failed", tap_.failed_build->log});
-            }
             return failure({"run-failed", std::string(error.what()) + " gave " + std::to_string(error.err())});
         } catch (const std::exception &error) {
             return failure({"run-failed", error.what()});
@@ -37,19 +33,19 @@ public:
     }
 
 private:
-    static constexpr size_t most_samples = 5;
-    static constexpr double enough_us = 250'000;  // a slow job stops after two samples
+    static constexpr size_t fewest_samples = 3, most_samples = 5;
+    static constexpr double enough_us = 5000;  // of samples; longer runs scatter less
 
     // The kernels that ACL would make for a job. `build` also starts their builds.
     Json plan(const Request &request) {
         Job job;
         configure(job, request, /*dry_run=*/true);
         if (request.verb == "build") {
-            for (const Kernel &kernel : tap_.made) {
-                tap_.programs.build_ahead(*kernel.program);
+            for (const Kernel &kernel : tap_.made()) {
+                programs_.build_ahead(*kernel.program);
             }
         }
-        return Json().add("kernels", describe(tap_.made));
+        return Json().add("kernels", describe(tap_.made()));
     }
 
     // Work-group sizes come from the request's table, and ACL's tuner adds those that it lacks.
@@ -111,10 +107,11 @@ private:
     std::vector<double> tuned_samples(Job &job, CLTuner &tuner) {
         CLScheduler::get().set_tuner(&tuner);
         run(job);  // packs the weights, tunes and warms up
-        std::vector<double> samples = {run(job)};
-        do {
-            samples.push_back(run(job));
-        } while (samples.size() < most_samples && samples.size() * samples.back() < enough_us);
+        std::vector<double> samples;
+        double total_us = 0;
+        while (samples.size() < (total_us < enough_us ? most_samples : fewest_samples)) {
+            total_us += samples.emplace_back(run(job));
+        }
         return samples;
     }
 
@@ -145,6 +142,7 @@ private:
     }
 
     CLGEMMHeuristicsHandle &heuristics_;
+    Programs &programs_;
     std::string scratch_;
     Tap tap_;
     std::vector<Kernel> ran_;  // in the last run

@@ -1,9 +1,10 @@
 // mlgo's agent. It stays running on a device, and times Arm Compute Library through its public API.
 //
-//     mlgo-agent CACHE TARGET SCRATCH MARK
+//     mlgo-agent CACHE BUILDERS TARGET SCRATCH MARK
 //
-// CACHE keeps built programs between runs. TARGET is a GPU for ACL to assume, such as G710, or - for none.
-// Each reply stands between two MARKs, apart from whatever ACL and the driver print.
+// CACHE keeps built programs between runs, and BUILDERS is how many processes make them. TARGET is a GPU for
+// ACL to assume, such as G710, or - for none. Each reply stands between two MARKs, apart from whatever ACL and
+// the driver print.
 
 #include <poll.h>
 
@@ -52,8 +53,7 @@ Json start_acl(CLGEMMHeuristicsHandle &heuristics, const std::string &target) {
         .add("target", string_from_target(scheduler.target()))
         .add("cpu", device.getInfo<CL_DEVICE_TYPE>() & CL_DEVICE_TYPE_CPU)
         .add("half", fp16_supported(device))
-        .add("images", image2d_from_buffer_supported(device))
-        .add("cores", Programs::cores());
+        .add("images", image2d_from_buffer_supported(device));
 }
 
 double resident_bytes() {
@@ -74,15 +74,20 @@ void exit_on_hangup() {
 
 int main(int count, char **arguments) {
     using namespace mlgo;
-    if (count != 5) {
-        std::cerr << "mlgo starts this program itself: mlgo tune MODEL --acl FOLDER\n";
-        return usage;
+    std::thread(exit_on_hangup).detach();
+    if (count == 2 && arguments[1] == std::string(Builder::flag)) {
+        CLScheduler::get().default_init();
+        serve_builds(Compiler(CLScheduler::get().context(), CLKernelLibrary::get().get_device()));
+        _exit(0);
     }
-    const std::string cache = arguments[1], target = arguments[2], scratch = arguments[3], mark = arguments[4];
+    if (count != 6) {
+        std::cerr << "mlgo starts this program itself: mlgo tune MODEL --acl FOLDER\n";
+        _exit(usage);
+    }
+    const std::string cache = arguments[1], target = arguments[3], scratch = arguments[4], mark = arguments[5];
     const auto reply = [&](Json json) {
         std::cout << mark + ":" + json.add("memory", resident_bytes()).str() + mark + " 0\n" << std::flush;
     };
-    std::thread(exit_on_hangup).detach();
     if (!opencl_is_available()) {
         _exit(no_library);
     }
@@ -91,7 +96,9 @@ int main(int count, char **arguments) {
     }
     CLGEMMHeuristicsHandle heuristics;
     const Json greeting = start_acl(heuristics, target);
-    Agent agent(heuristics, cache, scratch);
+    Programs programs(CLScheduler::get().context(), CLKernelLibrary::get().get_device(), cache, scratch,
+                      std::stoi(arguments[2]));
+    Agent agent(heuristics, programs, scratch);
     reply(greeting);
 
     for (std::string line; std::getline(std::cin, line);) {

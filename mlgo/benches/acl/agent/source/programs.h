@@ -2,18 +2,14 @@
 // need on every core.
 #pragma once
 
-#include <unistd.h>
-
-#include <algorithm>
 #include <condition_variable>
 #include <deque>
-#include <filesystem>
-#include <map>
 #include <mutex>
 #include <thread>
+#include <unordered_map>
+#include <utility>
 
-#include "arm_compute/core/CL/OpenCL.h"
-#include "files.h"
+#include "builder.h"
 
 namespace mlgo {
 
@@ -26,61 +22,70 @@ inline std::string digest(const std::string &text) {
     return std::to_string(hash);
 }
 
-struct Source {
-    std::string text;
-    std::string digest;
-};
-
 struct Program {
-    const Source *source = nullptr;
+    std::string source_path;
     std::string options;
     std::string path;  // of its binary
-    std::once_flag built;
-    cl_program handle = nullptr;  // stays null if the build fails
-    std::string log;
+    bool queued = false;
+    std::once_flag claimed;  // by a builder, or by the agent if it gets there first
+    cl_program handle = nullptr;
 };
 
 class Programs {
 public:
-    // `driver` holds the driver's own functions, which ACL's calls no longer reach.
-    Programs(const arm_compute::CLSymbols &driver, const cl::Context &context, const cl::Device &device,
-             const std::string &folder)
-        : driver_(driver), context_(context()), device_(device()), folder_(folder) {
+    Programs(const cl::Context &context, const cl::Device &device, const std::string &cache,
+             const std::string &scratch, unsigned builders)
+        : compiler_(context, device), cache_(cache), scratch_(scratch) {
         identity_ = device.getInfo<CL_DEVICE_NAME>() + device.getInfo<CL_DEVICE_VERSION>() +
                     device.getInfo<CL_DRIVER_VERSION>();
-        trim_folder();
-        for (unsigned i = 0; i < cores(); ++i) {
-            std::thread(&Programs::work, this).detach();
+        trim_cache(cache);
+        for (unsigned i = 0; i < builders; ++i) {
+            std::thread(&Programs::drive_a_builder, this).detach();
         }
     }
 
-    static unsigned cores() { return std::max(std::thread::hardware_concurrency(), 1u); }
-
-    Program &find(const Source &source, const std::string &options, const std::string &kernel) {
-        const std::string name = digest(identity_ + source.digest + options_that_matter(options, kernel));
-        const auto [place, is_new] = programs_.try_emplace(name);
+    // The name by which `find` takes a source. It is that of a file, which the builders read.
+    const std::string &keep_source(const std::string &text) {
+        const auto [place, is_new] = sources_.try_emplace(text);
         if (is_new) {
-            place->second.source = &source;
-            place->second.options = options;
-            place->second.path = folder_ + "/" + name;
+            place->second = digest(text);
+            if (!write_file(scratch_ + "/" + place->second, text)) {
+                sources_.erase(place);
+                throw Fault{"run-failed", "cannot write to " + scratch_};
+            }
         }
         return place->second;
     }
 
-    // Returns once it is built, by this thread or another.
-    void build(Program &program) {
-        std::call_once(program.built, [&] {
-            if (!restore(program) && compile(program)) {
-                save(program);
-            }
-        });
+    Program &find(const std::string &source, const std::string &options, const std::string &kernel) {
+        const std::string name = digest(identity_ + source + options_that_matter(options, kernel));
+        const auto [place, is_new] = programs_.try_emplace(name);
+        if (is_new) {
+            place->second.source_path = scratch_ + "/" + source;
+            place->second.options = options;
+            place->second.path = cache_ + "/" + name;
+        }
+        return place->second;
+    }
+
+    cl_program built(Program &program) {
+        std::call_once(program.claimed, [] {});  // waits for a builder that is at it
+        if (!program.handle) {
+            program.handle = compiler_.restore(program.path, program.options);
+        }
+        if (!program.handle) {
+            program.handle = compiler_.compile(read_file(program.source_path), program.options, program.path);
+        }
+        return program.handle;
     }
 
     void build_ahead(Program &program) {
         const std::lock_guard lock(mutex_);
-        queue_.push_back(&program);
-        ++unfinished_;
-        changed_.notify_all();
+        if (!std::exchange(program.queued, true)) {
+            queue_.push_back(&program);
+            ++unfinished_;
+            changed_.notify_all();
+        }
     }
 
     void wait_until_idle() {
@@ -89,8 +94,6 @@ public:
     }
 
 private:
-    static constexpr uintmax_t most_bytes_on_disk = uintmax_t{1} << 30;
-
     // Every float multiply is told RHS_HEIGHT, which varies with the shape, but only those on images read it.
     static std::string options_that_matter(std::string options, const std::string &kernel) {
         const size_t start = options.find("-DRHS_HEIGHT=");
@@ -100,87 +103,28 @@ private:
         return options;
     }
 
-    void work() {
+    void drive_a_builder() {
+        Builder builder;
         std::unique_lock lock(mutex_);
         while (true) {
             changed_.wait(lock, [&] { return !queue_.empty(); });
             Program &program = *queue_.front();
             queue_.pop_front();
             lock.unlock();
-            build(program);
+            std::call_once(program.claimed, [&] {
+                if (access(program.path.c_str(), R_OK) != 0) {
+                    builder.build(program.source_path, program.options, program.path);
+                }
+            });
             lock.lock();
             --unfinished_;
             changed_.notify_all();
         }
     }
 
-    bool restore(Program &program) {
-        const std::string binary = read_file(program.path);
-        const auto *bytes = reinterpret_cast<const unsigned char *>(binary.data());
-        const size_t size = binary.size();
-        return size > 0 && finish(program, driver_.clCreateProgramWithBinary_ptr(context_, 1, &device_, &size,
-                                                                                 &bytes, nullptr, nullptr));
-    }
-
-    bool compile(Program &program) {
-        const char *text = program.source->text.c_str();
-        return finish(program, driver_.clCreateProgramWithSource_ptr(context_, 1, &text, nullptr, nullptr));
-    }
-
-    bool finish(Program &program, cl_program handle) {
-        if (!handle) {
-            return false;
-        }
-        if (driver_.clBuildProgram_ptr(handle, 1, &device_, program.options.c_str(), nullptr, nullptr) ==
-            CL_SUCCESS) {
-            program.handle = handle;
-            return true;
-        }
-        size_t size = 0;
-        clGetProgramBuildInfo(handle, device_, CL_PROGRAM_BUILD_LOG, 0, nullptr, &size);
-        program.log.resize(size);
-        clGetProgramBuildInfo(handle, device_, CL_PROGRAM_BUILD_LOG, size, program.log.data(), nullptr);
-        clReleaseProgram(handle);
-        return false;
-    }
-
-    // A binary appears whole or not at all. If the disk is full, it is only built again next time.
-    void save(const Program &program) {
-        size_t size = 0;
-        clGetProgramInfo(program.handle, CL_PROGRAM_BINARY_SIZES, sizeof size, &size, nullptr);
-        std::string binary(size, '\0');
-        char *bytes = binary.data();
-        const std::string draft = program.path + "." + std::to_string(getpid());
-        if (clGetProgramInfo(program.handle, CL_PROGRAM_BINARIES, sizeof bytes, &bytes, nullptr) == CL_SUCCESS &&
-            write_file(draft, binary)) {
-            std::rename(draft.c_str(), program.path.c_str());
-        }
-        std::remove(draft.c_str());
-    }
-
-    // The oldest binaries go first.
-    void trim_folder() {
-        namespace fs = std::filesystem;
-        std::error_code ignored;
-        fs::create_directories(folder_, ignored);
-        std::multimap<fs::file_time_type, fs::path, std::greater<>> newest_first;
-        for (const fs::path &path : fs::directory_iterator(folder_, ignored)) {
-            newest_first.emplace(fs::last_write_time(path, ignored), path);
-        }
-        uintmax_t bytes = 0;
-        for (const auto &[time, path] : newest_first) {
-            bytes += fs::file_size(path, ignored);
-            if (bytes > most_bytes_on_disk) {
-                fs::remove(path, ignored);
-            }
-        }
-    }
-
-    const arm_compute::CLSymbols &driver_;
-    cl_context context_;
-    cl_device_id device_;
-    std::string folder_;
-    std::string identity_;
+    Compiler compiler_;
+    std::string cache_, scratch_, identity_;
+    std::unordered_map<std::string, std::string> sources_;
     std::map<std::string, Program> programs_;
 
     std::mutex mutex_;

@@ -2,9 +2,6 @@
 // and launches, and serves their programs from `Programs`.
 #pragma once
 
-#include <unordered_map>
-#include <utility>
-
 #include "arm_compute/core/CL/CLKernelLibrary.h"
 #include "programs.h"
 #include "protocol.h"
@@ -24,8 +21,7 @@ struct Launch {
 
 class Tap {
 public:
-    Tap(const cl::Context &context, const cl::Device &device, const std::string &cache)
-        : driver_(arm_compute::CLSymbols::get()), programs(driver_, context, device, cache) {
+    explicit Tap(Programs &programs) : programs_(programs), driver_(arm_compute::CLSymbols::get()) {
         arm_compute::CLSymbols &acl = arm_compute::CLSymbols::get();
         tap_builds(acl);
         tap_kernels(acl);
@@ -39,29 +35,25 @@ public:
         orders_.clear();
         by_handle_.clear();
         launches_.clear();
-        made.clear();
-        failed_build = nullptr;
+        made_.clear();
     }
 
+    const std::vector<Kernel> &made() const { return made_; }  // since the last reset
     std::vector<Launch> take_launches() { return std::exchange(launches_, {}); }
 
 private:
     // What ACL asked to have built. The program that it holds is an empty one, which stands for this.
     struct Order {
-        const Source *source;
+        std::string source;
         std::string options;
     };
 
     void tap_builds(arm_compute::CLSymbols &acl) {
         acl.clCreateProgramWithSource_ptr = [this](cl_context context, cl_uint, const char **texts,
                                                    const size_t *, cl_int *error) {
-            const auto [place, is_new] = sources_.try_emplace(texts[0]);
-            if (is_new) {
-                place->second = {place->first, digest(place->first)};
-            }
             const char *empty = "\n";
             const cl_program token = driver_.clCreateProgramWithSource_ptr(context, 1, &empty, nullptr, error);
-            orders_[token].source = &place->second;
+            orders_[token].source = programs_.keep_source(texts[0]);
             return token;
         };
         acl.clBuildProgram_ptr = [this](cl_program token, cl_uint, const cl_device_id *, const char *options,
@@ -74,20 +66,14 @@ private:
     void tap_kernels(arm_compute::CLSymbols &acl) {
         acl.clCreateKernel_ptr = [this](cl_program token, const char *name, cl_int *error) -> cl_kernel {
             const Order &order = orders_.at(token);
-            Program &program = programs.find(*order.source, order.options, name);
-            made.push_back({name, order.options, &program});
+            Program &program = programs_.find(order.source, order.options, name);
+            made_.push_back({name, order.options, &program});
             if (dry_run_) {
                 *error = CL_SUCCESS;
                 return nullptr;
             }
-            programs.build(program);
-            if (!program.handle) {
-                failed_build = &program;
-                *error = CL_INVALID_PROGRAM_EXECUTABLE;
-                return nullptr;
-            }
-            const cl_kernel kernel = driver_.clCreateKernel_ptr(program.handle, name, error);
-            by_handle_[kernel] = made.back();
+            const cl_kernel kernel = driver_.clCreateKernel_ptr(programs_.built(program), name, error);
+            by_handle_[kernel] = made_.back();
             return kernel;
         };
         acl.clSetKernelArg_ptr = [this](cl_kernel kernel, auto... rest) {
@@ -112,17 +98,13 @@ private:
         };
     }
 
+    Programs &programs_;
     const arm_compute::CLSymbols driver_;  // a copy of the table as it was
     bool dry_run_ = false;
-    std::unordered_map<std::string, Source> sources_;
     std::map<cl_program, Order> orders_;
     std::map<cl_kernel, Kernel> by_handle_;
     std::vector<Launch> launches_;
-
-public:
-    Programs programs;
-    std::vector<Kernel> made;  // since the last reset
-    const Program *failed_build = nullptr;
+    std::vector<Kernel> made_;
 };
 
 }  // namespace mlgo
