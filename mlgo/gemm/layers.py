@@ -71,9 +71,10 @@ class MatMul:
     batch: int
 
 
-Layer = Conv | TransposedConv | Dense | MatMul
+WithWeights = Conv | TransposedConv | Dense
+Layer = WithWeights | MatMul
 
 
 class Lowered(NamedTuple):
-    layer: Conv | TransposedConv | Dense
+    layer: WithWeights
     problem: Problem | None  # None if it runs with no GEMM

@@ -46,8 +46,13 @@ def not_raced(dtype: str, command: str) -> Statement:
 
 def verify_command(file: str, setup: Setup, flags: Sequence[str] = ()) -> str:
     """With the flags that open the bench of `setup` again, as far as a store records them."""
+    ip = ["--ip", setup.ip] if setup.ip else []
     bench = (
-        ["--replay", setup.device] if setup.is_table else [] if setup.times_our_kernels else ["--acl", "DIR"]
+        ["--replay", setup.device]
+        if setup.is_table
+        else []
+        if setup.times_our_kernels
+        else ["--acl", "DIR", *ip]
     )
     return shlex.join(["mlgo", "verify", file, *bench, *flags])
 

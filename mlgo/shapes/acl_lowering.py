@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from mlgo.gemm.layers import Conv, Dense, Layer, MatMul, Sizes, TransposedConv
+from mlgo.gemm.layers import Conv, Dense, Layer, MatMul, Sizes, TransposedConv, WithWeights
 from mlgo.shapes.lowering import Shape, is_depthwise, lower_plainly
 from mlgo.shapes.network import DEPTHWISE
 
@@ -48,7 +48,7 @@ def lower_for_acl(layer: Layer, target: Target) -> Shape | str:
     return _conv(layer, target) if isinstance(layer, Conv) else _transposed(layer, target)
 
 
-def as_acl_runs_it(layer: Layer, target: Target) -> Conv | TransposedConv | Dense | None:
+def as_acl_runs_it(layer: Layer, target: Target) -> WithWeights | None:
     """With the target's settings; None unless it is one of ACL's convolution and dense layers."""
     if isinstance(layer, Dense):
         return layer

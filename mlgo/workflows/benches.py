@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 def on_each_bench(options: BenchOptions, work: Callable[[Bench], T], listener: Listener) -> list[T]:
     options.require_one_bench()
+    if options.acl:
+        listener.say(f"Opening {options.acl}. With an installation of ACL, the first run compiles the agent.")
     devices = [] if options.scheduler else local_devices(options)
     if options.scheduler or len(devices) > 1:
         opener = BenchOpener(options)

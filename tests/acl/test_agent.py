@@ -12,7 +12,8 @@ import pytest
 from mlgo import MlgoError, Problem
 from mlgo.benches.acl.agent import client, jobs, runner
 from mlgo.gemm.candidate import ACL_DEFAULT, Candidate
-from mlgo.gemm.layers import SIGNED, Dense, Lowered
+from mlgo.gemm.ip import parse_release
+from mlgo.gemm.layers import SIGNED, Conv, Dense, Lowered
 from mlgo.timings.bench import Request
 from mlgo.timings.records import Fault, Timing
 
@@ -84,6 +85,23 @@ def test_signed_layers_keep_acls_strategy_and_take_the_files_config(open_agent):
     assert bench.form(problem, Candidate("native[2 4 8]")) is None
     ignored, obeyed = measure(bench, "native[2 4 8]", "reshaped-only-rhs[4 4 16 2 1 1 0]", problem=problem)
     assert (ignored.fault, type(obeyed)) == (Fault.INVALID, Timing)
+
+
+@pytest.mark.parametrize(("dtype", "activation"), [("f32", "clip"), ("f16", "tanh"), ("qasymm8", "relu")])
+@pytest.mark.parametrize("side", [1, 3])
+def test_the_gemm_of_a_convolution_runs_as_asked_with_the_right_product(open_agent, dtype, activation, side):
+    sizes = {
+        "size": (4 + side, 2 + side),
+        "output_size": (5, 3),
+        "kernel": (side, side),
+        "inputs": 9,
+        "outputs": 21,
+    }
+    layer = Conv(name="a", dtype=dtype, batch=2, layout="nhwc", activation=activation, **sizes)
+    bench, problem = open_agent(), Problem(15, 21, 9 * side * side, b=2, dtype=dtype)
+    bench.expect_layers([Lowered(layer, problem)])
+    (result,) = measure(bench, "reshaped-only-rhs[4 4 4 2 1 1 0]", problem=problem)
+    assert isinstance(result, Timing), result
 
 
 def test_a_silent_fallback_is_not_timed_as_the_candidate(open_agent):
@@ -165,15 +183,20 @@ def test_a_dropped_link_costs_no_cell(acl, board, ssh, open_agent):
 
 
 def test_asks_acl_for_the_name_and_says_where_a_target_stands_in(open_agent):
-    own, forced = open_agent(ip=None), open_agent(ip="g71")
-    assert (own.remarks[0].startswith(f"ACL will look up {own.setup.ip!r}"), own.cautions) == (True, [])
+    forced = open_agent(ip="g71")
+    if parse_release(forced.setup.kernels) < (25, 1):
+        own = open_agent(ip=None)
+        assert (own.remarks[0].startswith("ACL will look up 'midgard'"), own.cautions) == (True, [])
+        assert own.setup != forced.setup
+    else:
+        with pytest.raises(MlgoError, match=r"5th Gen.*--ip"):
+            open_agent(ip=None)
     (caution,) = forced.cautions
     assert (
         caution.index("default_init")
         < caution.index("set_target(GPUTarget::G71)")
         < caution.index("configure")
     )
-    assert own.setup != forced.setup
     with pytest.raises(MlgoError, match="knows no such GPU"):
         open_agent(ip="g925")
 

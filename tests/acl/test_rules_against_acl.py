@@ -11,6 +11,7 @@ from mlgo.acl.check import Effect, findings
 from mlgo.benches.acl import device
 from mlgo.benches.acl.agent import compiler, jobs
 from mlgo.benches.acl.agent.client import Agent
+from mlgo.benches.acl.agent.kernels import multiply
 from mlgo.benches.acl.agent.runner import Runner
 from mlgo.benches.acl.shell import Shell
 from mlgo.gemm.config import FIELDS, Strategy, from_leaf
@@ -125,3 +126,19 @@ def test_acl_obeys_and_ignores_the_leaves_that_check_says(planner, dtype):
             ran = block_sizes(plan(function, forest, dtype))
             assert (ran == sizes) == (not effects), from_leaf(strategy, leaf)
     assert seen == {"obeyed", Effect.IGNORED, Effect.CRASH}
+
+
+@pytest.mark.parametrize("layout", ["nhwc", "nchw"])
+def test_a_cell_has_the_very_multiply_of_its_layer(planner, layout):
+    plan, target = planner("g710"), Target("g710", layout, False)
+    options = ShapeOptions(sources=["resnet50", "mobilenet-v2"], reader="acl", ip="g710", layout=layout)
+    # A problem does not show Winograd's images, so there is one.
+    layers = [
+        as_acl_runs_it(replace(x, batch=1), target) for x in varied_layers("f32") if isinstance(x, Conv)
+    ]
+    for layer in {
+        replace(layer, name="") for layer in (*layers, *(x for x, _ in load_workload(options).layers))
+    }:
+        if not isinstance(shape := lower_for_acl(layer, target), str):
+            alone = plan(jobs.gemm(Problem(*shape[:3], b=shape[3]), layer=layer))
+            assert multiply(alone) == multiply(plan(jobs.layer_function(layer))), layer

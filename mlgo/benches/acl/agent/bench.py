@@ -1,8 +1,9 @@
-"""The agent as a Bench. A cell is a bare GEMM, under a file of one leaf or under none."""
+"""The agent as a Bench. A cell is a GEMM as its layer runs it, under a file of one leaf or under none."""
 
 import math
 import time
 from collections.abc import Generator, Hashable, Sequence
+from dataclasses import replace
 
 from mlgo.acl import advice, space
 from mlgo.acl.obeys import obeyed
@@ -16,9 +17,9 @@ from mlgo.benches.acl.agent.runner import Run, Runner
 from mlgo.benches.acl.shell import Shell
 from mlgo.errors import MlgoError
 from mlgo.gemm.candidate import ACL_DEFAULT, Candidate
-from mlgo.gemm.config import Config, clamp
+from mlgo.gemm.config import Config, Strategy, clamp
 from mlgo.gemm.ip import ACL_IPS
-from mlgo.gemm.layers import SIGNED, Lowered
+from mlgo.gemm.layers import SIGNED, Lowered, WithWeights
 from mlgo.gemm.problem import Problem
 from mlgo.options import BenchOptions, Level
 from mlgo.timings.bench import Application, Bench, Request, Traits, WorkGroups
@@ -45,6 +46,7 @@ class AgentBench(Bench):
         self._images = hello.images and not options.no_images
         self._layers: Sequence[Lowered] = ()
         self._signed: set[Problem] = set()
+        self._first_layers: dict[Problem | None, WithWeights] = {}
         # ACL's own choice depends on its target, so each target is a setup.
         stands_in = ip != hello.looked_up
         name = f"{hello.device} as {ip}" if stands_in else hello.device
@@ -76,7 +78,7 @@ class AgentBench(Bench):
             (own := self._own_config(problem)) and own.strategy is config.strategy
         ):
             return None
-        return clamp(config, problem)
+        return self._clamped(config, problem, to_a_line=problem.dtype == "qasymm8")
 
     def overhead(self, problem: Problem, candidate: Candidate) -> float:
         return self._costs.overhead(problem, candidate)
@@ -88,13 +90,14 @@ class AgentBench(Bench):
         for request, run in zip(
             requests, self._runner.time(wanted, deadline, cutoffs_us=cutoffs), strict=False
         ):
-            cell = request.answered(run if isinstance(run, Failure) else _as_asked(request, run))
+            cell = request.answered(run if isinstance(run, Failure) else self._as_asked(request, run))
             self._costs.note(cell, time.monotonic() - started)
             yield cell
             started = time.monotonic()
 
     def expect_layers(self, layers: Sequence[Lowered]) -> None:
         self._layers = layers
+        self._first_layers = {problem: layer for layer, problem in reversed(layers)}
         unsigned = {problem for layer, problem in layers if layer.dtype != SIGNED}
         self._signed = {problem for _, problem in layers if problem and problem not in unsigned}
 
@@ -106,8 +109,25 @@ class AgentBench(Bench):
         self._shell.close()
 
     def _job(self, problem: Problem, candidate: Candidate) -> jobs.Job:
-        function = jobs.gemm(problem, signed=problem in self._signed)
-        return jobs.Job(function, jobs.single_leaf_file(candidate, self.setup.ip, problem.dtype))
+        return jobs.Job(self._gemm(problem), jobs.single_leaf_file(candidate, self.setup.ip, problem.dtype))
+
+    def _gemm(self, problem: Problem) -> jobs.Function:
+        return jobs.gemm(problem, signed=problem in self._signed, layer=self._first_layers.get(problem))
+
+    def _clamped(self, config: Config, problem: Problem, *, to_a_line: bool) -> Config:
+        """Some of ACL's kernels, its 8-bit ones among them, keep a tile within one line of an image."""
+        if to_a_line and config.strategy is not Strategy.RESHAPED:
+            config = replace(config, m0=min(config.m0, jobs.rows_in_a_line(self._gemm(problem))))
+        return clamp(config, problem)
+
+    def _as_asked(self, request: Request, run: Run) -> Timing | Failure:
+        """ACL falls back on its own choice without a word, as where an image would be too large."""
+        asked, kernel = request.candidate.config, multiply(run.kernels)
+        ran = config_of(kernel) if kernel and not is_mmul(kernel) else None
+        obedient = [self._clamped(asked, request.problem, to_a_line=cut) for cut in (False, True) if asked]
+        if request.candidate == ACL_DEFAULT or ran in obedient:
+            return run.timing
+        return Failure(Fault.INVALID, f"ACL ran {ran or (kernel and kernel.name)} in its place")
 
     def _own_kernel(self, problem: Problem) -> Kernel | None:
         planned = self._runner.plan(self._job(problem, ACL_DEFAULT))
@@ -141,12 +161,3 @@ def _ip(hello: Greeting, asked: str | None) -> str:
     if not hello.target[:1].isalpha():
         raise MlgoError(" ".join(advice.naming(hello.device, None, None)))
     return hello.target
-
-
-def _as_asked(request: Request, run: Run) -> Timing | Failure:
-    """ACL falls back on its own choice without a word, as where an image would be too large."""
-    asked, kernel = request.candidate.config, multiply(run.kernels)
-    ran = config_of(kernel) if kernel and not is_mmul(kernel) else None
-    if request.candidate == ACL_DEFAULT or (asked and ran == clamp(asked, request.problem)):
-        return run.timing
-    return Failure(Fault.INVALID, f"ACL ran {ran or (kernel and kernel.name)} in its place")

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from mlgo.gemm.candidate import Candidate
-from mlgo.gemm.layers import SIGNED, Conv, Dense, TransposedConv
+from mlgo.gemm.layers import SIGNED, Conv, Dense, TransposedConv, WithWeights
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.deferring import leaves_for
 from mlgo.heuristics.dotmlgo.writer import render
 from mlgo.heuristics.forest import Forest
+from mlgo.shapes.lowering import lower_plainly
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,12 +44,35 @@ def single_leaf_file(candidate: Candidate, ip: str, dtype: str) -> str:
     return render({(ip, dtype): Forest.constant(leaves_for(candidate.config, dtype))})
 
 
-def gemm(problem: Problem, *, signed: bool = False) -> Function:
-    sizes = zip("mnkb", problem.shape, strict=True)
-    return Function((("job", "gemm"), ("dtype", SIGNED if signed else problem.dtype), *sizes), problem.flops)
+def gemm(problem: Problem, *, signed: bool = False, layer: WithWeights | None = None) -> Function:
+    """With the `layer` that it comes from, it has the very multiply that the layer has."""
+    fields: dict[str, int | str] = {"job": "gemm", "dtype": SIGNED if signed else problem.dtype}
+    fields |= dict(zip("mnkb", problem.shape, strict=True))
+    # Float batches come from Winograd, each with its own weights. 8-bit ones are images, which share them.
+    fields["weight_batches"] = 1 if problem.dtype == "qasymm8" else problem.b
+    if isinstance(layer, Dense) or (isinstance(layer, Conv) and _is_one_product(layer, problem)):
+        exact = layer.activation if layer.activation in (None, "clip") else "relu"
+        fields |= {"weight_batches": 1, "bias": int(layer.bias), "activation": exact or ""}
+        if isinstance(layer, Conv) and layer.layout == "nhwc":
+            fields |= {
+                "height": layer.output_size[0],
+                "reads_image": int(layer.kernel == layer.stride == (1, 1)),
+            }
+    return Function(tuple(fields.items()), problem.flops)
 
 
-def layer_function(layer: Conv | TransposedConv | Dense) -> Function:
+def rows_in_a_line(function: Function) -> int:
+    """Of a GEMM that reads its rows as an image; for any other, all its rows."""
+    fields = dict(function.fields)
+    return int(fields["m"]) // int(fields["height"] if fields.get("reads_image") else 1)
+
+
+def _is_one_product(conv: Conv, problem: Problem) -> bool:
+    """Not Winograd's, whose bias and activation come in a later kernel, nor one of several groups."""
+    return conv.groups == 1 and lower_plainly(conv) == problem.shape
+
+
+def layer_function(layer: WithWeights) -> Function:
     fields: dict[str, int | str] = {
         "dtype": layer.dtype,
         "inputs": layer.inputs,

@@ -72,7 +72,7 @@ private:
             samples = tuned_samples(job, tuner);
         }
         if (request.word("job") == "gemm") {
-            check_product(job);
+            check_product(job, request);
         }
         tuner.save_to_file(table);
         return Json()

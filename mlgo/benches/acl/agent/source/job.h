@@ -34,6 +34,20 @@ inline int zero_point(DataType type, bool of_weights) {
     return type == DataType::QASYMM8_SIGNED && !of_weights ? 3 : 0;
 }
 
+inline ActivationLayerInfo activation(const Request &request) {
+    using Function = ActivationLayerInfo::ActivationFunction;
+    static const std::map<std::string, ActivationLayerInfo> activations = {
+        {"", {}},
+        {"relu", {Function::RELU}},
+        {"clip", {Function::LU_BOUNDED_RELU, 6, 0}},
+        {"leaky_relu", {Function::LEAKY_RELU, 0.1f}},
+        {"sigmoid", {Function::LOGISTIC}},
+        {"tanh", {Function::TANH, 1, 1}},
+        {"hard_swish", {Function::HARD_SWISH}},
+    };
+    return activations.at(request.word("activation"));
+}
+
 inline void require(const Status &status) {
     if (!status) {
         throw Fault{"invalid", status.error_description()};
@@ -49,13 +63,18 @@ inline int operand(uint32_t seed, size_t index) {
 
 constexpr uint32_t input_seed = 1, weights_seed = 0x40000000, bias_seed = 0x80000000, output_seed = 0xc0000000;
 
+// Rows are counted through every axis but the first.
+inline uint8_t *start_of_row(const CLTensor &tensor, size_t row) {
+    const TensorShape &shape = tensor.info()->tensor_shape();
+    return tensor.ptr_to_element(Coordinates(0, row % shape[1], row / shape[1] % shape[2], row / shape[1] / shape[2]));
+}
+
 template <typename T> void fill_as(CLTensor &tensor, uint32_t seed, int zero) {
     const T values[] = {T(zero - 2), T(zero - 1), T(zero), T(zero + 1), T(zero + 2)};
     const TensorShape &shape = tensor.info()->tensor_shape();
     const size_t width = shape[0];
     for (size_t row = 0; row < shape.total_size() / width; ++row) {
-        const Coordinates start(0, row % shape[1], row / shape[1] % shape[2], row / shape[1] / shape[2]);
-        T *elements = reinterpret_cast<T *>(tensor.ptr_to_element(start));
+        T *elements = reinterpret_cast<T *>(start_of_row(tensor, row));
         for (size_t column = 0; column < width; ++column) {
             elements[column] = values[2 + operand(seed, row * width + column)];
         }

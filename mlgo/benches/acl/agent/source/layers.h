@@ -8,20 +8,6 @@
 
 namespace mlgo {
 
-inline ActivationLayerInfo activation(const Request &request) {
-    using Function = ActivationLayerInfo::ActivationFunction;
-    static const std::map<std::string, ActivationLayerInfo> activations = {
-        {"", {}},
-        {"relu", {Function::RELU}},
-        {"clip", {Function::LU_BOUNDED_RELU, 6, 0}},
-        {"leaky_relu", {Function::LEAKY_RELU, 0.1f}},
-        {"sigmoid", {Function::LOGISTIC}},
-        {"tanh", {Function::TANH, 1, 1}},
-        {"hard_swish", {Function::HARD_SWISH}},
-    };
-    return activations.at(request.word("activation"));
-}
-
 // Returns the bias, or null if the layer has none. Scales decide no kernel's speed, so any will do.
 inline CLTensor *init_tensors(Job &job, const Request &request, const TensorShape &input,
                               const TensorShape &weights, const TensorShape &output) {
