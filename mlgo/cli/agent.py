@@ -26,7 +26,7 @@ def command(
 
     require_writable(output)
     library = compile_agent(acl, output)
-    needed = f", with {library} beside it" if library.endswith(".so") else ""
+    needed = f", with {library}* beside it" if library.endswith(".so") else ""
     print_text(f"Wrote {output}. Copy it to a folder on the device under the name mlgo-agent{needed}.")
     folder = "/data/local/tmp/mlgo"
     next_step(
