@@ -18,9 +18,10 @@ def command(
 ) -> None:
     """Compile the agent that times ACL, with $CXX, for a device that has no compiler.
 
-    CXXFLAGS and LDFLAGS are used too. Where the device has a compiler, `--acl DIR` does this by itself.
+    For a phone, set CXX="aarch64-linux-android30-clang++ -static-libstdc++". CXXFLAGS and LDFLAGS are used
+    too. Where the device has a compiler, `--acl DIR` does this by itself.
 
-    Example: CXX="aarch64-linux-android30-clang++ -static-libstdc++" mlgo agent --acl ComputeLibrary
+    Example: mlgo agent --acl ComputeLibrary
     """
     from mlgo.benches.opening import compile_agent
 

@@ -23,7 +23,7 @@ from mlgo.workflows.lineups import best_single, lineups_of
 from mlgo.workflows.listener import Listener
 
 _UNSEEN_SHAPES = 8
-_UNSEEN_SHARE = 0.2  # of the time
+_UNSEEN_SHARE, _MOST_UNSEEN_SHARE = 0.2, 0.5  # of the time: for their rounds, and with their builds too
 _MOST_RACES = 3  # each new one is another chance for luck, so there are few
 _SPARE_ROUNDS = 2  # beyond the fewest, that a new race must have time for
 
@@ -114,7 +114,11 @@ class Referee:
         if not lineups:
             return replace(verdict, race=RaceResult(reason="every problem had to be left out"))
 
-        named = window.part(1 - _UNSEEN_SHARE)
+        known = {*usage, *(table.times if chooser.trained_on is None else chooser.trained_on)}
+        others = lineups_of(
+            bench, dict.fromkeys(self._unseen(sorted(raced), known), Usage()), chooser, single
+        )
+        named = window.part(1 - self._unseen_share(others, window))
         result = (self._until_none_loses if concede else self._race)(bench, lineups, single, named)
         verdict = replace(
             verdict,
@@ -125,12 +129,15 @@ class Referee:
                 now.candidate != x.choice for now, x in zip(result.problems, lineups, strict=True)
             ),
         )
-
-        known = {*usage, *(table.times if chooser.trained_on is None else chooser.trained_on)}
-        unseen = dict.fromkeys(self._unseen(sorted(raced), known), Usage()) if result.gain else {}
-        if lineups := lineups_of(bench, unseen, chooser, single):
-            verdict = replace(verdict, unseen=self._race(bench, lineups, None, window))
+        if others and result.gain:
+            verdict = replace(verdict, unseen=self._race(bench, others, None, window))
         return verdict
+
+    def _unseen_share(self, lineups: Sequence[Lineup], window: Window) -> float:
+        """New shapes may each need a build before their first round."""
+        builds_s = sum(self._bench.overhead(x.problem, c) for x in lineups for c in {x.baseline, x.choice})
+        left_s = window.enough - time.monotonic()
+        return min(_UNSEEN_SHARE + builds_s / left_s, _MOST_UNSEEN_SHARE) if left_s > 0 else _UNSEEN_SHARE
 
     def _race(
         self, bench: Bench, lineups: Sequence[Lineup], single: Candidate | None, window: Window

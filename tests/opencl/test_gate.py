@@ -1,5 +1,3 @@
-import time
-
 import pyopencl as cl
 
 from mlgo.opencl.timing.gate import Gate
@@ -13,11 +11,10 @@ def test_a_burst_is_all_queued_before_any_of_it_runs():
 
     def call():
         event = nothing(context.queue, (1,), (1,))
-        context.queue.flush()
-        time.sleep(20e-6)  # in which an open queue would run it
+        context.queue.flush()  # so that an open queue would run it at once
         return event
 
     gate = Gate(context)
-    bursts = [gate.burst(call, 5) for _ in range(40)]  # it grows to suit the host, and a busy one can miss it
-    assert any(spin.profile.start < calls[-1].profile.queued < spin.profile.end for spin, calls in bursts)
-    assert all(spin.profile.end <= calls[0].profile.start for spin, calls in bursts)
+    bursts = [gate.burst(call, 90)[1] for _ in range(30)]
+    held = [calls[-1].profile.queued < calls[0].profile.start for calls in bursts]
+    assert sum(held[10:]) >= 12  # it grows to suit the host, and a busy one can still miss it

@@ -1,6 +1,7 @@
 """`tune` and `verify` as a whole, on a simulated device that can be made to mislead them."""
 
 import json
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -159,6 +160,27 @@ def test_layers_left_out_and_answers_that_are_not_obeyed_are_named(run):
     printed = run("verify heuristics.mlgo first.csv")
     assert "no usable answer for 1 problem" in printed
     assert "no clear gain" in printed
+
+
+def test_unseen_shapes_get_time_for_their_builds(run, monkeypatch):
+    class SlowToBuild(Device):
+        now = time.monotonic()
+
+        def overhead(self, problem, candidate):
+            return 0.1 if problem in FIRST or (problem, candidate) in self.built else 1.3
+
+        def measure(self, requests, deadline):
+            for request in requests:
+                self.now += self.overhead(request.problem, request.candidate)
+                self.built.add((request.problem, request.candidate))
+                if self.now < deadline:
+                    yield request.answered(self.result(request))
+
+    run("tune first.csv")
+    bench = SlowToBuild(noise=0.2)
+    monkeypatch.setattr(time, "monotonic", lambda: bench.now)
+    verdict = run("verify heuristics.mlgo first.csv --budget 60s --json", bench)
+    assert (verdict["verdict"], verdict["unseen"]["verdict"]) == ("faster", "faster")
 
 
 def unplugged(count, _):
