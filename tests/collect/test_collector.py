@@ -315,4 +315,6 @@ def test_a_networks_problems_get_cells_by_their_share_and_their_leads_first(stor
     collect(bench := Led(), store, network, max_measurements=90, is_network=True)
     rows = times(store)
     assert len(rows[heavy]) >= 2 * len(rows[light])
+    survey = [r.problem for r in bench.asked if r.candidate != DEFAULT][:15]
+    assert survey.count(heavy) >= 3 > survey.count(light)
     assert next(r.candidate for r in bench.asked if r.candidate != DEFAULT) == lead

@@ -3,10 +3,12 @@
 import json
 import random
 
+import numpy as np
 import pytest
 
 from mlgo import Heuristics, Predictor, Problem
 from mlgo.heuristics.tree import leaves
+from mlgo.learn.deferring import wary
 from mlgo.learn.training import train
 from mlgo.timings.records import Table
 
@@ -34,6 +36,8 @@ def test_an_estimate_is_no_proof():
     times[unproven := Problem(40, 40, 64)] = {OWN: 10}
     choose = trained(times).choose
     assert (choose(Problem(56, 56, 64)), choose(unproven), choose(Problem(5000, 40, 64))) == (FAST, OWN, OWN)
+    own, estimated, measured = wary(np.array([[0.5, 0, 0]]), np.array([[10, np.nan, 5]]), 0)[0]
+    assert measured < own == estimated
 
 
 def test_a_lone_win_is_a_pin():
