@@ -25,6 +25,7 @@ def command(
     Example: mlgo check heuristics.mlgo
     """
     from mlgo.acl.check import Effect, count_leaves, findings, warnings
+    from mlgo.gemm.ip import ACL_IPS
     from mlgo.heuristics.heuristics import read_forests
 
     try:
@@ -48,7 +49,8 @@ def command(
         print_text(f"ACL would load {file}. Leaves: {parts or 'none'}.")
         if clamped := counts[Effect.CLAMPED]:
             print_text(f"Clamped on small shapes, which is normal: {count(clamped, 'leaf', 'leaves')}.")
-        for f in (f for effect in (Effect.CRASH, Effect.IGNORED) for f in found if f.effect is effect):
+        listed = [f for f in found if f.ip in ACL_IPS]  # one warning covers all the leaves of another ip
+        for f in (f for effect in (Effect.CRASH, Effect.IGNORED) for f in listed if f.effect is effect):
             print_text(f"{file}: line {f.line}: {f.effect}: {f.ip} {f.dtype} {f.leaf}: {f.reason}")
         for remark in remarks:
             warn(remark)

@@ -89,6 +89,13 @@ def test_names_the_line_and_fails_only_on_a_crash_or_a_rejection(tmp_path, mlgo_
     assert "line 10" in done.stderr
 
 
+def test_an_ip_that_acl_never_looks_up_is_named_once_and_not_for_each_leaf(tmp_path, mlgo_cli):
+    (tmp_path / "f.mlgo").write_text(FILE.replace("g76", "h200"))
+    done = mlgo_cli("check", "f.mlgo")
+    assert done.stdout == "ACL would load f.mlgo. Leaves: 4 ignored.\n"
+    assert done.stderr.count("never looks up the ip 'h200'") == 1
+
+
 branches = st.tuples(
     st.sampled_from("mn"),
     st.sampled_from(["<", "<=", "==", ">=", ">"]),
