@@ -19,6 +19,7 @@ from mlgo.opencl.plan.families import parse_launch
 from mlgo.opencl.plan.plan import Quantization, make_plan
 
 TYPES = {"f32": np.float32, "f16": np.float16, "qasymm8": np.uint8}
+ZERO_POINTS = Quantization(3, 200)
 
 
 @cache
@@ -39,12 +40,13 @@ def operands(problem, shared_rhs=False):
     return (draw(shape).astype(TYPES[problem.dtype]) for shape in ((b, m, k), (1 if shared_rhs else b, k, n)))
 
 
-def multiply(context, plan, a, b):
+def multiply(context, plan, a, b, quantization=ZERO_POINTS):
     gemm, allocate = Gemm(context, plan), partial(cl.Buffer, context.cl, cl.mem_flags.READ_WRITE)
-    product = np.full((*a.shape[:2], b.shape[2]), 77, np.int32 if a.dtype == np.uint8 else a.dtype)
+    raw_sums = a.dtype == np.uint8 and not plan.requantize
+    product = np.full((*a.shape[:2], b.shape[2]), 77, np.int32 if raw_sums else a.dtype)
     lhs, rhs, out = (upload(context, array) for array in (a, b, product))
     packed = gemm.pack_rhs(context.queue, rhs, allocate)
-    gemm.run(context.queue, lhs, packed, out, allocate, Quantization(3, 200))
+    gemm.run(context.queue, lhs, packed, out, allocate, quantization)
     cl.enqueue_copy(context.queue, product, out)
     return product
 

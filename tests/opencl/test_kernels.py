@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,10 +13,11 @@ from hypothesis import strategies as st
 
 from mlgo import Config, Problem
 from mlgo.gemm.config import FIELDS, FLAGS, config_obstacle, from_label
+from mlgo.opencl.driver.context import Context
 from mlgo.opencl.driver.discovery import all_devices
 from mlgo.opencl.driver.operator import Gemm
 from mlgo.opencl.plan.families import parse_launch
-from mlgo.opencl.plan.plan import make_plan
+from mlgo.opencl.plan.plan import Quantization, make_plan
 from mlgo.opencl.plan.variant import variant_of
 from tests.opencl import products
 from tests.opencl.products import check
@@ -66,6 +68,33 @@ def test_split_and_staged_launches_are_right_and_repeat_to_the_bit(label, dtype,
 @pytest.mark.parametrize("shape", [(1024, 1024, 3072, 1), (1, 1, 1, 1), (17, 33, 5, 3), (16, 200704, 27, 1)])
 def test_a_config_for_large_products_is_right_on_any(shape):
     check("reshaped[8 8 4 16 16 1 1 0 0]", Problem(*shape[:3], b=shape[3]))
+
+
+@pytest.fixture(params=["as found", "without wide calls"])
+def either_spelling(request):
+    """The second is what a Zen 4 gets from pip's PoCL, where the first must find that out."""
+    context = Context.on(products.context().cl_device)
+    if request.param != "as found":
+        context.device = replace(context.device, wide_calls=False)
+    return context
+
+
+@pytest.mark.parametrize("dtype", ["f16", "qasymm8"])
+def test_the_widest_vectors_are_converted_rightly(dtype, either_spelling):
+    check("native[2 16 4]", Problem(4, 32, 8, dtype=dtype), on=either_spelling)
+
+
+@pytest.mark.parametrize("n0", [8, 16])
+def test_the_widest_vectors_are_requantized_rightly(n0, either_spelling):
+    context, problem = either_spelling, Problem(4, 32, 8, dtype="qasymm8")
+    config = from_label(f"native[2 {n0} 4]")
+    plan = make_plan(context.device_for("qasymm8"), problem, config, requantize=True)
+    a, b = products.operands(problem)
+    quantization = Quantization(128, 128, out_zero=100, multiplier=3, shift=8)
+    scaled = np.floor((a - 128.0) @ (b - 128.0) * 3 / 256 + 0.5) + 100
+    assert scaled.min() < 0 < 255 < scaled.max()
+    found = products.multiply(context, plan, a, b, quantization)
+    np.testing.assert_array_equal(found, scaled.clip(0, 255))
 
 
 def test_a_long_sum_in_half_stays_close():

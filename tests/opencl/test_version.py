@@ -13,7 +13,7 @@ from mlgo.opencl.plan.variant import KERNEL_VERSION, variant_of
 from tests.opencl.products import LABELS
 from tests.opencl.test_rules import CPU, DESKTOP, MOBILE
 
-DIGESTS = {"1": "aa66b7b729d2e353"}
+DIGESTS = {"1": "8da2748fab4acde9"}
 
 
 def sources():

@@ -1,6 +1,7 @@
 """Finds the OpenCL devices, and the one that a user means."""
 
 from functools import cache
+from pathlib import Path
 
 import pyopencl as cl
 
@@ -56,7 +57,7 @@ def _part(device: cl.Device, units: int) -> cl.Device:
 
 
 def describe(device: cl.Device) -> Device:
-    kind = _kind(device)
+    kind, narrow = _kind(device), _is_zen4_taken_for_zen3(device)
     return Device(
         name=device.name.strip(),
         kind=kind,
@@ -69,14 +70,17 @@ def describe(device: cl.Device) -> Device:
         memory_bytes=device.global_mem_size,
         max_buffer_bytes=device.max_mem_alloc_size,
         max_image=(device.image2d_max_width, device.image2d_max_height) if device.image_support else None,
-        vector_width=_vector_width(device),
+        vector_width=8 if narrow else device.native_vector_width_float,
+        wide_calls=not narrow,
     )
 
 
-def _vector_width(device: cl.Device) -> int:
-    # On an AMD EPYC, PoCL 3.0 ended the process on a kernel with 16-wide vectors, and ran 8-wide ones.
-    fragile = "AMD" in device.vendor and "PoCL" in device.version and device.driver_version.startswith("3.")
-    return min(device.native_vector_width_float, 8) if fragile else device.native_vector_width_float
+def _is_zen4_taken_for_zen3(device: cl.Device) -> bool:
+    """pip's PoCL compiles for a Zen 4 without AVX-512, yet links the built-ins that have it.
+
+    The two sides of a call then disagree on where a wide vector is, and it gives zeros or crashes.
+    """
+    return "linux-gnu-znver3" in device.version and "avx512f" in Path("/proc/cpuinfo").read_text()
 
 
 def _kind(device: cl.Device) -> Kind:

@@ -18,7 +18,8 @@ class Device:
     memory_bytes: int
     max_buffer_bytes: int
     max_image: tuple[int, int] | None  # pixels across and down; None without images
-    vector_width: int = 1  # floats in one of a CPU's vector registers, as far as its driver can be trusted
+    vector_width: int = 1  # floats in the widest register that a CPU's compiler uses
+    wide_calls: bool = True  # whether a built-in may take or give a vector of over 32 bytes
     # The rest is found by probing.
     image_pitch: int | None = None  # the alignment in pixels of an image that views a buffer, if one can
     half_math: bool = False

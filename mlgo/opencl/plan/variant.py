@@ -54,7 +54,8 @@ def variant_of(plan: Plan) -> Variant:
         macros[f"DOT_{plan.device.dot}"] = True
     for side, layout in (("LHS", plan.lhs), ("RHS", plan.rhs)):
         macros |= {f"{side}_{name}": value for name, value in _side(plan, layout, side == "LHS").items()}
-    return Variant((*_COMMON_SOURCES, *launch.sources), tuple(macros.items()))
+    workaround = () if plan.device.wide_calls else ("wide",)
+    return Variant((*workaround, *_COMMON_SOURCES, *launch.sources), tuple(macros.items()))
 
 
 def _side(plan: Plan, layout: OperandLayout, left: bool) -> Macros:
