@@ -22,7 +22,12 @@ def all_devices() -> list[cl.Device]:
             "no OpenCL driver was found. Install your GPU vendor's, or one for the CPU with "
             "`apt install pocl-opencl-icd`. `train`, `export` and `predict` work without one."
         )
-    return sorted(devices, key=lambda device: _KINDS.index(_kind(device)))
+    if not (usable := [device for device in devices if not _is_cpu_unknown_to_pocl(device)]):
+        raise MlgoError(
+            "the only OpenCL driver here is a PoCL that is older than this CPU, and cannot compile for it. "
+            "Install your GPU vendor's driver, or a newer PoCL with `apt install pocl-opencl-icd`."
+        )
+    return sorted(usable, key=lambda device: _KINDS.index(_kind(device)))
 
 
 def matching_devices(wanted: str | int | None) -> list[int]:
@@ -73,6 +78,11 @@ def describe(device: cl.Device) -> Device:
         vector_width=8 if narrow else device.native_vector_width_float,
         wide_calls=not narrow,
     )
+
+
+def _is_cpu_unknown_to_pocl(device: cl.Device) -> bool:
+    """As a Zen 5 is to pip's PoCL. Its LLVM calls the CPU "generic", which no x86 build accepts."""
+    return "-x86_64-" in device.version and device.version.endswith("-generic")
 
 
 def _is_zen4_taken_for_zen3(device: cl.Device) -> bool:
