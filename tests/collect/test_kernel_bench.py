@@ -102,15 +102,6 @@ def test_a_clear_loser_is_run_once():
     assert len(cell.result.samples_us) == 1
 
 
-def test_a_compile_inside_the_first_launch_is_not_timed(inject):
-    slow_first = (
-        "import mlgo.opencl.timing.timer as timer; real_us, extra = timer.duration_us, [3e6]; "
-        "timer.duration_us = lambda events: real_us(events) + (extra.pop() if extra else 0)"
-    )
-    inject("time", slow_first)
-    assert max(measure(BAD)[BAD].samples_us) < 3e6
-
-
 def test_a_crash_is_tried_once_more_and_the_run_goes_on(inject):
     pids = inject("time", "import ctypes; ctypes.string_at(0)")
     results = measure(GOOD, BAD, AFTER)
@@ -157,19 +148,8 @@ def test_an_output_left_unwritten_is_wrong(inject):
 
 
 def test_a_time_of_zero_is_a_failure(inject):
-    inject(
-        "time",
-        "import mlgo.opencl.timing.timer as timer; timer.duration_us = lambda events: events[-1].wait() or 0",
-    )
+    inject("time", "self.context.duration_us = lambda events: events[-1].wait() or 0")
     assert measure(BAD)[BAD].fault is Fault.WRONG
-
-
-def test_a_launch_that_would_trip_the_watchdog_is_not_made(inject):
-    slow = "timer.duration_us = lambda events: events[-1].wait() or 1e6; timer._SAFE_FLOPS = 1e3"
-    gpu = "from dataclasses import replace; arguments = (replace(arguments[0], device=replace(arguments[0].device, kind='integrated GPU')), *arguments[1:])"  # noqa: E501
-    inject("time", f"import mlgo.opencl.timing.timer as timer; {slow}; {gpu}")
-    failure = measure(BAD)[BAD]
-    assert (failure.fault, failure.detail[:7]) == (Fault.TIMEOUT, "not run")
 
 
 def test_a_lost_device_raises(inject, tmp_path):

@@ -13,7 +13,7 @@ from mlgo.opencl.plan.variant import KERNEL_VERSION, variant_of
 from tests.opencl.products import LABELS
 from tests.opencl.test_rules import CPU, DESKTOP, MOBILE
 
-DIGESTS = {"1": "8da2748fab4acde9"}
+DIGESTS = {"1": "6fa959951e772b69"}
 
 
 def sources():

@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 from mlgo.errors import MlgoError
+from mlgo.opencl.cache_folders import give_pocl_a_cache
 from mlgo.timings.bench import DeviceLostError
 from mlgo.timings.records import Failure, Fault
 
@@ -34,6 +35,7 @@ class Child:
 
     def __init__(self) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        give_pocl_a_cache()  # here, so that all the children share it
         # Idle BLAS threads spin, which would take cores from a CPU device while it is timed.
         ours = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
         if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) == os.cpu_count():

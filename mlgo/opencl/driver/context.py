@@ -9,6 +9,8 @@ from functools import cached_property
 import numpy as np
 import pyopencl as cl
 
+from mlgo.opencl.driver import programs
+from mlgo.opencl.driver.clock import SPIN_SOURCE, Spinner, find_tick_ns
 from mlgo.opencl.driver.discovery import describe
 from mlgo.opencl.driver.kernel import SharedKernel
 from mlgo.opencl.plan.device import Device
@@ -62,11 +64,24 @@ class Context:
         return cl.Kernel(self.build(kernel_file("gather")), "gather")
 
     def build(self, code: str | bytes) -> cl.Program:
-        arguments = (code,) if isinstance(code, str) else ([self.cl_device], [code])
         with _building, warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)  # NVIDIA logs even a clean build
-            program: cl.Program = cl.Program(self.cl, *arguments).build(devices=[self.cl_device])
-        return program
+            if isinstance(code, str):
+                return programs.from_source(self.cl, self.cl_device, code)
+            return programs.from_binary(self.cl, self.cl_device, code)
+
+    def spinner(self) -> Spinner:
+        return Spinner(self.queue, self.build(SPIN_SOURCE))
+
+    @cached_property
+    def tick_ns(self) -> float:
+        """The unit of this driver's event times."""
+        return find_tick_ns(self.spinner())
+
+    def duration_us(self, events: list[cl.Event]) -> float:
+        """The device time of some commands of one profiling queue, once they have run."""
+        events[-1].wait()
+        return sum(event.profile.end - event.profile.start for event in events) * self.tick_ns / 1000
 
     def image(
         self, pixel: cl.ImageFormat, size: tuple[int, int], buffer: cl.Buffer | None, pitch: int

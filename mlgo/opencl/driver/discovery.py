@@ -6,6 +6,7 @@ from pathlib import Path
 import pyopencl as cl
 
 from mlgo.errors import MlgoError
+from mlgo.opencl.cache_folders import give_pocl_a_cache
 from mlgo.opencl.plan.device import Device, Kind
 
 _KINDS: tuple[Kind, ...] = ("discrete GPU", "integrated GPU", "CPU")
@@ -13,6 +14,7 @@ _KINDS: tuple[Kind, ...] = ("discrete GPU", "integrated GPU", "CPU")
 
 def all_devices() -> list[cl.Device]:
     """Best first: a discrete GPU, an integrated one, then a CPU. `--device N` counts in this order."""
+    give_pocl_a_cache()
     try:
         platforms = cl.get_platforms()
     except cl.LogicError:  # how the loader says that there is no driver

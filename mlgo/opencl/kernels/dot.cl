@@ -1,7 +1,7 @@
 // sum + the dot product of two sets of four bytes, in each spelling that a driver may know.
 
-#if DOT_KHR
-#define dot4(a, b, sum) ((sum) + dot(as_uchar4(a), as_uchar4(b)))
+#if DOT_KHR  // Rusticl aborts on dot(uchar4, uchar4) of a constant, so this is the packed spelling
+#define dot4(a, b, sum) ((sum) + dot_4x8packed_uu_uint(a, b))
 #elif DOT_ARM_ACCUMULATE
 #pragma OPENCL EXTENSION cl_arm_integer_dot_product_accumulate_int8 : enable
 #define dot4(a, b, sum) arm_dot_acc(as_uchar4(a), as_uchar4(b), sum)

@@ -7,32 +7,25 @@ the host. Behind a gate, calls run back to back and repeat to a few hundredths o
 from collections.abc import Callable
 from typing import TypeVar
 
-import numpy as np
 import pyopencl as cl
 
 from mlgo.opencl.driver.context import Context
 
 T = TypeVar("T")
 
-_SOURCE = (
-    "kernel void spin(global float *x, int turns) { float y = *x; while (turns--) y = y * y + 0.1f; *x = y; }"
-)
 _ATTEMPTS = 4
 
 
 class Gate:
     def __init__(self, context: Context) -> None:
         self._queue = context.queue
-        self._spin = cl.Kernel(context.build(_SOURCE), "spin")
-        self._spin.set_scalar_arg_dtypes([None, np.int32])
-        self._word = cl.Buffer(context.cl, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.zeros(1, np.float32))
+        self._spin = context.spinner()
         self._turns_per_call = 2000.0
 
     def burst(self, call: Callable[[], T], count: int) -> tuple[cl.Event, list[T]]:
         """The gate's own event and what `count` calls returned, once they have all run."""
         for _ in range(_ATTEMPTS):
-            turns = np.int32(min(self._turns_per_call * (count + 2), 1e7))
-            gate = self._spin(self._queue, (1,), (1,), self._word, turns)
+            gate = self._spin(min(self._turns_per_call * (count + 2), 1e7))
             self._queue.flush()
             results = [call() for _ in range(count)]
             self._queue.flush()

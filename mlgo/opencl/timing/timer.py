@@ -1,6 +1,7 @@
 """Times one plan by profiling events, once its product has been checked."""
 
 import math
+import os
 import statistics
 from dataclasses import replace
 from functools import cached_property, partial
@@ -9,6 +10,7 @@ import pyopencl as cl
 
 from mlgo.opencl.driver.context import Context
 from mlgo.opencl.driver.operator import Gemm, Packed
+from mlgo.opencl.plan.device import Device
 from mlgo.opencl.plan.launch import Launch
 from mlgo.opencl.plan.plan import Plan, make_plan
 from mlgo.opencl.plan.variant import Variant, source, variant_of
@@ -20,8 +22,9 @@ _SAMPLES = 5
 _SAMPLING_US = 20_000  # a slow cell gets fewer samples, so that they take about this long
 _SHORT_US = 200  # a run so short that repeating it costs less than its bookkeeping
 _LONG_US = 200_000  # a run so long that warming up does not show in it
-# A mobile driver resets the GPU after a kernel has run for 5 s. This much work is safe on any of them.
-_WATCHDOG_US, _SAFE_FLOPS = 2_500_000, 1e9
+# A mobile driver resets the GPU after a kernel has run this long. A launch may take half of it.
+_WATCHDOG_US, _PANFROST_WATCHDOG_US = 5_000_000, 500_000
+_SAFE_FLOPS_PER_US = 400  # any GPU is faster, with any config
 
 
 class Timer:
@@ -37,7 +40,7 @@ class Timer:
                 return self.context.build(source(variant_of(plan))).binaries[0]
             # PoCL makes machine code at the first launch and keeps it on disk, where others will find it.
             # Asking for a binary would compile everything a second time.
-            self._first_run(_shrunk(plan, 0))
+            self._run_one_tile(plan)
         except cl.Error as error:
             return Failure(Fault.BUILD, _cause(error))
         return b""
@@ -57,11 +60,17 @@ class Timer:
     def _launch_once(self, plan: Plan) -> None:
         """Some drivers compile at a kernel's first launch, and count that in its time. One tile takes it."""
         if (key := (variant_of(plan), plan.launch)) not in self._launched:
-            self._first_run(_shrunk(plan, 0))
+            self._run_one_tile(plan)
             self._launched.add(key)
 
+    def _run_one_tile(self, plan: Plan) -> None:
+        call, _ = self._prepare(_shrunk(plan, 0))
+        call()[-1].wait()
+
     def _time(self, plan: Plan, cutoff_us: float) -> Timing | Failure:
-        call, packed, first_us = self._first_run(plan)
+        duration_us = self.context.duration_us
+        call, packed = self._prepare(plan)
+        first_us = duration_us(call())
         if mistake := self._operands.mistake(plan.problem):
             return Failure(Fault.WRONG, mistake)
         if first_us > max(min(cutoff_us, _LONG_US), _SHORT_US):
@@ -77,25 +86,27 @@ class Timer:
             return Failure(Fault.WRONG, "the driver reported a time of zero")
         return Timing(time_us, tuple(samples), duration_us(packed.events) if packed.events else None)
 
-    def _first_run(self, plan: Plan) -> tuple["partial[list[cl.Event]]", Packed, float]:
-        """The call that runs `plan`, its packed weights, and the time of a run that warms it up."""
+    def _prepare(self, plan: Plan) -> tuple["partial[list[cl.Event]]", Packed]:
+        """The call that runs `plan`, and its packed weights."""
         queue, operands, gemm = self.context.queue, self._operands, Gemm(self.context, plan)
         lhs, rhs = operands.buffers(plan.problem)
         packed = gemm.pack_rhs(queue, rhs, partial(operands.scratch, "packed rhs"))
         out, allocate = operands.poisoned_output(plan.problem), partial(operands.scratch, "packed lhs")
-        call = partial(gemm.run, queue, lhs, packed, out, allocate, QUANTIZATION)
-        return call, packed, duration_us(call())
+        return partial(gemm.run, queue, lhs, packed, out, allocate, QUANTIZATION), packed
 
     def _too_long(self, plan: Plan) -> Failure | None:
         """Run ever larger parts of a big product on a GPU, until the whole is known to be safe or not."""
-        flops = _SAFE_FLOPS
+        limit_us = _watchdog_us(plan.device) / 2
+        flops = limit_us * _SAFE_FLOPS_PER_US
         while plan.device.kind != "CPU" and flops < plan.problem.flops:
             part = _shrunk(plan, flops)
-            expected_us = self._first_run(part)[2] * plan.problem.flops / part.problem.flops
-            if expected_us < _WATCHDOG_US:
+            call, _ = self._prepare(part)
+            part_us = self.context.duration_us(call())
+            expected_us = part_us * plan.problem.flops / part.problem.flops
+            if expected_us < limit_us:
                 break
-            if expected_us * part.problem.flops / plan.problem.flops > _WATCHDOG_US / 16:
-                return Failure(Fault.TIMEOUT, f"not run: one launch would take {expected_us / 1e6:.0f} s")
+            if part_us > limit_us / 16:
+                return Failure(Fault.TIMEOUT, f"not run: one launch would take {expected_us / 1e6:.1f} s")
             flops *= 8  # the part was too small to fill the GPU
         return None
 
@@ -104,9 +115,10 @@ class Timer:
         return Gate(self.context)
 
 
-def duration_us(events: list[cl.Event]) -> float:
-    events[-1].wait()
-    return sum(event.profile.end - event.profile.start for event in events) / 1000
+def _watchdog_us(device: Device) -> float:
+    """Mesa also says "Panfrost" of the newer GPUs, whose kernel driver is Panthor."""
+    on_panfrost = "Panfrost" in device.name and not os.path.exists("/sys/module/panthor")
+    return _PANFROST_WATCHDOG_US if on_panfrost else _WATCHDOG_US
 
 
 def _shrunk(plan: Plan, flops: float) -> Plan:

@@ -1,0 +1,117 @@
+"""The habits of other drivers, imitated on the one that is here."""
+
+import csv
+import math
+import os
+import sys
+import time
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pyopencl as cl
+import pytest
+
+from mlgo import Problem
+from mlgo.gemm.config import from_label
+from mlgo.opencl.driver import programs
+from mlgo.opencl.driver.context import Context
+from mlgo.opencl.driver.operator import Gemm
+from mlgo.opencl.plan.plan import make_plan
+from mlgo.opencl.timing.timer import Timer
+from mlgo.timings.records import Fault, Timing
+from tests.opencl import products
+
+CONFIG = from_label("reshaped-only-rhs[4 8 4 1 0 0 0]")
+SOURCE = "kernel void nothing() {}"
+
+
+@pytest.fixture
+def context():
+    return Context.on(products.context().cl_device)
+
+
+def report_times(monkeypatch, time_us):
+    """Every product is run, and its event says that it took `time_us(problem)`."""
+
+    def run(gemm, *arguments, real=Gemm.run):
+        times = SimpleNamespace(start=0, end=time_us(gemm.plan.problem) * 1000)
+        return [SimpleNamespace(wait=real(gemm, *arguments)[-1].wait, profile=times)]
+
+    monkeypatch.setattr(Gemm, "run", run)
+
+
+def test_a_compile_inside_the_first_launch_is_not_timed(context, monkeypatch):
+    times_us = [3e6]
+    report_times(monkeypatch, lambda _: times_us.pop() if times_us else 10)
+    timing = Timer(context).time(make_plan(context.device, Problem(16, 16, 16), CONFIG), math.inf, b"")
+    assert set(timing.samples_us) == {10}
+
+
+@pytest.mark.parametrize(
+    ("name", "whole_s", "runs"),
+    [("Mali-G52 r1p0", 0.6, True), ("Mali-G52 r1p0", 6, False), ("Mali-G52 r1 (Panfrost)", 0.6, False)],
+)
+def test_a_launch_that_would_trip_the_watchdog_is_not_made(context, monkeypatch, name, whole_s, runs):
+    problem, launched = Problem(1024, 1024, 1024 if whole_s > 1 else 256), []
+    report_times(
+        monkeypatch, lambda part: launched.append(part) or whole_s * 1e6 * part.flops / problem.flops
+    )
+    device = replace(context.device, name=name, kind="integrated GPU")
+    launch = make_plan(context.device, problem, CONFIG).launch
+    result = Timer(context).time(make_plan(device, problem, CONFIG, launch), math.inf, b"")
+    assert (problem in launched) == runs
+    assert isinstance(result, Timing) if runs else result.fault is Fault.TIMEOUT
+
+
+@pytest.mark.parametrize("tick_ns", [1, 125 / 3, 0.001])
+def test_event_ticks_are_checked_against_the_hosts_clock(context, monkeypatch, tick_ns):
+    now_ns = 0
+
+    def spin(turns):
+        nonlocal now_ns
+        now_ns += 200_000 + turns * 3
+        return SimpleNamespace(wait=lambda: None, profile=SimpleNamespace(start=0, end=turns * 3 / tick_ns))
+
+    monkeypatch.setattr(time, "perf_counter_ns", lambda: now_ns)
+    context.spinner = lambda: spin
+    assert context.duration_us([spin(1000), spin(2000)]) == pytest.approx(9)
+
+
+def test_this_drivers_ticks_are_nanoseconds(context):
+    assert context.tick_ns == 1
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """The user's cache folder, under a driver that keeps no builds of its own."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for module in (cl.characterize, programs):
+        monkeypatch.setattr(module, "has_src_build_cache", lambda _: None)
+    return tmp_path
+
+
+def test_the_lock_of_a_killed_build_delays_no_other(context, cache, monkeypatch):
+    version = ".".join(map(str, sys.version_info))
+    (folder := cache / f"pyopencl/pyopencl-compiler-cache-v2-py{version}").mkdir(parents=True)
+    (folder / "lock").touch()
+    monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("the build waited for the lock"))
+    assert context.build(SOURCE).kernel_names == "nothing"
+
+
+def test_a_build_is_kept_and_a_damaged_one_is_replaced(context, cache):
+    assert context.build(SOURCE).source
+    assert not context.build(SOURCE).source  # it came from a binary
+    (kept,) = (cache / "mlgo/programs").iterdir()
+    kept.write_bytes(b"damaged")
+    assert context.build(SOURCE).kernel_names == "nothing"
+    assert kept.read_bytes() != b"damaged"
+
+
+def test_collecting_needs_no_cache_folder(mlgo_cli, tmp_path):
+    (tmp_path / "file").touch()
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "file")}
+    del environment["POCL_CACHE_DIR"]
+    (tmp_path / "shapes.csv").write_text("m,n,k\n8,8,8\n")
+    mlgo_cli("collect", "shapes.csv", "--max-measurements", 1, env=environment)
+    (row,) = csv.DictReader(mlgo_cli("dump", "timings.db").stdout.splitlines())
+    assert float(row["time_us"]) > 0
