@@ -113,5 +113,5 @@ def test_collecting_needs_no_cache_folder(mlgo_cli, tmp_path):
     del environment["POCL_CACHE_DIR"]
     (tmp_path / "shapes.csv").write_text("m,n,k\n8,8,8\n")
     mlgo_cli("collect", "shapes.csv", "--max-measurements", 1, env=environment)
-    (row,) = csv.DictReader(mlgo_cli("dump", "timings.db").stdout.splitlines())
+    (row,) = csv.DictReader(mlgo_cli("dump").stdout.splitlines())
     assert float(row["time_us"]) > 0
