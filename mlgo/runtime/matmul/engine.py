@@ -11,7 +11,7 @@ import pyopencl as cl
 from pyopencl.array import Array, to_device
 
 from mlgo.gemm.problem import Problem
-from mlgo.opencl.driver.operator import OUTPUT_TYPES
+from mlgo.opencl.driver.operator import INPUT_TYPES, OUTPUT_TYPES
 from mlgo.runtime.choice import Choice
 from mlgo.runtime.matmul.decision import decide
 from mlgo.runtime.matmul.profile import Profile
@@ -87,6 +87,12 @@ class Engine:
         if queue is None:
             return product if sign.out else product[()]
         return stream.array(sign.out, out_type, out, events[-1])
+
+    def warm_up(self, problem: Problem, choice: Choice, queue: cl.CommandQueue | None) -> None:
+        """Build the kernels that `choice` needs for `problem`, in the context of `queue` or in our own."""
+        (m, n, k, b), dtype = problem.shape, INPUT_TYPES[problem.dtype]
+        sign = signature((b, m, k), (b, k, n), dtype, dtype, problem.dtype == "qasymm8")
+        decide(self._stream(queue).context, sign, choice, False)
 
     def close(self) -> None:
         if self.profile:
