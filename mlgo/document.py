@@ -6,7 +6,7 @@ from types import UnionType
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from mlgo.errors import FormatError
-from mlgo.files import StrPath, read_file, write_file
+from mlgo.files import StrPath, read_file
 from mlgo.value import Value
 
 T = TypeVar("T")
@@ -17,8 +17,8 @@ _NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def write_document(path: StrPath, kind: str, record: object) -> None:
-    write_file(path, _layout({"format": f"mlgo-{kind}", "version": VERSION, **encode(record)}, "") + "\n")
+def format_document(kind: str, record: object) -> str:
+    return _layout({"format": f"mlgo-{kind}", "version": VERSION, **encode(record)}, "") + "\n"
 
 
 def read_document(path: StrPath, kind: str, schema: type[T]) -> T:

@@ -7,7 +7,8 @@ from typing import Annotated
 from typer import Option
 
 from mlgo.cli.output import next_step, print_text
-from mlgo.files import require_writable
+from mlgo.files import require_outputs
+from mlgo.kinds import Kind
 
 
 def command(
@@ -25,7 +26,7 @@ def command(
     """
     from mlgo.benches.opening import compile_agent
 
-    require_writable(output)
+    require_outputs((output, Kind.PROGRAM))
     library = compile_agent(acl, output)
     needed = f", with {library}* beside it" if library.endswith(".so") else ""
     print_text(f"Wrote {output}. Copy it to a folder on the device under the name mlgo-agent{needed}.")

@@ -10,6 +10,8 @@ from typer import Option
 from mlgo import options
 from mlgo.cli.output import next_step, note
 from mlgo.errors import MlgoError
+from mlgo.files import require_outputs
+from mlgo.kinds import Kind
 
 
 def command(
@@ -29,9 +31,9 @@ def command(
     from mlgo.tables.timings import format_timings
     from mlgo.timings.store import Store
 
+    if output:
+        require_outputs((output, Kind.TIMINGS))
     with Store(store) as opened:
-        if output and output.exists() and output.samefile(store):
-            raise MlgoError(f"-o {output} is the store itself, and would be overwritten: choose another name")
         chosen = choose_setup(opened, setup)
         cells, described = list(opened.cells(chosen)), opened.setups()[chosen]
     if not cells:

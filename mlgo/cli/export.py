@@ -12,6 +12,7 @@ from typer import Argument, Option
 from mlgo import options
 from mlgo.cli.output import next_step, print_table, print_text, warn
 from mlgo.errors import MlgoError
+from mlgo.files import require_outputs
 
 if TYPE_CHECKING:
     from mlgo.heuristics.model import Entry
@@ -31,16 +32,15 @@ def command(
 
     Example: mlgo export heuristics.mlgo --model g610.json --model g710.json
     """
-    from mlgo.heuristics.card import card_path
+    from mlgo.heuristics.export import exported_files
     from mlgo.heuristics.model import read_model
     from mlgo.workflows.export import export_with_warnings
 
     models = models or [options.MODEL]
+    require_outputs(*exported_files(file), inputs=models)
     for model in models:
         if not model.exists():
             raise MlgoError(f"there is no model {model}: run `mlgo train` first, or name one with --model")
-        if model.resolve() in (file.resolve(), Path(card_path(file)).resolve()):
-            raise MlgoError(f"{file} or its card would overwrite the model {model}: give it another name")
     entries = export_with_warnings(file, [entry for model in models for entry in read_model(model)], ip)
     print_export(file, entries)
     print_how_to_load(file, entries)

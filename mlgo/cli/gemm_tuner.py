@@ -9,7 +9,7 @@ from typer import Option
 
 from mlgo.cli.output import next_step, print_table, print_text, warn
 from mlgo.errors import MlgoError
-from mlgo.files import write_file
+from mlgo.files import write_files
 
 
 class Format(StrEnum):
@@ -48,6 +48,8 @@ def command(
 
     if not tolerance >= 0:
         raise MlgoError(f"--tolerance is {tolerance}, but it must be zero or more milliseconds")
+    if output and output.is_file():
+        raise MlgoError(f"-o {output} is a file, but the results go into a folder: choose another name")
     runs, skipped = read_runs(results)
     for remark in skipped:
         warn(remark)
@@ -74,7 +76,6 @@ def command(
     if output is not None:
         output.mkdir(parents=True, exist_ok=True)
         files = (votes.csv_files if layout is Format.CSV else votes.json_files)(ranked if debug else voters)
-        for name, content in files.items():
-            write_file(output / name, content)
+        write_files({output / name: content for name, content in files.items()})
         print_text(f"\nWrote {', '.join(files)} in {output}.")
     next_step(f"mlgo import {shlex.quote(str(results))} --ip NAME, to train a .mlgo file on these timings")

@@ -9,7 +9,8 @@ from typer import Option
 from mlgo import options
 from mlgo.cli.output import next_step, print_text, warn
 from mlgo.errors import MlgoError
-from mlgo.files import require_writable
+from mlgo.files import require_outputs
+from mlgo.kinds import Kind
 
 
 def command(
@@ -32,10 +33,7 @@ def command(
     from mlgo.heuristics.model import read_model
     from mlgo.timings.store import Store
 
-    require_writable(output)
-    for kind, source in ("store", store), ("model", model):
-        if output.resolve() == source.resolve():
-            raise MlgoError(f"-o {output} would overwrite the {kind}: give it another name")
+    require_outputs((output, Kind.PAGE), inputs=[store, model])
     with Store(store) as timings:
         if not model.exists():
             raise MlgoError(f"there is no model {model}: run `mlgo train` first, or name one with --model")

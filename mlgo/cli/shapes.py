@@ -11,6 +11,8 @@ from typer import Option
 
 from mlgo.cli.output import next_step, note, print_json, print_table
 from mlgo.errors import MlgoError
+from mlgo.files import require_outputs
+from mlgo.kinds import Kind
 from mlgo.options import Json, ShapeOptions
 
 if TYPE_CHECKING:
@@ -37,8 +39,8 @@ def command(
 
     if not (sources := options.sources):
         raise MlgoError(f"name a SOURCE: a model, a profile, a CSV or a built-in suite ({', '.join(SUITES)})")
-    if output and output.exists() and any(Path(s).exists() and output.samefile(s) for s in sources):
-        raise MlgoError(f"-o {output} is also a SOURCE, and would be overwritten: choose another name")
+    if output:
+        require_outputs((output, Kind.SHAPES), inputs=[source for source in sources if source not in SUITES])
     workload = load_workload(options)
     if output:
         write_content(output, format_shapes(workload.problems))

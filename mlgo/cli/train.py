@@ -13,7 +13,8 @@ from mlgo import options
 from mlgo.cli.output import next_step, print_json, print_text, warn
 from mlgo.cli.scores import MEASURED, UNSEEN, print_scores, table_size
 from mlgo.errors import MlgoError
-from mlgo.files import require_writable
+from mlgo.files import require_outputs
+from mlgo.kinds import Kind
 from mlgo.wording import count
 
 if TYPE_CHECKING:
@@ -43,9 +44,7 @@ def command(
     """
     if tables and (store != options.STORE or setup is not None):
         raise MlgoError("--store and --setup choose timings from a store: leave them out, or the TABLE")
-    require_writable(model)
-    if any(model.resolve() == source.resolve() for source in tables or [store]):
-        raise MlgoError(f"--model {model} would overwrite the timings: give it another name")
+    require_outputs((model, Kind.MODEL), inputs=tables or [store])
     table = load_tables(tables) if tables else load_store(store, setup)
 
     from mlgo.heuristics.model import write_model

@@ -3,7 +3,7 @@
 import hashlib
 import os
 
-from mlgo.document import read_document, write_document
+from mlgo.document import format_document, read_document
 from mlgo.files import StrPath
 from mlgo.gemm.ip import ACL_IPS, Reader
 from mlgo.gemm.problem import DTYPES, Problem
@@ -71,5 +71,5 @@ def read_card(heuristics: StrPath) -> Card | None:
     return read_document(path, "card", Card) if os.path.exists(path) else None
 
 
-def write_card(heuristics: StrPath, card: Card) -> None:
-    write_document(card_path(heuristics), "card", card)
+def format_card(card: Card) -> str:
+    return format_document("card", card)

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 
 from mlgo.errors import MlgoError
-from mlgo.files import StrPath, require_writable, write_file
+from mlgo.files import Output, StrPath, write_files
 from mlgo.gemm.config import from_label
-from mlgo.heuristics.card import Card, card_path, digest, write_card
+from mlgo.heuristics.card import Card, card_path, digest, format_card
 from mlgo.heuristics.dotmlgo.reader import parse
 from mlgo.heuristics.dotmlgo.writer import render, require_ip
 from mlgo.heuristics.forest import Forest
 from mlgo.heuristics.model import Entry
 from mlgo.heuristics.tree import leaves
+from mlgo.kinds import Kind
 
 
 def export(path: StrPath, entries: Sequence[Entry]) -> None:
@@ -29,9 +30,12 @@ def export(path: StrPath, entries: Sequence[Entry]) -> None:
     written = parse(content, f"the text for {path}")
     for entry in entries:
         _require_same_answers(entry, written[entry.ip, entry.dtype])
-    require_writable(card_path(path))
-    write_file(path, content)
-    write_card(path, Card(digest(content), tuple(entry.facts for entry in entries)))
+    card = Card(digest(content), tuple(entry.facts for entry in entries))
+    write_files({card_path(path): format_card(card), path: content})
+
+
+def exported_files(path: StrPath) -> list[Output]:
+    return [(path, Kind.DOTMLGO), (card_path(path), Kind.CARD)]
 
 
 def require_named(ip: str) -> None:

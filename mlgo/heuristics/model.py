@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
-from mlgo.document import read_document, write_document
+from mlgo.document import format_document, read_document
 from mlgo.errors import FormatError
-from mlgo.files import StrPath
+from mlgo.files import StrPath, write_file
 from mlgo.gemm.config import Strategy, from_label, from_leaf
 from mlgo.gemm.features import FEATURES, features, float32
 from mlgo.gemm.problem import Problem
@@ -57,7 +57,7 @@ def is_model(path: StrPath) -> bool:
 
 
 def write_model(path: StrPath, entries: Iterable[Entry]) -> None:
-    write_document(path, "model", _StoredModel(tuple(map(_store, entries))))
+    write_file(path, format_document("model", _StoredModel(tuple(map(_store, entries)))))
 
 
 def read_model(path: StrPath) -> list[Entry]:

@@ -1,22 +1,21 @@
 """Which kind of source this is, and so which reader gets it."""
 
 import os
-import re
 from importlib.util import find_spec
 
 from mlgo.errors import MlgoError
 from mlgo.files import read_file
+from mlgo.kinds import Kind, kind_of
 from mlgo.shapes.armnn.details import read_profile
-from mlgo.shapes.armnn.documents import is_profile
 from mlgo.shapes.dims import Dims
 from mlgo.shapes.network import Network
 from mlgo.shapes.suites import SUITES, read_suite
-from mlgo.shapes.tuner_file import is_tuner_file, read_tuner_file
+from mlgo.shapes.tuner_file import read_tuner_file
 from mlgo.tables.content import read_content
 from mlgo.tables.shapes import parse_shapes
 
 MODEL_LIMIT = 4 << 30
-_MODEL_MAGIC = {"tflite": rb"(?s)....TFL3", "onnx": rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a]"}
+_MODEL_FORMATS = {Kind.TFLITE: "tflite", Kind.ONNX: "onnx"}
 
 
 def read_source(source: str, dims: Dims) -> Network:
@@ -26,15 +25,15 @@ def read_source(source: str, dims: Dims) -> Network:
         raise MlgoError(
             f"{source} is neither a file nor a built-in suite. The suites are {', '.join(SUITES)}"
         )
-    if (suffix := os.path.splitext(source)[1][1:].lower()) in _MODEL_MAGIC:
+    if (suffix := os.path.splitext(source)[1][1:].lower()) in _MODEL_FORMATS.values():
         return _read_model(suffix, source, read_file(source, limit=MODEL_LIMIT), dims)
     content = read_content(source)
-    for kind, magic in _MODEL_MAGIC.items():
-        if re.match(magic, content):
-            return _read_model(kind, source, content, dims)
-    if is_profile(content):
+    kind = kind_of(content)
+    if kind in _MODEL_FORMATS:
+        return _read_model(_MODEL_FORMATS[kind], source, content, dims)
+    if kind is Kind.PROFILE:
         return read_profile(source, content)
-    if is_tuner_file(content):
+    if kind is Kind.WORK_GROUPS:
         return read_tuner_file(source, content)
     if b"\0" in content[:4096] and not source.lower().endswith((".csv", ".tsv", ".txt", ".xlsx")):
         raise MlgoError(

@@ -4,18 +4,13 @@ import re
 
 from mlgo.errors import FormatError
 from mlgo.gemm.problem import MAX_DIMENSION, Problem
+from mlgo.kinds import WORK_GROUP_ROW
 from mlgo.shapes.network import Network
 from mlgo.timings.records import Usage
 
-_ROW = re.compile(r'"?(\w[\w .]*_MP\d+)"?\s*[;,\t]')
-_HEADER = re.compile(r'"?lws\b', re.IGNORECASE)
+_ROW = re.compile(WORK_GROUP_ROW)
 # Words hold no leading digit, bar the flags 3di and 3do, so the first run of numbers is the shape.
 _GEMM = re.compile(r"gemm(lowp)?_mm_(\w*?)_(\d+)_(\d+)_(\d+)_(\d+)_")
-
-
-def is_tuner_file(content: bytes) -> bool:
-    lines = _lines(content[:4096])
-    return any(map(_ROW.match, lines)) or any(map(_HEADER.match, lines[:1]))
 
 
 def read_tuner_file(path: str, content: bytes) -> Network:

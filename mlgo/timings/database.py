@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mlgo.errors import FormatError, MlgoError
 from mlgo.files import StrPath, replacing, require_writable
+from mlgo.kinds import Kind
 from mlgo.timings import schema
 
 _BUSY_TIMEOUT_S = 60
@@ -19,6 +20,7 @@ class Database:
     def __init__(self, path: StrPath, *, write: bool) -> None:
         self.path = Path(path)
         if write:
+            # SQLite refuses what is not a database. To look at the file here would drop this process's locks.
             require_writable(path)
         elif not self.path.is_file():
             raise MlgoError(
@@ -49,7 +51,7 @@ class Database:
                 yield self._sql
 
     def copy_to(self, path: StrPath) -> None:
-        with self._lock, replacing(path) as draft, self._explained(path):  # noqa: SIM117
+        with self._lock, replacing((path, Kind.STORE)) as (draft,), self._explained(path):  # noqa: SIM117
             with closing(sqlite3.connect(draft)) as copy:
                 self._sql.backup(copy)
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from mlgo.collect import collector
 from mlgo.collect.summary import Summary
 from mlgo.errors import MlgoError
-from mlgo.files import require_writable
+from mlgo.files import require_outputs
+from mlgo.kinds import Kind
 from mlgo.options import CollectOptions
 from mlgo.shapes.sources import Workload
 from mlgo.timings.bench import Bench
@@ -23,7 +24,7 @@ _LEAST_BUDGET_S = 1.0  # starting up counts, but must not leave a short budget w
 def collect(options: CollectOptions, listener: Listener = SILENT) -> list[Summary]:
     """A summary whose `timed` is zero leaves nothing to train on."""
     started = time.monotonic()
-    require_writable(options.store)
+    require_outputs((options.store, Kind.STORE))
 
     def work(bench: Bench) -> Summary:
         workload = named_workload(options, bench, listener)

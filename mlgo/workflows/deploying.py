@@ -6,9 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from mlgo.acl.work_groups import read_work_groups
+from mlgo.files import require_outputs
 from mlgo.heuristics.choosers import Chooser
 from mlgo.heuristics.dotmlgo.writer import render
 from mlgo.heuristics.forest import Forest
+from mlgo.kinds import Kind
 from mlgo.options import WORK_GROUPS
 from mlgo.shapes.sources import Workload
 from mlgo.timings.bench import Application, Bench, DeviceLostError, WorkGroups
@@ -20,11 +22,17 @@ def work_groups_path(heuristics: Path) -> Path:
     return heuristics.with_name(WORK_GROUPS)
 
 
-def deployed_work_groups(bench: Bench, workload: Workload, heuristics: Path) -> WorkGroups:
-    """The rows already beside the file. They stay, so the race must run with them."""
-    return (
-        read_work_groups(work_groups_path(heuristics)) if bench.traits.runs_layers and workload.layers else {}
-    )
+def deployed_work_groups(bench: Bench, workload: Workload, heuristics: Path, *, adding: bool) -> WorkGroups:
+    """The rows already beside the file. They stay, so the race must run with them.
+
+    With `adding`, the table is to gain rows after the race, and it is refused now if it could not.
+    """
+    if not (bench.traits.runs_layers and workload.layers):
+        return {}
+    path = work_groups_path(heuristics)
+    if adding:
+        require_outputs((path, Kind.WORK_GROUPS), inputs=[heuristics])
+    return read_work_groups(path)
 
 
 def application_of(bench: Bench, chooser: Chooser, work_groups: WorkGroups) -> Application | None:

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from mlgo.acl.advice import unnamed
 from mlgo.acl.runs import SUFFIXES, BenchmarkRun, read_runs
-from mlgo.files import require_writable
+from mlgo.files import require_outputs
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.dotmlgo.writer import require_ip
+from mlgo.kinds import Kind, kind_of_file
 from mlgo.tables.timings import read_timings, table_defaults, table_setup
 from mlgo.timings.records import Cell, Failure, Timing
 from mlgo.timings.setup import Setup
@@ -29,7 +30,7 @@ def import_paths(paths: Sequence[Path], store_path: Path, *, ip: str | None = No
     """Add all of `paths` or, if one is unusable, nothing. A cell that the store has is kept as it is."""
     if ip is not None:
         require_ip(ip)
-    require_writable(store_path)
+    require_outputs((store_path, Kind.STORE))
     imported = Imported()
     runs: list[BenchmarkRun] = []
     cells: dict[Setup, list[Cell]] = {}
@@ -39,7 +40,7 @@ def import_paths(paths: Sequence[Path], store_path: Path, *, ip: str | None = No
             if path.is_dir() or path.suffix.lower() in SUFFIXES:
                 found, remarks = read_runs(path)
                 runs += found
-            elif _is_store(path):
+            elif kind_of_file(str(path)) is Kind.STORE:
                 stores.append(stack.enter_context(Store(path)))
                 remarks = [f"{path} names its own devices, so --ip does not apply to it"] if ip else []
             else:
@@ -59,11 +60,6 @@ def import_paths(paths: Sequence[Path], store_path: Path, *, ip: str | None = No
                 )
         imported.setups = {number: setup for number, setup in store.setups().items() if setup in setups}
     return imported
-
-
-def _is_store(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(15) == b"SQLite format 3"
 
 
 def _pooled(runs: Sequence[BenchmarkRun], ip: str | None) -> dict[Setup, list[Cell]]:

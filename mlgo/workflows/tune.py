@@ -9,17 +9,18 @@ from pathlib import Path
 from mlgo.acl.work_groups import add_work_groups
 from mlgo.collect.summary import Summary
 from mlgo.errors import MlgoError
-from mlgo.files import require_writable
+from mlgo.files import require_outputs
 from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.problem import DTYPES
-from mlgo.heuristics.card import card_path
 from mlgo.heuristics.choosers import Chooser
-from mlgo.heuristics.export import require_named
+from mlgo.heuristics.export import exported_files, require_named
 from mlgo.heuristics.model import Entry, write_model
+from mlgo.kinds import Kind
 from mlgo.learn.dataset import dataset
 from mlgo.learn.overrule import overrule
 from mlgo.options import HEURISTICS, MODEL, REPORT, CollectOptions
 from mlgo.shapes.sources import Workload
+from mlgo.shapes.suites import SUITES
 from mlgo.timings.bench import Bench, WorkGroups
 from mlgo.timings.records import Table
 from mlgo.timings.setup import Setup
@@ -89,7 +90,7 @@ def _tune_on(
 ) -> _SetupResult:
     require_named(bench.setup.ip)
     workload = named_workload(options, bench, listener)
-    work_groups = deployed_work_groups(bench, workload, output)
+    work_groups = deployed_work_groups(bench, workload, output, adding=True)
     seconds = seconds_left(bench, options, started)
     end = math.inf if seconds is None else time.monotonic() + seconds
     if seconds and bench.traits.on_device:
@@ -146,9 +147,10 @@ def _as_raced(entry: Entry, verdicts: Sequence[Verdict], table: Table, options: 
 
 def _check_outputs(options: CollectOptions, output: Path) -> None:
     """Find now what could fail at the end, so that no measuring is wasted."""
-    paths = options.store, MODEL, output, Path(card_path(output)), REPORT
-    for path in paths:
-        require_writable(path)
-    inputs = {Path(source).resolve() for source in (*options.sources, options.replay) if source}
-    if len({path.resolve() for path in paths} - inputs) < len(paths):
-        raise MlgoError(f"{', '.join(map(str, paths))} must be five different files, and none an input")
+    require_outputs(
+        (options.store, Kind.STORE),
+        (MODEL, Kind.MODEL),
+        (REPORT, Kind.PAGE),
+        *exported_files(output),
+        inputs=[path for path in (*options.sources, options.replay) if path and path not in SUITES],
+    )

@@ -31,7 +31,7 @@ def verify(file: Path, options: VerifyOptions, listener: Listener = SILENT) -> l
     Where real layers are raced, ACL's work-group table beside a .mlgo file gains the rows that it lacks.
     """
     started = time.monotonic()
-    choosers = read_choosers(file)
+    choosers, is_deployed = read_choosers(file), not is_model(file)
     if {chooser.facts and chooser.facts.reader for chooser in choosers} == {"acl"}:
         options = replace(options, reader=options.reader or "acl")
 
@@ -44,11 +44,10 @@ def verify(file: Path, options: VerifyOptions, listener: Listener = SILENT) -> l
         deadline = started + (options.budget or bench.traits.race_s)
         referee = Referee(bench, options, options.seed, Window(deadline, deadline), listener)
         trees = {dtype: _trees_for(file, choosers, bench.setup.ip, dtype) for dtype in dtypes}
-        raced = referee.verdicts(
-            workload, trees, table, deployed_work_groups(bench, workload, file), concede=False
-        )
+        work_groups = deployed_work_groups(bench, workload, file, adding=is_deployed)
+        raced = referee.verdicts(workload, trees, table, work_groups, concede=False)
         found, work_groups = deploy(bench, trees, list(raced))
-        if work_groups and not is_model(file):
+        if work_groups and is_deployed:
             add_work_groups(work_groups_path(file), work_groups)
             listener.say(
                 f"{work_groups_path(file)} has the work-group sizes of these layers under this file."

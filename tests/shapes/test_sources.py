@@ -99,4 +99,4 @@ def test_the_command(mlgo_cli, tmp_path):
         ["1", "75.0%", "big"],
         ["4", "25.0%", "\\x1b[31m,", "b"],
     ]
-    assert "also a SOURCE" in mlgo_cli("shapes", "two.csv", "-o", "two.csv", fails=True).stderr
+    assert "overwrite an input" in mlgo_cli("shapes", "two.csv", "-o", "two.csv", fails=True).stderr

@@ -6,7 +6,8 @@ from itertools import zip_longest
 from statistics import median
 
 from mlgo.errors import FormatError, MlgoError
-from mlgo.shapes.armnn.documents import documents, is_profile
+from mlgo.kinds import Kind, kind_of
+from mlgo.shapes.armnn.documents import documents
 from mlgo.shapes.armnn.events import Event, events
 from mlgo.tables.content import read_content
 
@@ -116,7 +117,7 @@ def _difference(before: list[LayerRun], after: list[LayerRun]) -> str | None:
 
 
 def _read_runs(path: str) -> list[LayerRun]:
-    if not is_profile(content := read_content(path)):
+    if kind_of(content := read_content(path)) is not Kind.PROFILE:
         raise FormatError(f"{path} holds no Arm NN profile: save what ExecuteNetwork -e prints")
     subgraphs: dict[tuple[tuple[str, str], ...], list[LayerRun]] = {}
     for document, unclosed in documents(path, content):

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from mlgo.errors import FormatError
+from mlgo.kinds import PROFILE_OPENING
 
 MAX_DEPTH = 100
 
-_OPENING = r'"ArmNN"\s*:\s*\{|"Graph"\s*:\s*\[|"Name"\s*:\s*"\w+Workload_Construct"\s*\{'
-_START = re.compile(_OPENING)
+_START = re.compile(PROFILE_OPENING)
 _TOKEN = re.compile(
     r"""^[ \t]*+"(?P<heading>.*)":[ ]\{[ \t\r]*$          # the key may hold anything, quotes too
       | ^(?:Trace|Debug|Info|Warning|Error|Fatal):.*
@@ -40,10 +40,6 @@ class Element:
         yield self
         for child in self.children:
             yield from child.walk()
-
-
-def is_profile(content: bytes) -> bool:
-    return bool(re.search(_OPENING.encode(), content))
 
 
 def documents(path: str, content: bytes) -> Iterator[tuple[Element, list[Element]]]:
