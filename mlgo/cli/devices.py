@@ -1,6 +1,6 @@
 """`mlgo devices`."""
 
-from mlgo.cli.output import next_step, print_json
+from mlgo.cli.output import next_step, print_json, warn
 from mlgo.options import Json
 
 
@@ -10,7 +10,7 @@ def command(json: Json = False) -> None:
     Example: mlgo devices
     """
     from mlgo.gemm.ip import device_ip
-    from mlgo.opencl.driver.discovery import all_devices, describe
+    from mlgo.opencl.driver.discovery import all_devices, describe, skipped_platforms
 
     rows = [
         {
@@ -24,6 +24,8 @@ def command(json: Json = False) -> None:
         }
         for number, device in enumerate(map(describe, all_devices()))
     ]
+    for warning in skipped_platforms():
+        warn(warning)
     if json:
         print_json(rows)
         return

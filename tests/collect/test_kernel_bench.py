@@ -13,14 +13,15 @@ from pathlib import Path
 
 import pytest
 
-from mlgo import Problem
+from mlgo import MlgoError, Problem
 from mlgo.benches.opencl import bench as kernels
 from mlgo.benches.opencl import builds
 from mlgo.benches.opencl.bench import KernelBench
+from mlgo.collect.collector import collect
 from mlgo.gemm.candidate import Candidate
 from mlgo.options import BenchOptions
 from mlgo.timings.bench import DeviceLostError, Request
-from mlgo.timings.records import Fault, Timing
+from mlgo.timings.records import Fault, Timing, Usage
 
 LABEL = Candidate("reshaped-only-rhs[4 8 4 1 0 0 0]")
 GOOD, BAD, AFTER = Problem(16, 16, 16), Problem(13, 16, 16), Problem(32, 16, 16)
@@ -109,6 +110,17 @@ def test_a_crash_is_tried_once_more_and_the_run_goes_on(inject):
     assert isinstance(results[GOOD], Timing)
     assert isinstance(results[AFTER], Timing)
     assert len(set(pids.read_text().split())) == 2
+
+
+@pytest.mark.parametrize("method", ["build", "time"])
+def test_a_python_error_in_a_child_is_raised_and_not_stored(inject, store, method):
+    inject(method, "{}['missing']")
+    with (
+        closing(KernelBench(BenchOptions())) as bench,
+        pytest.raises(MlgoError, match=r"KeyError .* at .*sitecustomize.py:\d+: 'missing'"),
+    ):
+        collect(bench, store, {BAD: Usage()}, max_measurements=1)
+    assert list(store.cells(1)) == []
 
 
 def test_a_single_crash_is_forgiven(inject):

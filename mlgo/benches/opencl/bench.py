@@ -7,6 +7,7 @@ from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, wait
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 from mlgo.acl import advice
 from mlgo.acl import space as acl_space
@@ -57,16 +58,13 @@ class KernelBench(Bench):
         self._candidates: dict[tuple[str, Level], list[Candidate]] = {}
         setup = setup_of(device, self._reader)
         self.setup = replace(setup, ip=options.ip or setup.ip)
-        self.remarks = (
-            advice.naming(device.name, acl_ip(device.name), options.ip) if self._reader == "acl" else ()
-        )
+        self.remarks = [f"warning: {line}" for line in self._probe("skipped_platforms")]
+        if self._reader == "acl":
+            self.remarks += advice.naming(device.name, acl_ip(device.name), options.ip)
 
     def device(self, dtype: str) -> Device:
         if dtype not in self._devices:
-            try:
-                self._devices[dtype] = self._timer.call("device_for", dtype, timeout=_PROBING_S)
-            except ProcessLostError as error:
-                raise DeviceLostError(f"cannot probe the device for {dtype}: {error}") from None
+            self._devices[dtype] = self._probe("device_for", dtype)
         return self._devices[dtype]
 
     def candidates(self, dtype: str, level: Level) -> list[Candidate]:
@@ -130,6 +128,12 @@ class KernelBench(Bench):
     def close(self) -> None:
         self._builds.close()
         self._timer.close()
+
+    def _probe(self, method: str, *arguments: object) -> Any:
+        try:
+            return self._timer.call(method, *arguments, timeout=_PROBING_S)
+        except ProcessLostError as error:
+            raise DeviceLostError(f"cannot probe the device: {error}") from None
 
     def _plan(self, request: Request) -> Plan:
         device, config = self.device(request.problem.dtype), _config(request.candidate)

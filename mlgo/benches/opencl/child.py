@@ -5,6 +5,7 @@ import pickle
 import queue
 import sys
 import threading
+import traceback
 from typing import Any
 
 from mlgo.errors import MlgoError
@@ -17,6 +18,11 @@ class Service:
         from mlgo.opencl.driver.discovery import matching_devices
 
         return matching_devices(wanted)
+
+    def skipped_platforms(self) -> object:
+        from mlgo.opencl.driver.discovery import skipped_platforms
+
+        return skipped_platforms()
 
     def open(self, wanted: str | None, threads: int | None) -> object:
         from mlgo.opencl.driver.context import Context
@@ -46,11 +52,18 @@ def main() -> None:
     while True:
         method, arguments = calls.get()
         try:
-            reply = getattr(service, method)(*arguments)
-        except MlgoError as error:
-            reply = error
-        pickle.dump(reply, replies)
+            reply = pickle.dumps(getattr(service, method)(*arguments))
+        except Exception as error:  # the parent would take an exit for the driver's crash, and blame the cell
+            reply = pickle.dumps(error if isinstance(error, MlgoError) else _explained(error))
+        replies.write(reply)
         replies.flush()
+
+
+def _explained(error: Exception) -> MlgoError:
+    """The error itself may not survive pickling."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = f"{frame.filename}:{frame.lineno}"
+    return MlgoError(f"{type(error).__name__} in the process that runs the driver, at {place}: {error}")
 
 
 if __name__ == "__main__":

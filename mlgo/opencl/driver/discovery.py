@@ -1,35 +1,39 @@
 """Finds the OpenCL devices, and the one that a user means."""
 
+import os
 from functools import cache
 from pathlib import Path
 
 import pyopencl as cl
 
-from mlgo.errors import MlgoError
+from mlgo.errors import MlgoError, warn
 from mlgo.opencl.cache_folders import give_pocl_a_cache
 from mlgo.opencl.plan.device import Device, Kind
 
 _KINDS: tuple[Kind, ...] = ("discrete GPU", "integrated GPU", "CPU")
+_MALI_NODE = "/dev/mali0"
 
 
 def all_devices() -> list[cl.Device]:
     """Best first: a discrete GPU, an integrated one, then a CPU. `--device N` counts in this order."""
-    give_pocl_a_cache()
-    try:
-        platforms = cl.get_platforms()
-    except cl.LogicError:  # how the loader says that there is no driver
-        platforms = []
-    if not (devices := [device for platform in platforms for device in platform.get_devices()]):
+    if not (devices := _list_devices()[0]):
         raise MlgoError(
-            "no OpenCL driver was found. Install your GPU vendor's, or one for the CPU with "
+            "no OpenCL device was found. Install your GPU vendor's driver, or one for the CPU with "
             "`apt install pocl-opencl-icd`. `train`, `export` and `predict` work without one."
+            f"{_likely_causes()}"
         )
     if not (usable := [device for device in devices if not _is_cpu_unknown_to_pocl(device)]):
         raise MlgoError(
             "the only OpenCL driver here is a PoCL that is older than this CPU, and cannot compile for it. "
             "Install your GPU vendor's driver, or a newer PoCL with `apt install pocl-opencl-icd`."
+            f"{_likely_causes()}"
         )
     return sorted(usable, key=lambda device: _KINDS.index(_kind(device)))
+
+
+def skipped_platforms() -> list[str]:
+    """A warning for each driver that loads but cannot list its devices."""
+    return _list_devices()[1]
 
 
 def matching_devices(wanted: str | int | None) -> list[int]:
@@ -47,12 +51,14 @@ def matching_devices(wanted: str | int | None) -> list[int]:
         # A CPU is listed once for each of its drivers, which would only take cores from one another.
         return [number for number in numbers if devices[number].kind != "CPU"] or numbers[:1]
     known = "\n".join(f"  {number}: {device.name} ({device.kind})" for number, device in enumerate(devices))
-    raise MlgoError(f"no OpenCL device matches {wanted!r}. The devices are:\n{known}")
+    raise MlgoError(f"no OpenCL device matches {wanted!r}. The devices are:\n{known}{_likely_causes()}")
 
 
 def find_device(wanted: str | int | None, threads: int | None = None) -> cl.Device:
     """With `threads`, a CPU is cut down to that many compute units."""
     device = all_devices()[matching_devices(wanted)[0]]
+    for warning in skipped_platforms():
+        warn(warning)
     if threads and _kind(device) == "CPU" and threads < device.max_compute_units:
         return _part(device, threads)
     return device
@@ -99,3 +105,40 @@ def _kind(device: cl.Device) -> Kind:
     if not device.type & (cl.device_type.GPU | cl.device_type.ACCELERATOR):
         return "CPU"
     return "integrated GPU" if device.host_unified_memory else "discrete GPU"
+
+
+def _platforms() -> list[cl.Platform]:
+    give_pocl_a_cache()
+    try:
+        return list(cl.get_platforms())
+    except cl.LogicError:  # how the loader says that there is no driver
+        return []
+
+
+def _list_devices() -> tuple[list[cl.Device], list[str]]:
+    """Those of the platforms that answer, and a line on each platform that does not."""
+    devices: list[cl.Device] = []
+    skipped = []
+    for platform in _platforms():
+        try:
+            devices += platform.get_devices()
+        except cl.Error as error:
+            skipped.append(
+                f"the OpenCL platform {platform.name!r} was skipped ({error}). If it drives a Mali, "
+                f"check that {_MALI_NODE} exists and that you may read and write it"
+            )
+    return devices, skipped
+
+
+def _likely_causes() -> str:
+    """Why a GPU may be missing, each on a line of its own."""
+    devices, causes = _list_devices()
+    if any(p.name == "rusticl" for p in _platforms()) and not os.environ.get("RUSTICL_ENABLE"):
+        causes.append(
+            "Mesa's Rusticl lists a device only if RUSTICL_ENABLE names its driver: RUSTICL_ENABLE=panfrost"
+        )
+    if os.path.exists(_MALI_NODE) and not os.access(_MALI_NODE, os.R_OK | os.W_OK):
+        causes.append(f"you may not open {_MALI_NODE}: join its group, which is often `video`")
+    elif os.path.exists(_MALI_NODE) and not any("Mali" in device.name for device in devices):
+        causes.append(f"there is a {_MALI_NODE}: a file in /etc/OpenCL/vendors must name its libmali.so")
+    return "".join(f"\nLikely cause: {cause}." for cause in causes)
