@@ -13,7 +13,7 @@ class Choice(Value):
     """The config to run, where it came from, and why."""
 
     config: Config
-    source: Literal["measured", "tree", "tuned", "default"]
+    source: Literal["measured", "tree", "tuned", "neighbour", "default"]
     reason: str
     _: "KW_ONLY"
     launch: str | None = None  # the tuned work-group; None for the derived one

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import os
-import weakref
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from mlgo.gemm.config import Config
 from mlgo.gemm.problem import Problem
+from mlgo.runtime import forks
 from mlgo.timings.setup import Setup
 
 if TYPE_CHECKING:
     import pyopencl as cl
 
     from mlgo.opencl.plan.device import Device
-    from mlgo.timings.bench import Bench
+    from mlgo.runtime.idle_bench import IdleBench
 
 
 class LazyDevice:
@@ -24,13 +24,15 @@ class LazyDevice:
             raise ValueError(f"num_threads is {num_threads!r}, but must be -1, 0 or a count of threads")
         self._wanted = None if wanted is None else str(wanted)
         self._threads = None if num_threads == -1 else num_threads or _usable_cores()
+        forks.on_fork(self._forked)
 
     @property
     def found(self) -> bool:
-        return "cl_device" in vars(self)
+        return "_described" in vars(self)
 
     @cached_property
     def cl_device(self) -> cl.Device:
+        forks.claim_driver()
         from mlgo.opencl.driver.discovery import find_device
 
         return find_device(self._wanted, self._threads)
@@ -42,14 +44,11 @@ class LazyDevice:
         return setup_of(self._described)
 
     @cached_property
-    def bench(self) -> Bench:
-        """Kept between searches, with its builds."""
-        from mlgo.benches.opening import open_bench
-        from mlgo.options import BenchOptions
+    def bench(self) -> IdleBench:
+        forks.claim_driver()
+        from mlgo.runtime.idle_bench import IdleBench
 
-        bench = open_bench(BenchOptions(device=self._wanted, reader="mlgo"), threads=self._threads)
-        self._close_bench = weakref.finalize(self, bench.close)
-        return bench
+        return IdleBench(self._wanted, self._threads)
 
     def default(self, dtype: str, *, offline: bool) -> Config:
         from mlgo.opencl.plan.space import default
@@ -65,9 +64,14 @@ class LazyDevice:
             return str(reason)
         return None
 
-    def close(self) -> None:
-        if vars(self).pop("bench", None):
-            self._close_bench()
+    def close_bench(self) -> None:
+        if "bench" in vars(self):
+            self.bench.close()
+
+    def _forked(self) -> None:
+        """What is known of the device stays, but its handle and its bench are the parent's."""
+        for name in {"cl_device", "bench"} & vars(self).keys():
+            forks.abandon(vars(self).pop(name))
 
     @cached_property
     def _described(self) -> Device:

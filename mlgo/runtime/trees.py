@@ -10,6 +10,8 @@ from mlgo.gemm.problem import Problem
 from mlgo.heuristics.card import Facts, card_path, read_card
 from mlgo.heuristics.dotmlgo.reader import MAX_BYTES, parse
 from mlgo.heuristics.forest import Forest, Forests
+from mlgo.runtime.choice import Choice
+from mlgo.runtime.shortcut import Shortcut
 from mlgo.timings.setup import Setup
 
 _obstacle = lru_cache(maxsize=1024)(config_obstacle)
@@ -38,6 +40,19 @@ class Trees:
             return config, f"the shape lies far outside those that {self.name} was trained on ({trained})"
         return config, ""
 
+    def covering(self, config: Config) -> Choice:
+        """The answer where `ask` finds no miss."""
+        return _covering(config, self.name)
+
+    def shortcut(self, dtype: str, *, images: bool) -> Shortcut:
+        """To the answers with no miss. Without `images` it leaves those out, for a device to check."""
+
+        def choice_of(config: Config) -> Choice | None:
+            usable = not _obstacle(config, dtype) and (images or not config.export_cl_image)
+            return self.covering(config) if usable else None
+
+        return Shortcut(self._forests.get(dtype, Forest()), self._facts.get(dtype), choice_of)
+
     def other_drivers(self, setup: Setup) -> list[str]:
         """Remarks on trees that were timed on this device, but under another driver or other kernels."""
         theirs = {facts.setup for facts in self._facts.values() if facts.setup}
@@ -47,6 +62,11 @@ class Trees:
             for other in theirs
             if other.device == setup.device and other != setup
         )
+
+
+@lru_cache(maxsize=1024)
+def _covering(config: Config, file: str) -> Choice:
+    return Choice(config, "tree", f"the trees in {file} cover this shape")
 
 
 def load_trees(path: StrPath, ip: str, warn: Callable[[str], None]) -> Trees:

@@ -1,77 +1,156 @@
 """The store in which a predictor remembers its searches."""
 
+import os
+import shutil
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from mlgo.errors import FormatError
-from mlgo.files import StrPath, require_writable
+from mlgo.errors import FormatError, warn
+from mlgo.files import StrPath, require_outputs, require_writable
+from mlgo.gemm.config import from_label
 from mlgo.gemm.problem import Problem
-from mlgo.timings.searches import SearchResult, outcomes
+from mlgo.kinds import Kind, kind_of_file
+from mlgo.opencl.plan.families import parse_launch
+from mlgo.runtime import forks
+from mlgo.runtime.trouble import tolerated
+from mlgo.timings.searches import SearchResult, add_outcome, outcomes
 from mlgo.timings.setup import Setup
 from mlgo.timings.store import Store
 
+Outcomes = dict[Problem, SearchResult]
+
 
 class TuningFile:
-    """The file is open only while it is used, so other processes can share it."""
+    """The file is open only while it is used, so other processes can share it.
 
-    def __init__(self, path: StrPath, *, writable: bool) -> None:
-        self.name, self._path, self._writable = str(path), Path(path).absolute(), writable
-        self._private: tempfile.TemporaryDirectory[str] | None = None
-        if self.exists():
-            with _opened(path):
-                pass  # to refuse a wrong file now
+    One that cannot be read is left as it is. If it cannot or may not be written, a private copy is.
+    """
+
+    def __init__(self, path: StrPath | None, *, writable: bool, strict: bool) -> None:
+        """With no `path`, it is the one in the user's cache."""
+        self._is_default, self._writable, self._strict, self._usable = path is None, writable, strict, True
+        if path is None:
+            cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+            path = os.path.join(cache, "mlgo", "tuning.db")
+        self.name, self._path = str(path), Path(path).absolute()
+        self._remove_copy: Callable[[], object] = lambda: None
+        self._is_copy = False
+        forks.on_fork(self._forked)
+        if self._is_default:
+            return
+        _refuse_acl_tuner_file(path)
+        if writable:
+            self._try_to_write(partial(require_writable, path))
+        elif not self.exists():
+            warn(f"the tuning file {path} is missing, and tuning is off, so nothing is `measured`")
 
     def exists(self) -> bool:
-        return self._path.exists()
+        return self._usable and os.path.exists(self._path)
 
-    def outcomes(self, setup: Setup, warn: Callable[[str], None]) -> dict[Problem, SearchResult]:
-        if not self.exists():
-            return {}
-        with _opened(self._path) as store:
-            found = {other: outcomes(store, number) for number, other in store.setups().items()}
-        unused = [other for other in found if found[other] and other != setup]
-        if unused and not found.get(setup):
-            difference = " and ".join(unused[-1].differences(setup))
-            warn(f"the results in {self.name} do not apply here, since they were timed with {difference}")
-        return found.get(setup, {})
+    def outcomes(self, setup: Setup) -> Outcomes:
+        """Those of `setup`, and for other problems those timed there with another version of our kernels."""
+        if self.exists():
+            with tolerated(f"going on without {self.name}, which was left as it is", strict=self._strict):
+                return self._read(setup)
+            self._usable = self._writable = False
+        return {}
 
     def open_to_write(self) -> Store:
-        """If the file may not be written, a private copy takes its place."""
-        if not self._writable and not self._private:
-            original, self._private = self._path, tempfile.TemporaryDirectory(prefix="mlgo-")
-            self._path = Path(self._private.name, "tuning.db")
-            if original.exists():
-                self.load(original)
-        self._path.parent.mkdir(parents=True, exist_ok=True)
+        if self._writable:
+            self._try_to_write(self._create)
+        if not self._writable:
+            self._make_copy()
         return Store(self._path, write=True)
 
     def load(self, path: StrPath) -> None:
-        with _opened(path) as theirs, self.open_to_write() as ours:
-            if theirs.database.path.resolve() != self._path.resolve():
-                ours.merge(theirs)
+        """Where both files have searched a problem, the better search stands."""
+        _refuse_acl_tuner_file(path)
+        with Store(path) as theirs, self.open_to_write() as ours:
+            if theirs.database.path.resolve() == self._path.resolve():
+                return
+            offered = {setup: outcomes(theirs, number) for number, setup in theirs.setups().items()}
+            ours.merge(theirs)
+            for number, setup in ours.setups().items():
+                kept = outcomes(ours, number)
+                for problem, outcome in offered.get(setup, {}).items():
+                    if outcome.outranks(kept[problem]):
+                        add_outcome(ours, number, problem, outcome)
 
     def save(self, path: StrPath) -> None:
-        require_writable(path)
+        require_outputs((path, Kind.STORE))
         if Path(path).exists():
-            with _opened(path):
-                pass  # only another tuning file is replaced
+            with Store(path):
+                pass  # another program's database is not replaced either
         if Path(path).resolve() != self._path.resolve() or not self.exists():
-            with _opened(self._path) if self.exists() else self.open_to_write() as ours:
+            with Store(self._path) if self.exists() else self.open_to_write() as ours:
                 ours.database.copy_to(path)
 
     def close(self) -> None:
-        if self._private:
-            self._private.cleanup()
+        self._remove_copy()
+
+    def _read(self, setup: Setup) -> Outcomes:
+        with Store(self._path) as store:
+            found = {other: outcomes(store, number) for number, other in store.setups().items()}
+        ours = Outcomes()
+        for other, theirs in found.items():  # the latest comes last
+            if other != setup and replace(other, kernels=setup.kernels) == setup:
+                ours |= {problem: _inherited(outcome) for problem, outcome in theirs.items()}
+        ours |= found.get(setup, {})
+        for outcome in ours.values():
+            if from_label(outcome.candidate) is None or not _parses(outcome.launch):
+                raise FormatError(f"{self.name} has a damaged record of a search: {outcome!r:.200}")
+        # The file in the user's cache holds every device's results, so a stranger there is no news.
+        unused = [other for other in found if found[other]]
+        if unused and not ours and not self._is_default:
+            difference = " and ".join(unused[-1].differences(setup))
+            warn(f"the results in {self.name} do not apply here, since they were timed with {difference}")
+        return ours
+
+    def _create(self) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with Store(self._path, write=True):
+            pass
+
+    def _try_to_write(self, attempt: Callable[[], None]) -> None:
+        with tolerated("what is tuned now lasts only as long as this predictor", strict=self._strict):
+            attempt()
+            return
+        self._writable = False
+
+    def _make_copy(self) -> None:
+        folder = tempfile.mkdtemp(prefix="mlgo-")
+        self._remove_copy = forks.finalize(self, partial(shutil.rmtree, folder, ignore_errors=True))
+        copy = Path(folder, "tuning.db")
+        if self.exists():
+            with Store(self._path) as original:
+                original.database.copy_to(copy)
+        self._path, self._is_copy, self._writable, self._usable = copy, True, True, True
+
+    def _forked(self) -> None:
+        self._writable = self._writable and not self._is_copy  # a copy is the parent's alone
 
 
-def _opened(path: StrPath) -> Store:
-    if Path(path).is_file():
-        with open(path, "rb") as file:
-            head = file.read(256)
-        if head.startswith(b"lws") or (b"_MP" in head and b";" in head and not head.startswith(b"SQLite")):
-            raise FormatError(
-                f"{path} is an acl_tuner.csv, which holds work-group sizes for ACL's kernels and not for "
-                "mlgo's. It was left as it is: name another tuning file."
-            )
-    return Store(path)
+def _inherited(outcome: SearchResult) -> SearchResult:
+    """No time has been spent on it with today's kernels, which may lack its launch."""
+    return replace(
+        outcome, launch=outcome.launch if _parses(outcome.launch) else None, budget=0, inherited=True
+    )
+
+
+def _parses(launch: str | None) -> bool:
+    try:
+        return not launch or bool(parse_launch(launch))
+    except ValueError:
+        return False
+
+
+def _refuse_acl_tuner_file(path: StrPath) -> None:
+    readable = os.path.isfile(path) and os.access(path, os.R_OK)
+    if readable and kind_of_file(os.fspath(path)) == Kind.WORK_GROUPS:
+        raise FormatError(
+            f"{path} is an acl_tuner.csv, which holds work-group sizes for ACL's kernels and not for "
+            "mlgo's. It was left as it is: name another tuning file."
+        )

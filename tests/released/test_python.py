@@ -1,6 +1,7 @@
 """Programs written against a released `mlgo.__all__`. Add to them; never change what they expect."""
 
 import dataclasses
+import inspect
 import json
 import pickle
 from pathlib import Path
@@ -106,6 +107,18 @@ def test_tuning():
     with mlgo.Predictor(device="cpu", tuning_level="none") as predictor:
         predictor.load(path="shipped.db")
         assert predictor.predict(small).source == "measured"
+
+
+def test_the_defaults_of_tuning():
+    parameters = inspect.signature(mlgo.Predictor).parameters
+    defaults = [parameters[name].default for name in ("tuning_level", "budget", "tuning_file")]
+    assert defaults == ["exhaustive", 30, None]
+
+
+def test_warming_up():
+    with mlgo.Predictor(tuning_level="none") as predictor:
+        predictor.warm_up(problems=[mlgo.Problem(8, 8, 8)], queue=None)
+        assert (predictor.matmul(np.ones((8, 8), np.float32), np.ones((8, 8), np.float32)) == 8).all()
 
 
 def test_multiplying():

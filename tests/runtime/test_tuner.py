@@ -1,11 +1,14 @@
 """The tuner of one problem, on a bench whose launches have known times."""
 
 import math
+import time
 from dataclasses import replace
 
 import pytest
 
-from mlgo import Problem
+from mlgo import MlgoError, Problem
+from mlgo.runtime import config_search, tuner
+from mlgo.runtime.config_search import Hints
 from mlgo.runtime.tuner import ProblemTuner
 from mlgo.timings.store import Store
 from tests.collect.simulated import LABELS, Simulated, true_us
@@ -29,9 +32,9 @@ class Launching(Simulated):
         return replace(timing, time_us=timing.time_us * (factors.pop(0) if factors[1:] else factors[0]))
 
 
-def tuned(bench, folder):
+def tuned(bench, folder, problem=PROBLEM, budget=math.inf, hints=Hints()):  # noqa: B008
     with Store(folder / "tuning.db", write=True) as store:
-        return ProblemTuner(bench, store, PROBLEM, "exhaustive").run(math.inf)
+        return ProblemTuner(bench, store, problem, "exhaustive", hints).run(budget, time.monotonic())
 
 
 def test_the_fastest_launch_of_the_fastest_config_wins(tmp_path):
@@ -48,3 +51,54 @@ def test_the_derived_launch_stays_unless_it_is_clearly_beaten(tmp_path, factors)
 def test_a_bench_with_no_launches_is_tuned_all_the_same(tmp_path):
     result = tuned(Simulated(), tmp_path)
     assert (result.candidate, result.launch, result.complete) == (WINNER, None, True)
+
+
+def configs_timed(bench):
+    return list(dict.fromkeys(request.candidate for request in bench.asked))
+
+
+def test_a_budget_stops_a_search_early_and_none_times_every_config(tmp_path):
+    result = tuned(early := Simulated(), tmp_path, budget=1000)
+    assert (result.candidate, result.complete) == (WINNER, True)
+    assert len(configs_timed(early)) < len(LABELS)
+    tuned(rest := Simulated(), tmp_path)
+    assert {*configs_timed(early), *configs_timed(rest)} == set(LABELS)
+
+
+def test_a_neighbour_leads_and_its_losers_are_not_timed(tmp_path):
+    tuned(Simulated(), tmp_path)
+    near = Problem(80, 64, 64)
+    result = tuned(
+        bench := Simulated(), tmp_path, near, 1000, Hints([WINNER], frozenset(), [PROBLEM], [PROBLEM])
+    )
+    assert result.candidate == min(LABELS, key=lambda label: true_us(near, label))
+    assert configs_timed(bench)[0] == WINNER
+    rivals = set(configs_timed(bench)) - {LABELS[0]}  # the default is always timed
+    assert max(true_us(PROBLEM, label) for label in rivals) < 1.25 * true_us(PROBLEM, WINNER)
+
+
+def test_a_config_in_use_stays_unless_a_new_one_is_worth_its_build(tmp_path, monkeypatch):
+    monkeypatch.setattr(config_search, "_WORTH_A_BUILD", 1.08)  # the second best takes 6 % longer
+    _, second, *_, last = sorted(LABELS, key=lambda label: true_us(PROBLEM, label))
+    for in_use, expected in ((second, second), (last, WINNER)):
+        hints = Hints([in_use], frozenset([in_use]))
+        assert tuned(Simulated(), tmp_path, budget=1000, hints=hints).candidate == expected
+
+
+def test_with_no_time_the_lead_is_timed_and_not_the_default(tmp_path):
+    result = tuned(bench := Simulated(), tmp_path, budget=1e-9, hints=Hints([LABELS[-1]]))
+    assert (result.candidate, result.complete, configs_timed(bench)) == (LABELS[-1], False, LABELS[-1:])
+
+
+def test_a_budget_stops_a_sweep_of_launches_that_keep_losing(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuner, "_PATIENCE_S", 0)
+    bench = Launching(best=[0.5], **{f"slow{number}": [2] for number in range(40)})
+    result = tuned(bench, tmp_path, budget=1000)
+    assert (result.launch, result.complete) == ("best", True)
+    assert len({request.launch for request in bench.asked}) < 15
+
+
+def test_a_device_on_which_nothing_runs_leaves_no_mark_on_the_configs(tmp_path):
+    with pytest.raises(MlgoError, match="no config ran"):
+        tuned(Simulated(fault=lambda *_: True), tmp_path, budget=1000)
+    assert tuned(Simulated(), tmp_path, budget=1000).candidate == WINNER

@@ -12,11 +12,8 @@ import pytest
 import mlgo
 from mlgo import Predictor, Problem
 from mlgo.opencl.driver.discovery import describe, find_device
-from mlgo.opencl.plan.variant import setup_of
-from mlgo.timings.searches import SearchResult, add_outcome
-from mlgo.timings.store import Store
+from tests.runtime.searches import CUBE, remembered
 
-CUBE = Problem(64, 64, 64)
 # A script with no `__main__` guard, killed as soon as it has its answer.
 SCRIPT = """
 import os, sys, mlgo
@@ -24,18 +21,6 @@ predictor = mlgo.Predictor(tuning_file="tuned.db", tuning_level="rapid", budget=
 print(predictor.predict(mlgo.Problem(int(sys.argv[1]), 64, 64)).source, flush=True)
 os.kill(os.getpid(), 9)
 """
-
-
-def remembered(path, problem=CUBE, launch=None):
-    with Store(path, write=True) as store:
-        setup = store.register(setup_of(describe(find_device(None))))
-        add_outcome(
-            store,
-            setup,
-            problem,
-            SearchResult("reshaped-only-rhs[4 8 4 1 0 0 0]", launch, 5.0, "rapid", True),
-        )
-    return Path(path)
 
 
 def test_two_killed_processes_lose_nothing_and_train_learns_from_them(mlgo_cli):
@@ -69,7 +54,7 @@ def test_many_threads_tune_once_configs_and_then_work_groups():
 
 
 def test_the_shell_tunes_what_the_file_does_not_cover(mlgo_cli, trained, tmp_path):
-    remembered(tmp_path / "t.db", Problem(500, 8, 8))
+    remembered(tmp_path / "t.db", Problem(500, 8, 8), level="exhaustive")
     Predictor().load(tmp_path / "t.db")  # into the default tuning file
     (tmp_path / "shapes.csv").write_text("m,n,k\n64,64,64\n500,8,8\n2,8,8\n")
     predict = "predict", trained(), "--shapes", "shapes.csv", "--json"

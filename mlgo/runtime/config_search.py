@@ -1,0 +1,178 @@
+"""The search for one problem's config, which starts from what is known of its neighbours."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import chain
+
+from mlgo.collect import finals
+from mlgo.errors import MlgoError
+from mlgo.gemm.candidate import Candidate
+from mlgo.gemm.problem import Problem
+from mlgo.options import Level
+from mlgo.timings.bench import Bench, Request
+from mlgo.timings.records import Cell, Timing
+from mlgo.timings.store import Store
+
+_WAVE = 32  # configs asked for at once, which keeps parallel builds busy
+_FEWEST_SIMILAR, _SIMILAR_SHARE = 8, 1 / 8  # of a level's configs, those most like the best may beat it
+_CONTENDER = 1.25  # times a neighbour's best; a config that was slower there is unlikely to win here
+_CLEAR_LOSER = 1.6  # times the best; a first run this slow is not repeated
+_FINALIST, _FINALISTS = 1.15, 4  # times the best, and how many at most
+_FINALS_SHARE = 0.2  # of the time
+_WORTH_A_BUILD = 1.05  # a config in use stays unless it takes this many times as long as a new one
+_BUILD_MARGIN = 2  # a bench shares a build's price among parallel builds, yet each takes its whole time
+
+
+@dataclass(frozen=True, slots=True)
+class Hints:
+    """What a search starts from."""
+
+    leads: Sequence[str] = ()  # the configs to time first
+    in_use: frozenset[str] = frozenset()  # configs that the application builds in any case
+    neighbours: Sequence[Problem] = ()  # tuned problems, nearest first
+    close: Sequence[Problem] = ()  # those of them on which a loss stands for a loss here
+
+
+class ConfigSearch:
+    """What an earlier search of the problem left in the store is not measured again, but for finalists."""
+
+    def __init__(
+        self, bench: Bench, store: Store, setup: int, problem: Problem, level: Level, hints: Hints
+    ) -> None:
+        self._bench, self._store, self._setup, self._problem = bench, store, setup, problem
+        self._in_use = hints.in_use
+        self._leads = [Candidate(label) for label in (*hints.leads, bench.default(problem.dtype)) if label]
+        self._offered = bench.candidates(problem.dtype, level)
+        self._held: list[Cell] = []  # failures, kept from the store until the device is seen to work
+
+        known = store.table(setup, [problem, *hints.neighbours]).times
+        self.times = {Candidate(label): time_us for label, time_us in known.get(problem, {}).items()}
+        # Each config's time over the best, on the nearest neighbour that tried it.
+        self._ratios: dict[Candidate, float] = {}
+        self._lost: set[str] = set()
+        for neighbour in hints.neighbours:
+            times = known.get(neighbour, {})
+            if (best := min(times.values(), default=math.inf)) < math.inf:
+                for label in times.keys() - self._ratios.keys():
+                    self._ratios[Candidate(label)] = times[label] / best
+                    if neighbour in hints.close and times[label] > _CONTENDER * best:
+                        self._lost.add(label)
+
+        self._forms: dict[Candidate, Hashable] = {}
+        self._twins: dict[Hashable, list[Candidate]] = defaultdict(list)
+        for candidate in dict.fromkeys(chain(self._leads, self._offered, self._ratios, self.times)):
+            self._forms[candidate] = bench.form(problem, candidate)
+            self._twins[self._forms[candidate]].append(candidate)
+
+    def run(self, deadline: float, *, insist: bool) -> tuple[Candidate | None, bool]:
+        """The winner, and whether the search is complete. With no deadline, it times every config.
+
+        With `insist`, one config is timed even past the deadline. Otherwise there may be no winner.
+        """
+        unlimited, now = math.isinf(deadline), time.monotonic()
+        finals_at = now + (deadline - now) * (1 - _FINALS_SHARE)
+        while waiting := self._untimed(self._by_promise(self._offered) if unlimited else self._likely()):
+            # The leads go alone, since a first time lets clear losers stop at one run.
+            leads = [candidate for candidate in waiting if candidate in self._leads]
+            wave = leads or [candidate for candidate in waiting if self._fits(candidate, finals_at)][:_WAVE]
+            if not self._time(wave, finals_at):
+                break
+        if insist and not self._ranked():
+            for lead in self._untimed(self._leads):
+                if self._time([lead], math.inf) and self._ranked():
+                    break
+        if not self._ranked() and (insist or not waiting):
+            failure = (self._held or list(self._store.cells(self._setup, [self._problem])))[0].result
+            raise MlgoError(f"no config ran on {self._problem}; the first gave {failure}")
+        ranked = self._finals(deadline) or self._ranked()
+        if ranked and not unlimited:
+            good = (c for c in ranked if self.times[c] <= _WORTH_A_BUILD * self.times[ranked[0]])
+            ranked = [twin for c in good for twin in self._twins_of(c) if twin in self._in_use] or ranked
+        return next(iter(ranked), None), not waiting
+
+    def _likely(self) -> list[Candidate]:
+        """The configs that might win: neighbours' contenders, the bench's first, and those like the best."""
+        best = next(iter(self._ranked()), self._leads[0])
+        count = max(_FEWEST_SIMILAR, int(_SIMILAR_SHARE * len(self._offered)))
+        similar = sorted(self._offered, key=lambda candidate: _differences(candidate, best))[:count]
+        contenders = sorted(candidate for candidate, ratio in self._ratios.items() if ratio <= _CONTENDER)
+        usual = self._bench.candidates(self._problem.dtype, "rapid")
+        return self._by_promise(c for c in (*contenders, *usual, *similar) if c not in self._lost)
+
+    def _by_promise(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+        """The leads; those that ran on neighbours, and so are built; new ones; and last those that failed."""
+
+        def rank(candidate: Candidate) -> tuple[int, float]:
+            if (ratio := self._ratios.get(candidate)) is None:
+                return 1, 0
+            return 2 if math.isinf(ratio) else 0, ratio
+
+        return [*self._leads, *sorted(candidates, key=rank)]
+
+    def _fits(self, candidate: Candidate, deadline: float) -> bool:
+        """A build that the deadline cuts off gains nothing, and takes the cores from what comes next."""
+        build_s = 0 if candidate in self._ratios else self._bench.overhead(self._problem, candidate)
+        return time.monotonic() + _BUILD_MARGIN * build_s < deadline
+
+    def _untimed(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+        return self._distinct(c for c in candidates if c not in self.times)
+
+    def _ranked(self) -> list[Candidate]:
+        """Those that ran, fastest first."""
+        ran = (candidate for candidate in self._forms if self.times.get(candidate, math.inf) < math.inf)
+        return self._distinct(sorted(ran, key=self.times.__getitem__))
+
+    def _distinct(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+        """The first of each form. Twins come to the same code and launch, so one timing serves them all."""
+        first: dict[Hashable, Candidate] = {}
+        for candidate in candidates:
+            first.setdefault(self._forms[candidate], candidate)
+        return list(first.values())
+
+    def _twins_of(self, candidate: str) -> list[Candidate]:
+        return self._twins[self._forms[Candidate(candidate)]]
+
+    def _time(self, candidates: Sequence[Candidate], deadline: float) -> bool:
+        """Whether there was time for any."""
+        before, cutoff_us = len(self.times), _CLEAR_LOSER * min(self.times.values(), default=math.inf)
+        for cell in self._measure(candidates, deadline, cutoff_us):
+            self._enter(cell)
+        return len(self.times) > before
+
+    def _finals(self, deadline: float) -> list[Candidate]:
+        """Time close rivals again in turn, and rank them: the fastest of many timings is partly luck."""
+        ranked = self._ranked()
+        close = [c for c in ranked[:_FINALISTS] if self.times[c] <= _FINALIST * self.times[ranked[0]]]
+        if not close or (len(close) == 1 and not self._held):
+            return []
+        rounds: dict[str, list[Cell]] = {candidate: [] for candidate in close}
+        for cell in self._measure(close * finals.ROUNDS, deadline):
+            rounds[cell.candidate].append(cell)
+        if min(map(len, rounds.values())) < 2:
+            return []
+        for cells in rounds.values():
+            self._enter(finals.combine(cells))
+        return [candidate for candidate in self._ranked() if candidate in close]
+
+    def _measure(
+        self, candidates: Sequence[Candidate], deadline: float, cutoff_us: float = math.inf
+    ) -> Iterator[Cell]:
+        requests = [Request(self._problem, candidate, cutoff_us) for candidate in candidates]
+        with closing(self._bench.measure(requests, deadline)) as cells:
+            yield from cells
+
+    def _enter(self, cell: Cell) -> None:
+        for twin in self._twins_of(cell.candidate):
+            self.times[twin] = cell.time_us
+            self._held.append(Cell(self._problem, twin, cell.result))
+        if isinstance(cell.result, Timing):
+            self._store.add(self._setup, self._held)
+            self._held = []
+
+
+def _differences(a: Candidate, b: Candidate) -> int:
+    return (a.kind != b.kind) + sum(value != b.parameters.get(name) for name, value in a.parameters.items())

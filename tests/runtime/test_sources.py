@@ -1,0 +1,131 @@
+"""Whether a cut-short search, a neighbour, an older result or a tree answers, and when a search resumes."""
+
+import sqlite3
+from contextlib import closing
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mlgo import Predictor, Problem, Strategy
+from mlgo.gemm.features import FEATURES, features
+from mlgo.heuristics.forest import Forest
+from mlgo.heuristics.tree import COMPARISONS, Branch, Leaf
+from mlgo.runtime.trees import Trees
+from tests.runtime.searches import CONFIG, CUBE, remembered, searches
+
+pytestmark = pytest.mark.filterwarnings("error::mlgo.MlgoWarning")
+INSTANT = 0.001  # a budget in which only the first config is timed
+
+
+def answer(predictor, problem=CUBE):
+    choice = predictor.predict(problem)
+    return str(choice.config), choice.source
+
+
+def test_a_search_that_was_cut_short_does_not_outrank_a_covering_tree(trained):
+    assert answer(Predictor(trained(), tuning_file=remembered("t.db", cut_at=0.01))) == (
+        "native[4 4 4]",
+        "tree",
+    )
+
+
+@pytest.mark.parametrize(
+    ("cut_at", "level", "budget", "resumes"),
+    [
+        (2 * INSTANT, "rapid", 2 * INSTANT, False),
+        (INSTANT, "rapid", 2 * INSTANT, True),
+        (2 * INSTANT, "normal", INSTANT, True),
+        (None, "rapid", 30, False),
+        (None, "normal", INSTANT, True),
+    ],
+)
+def test_a_search_resumes_once_with_more_time_or_a_higher_level(cut_at, level, budget, resumes):
+    options = {"tuning_file": remembered("t.db", cut_at=cut_at), "tuning_level": level, "budget": budget}
+    with Predictor(**options) as predictor:
+        assert [answer(predictor)[1] for _ in range(2)] == ["tuned" if resumes else "measured", "measured"]
+    assert answer(Predictor(**options)) == (CONFIG, "measured")
+
+
+def test_a_released_record_of_a_cut_short_search_resumes():
+    with closing(sqlite3.connect(remembered("t.db"))) as sql, sql:
+        sql.execute("UPDATE searches SET level = 'exhaustive', complete = 0")
+    with Predictor(tuning_file="t.db", budget=INSTANT) as predictor:
+        assert answer(predictor) == (CONFIG, "tuned")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("cut_at", [5, None])
+def test_the_longer_search_wins_a_merge(order, cut_at):
+    files = remembered("short.db", config="native[4 4 4]", cut_at=0.01), remembered("long.db", cut_at=cut_at)
+    ours, theirs = files[::order]
+    with Predictor(tuning_file=ours, tuning_level="none") as predictor:
+        answer(predictor)
+        predictor.load(theirs)
+        assert answer(predictor) == (CONFIG, "measured")
+
+
+def test_with_no_time_a_close_neighbour_or_the_trees_come_before_the_default(trained):
+    options = {"tuning_file": remembered("t.db", Problem(512, 64, 64)), "tuning_level": "none"}
+    close, farther, unlike = Problem(400, 64, 64), Problem(4096, 64, 64), Problem(1, 64, 64)
+    alone, with_trees = Predictor(**options), Predictor(trained(), **options)
+    assert [answer(alone, p)[1] for p in (close, farther, unlike)] == ["neighbour", "neighbour", "default"]
+    assert [answer(with_trees, p)[1] for p in (close, farther, unlike)] == ["neighbour", "tree", "tree"]
+    assert "neighbour 512,64,64,1" in alone.predict(close).reason
+    assert "the trees' config" in with_trees.predict(farther).reason
+
+
+def test_a_search_starts_from_the_trees_or_a_neighbour(trained):
+    with Predictor(trained(), tuning_file=remembered("t.db", Problem(512, 64, 64)), budget=INSTANT) as tuner:
+        near, far = tuner.predict(Problem(400, 64, 64)), tuner.predict(Problem(4, 512, 512))
+    assert (str(near.config), "neighbour 512,64,64,1" in near.reason) == (CONFIG, True)
+    assert (str(far.config), "the trees' config" in far.reason) == ("native[4 4 4]", True)
+
+
+@pytest.mark.parametrize(("launch", "kept"), [("plain 2 2 1 0", "plain 2 2 1 0"), ("gone 2 2 1 0", None)])
+def test_results_of_older_kernels_still_answer(launch, kept):
+    path = remembered("t.db", launch=launch, kernels="0")
+    with Predictor(tuning_file=path) as predictor:
+        assert (answer(predictor), predictor.predict(CUBE).launch) == ((CONFIG, "measured"), kept)
+        assert "another version of the kernels" in predictor.predict(CUBE).reason
+        assert (predictor.matmul(np.ones((64, 64), np.float32), np.ones((64, 64), np.float32)) == 64).all()
+    assert answer(Predictor(tuning_file=path, tuning_level="none"), Problem(80, 64, 64)) == (
+        CONFIG,
+        "neighbour",
+    )
+
+
+def test_a_cut_short_search_of_older_kernels_starts_a_new_one():
+    path = remembered("t.db", cut_at=30, kernels="0")
+    with Predictor(tuning_file=path, tuning_level="rapid", budget=INSTANT) as predictor:
+        assert answer(predictor) == (CONFIG, "tuned")
+    assert "another version" not in Predictor(tuning_file=path, tuning_level="none").predict(CUBE).reason
+    assert searches(path)[CUBE].time_us != 5.0
+
+
+sizes = st.integers(1, 6) | st.integers(1, 2**32 - 1)
+problems = st.builds(Problem, sizes, sizes, sizes, b=sizes)
+
+
+@given(problems, st.data())
+def test_the_shortcut_agrees_with_the_trees(problem, data):
+    def trees(values):
+        def branch(column, op, nudge, yes, no):
+            threshold = float(np.float32(features(problem)[column] + nudge))
+            return Branch(FEATURES[column], op, threshold, yes, no)
+
+        tests = (
+            st.integers(0, 8),
+            st.sampled_from(list(COMPARISONS)),
+            st.sampled_from([0, 5e-5, -2e-4, 1, -1]),
+        )
+        return st.recursive(st.sampled_from(values).map(Leaf), lambda t: st.builds(branch, *tests, t, t))
+
+    configs = {Strategy.NATIVE: data.draw(trees([(m0, 4, 4) for m0 in range(5)]))}
+    forest = Forest(data.draw(trees([Strategy.NATIVE] * 3 + [Strategy.RESHAPED])), configs)
+    file = Trees("file", {"f32": forest}, {})
+    config, miss = file.ask(problem)
+    quick = file.shortcut("f32", images=True).choose(problem, *problem.shape)
+    allowed = [None] if miss else [config, None] if "==" in repr(forest) else [config]
+    assert (quick and quick.config) in allowed
