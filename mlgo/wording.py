@@ -1,6 +1,7 @@
 """Figures and names as the terminal and the report write them."""
 
 import math
+import re
 
 from mlgo.gemm.candidate import ACL_DEFAULT
 from mlgo.gemm.problem import Problem
@@ -44,7 +45,7 @@ def shape(problem: Problem) -> str:
 
 def printable(text: str) -> str:
     """Names come from users' files. They must not drive the terminal, nor hold what no file can."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    return re.sub(r"[^ -~\n]", lambda c: c[0] if c[0].isprintable() else ascii(c[0])[1:-1], text)
 
 
 def elapsed(seconds: float) -> str:

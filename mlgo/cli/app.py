@@ -27,6 +27,7 @@ from mlgo.cli import (
     verify,
 )
 from mlgo.cli.flags import with_flags
+from mlgo.cli.streams import guard_streams
 from mlgo.errors import MlgoError
 
 app = typer.Typer(
@@ -81,6 +82,7 @@ def _root(
 def main() -> None:
     # SIGTERM unwinds as Ctrl-C does, so that child processes end and drafts are removed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    guard_streams()
     try:
         app(prog_name="mlgo")
     except MlgoError as error:

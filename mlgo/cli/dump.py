@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from mlgo import options
-from mlgo.cli.output import next_step, note
+from mlgo.cli.output import next_step, note, print_text
 from mlgo.errors import MlgoError
 from mlgo.files import require_outputs
 from mlgo.kinds import Kind
@@ -42,6 +42,8 @@ def command(
         write_content(output, format_timings(cells))
         note(f"Wrote {len(cells):,} cells of {described} to {output}.")
         next_step(f"mlgo train {shlex.quote(str(output))}")
+    elif sys.stdout.isatty():
+        print_text(format_timings(cells).rstrip())
     else:
         sys.stdout.buffer.write(format_timings(cells).encode())
         sys.stdout.buffer.flush()

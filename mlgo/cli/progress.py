@@ -21,7 +21,7 @@ class ProgressPrinter(Listener):
         columns = bars.BarColumn(), bars.TextColumn("{task.description}"), _TimeLeft()
         self._bars = bars.Progress(
             *columns,
-            console=Console(stderr=True),
+            console=Console(file=sys.__stderr__),  # the bar needs the control characters that others lose
             transient=True,
             refresh_per_second=4,
             redirect_stdout=sys.stdout.isatty(),  # so that lines appear above the bar

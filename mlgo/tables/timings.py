@@ -61,9 +61,8 @@ def table_setup(path: StrPath, ip: str | None, cells: Iterable[Cell]) -> Setup:
     """A table names no device, so its content tells it from another table."""
     with open(path, "rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()[:8]
-    return Setup(
-        "table", digest, "acl" if table_defaults(cells) else "", os.path.basename(path), "", ip or ""
-    )
+    name = os.path.basename(path).encode(errors="backslashreplace").decode()  # a store holds only UTF-8
+    return Setup("table", digest, "acl" if table_defaults(cells) else "", name, "", ip or "")
 
 
 def format_timings(cells: Iterable[Cell]) -> str:
