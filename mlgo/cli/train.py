@@ -55,7 +55,8 @@ def command(
     if json:
         print_json({"model": str(model), "entries": [describe(entry) for entry in entries]})
     else:
-        print_training(entries, model)
+        print_training(entries)
+        print_text(f"Wrote {model}.")
     next_step(_next_command(entries, model))
 
 
@@ -82,7 +83,7 @@ def describe(entry: Entry) -> dict[str, object]:
     return {**encode(entry.facts), **_sizes(entry)}
 
 
-def print_training(entries: Sequence[Entry], model: Path, *, gains: bool = True) -> None:
+def print_training(entries: Sequence[Entry], *, gains: bool = True) -> None:
     for entry in entries:
         scores, sizes = entry.scores, _sizes(entry)
         print_text(f"{entry.ip} {entry.dtype}, for {entry.reader}: {table_size(scores)}".lstrip())
@@ -98,7 +99,6 @@ def print_training(entries: Sequence[Entry], model: Path, *, gains: bool = True)
         for warning in entry.warnings:
             warn(warning)
         print()
-    print_text(f"Wrote {model}.")
 
 
 def _sizes(entry: Entry) -> dict[str, int]:

@@ -29,17 +29,19 @@ def command(
     from mlgo.cli.collecting import CollectionPrinter
     from mlgo.cli.verdicts import print_verdicts, print_verdicts_as_json
     from mlgo.report.verdict import worth_installing
-    from mlgo.workflows.tune import tune
+    from mlgo.workflows.tune import beside, tune
 
     with CollectionPrinter(options, json=json) as printer:
         tuned = tune(options, output, printer)
+    report = beside(output, REPORT)
     if json:
         print_export_warnings(tuned.entries)
         print_verdicts_as_json(tuned.verdicts)
     else:
         print()
         # The warnings come once, with the export. The gain comes once too, from the race.
-        print_training([replace(entry, warnings=()) for entry in tuned.entries], MODEL, gains=False)
+        print_training([replace(entry, warnings=()) for entry in tuned.entries], gains=False)
+        print_text(f"Wrote {beside(output, MODEL)}, and a copy as {MODEL}.")
         print_export(output, tuned.entries)
         if tuned.work_groups:
             print_text(
@@ -49,8 +51,8 @@ def command(
         print_verdicts(tuned.verdicts)
         if worth_installing(verdict for _, verdict in tuned.verdicts):
             print_how_to_load(output, tuned.entries, tuned.work_groups)
-        print_text(f"\nWrote {REPORT}.")
+        print_text(f"\nWrote {report}, and a copy as {REPORT}.")
     if any(verdict.race.out_of_time for _, verdict in tuned.verdicts):
         next_step("the same command with a larger --budget: it resumes, and races again")
     else:
-        next_step(f"open {shlex.quote(str(REPORT))} in a browser")
+        next_step(f"open {shlex.quote(str(report))} in a browser")

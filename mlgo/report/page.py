@@ -78,6 +78,7 @@ def write_report(
         noise=table.noise,
         slowdowns=slowdowns,
         drift=plots.drift_plot(slowdowns) if len(slowdowns) > 1 else None,
+        model=os.fspath(model),
         heuristics=os.fspath(heuristics),
         acl_may_read=any(entry.acl_may_read for entry in matched),
         how_to_load=how_to_load(

@@ -9,7 +9,7 @@ from pathlib import Path
 from mlgo.acl.work_groups import add_work_groups
 from mlgo.collect.summary import Summary
 from mlgo.errors import MlgoError
-from mlgo.files import require_outputs
+from mlgo.files import require_outputs, write_file
 from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.problem import DTYPES
 from mlgo.heuristics.choosers import Chooser
@@ -55,9 +55,9 @@ class _SetupResult:
 
 
 def tune(options: CollectOptions, output: Path = HEURISTICS, listener: Listener = SILENT) -> Tuned:
-    """Writes `output` with its card, and the model and the report in the working folder.
+    """Writes `output`, and beside it its card, model and report. The working folder gets a copy of those two.
 
-    Where real layers are raced, ACL's work-group table goes beside `output`.
+    Where real layers are raced, ACL's work-group table goes beside `output` too.
     """
     started = time.monotonic()
     _check_outputs(options, output)
@@ -73,16 +73,24 @@ def tune(options: CollectOptions, output: Path = HEURISTICS, listener: Listener 
     from mlgo.report.page import write_report  # matplotlib takes a second, so mistakes are told first
 
     entries = [entry for result in kept for entry in result.entries]
+    model, report = beside(output, MODEL), beside(output, REPORT)
     write_model(MODEL, entries)
     exported = export_with_warnings(output, entries)
+    write_model(model, entries)  # only now, so that a file that could not be replaced keeps its own
     table = work_groups_path(output) if kept[0].work_groups else None
     if table:
         add_work_groups(table, kept[0].work_groups)
     with Store(options.store) as store:
-        write_report(REPORT, store, kept[0].summary.setup_id, entries, heuristics=output)
+        write_report(report, store, kept[0].summary.setup_id, entries, model=model, heuristics=output)
+    write_file(REPORT, report.read_bytes())  # not a link, through which `mlgo report` would replace it
     return Tuned(
         exported, [(result.summary.setup, verdict) for result in kept for verdict in result.verdicts], table
     )
+
+
+def beside(output: Path, name: Path) -> Path:
+    """Where a .mlgo file keeps its own model or report, so that networks can share a folder."""
+    return Path(f"{output}.{name}")
 
 
 def _tune_on(
@@ -152,5 +160,7 @@ def _check_outputs(options: CollectOptions, output: Path) -> None:
         (MODEL, Kind.MODEL),
         (REPORT, Kind.PAGE),
         *exported_files(output),
+        (beside(output, MODEL), Kind.MODEL),
+        (beside(output, REPORT), Kind.PAGE),
         inputs=[path for path in (*options.sources, options.replay) if path and path not in SUITES],
     )

@@ -93,6 +93,7 @@ def test_from_a_table_to_answers(run, tmp_path):
 def test_tune_on_a_replay(run, tmp_path):
     run("mlgo tune --replay table.csv --ip g710 --level exhaustive")
     files = {"timings.db", "model.json", "heuristics.mlgo", "heuristics.mlgo.json", "report.html"}
+    files |= {"heuristics.mlgo.model.json", "heuristics.mlgo.report.html"}
     assert files <= {path.name for path in tmp_path.iterdir()}
     run(
         "mlgo tune shapes.csv --replay table.csv --ip g710 --store t.db --max-measurements 4 --seed 1"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from mlgo import Heuristics, Problem
+from mlgo import Heuristics, MlgoError, Problem
 from mlgo.cli.app import app
 from mlgo.gemm.candidate import Candidate
 from mlgo.heuristics.model import read_model
@@ -97,6 +97,39 @@ def test_a_second_network_in_a_folder_gets_a_verdict_of_its_own(run):
     assert ("layer1000" in page, "layer64" in page, "Predictor" in page) == (True, False, False)
     assert run("verify heuristics.mlgo --json")["network"] == "second.csv"
     assert run("verify heuristics.mlgo first.csv --json")["gain"] == pytest.approx(2)
+
+
+def test_each_network_keeps_its_model_and_report_and_the_usual_names_have_the_latest(run):
+    Path("out").mkdir()
+    assert "Wrote out/a.mlgo.report.html, and a copy as report.html" in run("tune first.csv -o out/a.mlgo")
+    first = {path: path.read_text() for path in Path("out").iterdir()}
+    run("tune second.csv -o out/b.mlgo")
+    for name in "model.json", "report.html":
+        latest = Path(name).read_text()
+        assert latest == Path(f"out/b.mlgo.{name}").read_text()
+        assert latest != first[Path(f"out/a.mlgo.{name}")]
+    run("train")
+    run("report")
+    assert {path: path.read_text() for path in first} == first
+    assert "mlgo export out/a.mlgo --model out/a.mlgo.model.json" in first[Path("out/a.mlgo.report.html")]
+    run("export again.mlgo --model out/a.mlgo.model.json")
+    assert Path("again.mlgo").read_text() == first[Path("out/a.mlgo")]
+
+
+def test_a_file_that_could_not_be_replaced_keeps_its_own_model(run):
+    class Opaque(Device):
+        def candidates(self, dtype, level):
+            return [DEFAULT, Candidate("not a config")]
+
+        def true_us(self, problem, candidate):
+            return 2 if candidate == DEFAULT else 1
+
+    run("tune first.csv")
+    before = Path("heuristics.mlgo.model.json").read_text()
+    with pytest.raises(MlgoError, match="DotMLGO holds only configs"):
+        run("tune second.csv", Opaque())
+    assert Path("heuristics.mlgo.model.json").read_text() == before
+    assert "not a config" in Path("model.json").read_text()
 
 
 def test_identical_candidates_give_one_leaf_and_no_gain(run):
