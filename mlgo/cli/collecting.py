@@ -75,9 +75,7 @@ def _print_warnings(summary: Summary) -> None:
         warn(f"skipped {problem}: {reason}")
     if len(summary.skipped) > _LISTED:
         warn(f"skipped {count(len(summary.skipped) - _LISTED, 'more problem')}")
-    if not summary.cells:
-        warn("every problem was skipped, so nothing was measured")
-    elif not (summary.timed or summary.complete):
+    if summary.measured and not (summary.timed or summary.complete):
         warn("no problem has a time yet: give a larger --budget, or smaller problems")
     failures = [(cell, cell.result) for cell in summary.failures if isinstance(cell.result, Failure)]
     for fault, number in Counter(failure.fault for _, failure in failures).most_common():

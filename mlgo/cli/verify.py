@@ -23,10 +23,11 @@ def command(
     """
     from mlgo.cli.progress import ProgressPrinter
     from mlgo.cli.verdicts import print_verdicts, print_verdicts_as_json
-    from mlgo.workflows.verify import verify
+    from mlgo.workflows.verify import require_a_race, verify
 
     with ProgressPrinter() as printer:
         verdicts = verify(file, options, printer)
     (print_verdicts_as_json if json else print_verdicts)(verdicts)
+    require_a_race([verdict for _, verdict in verdicts])
     if any(verdict.race.out_of_time for _, verdict in verdicts):
         next_step("the same command with a larger --budget")

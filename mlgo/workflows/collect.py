@@ -70,10 +70,17 @@ def collect_on(
 
 
 def require_a_success(summaries: Sequence[Summary], options: CollectOptions) -> None:
-    if all(summary.cells and summary.complete and not summary.timed for summary in summaries):
+    """Raise if no problem has a time, unless a limit ended a run that was getting somewhere."""
+    if any(summary.timed for summary in summaries):
+        return
+    if not (tried := [summary for summary in summaries if summary.cells]):
+        raise MlgoError("every problem was skipped, so nothing was measured: name some that can run here")
+    if all(summary.complete for summary in tried):
         raise MlgoError(
             f"every cell of these problems in {options.store} has failed: --retry-failed tries again"
         )
+    if not any(summary.measured for summary in tried):
+        raise MlgoError("nothing was measured in the time: give a larger --budget, or smaller problems")
 
 
 def _remarks_on_setup(setup: Setup, store: Store, options: CollectOptions) -> list[str]:

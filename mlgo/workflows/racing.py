@@ -22,6 +22,7 @@ from mlgo.workflows.deploying import application_of
 from mlgo.workflows.lineups import best_single, lineups_of
 from mlgo.workflows.listener import Listener
 
+ALL_LEFT_OUT = "every problem had to be left out"
 _UNSEEN_SHAPES = 8
 _UNSEEN_SHARE, _MOST_UNSEEN_SHARE = 0.2, 0.5  # of the time: for their rounds, and with their builds too
 _MOST_RACES = 3  # each new one is another chance for luck, so there are few
@@ -112,7 +113,7 @@ class Referee:
         )
         verdict = replace(verdict, left_out=verdict.left_out + _printable(skipped))
         if not lineups:
-            return replace(verdict, race=RaceResult(reason="every problem had to be left out"))
+            return replace(verdict, race=RaceResult(reason=ALL_LEFT_OUT))
 
         known = {*usage, *(table.times if chooser.trained_on is None else chooser.trained_on)}
         others = lineups_of(

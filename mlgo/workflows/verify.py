@@ -21,7 +21,7 @@ from mlgo.timings.verdicts import Verdict, add_verdict, verdicts
 from mlgo.workflows.benches import introduce, on_each_bench
 from mlgo.workflows.deploying import deploy, deployed_work_groups, work_groups_path
 from mlgo.workflows.listener import SILENT, Listener
-from mlgo.workflows.racing import Referee, Window
+from mlgo.workflows.racing import ALL_LEFT_OUT, Referee, Window
 from mlgo.workflows.workload import named_workload
 
 
@@ -57,6 +57,13 @@ def verify(file: Path, options: VerifyOptions, listener: Listener = SILENT) -> l
         return [(bench.setup, verdict) for verdict in found]
 
     return [verdict for some in on_each_bench(options, work, listener) for verdict in some]
+
+
+def require_a_race(found: Sequence[Verdict]) -> None:
+    """Raise if the device could run none of the problems."""
+    races = [verdict.race for verdict in found]
+    if any(race.reason == ALL_LEFT_OUT for race in races) and not any(race.problems for race in races):
+        raise MlgoError("every problem was left out, so nothing was raced: name some that can run here")
 
 
 def _stored(path: Path, setup: Setup) -> tuple[int | None, Table, list[Verdict]]:

@@ -60,9 +60,9 @@ def test_another_setup_is_named_and_kept_apart(mlgo_cli, table, tmp_path):
 
 def test_problems_that_the_bench_refuses_are_named(mlgo_cli, table, tmp_path):
     (tmp_path / "shapes.csv").write_text("m,n,k\n7,7,7\n")
-    done = mlgo_cli("collect", "shapes.csv", "--replay", table)
+    done = mlgo_cli("collect", "shapes.csv", "--replay", table, fails=True)
     assert "skipped 7,7,7,1 f32: the table has no time for it" in done.stderr
-    assert done.stderr.endswith("every problem was skipped, so nothing was measured\n")
+    assert "error: every problem was skipped, so nothing was measured" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -84,6 +84,13 @@ def test_bad_input_gets_one_message_and_writes_nothing(mlgo_cli, table, tmp_path
     before = table.read_bytes()
     assert cause in mlgo_cli("collect", *arguments, fails=True).stderr
     assert (list(tmp_path.iterdir()), table.read_bytes()) == ([table], before)
+
+
+def test_a_problem_too_large_for_the_device_is_no_success(mlgo_cli, tmp_path):
+    (tmp_path / "too_large.csv").write_text("m,n,k,dtype\n32768,65536,384,f16\n")
+    stderr = mlgo_cli("collect", "too_large.csv", "--device", "cpu", fails=True).stderr
+    assert "skipped 32768,65536,384,1 f16: " in stderr
+    assert "error: every problem was skipped" in stderr
 
 
 def test_budgets():

@@ -132,6 +132,25 @@ def test_a_file_that_could_not_be_replaced_keeps_its_own_model(run):
     assert "not a config" in Path("model.json").read_text()
 
 
+@pytest.mark.parametrize("command", ["collect", "tune", "verify heuristics.mlgo"])
+def test_with_every_problem_skipped_a_command_fails(run, command):
+    run("tune first.csv")
+    Path("huge.csv").write_text("m,n,k\n2000000,64,64\n")
+    with pytest.raises(MlgoError, match=r"every problem .* nothing was"):
+        run(f"{command} huge.csv")
+
+
+@pytest.mark.parametrize("command", ["collect", "tune"])
+def test_a_budget_in_which_nothing_is_measured_fails(run, command):
+    class Stalled(Device):
+        def measure(self, requests, deadline):
+            time.sleep(max(deadline - time.monotonic(), 0))
+            yield from ()
+
+    with pytest.raises(MlgoError, match="a larger --budget"):
+        run(f"{command} first.csv --budget 100ms", Stalled())
+
+
 def test_identical_candidates_give_one_leaf_and_no_gain(run):
     Path("wide.csv").write_text("".join(f"{m},512,512\n" for m in range(100, 1300, 100)))
     verdict = run("tune wide.csv --json", Device(noise=0.05))
