@@ -5,7 +5,7 @@ import re
 from types import UnionType
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from mlgo.errors import FormatError
+from mlgo.errors import FormatError, MlgoError
 from mlgo.files import StrPath, read_file
 from mlgo.value import Value
 
@@ -18,7 +18,10 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def format_document(kind: str, record: object) -> str:
-    return _layout({"format": f"mlgo-{kind}", "version": VERSION, **encode(record)}, "") + "\n"
+    text = _layout({"format": f"mlgo-{kind}", "version": VERSION, **encode(record)}, "") + "\n"
+    if len(text) > MAX_BYTES:
+        raise MlgoError(f"the {kind} would pass the limit of {MAX_BYTES >> 20} MiB: train on fewer problems")
+    return text
 
 
 def read_document(path: StrPath, kind: str, schema: type[T]) -> T:

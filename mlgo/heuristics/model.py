@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
 from mlgo.document import format_document, read_document
-from mlgo.errors import FormatError
+from mlgo.errors import FormatError, MlgoError
 from mlgo.files import StrPath, write_file
 from mlgo.gemm.config import Strategy, from_label, from_leaf
 from mlgo.gemm.features import FEATURES, features, float32
@@ -112,9 +112,14 @@ def _restore(stored: _StoredEntry) -> Entry:
 
 
 def _flatten(tree: Tree[Any], label: Callable[..., object] = str) -> _Preorder:
+    if len(preorder := list(nodes(tree))) > MAX_NODES:
+        raise MlgoError(
+            f"no model was written: a tree has {len(preorder):,} nodes, but ACL loads at most {MAX_NODES:,}. "
+            "Use fewer problems, or `mlgo train --max-leaves`"
+        )
     return tuple(
         str(label(n.value)) if isinstance(n, Leaf) else (n.feature, n.op, float(spell(n.threshold)))
-        for n in nodes(tree)
+        for n in preorder
     )
 
 

@@ -13,6 +13,7 @@ from mlgo.learn.dataset import Dataset, dataset
 from mlgo.learn.fitting import TimeMatrix, choices, fit, fit_tree
 from mlgo.learn.geometry import Array
 from mlgo.learn.levels import fit_within, project, strategies
+from mlgo.learn.limits import within_limit
 from mlgo.learn.tree.distil import folds
 from mlgo.learn.tree.projection import relabel
 from mlgo.timings.records import Table
@@ -54,6 +55,9 @@ def _entry(table: Table, data: Dataset, max_leaves: int | None, seed: int) -> En
         problems[row]: labels[column] for guess in others[: len(splits)] for row, column in guess.items()
     }
     fallback_trees = dict(zip(strategies(data), others[len(splits) :], strict=True))
+    joint, forest, shortfall = within_limit(
+        joint, matrix, lambda kept: project(data, kept, fallback_trees, max_leaves, seed)
+    )
     pins = {problems[row]: labels[column] for row, column in sorted(joint.pins.items())}
     by_tree = {
         p: labels[column] for p, column in zip(problems, choices(joint.tree, matrix.shapes), strict=True)
@@ -66,10 +70,10 @@ def _entry(table: Table, data: Dataset, max_leaves: int | None, seed: int) -> En
         ranges={name: (int(s.min()), int(s.max())) for name, s in zip("mnkb", matrix.shapes.T, strict=True)},
         scores=summarise(data.times, unseen=unseen, measured=by_tree | pins, baselines=data.baselines),
         left_out=data.left_out,
-        warnings=(*table.cautions, *_failed_everywhere(table, dtype)),
+        warnings=(*table.cautions, *_failed_everywhere(table, dtype), *shortfall),
         tree=relabel(joint.tree, labels.__getitem__),
         pins=pins,
-        forest=project(data, joint, fallback_trees, max_leaves, seed),
+        forest=forest,
         problems=tuple(problems),
     )
 
