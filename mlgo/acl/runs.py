@@ -62,6 +62,8 @@ class BenchmarkRun:
                 return Failure(Fault.WRONG, f"an impossible time for {name}")
         counted = (times for name, times in self.kernels.items() if not name.startswith(_RUN_ONCE))
         samples = tuple(round(1000 * sum(times), 4) for times in zip(*counted, strict=False))
+        if not all(0 < sample < math.inf for sample in samples):
+            return Failure(Fault.WRONG, "an impossible time")
         once = [1000 * max(times) for name, times in self.kernels.items() if name.startswith(_RUN_ONCE)]
         return Timing(round(statistics.median(samples), 4), samples, sum(once) if once else None)
 

@@ -5,12 +5,14 @@ import sqlite3
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import astuple
 from functools import cache
 from typing import Any, Self
 
 from mlgo.files import StrPath
 from mlgo.gemm.problem import Problem
+from mlgo.timings.damage import SMALL_TABLES, require_sound
 from mlgo.timings.database import Database
 from mlgo.timings.noise import finalist_noise
 from mlgo.timings.records import Cell, Failure, Fault, Table, Timing, Usage
@@ -24,7 +26,12 @@ class Store:
 
     def __init__(self, path: StrPath, *, write: bool = False) -> None:
         """With `write`, a missing file is created."""
-        self.database = Database(path, write=write)
+        self.database, self._cells_are_sound = Database(path, write=write), False
+        try:
+            require_sound(self.database, SMALL_TABLES)
+        except BaseException:
+            self.database.close()
+            raise
 
     def __enter__(self) -> Self:
         return self
@@ -88,7 +95,7 @@ class Store:
 
     def table(self, setup: int, problems: Iterable[Problem] | None = None) -> Table:
         """The times of `problems`, or of all. A problem with no cell has no row."""
-        with self.database.transaction() as sql:
+        with self._reading_cells() as sql:
             defaults = dict(sql.execute("SELECT dtype, candidate FROM defaults WHERE setup = ?", (setup,)))
             table = Table(defaults=defaults, setup=self.setups()[setup], cautions=self.cautions(setup))
             labels = dict(sql.execute("SELECT id, label FROM candidates"))
@@ -123,7 +130,7 @@ class Store:
 
     def cells(self, setup: int, problems: Iterable[Problem] | None = None) -> Iterator[Cell]:
         """Cells in full, with their samples or the cause of their failure."""
-        with self.database.transaction() as sql:
+        with self._reading_cells() as sql:
             found = _problems(sql, setup, problems)
         for number, problem, _ in found:
             with self.database.transaction() as sql:
@@ -136,7 +143,7 @@ class Store:
 
     def result(self, setup: int, problem: Problem, candidate: str) -> Timing | Failure:
         """One cell in full. It must have been measured."""
-        with self.database.transaction() as sql:
+        with self._reading_cells() as sql:
             rows = sql.execute(
                 f"""SELECT time_us, pack_us, samples_us, rounds, fault, detail FROM cells
                 JOIN problems ON problems.id = problem JOIN candidates ON candidates.id = candidate
@@ -148,13 +155,13 @@ class Store:
     def finalists(self, setup: int, problems: Iterable[Problem]) -> dict[Problem, set[str]]:
         """The candidates that were timed in several rounds."""
         select = "SELECT label FROM cells JOIN candidates ON id = candidate WHERE problem = ? AND rounds > 1"
-        with self.database.transaction() as sql:
+        with self._reading_cells() as sql:
             found = _problems(sql, setup, problems)
             return {problem: {label for (label,) in sql.execute(select, (n,))} for n, problem, _ in found}
 
     def finalists_near(self, setup: int, time_us: float, count: int) -> list[Cell]:
         """Of different problems, closest to `time_us` first. Defaults lead, since any run can time them."""
-        with self.database.transaction() as sql:
+        with self._reading_cells() as sql:
             rows = sql.execute(
                 """SELECT m, n, k, b, dtype, label, time_us, min(
                     max(time_us / :near, :near / time_us)
@@ -218,6 +225,13 @@ class Store:
                         insert = f"INSERT OR IGNORE INTO {table} VALUES (?{', ?' * len(columns)})"
                         sql.execute(insert, (problem_id(sql, ours, problem), *columns))
         return added
+
+    def _reading_cells(self) -> AbstractContextManager[sqlite3.Connection]:
+        """A transaction. Cells are many and a predictor needs none, so they are checked when first read."""
+        if not self._cells_are_sound:
+            require_sound(self.database, ["cells"])
+            self._cells_are_sound = True
+        return self.database.transaction()
 
 
 def problem_id(sql: sqlite3.Connection, setup: int, problem: Problem) -> int:
