@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from mlgo import interrupts
 from mlgo.collect.drift import DriftMonitor
 from mlgo.collect.grid import Grid
 from mlgo.collect.plan.budget import Budget
@@ -24,6 +25,7 @@ _PROGRESS_S = 0.1  # between reports
 _MOST_PROBLEMS, _MOST_CELLS = 1500, 160_000
 
 
+@interrupts.deferred()  # the writer's thread shares its locks and the store's
 def collect(
     bench: Bench,
     store: Store,

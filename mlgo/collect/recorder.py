@@ -8,6 +8,7 @@ from statistics import median
 
 import numpy as np
 
+from mlgo import interrupts
 from mlgo.collect import finals
 from mlgo.collect.drift import WITNESSES, describe
 from mlgo.collect.grid import CellIndex, Grid
@@ -41,6 +42,7 @@ class Recorder:
         self._references: list[Cell] = []
 
     def load(self, grid: Grid) -> None:
+        interrupts.check()
         self._writer.flush()
         grid.load(self._store.table(self._setup, grid.problems).times)
         if grid.traits.repeatable:
@@ -159,3 +161,4 @@ class Recorder:
                     self._summary.busy_s += sum(event.result.samples_us) / 1e6
                 yield event
                 self._tick()
+                interrupts.check()

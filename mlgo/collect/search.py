@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from mlgo import interrupts
 from mlgo.collect import finals
 from mlgo.collect.drift import WITNESSES
 from mlgo.collect.grid import Grid
@@ -37,6 +38,7 @@ class GridCollector:
         grid, stalled, complete = self.grid, False, False
         planner = Planner(grid, budget, self._seed)
         while budget.seconds_left:
+            interrupts.check()
             if grid.missing.any() or grid.retry.any():
                 self._first_timings(budget)
             with self._thinking():

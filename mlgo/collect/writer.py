@@ -15,7 +15,7 @@ class BackgroundWriter:
     """Commits from a thread, so that the device never waits for the disk, nor a result for the next.
 
     A commit costs as much as several GPU cells. So a pause follows each: cells that come faster go
-    together, and one that comes later goes at once.
+    together, and one that comes later goes at once. Use it, and the store, under `interrupts.deferred`.
     """
 
     def __init__(self, store: Store, setup: int) -> None:

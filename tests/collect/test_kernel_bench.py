@@ -147,6 +147,17 @@ def test_a_build_that_hangs_or_crashes_is_a_failure(inject, monkeypatch, action,
     assert measure(BAD)[BAD].fault is fault
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has an affinity")
+def test_builds_keep_to_the_cores_that_the_process_may_use():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        with closing(KernelBench(BenchOptions())) as bench:
+            assert bench._builds.width == 1
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
 def test_a_deadline_ends_a_hang_without_blaming_the_cell(inject):
     inject("time", "time.sleep(1000)")
     assert measure(BAD, deadline=time.monotonic() + 6) == {}

@@ -16,6 +16,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mlgo import interrupts
 from mlgo.errors import MlgoError
 from mlgo.timings.bench import DeviceLostError
 
@@ -117,7 +118,7 @@ class Shell:
         for pause in _RECONNECT_PAUSES_S if self._process is None else ():
             if time.monotonic() + pause > deadline:
                 return False
-            time.sleep(pause)
+            interrupts.wait_until(time.sleep, time.monotonic() + pause)
             try:
                 self._connect()
                 break
@@ -199,9 +200,12 @@ class Shell:
         assert self._process
         assert self._process.stdout
         start, stream = time.monotonic(), self._process.stdout
+
+        def readable(timeout: float) -> bool:
+            return bool(select.select([stream], [], [], timeout)[0])
+
         while not (end := re.search(rb"%b (\d+)\s" % self._mark.encode(), self._heard)):
-            left = start + seconds - time.monotonic()
-            if left <= 0 or not select.select([stream], [], [], left)[0]:
+            if time.monotonic() >= start + seconds or not interrupts.wait_until(readable, start + seconds):
                 return None
             if not (more := stream.read(1 << 16)):
                 raise self._dropped("ended")

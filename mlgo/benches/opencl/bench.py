@@ -1,9 +1,7 @@
 """Our kernels as a Bench: built in many child processes, and timed in one."""
 
-import math
 import time
 from collections.abc import Generator, Hashable, Iterator, Sequence
-from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, wait
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -160,8 +158,7 @@ class KernelBench(Bench):
             if ready:
                 yield from ((*planned[number], ready[number]) for number in sorted(ready))
             else:
-                timeout = None if math.isinf(deadline) else deadline - time.monotonic()
-                wait(running, timeout, ALL_COMPLETED if alternate else FIRST_COMPLETED)
+                self._builds.wait_for(running, deadline, every=alternate)
 
     def _time(self, plan: Plan, cutoff_us: float, binary: bytes, deadline: float) -> Timing | Failure | None:
         """None if the deadline came first, which says nothing of the cell."""

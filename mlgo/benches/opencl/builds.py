@@ -1,12 +1,12 @@
 """Builds variants in parallel processes. A build takes 0.2 s or more, and threads do not speed it up."""
 
-import os
 import queue
 import time
-from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
-from mlgo.benches.opencl.process import DriverProcess, ProcessLostError
+from mlgo import interrupts
+from mlgo.benches.opencl.process import DriverProcess, ProcessLostError, usable_cores
 from mlgo.opencl.plan.device import Device
 from mlgo.opencl.plan.plan import Plan
 from mlgo.opencl.plan.variant import Variant
@@ -22,10 +22,10 @@ _REMEMBERED_BUILDS = 8  # in the running mean of their time
 
 
 class Builds:
+    """Futures and their executor have locks, so the methods that touch them defer interrupts."""
+
     def __init__(self, device: Device, name: str | None, threads: int | None) -> None:
-        self.width = max(
-            1, min(os.cpu_count() or 1, _MOST_PROCESSES, device.memory_bytes // _BYTES_PER_PROCESS)
-        )
+        self.width = max(1, min(usable_cores(), _MOST_PROCESSES, device.memory_bytes // _BYTES_PER_PROCESS))
         self.seconds = _CPU_BUILD_S if device.kind == "CPU" else _GPU_BUILD_S  # of a recent build
         self._processes = [DriverProcess(name, threads) for _ in range(self.width)]
         self._idle: queue.LifoQueue[DriverProcess] = queue.LifoQueue()
@@ -34,19 +34,33 @@ class Builds:
         self._threads = ThreadPoolExecutor(self.width)
         self._builds: dict[Variant, Build] = {}
 
+    @interrupts.deferred()
     def of(self, variant: Variant, plan: Plan) -> Build:
         """The build of a plan's variant, which starts now if it is new."""
         if variant not in self._builds:
             self._builds[variant] = self._threads.submit(self._build, plan)
         return self._builds[variant]
 
+    @interrupts.deferred()
     def finished(self, variants: Iterable[Variant]) -> dict[Variant, bytes | Failure]:
         builds = ((variant, self._builds.get(variant)) for variant in variants)
         return {variant: build.result() for variant, build in builds if build and build.done()}
 
+    @interrupts.deferred()
+    def wait_for(self, builds: Sequence[Build], deadline: float, *, every: bool) -> None:
+        """Until one of them has finished, or `every` one."""
+
+        def ready(timeout: float) -> bool:
+            done, running = wait(builds, timeout, ALL_COMPLETED if every else FIRST_COMPLETED)
+            return not running if every else bool(done)
+
+        interrupts.wait_until(ready, deadline)
+
+    @interrupts.deferred()
     def drop_waiting(self) -> None:
         self._builds = {variant: build for variant, build in self._builds.items() if not build.cancel()}
 
+    @interrupts.deferred()
     def close(self) -> None:
         self.drop_waiting()
         for process in self._processes:

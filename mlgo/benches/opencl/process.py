@@ -11,15 +11,22 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from typing import Any
 
+from mlgo import interrupts
 from mlgo.errors import MlgoError
 from mlgo.opencl.cache_folders import give_pocl_a_cache
 from mlgo.timings.bench import DeviceLostError
 from mlgo.timings.records import Failure, Fault
 
 _OPENING_S = 60
+
+
+def usable_cores() -> int:
+    """Those that this process's affinity allows."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class ProcessLostError(Exception):
@@ -38,7 +45,7 @@ class Child:
         give_pocl_a_cache()  # here, so that all the children share it
         # Idle BLAS threads spin, which would take cores from a CPU device while it is timed.
         ours = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
-        if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) == os.cpu_count():
+        if usable_cores() == os.cpu_count():
             ours["POCL_AFFINITY"] = "1"  # or its threads often wake on one core, and a time doubles
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "mlgo.benches.opencl.child"],
@@ -59,7 +66,7 @@ class Child:
             calls.flush()
             with selectors.PollSelector() as selector:
                 selector.register(replies, selectors.EVENT_READ)
-                if not selector.select(timeout):
+                if not interrupts.wait_until(selector.select, time.monotonic() + timeout):
                     raise ProcessLostError(Fault.TIMEOUT, f"no answer from the driver in {timeout:.0f} s")
             reply = pickle.load(replies)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):

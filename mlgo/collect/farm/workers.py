@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from mlgo import interrupts
 from mlgo.benches.opening import BenchOpener
 from mlgo.collect.farm.cluster import Cluster
 from mlgo.collect.farm.crew import Crew
@@ -81,6 +82,7 @@ class RemoteWorker:
                     result.set_result(value)
 
 
+@interrupts.deferred()
 def run_farm(
     cluster: Cluster, opener: BenchOpener, work: Callable[[Bench], T], say: Callable[[str], None]
 ) -> list[T]:
@@ -109,6 +111,7 @@ def run_farm(
                 if not runs:
                     _require_a_worker(workers, started)
                 time.sleep(_POLL_S)
+                interrupts.check()
         finally:
             stop.set()
             _close(list(workers.values()))
