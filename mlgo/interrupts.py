@@ -30,12 +30,12 @@ def deferred() -> Iterator[None]:
             if callable(handler := signal.getsignal(number)):
                 restore.callback(signal.signal, number, handler)
                 signal.signal(number, partial(_note, handler))
-        _pending = pending = []
+        _pending = []
         try:
             yield
         finally:
-            _pending = None
-            for handle in pending:
+            due, _pending = _pending, None
+            for handle in due:
                 handle()
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from mlgo import interrupts
 from mlgo.collect.drift import DriftMonitor
 from mlgo.collect.grid import Grid
+from mlgo.collect.parts import Part, run_parts, split
 from mlgo.collect.plan.budget import Budget
 from mlgo.collect.recorder import Recorder
 from mlgo.collect.search import GridCollector
@@ -18,11 +19,11 @@ from mlgo.options import Level
 from mlgo.timings.bench import Bench
 from mlgo.timings.records import Usage
 from mlgo.timings.store import Store
+from mlgo.timings.tallies import Tallies
 
 _BACKGROUND_SHARE = 0.2  # of the budget
 _PROGRESS_S = 0.1  # between reports
-# Planning grows faster than a grid does, so a large one is collected in parts.
-_MOST_PROBLEMS, _MOST_CELLS = 1500, 160_000
+_LEAST_MEASURING_S = 1.0  # that is left of a budget, however long very many problems take to enter
 
 
 @interrupts.deferred()  # the writer's thread shares its locks and the store's
@@ -62,73 +63,55 @@ def collect(
     store.set_baselines(
         summary.setup_id, {p: c for p, c in baselines.items() if c and c != defaults.get(p.dtype)}
     )
-    grids = list(_grids(bench, asked, level, is_network))
     fill = level == "exhaustive" and not budget.limited
-    reporter = _ProgressReporter(summary, budget, grids if fill else [], progress)
+    reporter, tallies = _ProgressReporter(summary, budget, progress), Tallies(store, summary.setup_id)
 
     with BackgroundWriter(store, summary.setup_id) as writer:
         recorder = Recorder(bench.monitored(DriftMonitor), store, writer, summary, reporter.tick)
 
-        def run(grids: list[Grid], budget: Budget, fill: bool = False) -> bool:
-            parts = [GridCollector(recorder, grid, summary, seed, retry_failed) for grid in grids]
-            reporter.start()
-            # What one part leaves unspent goes to those after it, and then round again.
-            while parts:
-                before, waiting, parts = summary.measured, parts, []
-                for number, part in enumerate(waiting):
-                    rest = sum(len(later.grid.problems) for later in waiting[number:])
-                    if not part.run(budget.part(len(part.grid.problems) / rest), fill):
-                        parts.append(part)
-                if budget.spent or summary.measured == before:
-                    break
-            return not parts
+        def parts_of(usage: Mapping[Problem, Usage], is_network: bool) -> Iterator[Part]:
+            def opener(some: list[Problem]) -> GridCollector:
+                grid = Grid(
+                    bench, {problem: usage[problem] for problem in some}, level, is_network=is_network
+                )
+                return GridCollector(recorder, grid, summary, seed, retry_failed)
 
-        summary.complete = run(grids, budget.part(1 - _BACKGROUND_SHARE * bool(extra)), fill)
+            for dtype in sorted({problem.dtype for problem in usage}):
+                alike = [problem for problem in usage if problem.dtype == dtype]
+                yield from split(alike, len(bench.candidates(dtype, level)), tallies, opener)
+
+        parts = list(parts_of(asked, is_network))
+        reporter.start([part.collector.grid for part in parts] if fill else [])
+        budget.leave_at_least(_LEAST_MEASURING_S)
+        summary.complete = run_parts(parts, budget.part(1 - _BACKGROUND_SHARE * bool(extra)), fill)
         # Once the problems asked for are done, the same command again must measure nothing.
         if extra and (summary.measured or not store.table(summary.setup_id, extra).times):
             own, cells = summary.measured, budget.cells_left
             if not budget.limited:
-                known = sum(int((~np.isnan(grid.times)).sum()) for grid in grids)
+                known = sum(int((~np.isnan(part.collector.grid.times)).sum()) for part in parts)
                 cells = round(known * _BACKGROUND_SHARE / (1 - _BACKGROUND_SHARE))
             share_s = min(budget.seconds * _BACKGROUND_SHARE, budget.seconds_left)
-            run(list(_grids(bench, extra, level, is_network=False)), Budget(share_s, cells, within=budget))
+            run_parts(list(parts_of(extra, False)), Budget(share_s, cells, within=budget), fill=False)
             summary.background = summary.measured - own
 
-    for grid in grids:
-        summary.cells += int((~grid.absent).sum())
-        summary.unmeasured += int(grid.missing.sum())
-        summary.timed += int(np.isfinite(grid.best).sum())
-        summary.untimed += [grid.problems[row] for row in np.flatnonzero(np.isinf(grid.best))]
+    for part in parts:
+        part.count_into(summary, tallies)
     summary.devices = bench.devices
     summary.seconds = budget.elapsed
     return summary
 
 
-def _grids(bench: Bench, usage: Mapping[Problem, Usage], level: Level, is_network: bool) -> Iterator[Grid]:
-    for dtype in sorted({problem.dtype for problem in usage}):
-        problems = sorted(problem for problem in usage if problem.dtype == dtype)
-        size = min(_MOST_PROBLEMS, _MOST_CELLS // len(bench.candidates(dtype, level)) or 1)
-        parts = math.ceil(len(problems) / size)
-        for part in range(parts):
-            yield Grid(
-                bench,
-                {problem: usage[problem] for problem in problems[part::parts]},
-                level,
-                is_network=is_network,
-            )
-
-
 class _ProgressReporter:
     """Tells the caller how far the run is: through its limits or, with none, through the grids to fill."""
 
-    def __init__(
-        self, summary: Summary, budget: Budget, grids: list[Grid], report: OnProgress | None
-    ) -> None:
-        self._summary, self._budget, self._grids, self._report = summary, budget, grids, report
+    def __init__(self, summary: Summary, budget: Budget, report: OnProgress | None) -> None:
+        self._summary, self._budget, self._report = summary, budget, report
+        self._grids: list[Grid] = []
         self._missing, self._due = 0, 0.0
 
-    def start(self) -> None:
-        self._missing = self._missing or self._count()
+    def start(self, grids: list[Grid]) -> None:
+        self._grids = grids
+        self._missing = self._count()
         self.tick()
 
     def tick(self) -> None:
@@ -142,4 +125,4 @@ class _ProgressReporter:
         self._report(Progress(self._summary.setup, self._summary.measured, done, left))
 
     def _count(self) -> int:
-        return sum(int(grid.missing.sum()) for grid in self._grids)
+        return sum(int(grid.unmeasured.sum()) for grid in self._grids)

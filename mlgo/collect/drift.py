@@ -72,7 +72,10 @@ class DriftMonitor:
         timed: list[Request] = []
         suspects: list[Cell] = []
         streak, busy_s = 0, 0.0
-        asked = [Request(r.problem, r.candidate, r.cutoff_us * self._slowdown) for r in requests]
+        asked = [
+            Request(r.problem, r.candidate, r.cutoff_us * self._slowdown, slowest_s=r.slowest_s)
+            for r in requests
+        ]
         with closing(self._bench.measure(asked, deadline)) as cells:
             for cell in cells:
                 request, result = left.pop((cell.problem, cell.candidate)), cell.result
@@ -87,7 +90,7 @@ class DriftMonitor:
                     yield cell
                 else:
                     suspects.append(cell)
-                    streak += _STREAK // 2 if result.fault is Fault.TIMEOUT else 1  # a hang takes long
+                    streak += _STREAK if result.hung else 1  # the next cell might hang as long
                     if streak >= _STREAK:
                         break
         if busy_s:

@@ -1,7 +1,7 @@
 """What is known of some problems of one data type, as arrays of (problems, candidates)."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from itertools import chain
 
 import numpy as np
@@ -37,6 +37,8 @@ class Grid:
         self.settled = np.zeros(shape, dtype=bool)  # timed again as a finalist
         self.absent = np.zeros(shape, dtype=bool)  # the bench has no such cell
         self.retry = np.zeros(shape, dtype=bool)  # a failure to be measured again
+        self.stalled = np.zeros(shape, dtype=bool)  # in an earlier run
+        self.postponed = np.zeros(shape, dtype=bool)  # until all else is done, since its candidate has hung
         self.is_baseline = np.zeros(shape, dtype=bool)
         for row, baseline in enumerate(baselines):
             if baseline:
@@ -45,8 +47,13 @@ class Grid:
         self._twins: dict[int, list[list[int]]] = {}
 
     @property
-    def missing(self) -> NDArray[np.bool_]:
+    def unmeasured(self) -> NDArray[np.bool_]:
         return np.where(self.absent, False, np.isnan(self.times))
+
+    @property
+    def missing(self) -> NDArray[np.bool_]:
+        """The unmeasured cells that may be asked for now."""
+        return self.unmeasured & ~self.postponed
 
     @property
     def best(self) -> NDArray[np.float64]:
@@ -64,12 +71,18 @@ class Grid:
         for problem, known in times.items():
             self.times[self.rows[problem]] = [known.get(label, math.nan) for label in self.candidates]
         if self.traits.has_holes:
-            for row in np.flatnonzero(self.missing.any(axis=1)).tolist():
+            for row in np.flatnonzero(self.unmeasured.any(axis=1)).tolist():
                 self.twins(row)
 
     def settle(self, finalists: Mapping[Problem, set[str]]) -> None:
         for problem, labels in finalists.items():
             self.settled[self.rows[problem], [self.columns[c] for c in labels if c in self.columns]] = True
+
+    def postpone(self, hung: Collection[str]) -> None:
+        """A baseline that has worked more often than not keeps its turn: every gain is measured from it."""
+        trusted = np.isfinite(self.times).sum(axis=0) > np.isinf(self.times).sum(axis=0)
+        suspect = np.array([label in hung for label in self.candidates])
+        self.postponed = np.isnan(self.times) & suspect & ~(self.is_baseline & trusted)
 
     def twins(self, row: int) -> list[list[int]]:
         """For each column, all those of the same form. Asked a row at a time, since forms take work."""
@@ -101,5 +114,5 @@ class Grid:
         columns = self.twins(row)[self.columns[cell.candidate]]
         for column in columns:
             self.times[row, column], self.settled[row, column] = cell.time_us, settled
-            self.retry[row, column] = False
+            self.retry[row, column] = self.stalled[row, column] = False
         return [Cell(cell.problem, self.candidates[column], cell.result) for column in columns]

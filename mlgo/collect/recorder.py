@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from statistics import median
 
 import numpy as np
@@ -13,15 +14,18 @@ from mlgo.collect import finals
 from mlgo.collect.drift import WITNESSES, describe
 from mlgo.collect.grid import CellIndex, Grid
 from mlgo.collect.plan.budget import Budget
+from mlgo.collect.plan.prices import expected_us
 from mlgo.collect.summary import Summary
 from mlgo.collect.writer import BackgroundWriter
 from mlgo.errors import MlgoError
 from mlgo.timings.bench import Monitor, Request
-from mlgo.timings.records import Cell, Drift, Failure, Timing
+from mlgo.timings.hangs import hung_candidates
+from mlgo.timings.records import Cell, Drift, Failure, Fault, Timing
 from mlgo.timings.store import Store
 
 REFERENCE_US = 200.0  # long enough to show the clock and not the launch, short enough to repeat often
 _CLEAR_LOSER = 1.6  # times the row's best; a first run this slow is not repeated
+_SLOWEST = 200  # times the row's expected best; a run that takes longer may have hung
 _FAILURES_TO_STOP = 32  # with no success at all
 
 
@@ -40,6 +44,7 @@ class Recorder:
         self._early_failures: list[Cell] = []
         self._version = store.version()
         self._references: list[Cell] = []
+        self.hung = hung_candidates(store, self._setup)
 
     def load(self, grid: Grid) -> None:
         interrupts.check()
@@ -48,17 +53,29 @@ class Recorder:
         if grid.traits.repeatable:
             grid.settle(self._store.finalists(self._setup, grid.problems))
 
+    def load_stalls(self, grid: Grid) -> None:
+        suspects = [column for label, column in grid.columns.items() if label in self.hung]
+        rows = np.flatnonzero(np.isinf(grid.times[:, suspects]).any(axis=1))
+        for cell in self._store.cells(self._setup, [grid.problems[row] for row in rows]):
+            if _is_stalled(cell) and cell.candidate in grid.columns:
+                grid.stalled[grid.rows[cell.problem], grid.columns[cell.candidate]] = True
+
     def measure(self, grid: Grid, cells: Sequence[CellIndex], budget: Budget) -> None:
-        """Time `cells`, or as many of the first as are allowed, a problem at a time."""
+        """Time `cells`, or as many of the first as are allowed, a problem at a time. A hang ends that."""
         best, wanted, room = grid.best, defaultdict(list), budget.cells_left
+        slowest_s = (_SLOWEST * expected_us(grid) / 1e6).tolist()
         for row, column in self._unknown(grid, cells):
             if (room := room - 1) < 0:
                 break
-            wanted[row].append(Request(grid.problems[row], grid.candidates[column], _CLEAR_LOSER * best[row]))
+            problem, candidate = grid.problems[row], grid.candidates[column]
+            wanted[row].append(
+                Request(problem, candidate, _CLEAR_LOSER * best[row], slowest_s=slowest_s[row])
+            )
         requests = [request for row in wanted.values() for request in row]
         due = {(request.problem, request.candidate) for request in requests}
         working = not grid.traits.on_device or bool(np.isfinite(best).any())
         for cell in self._time(grid, requests, budget):
+            cell = _unless_stalled_before(grid, cell)
             if (key := (cell.problem, cell.candidate)) in due:
                 due.remove(key)
                 budget.count()
@@ -67,7 +84,11 @@ class Recorder:
                     self._summary.failures.append(cell)
             else:
                 self._summary.retimed += 1
-            self._held += grid.enter(cell)
+            twins = grid.enter(cell)
+            if _is_stalled(cell):  # that condemns nothing, and the next run must know of it
+                self._writer.add(twins)
+            else:
+                self._held += twins
             working = working or isinstance(cell.result, Timing)
             # Without a sign that the device works, failures may be its own, and so stay out of the store.
             if working or self._references:
@@ -76,6 +97,9 @@ class Recorder:
             self._early_failures = [] if working else [*self._early_failures, cell]
             if len(self._early_failures) >= _FAILURES_TO_STOP:
                 raise self._nothing_works()
+            if isinstance(cell.result, Failure) and cell.result.hung:
+                self.hung.update(twin.candidate for twin in twins)
+                return
 
     def conclude(self) -> None:
         """End a grid's search. It is an error if nothing has shown that the device works."""
@@ -139,7 +163,8 @@ class Recorder:
         taken = set()
         for row, column in cells:
             twins = grid.twins(row)[column]
-            if not twins or (row, twins[0]) in taken or not grid.wants(row, column):
+            wanted = grid.wants(row, column) and not grid.postponed[row, column]
+            if not (twins and wanted) or (row, twins[0]) in taken:
                 continue
             taken.add((row, twins[0]))
             if known := [grid.candidates[twin] for twin in twins if not grid.wants(row, twin)]:
@@ -162,3 +187,15 @@ class Recorder:
                 yield event
                 self._tick()
                 interrupts.check()
+
+
+def _is_stalled(cell: Cell) -> bool:
+    return isinstance(cell.result, Failure) and cell.result.fault is Fault.STALLED
+
+
+def _unless_stalled_before(grid: Grid, cell: Cell) -> Cell:
+    """A cell that stalls in a second run has timed out for good."""
+    again = grid.stalled[grid.rows[cell.problem], grid.columns[cell.candidate]]
+    if again and isinstance(cell.result, Failure) and _is_stalled(cell):
+        return replace(cell, result=replace(cell.result, fault=Fault.TIMEOUT))
+    return cell

@@ -29,9 +29,17 @@ class GridCollector:
     ) -> None:
         self.grid = grid
         self._recorder, self._summary, self._seed = recorder, summary, seed
+        self._postponing = True
         recorder.load(grid)
+        recorder.load_stalls(grid)
         if retry_failed:
             grid.retry |= np.isinf(grid.times)
+
+    def admit_hung(self) -> bool:
+        """Let the next `run` try the cells that stalled or were postponed. Whether there are any."""
+        grid, self._postponing = self.grid, False
+        grid.retry |= grid.stalled
+        return bool(grid.retry.any() or grid.postponed.any())
 
     def run(self, budget: Budget, fill: bool) -> bool:
         """Whether nothing worthwhile is left. With `fill`, every cell is worthwhile."""
@@ -39,8 +47,10 @@ class GridCollector:
         planner = Planner(grid, budget, self._seed)
         while budget.seconds_left:
             interrupts.check()
+            self._postpone()
             if grid.missing.any() or grid.retry.any():
                 self._first_timings(budget)
+                self._postpone()
             with self._thinking():
                 finalists = finals.choose(grid) if grid.traits.repeatable else {}
                 reserve_s = self._reserve(finalists, budget)
@@ -62,6 +72,10 @@ class GridCollector:
                 break
         self._recorder.conclude()
         return complete
+
+    def _postpone(self) -> None:
+        if self._recorder.hung:
+            self.grid.postpone(self._recorder.hung if self._postponing else ())
 
     def _first_timings(self, budget: Budget) -> None:
         """Time the baseline on ever larger problems, which prices the rest and gives reference cells."""

@@ -11,7 +11,7 @@ from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.layers import Lowered
 from mlgo.gemm.problem import Problem
 from mlgo.options import BUDGET_S, RACE_S, Level
-from mlgo.timings.records import Cell, Drift, Failure, Timing
+from mlgo.timings.records import Cell, Drift, Failure, Fault, Timing
 from mlgo.timings.setup import Setup
 
 Events = Generator[Cell | Drift, None, None]
@@ -29,9 +29,16 @@ class Request:
     candidate: Candidate
     cutoff_us: float = math.inf  # a first run slower than this is a clear loser, and is not repeated
     launch: str | None = None  # one of `Bench.launches`, in place of the bench's own
+    slowest_s: float = math.inf  # by the times seen so far, no working candidate takes longer for one run
 
     def answered(self, result: Timing | Failure) -> Cell:
         return Cell(self.problem, self.candidate, result, self.launch)
+
+    def stall(self, waited_s: float, overhead_s: float) -> Failure | None:
+        """The result of a cell that was cut off, if it was overdue. Otherwise nothing is known of it."""
+        if waited_s < overhead_s + self.slowest_s:
+            return None
+        return Failure(Fault.STALLED, f"no answer in {waited_s:.0f} s")
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +80,8 @@ class Bench(ABC):
         """Time each request afresh, yielding cells as they finish, in any order.
 
         A bad candidate gives a `Failure`; a lost device raises `DeviceLostError`. It returns soon
-        after `deadline` (by `time.monotonic`; may be infinite) and yields nothing for what was left.
+        after `deadline` (by `time.monotonic`; may be infinite) and yields nothing for what was left,
+        but for the `Request.stall` of a cell that it had to cut off.
         """
 
     def default(self, dtype: str) -> Candidate | None:

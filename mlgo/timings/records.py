@@ -27,6 +27,7 @@ class Fault(StrEnum):
     RUN = "run-failed"
     CRASH = "crashed"
     TIMEOUT = "timed-out"
+    STALLED = "stalled"  # overdue, but load may be to blame, so a later run tries it once more
     WRONG = "wrong"  # a wrong product, or an impossible time
 
 
@@ -34,6 +35,11 @@ class Fault(StrEnum):
 class Failure:
     fault: Fault
     detail: str = ""
+
+    @property
+    def hung(self) -> bool:
+        """Whether it was waited for in vain. A launch that a watchdog would end is "not run"."""
+        return self.fault in (Fault.TIMEOUT, Fault.STALLED) and not self.detail.startswith("not run")
 
 
 @dataclass(frozen=True, slots=True)

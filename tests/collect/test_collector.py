@@ -251,6 +251,22 @@ def test_a_result_is_committed_while_the_next_cell_hangs(store):
     assert bench.seen
 
 
+def test_a_short_budget_opens_few_parts_and_the_next_run_takes_others(store):
+    class Counting(Simulated):
+        def leads(self, problem):
+            opened.add(problem)
+            return ()
+
+    many, opened = problems(30_000), set()
+    first = collect(Counting(cell_s=0.01), store, many, seconds=1)
+    assert first.measured
+    assert len(opened) <= 1500
+    second = collect(Counting(cell_s=0.01), store, many, seconds=1)
+    assert len(opened) > 1500
+    assert second.timed == len(times(store)) == len(many) - len(second.untimed) > first.timed
+    assert second.cells - second.unmeasured == first.measured + second.measured
+
+
 def test_a_problem_that_is_too_large_is_skipped_with_its_reason(store):
     huge = Problem(1 << 21, 8, 8)
     summary = collect(Simulated(), store, {huge: Usage(), **problems(1)})

@@ -19,6 +19,7 @@ from mlgo.benches.opencl import builds
 from mlgo.benches.opencl.bench import KernelBench
 from mlgo.collect.collector import collect
 from mlgo.gemm.candidate import Candidate
+from mlgo.opencl.plan.variant import variant_of
 from mlgo.options import BenchOptions
 from mlgo.timings.bench import DeviceLostError, Request
 from mlgo.timings.records import Fault, Timing, Usage
@@ -139,7 +140,7 @@ def test_a_hung_kernel_is_timed_out_and_the_run_goes_on(inject, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("action", "fault"), [("time.sleep(1000)", Fault.TIMEOUT), ("os.abort()", Fault.CRASH)]
+    ("action", "fault"), [("time.sleep(1000)", Fault.STALLED), ("os.abort()", Fault.CRASH)]
 )
 def test_a_build_that_hangs_or_crashes_is_a_failure(inject, monkeypatch, action, fault):
     inject("build", action)
@@ -156,6 +157,20 @@ def test_builds_keep_to_the_cores_that_the_process_may_use():
             assert bench._builds.width == 1
     finally:
         os.sched_setaffinity(0, cores)
+
+
+@pytest.mark.parametrize(("method", "seconds"), [("time", 1), ("time", math.inf), ("build", 2)])
+def test_an_overdue_cell_stalls_whether_or_not_the_deadline_comes_first(inject, method, seconds):
+    inject(method, "time.sleep(1000)")
+    request = Request(BAD, LABEL, slowest_s=0.01)
+    with closing(KernelBench(BenchOptions())) as bench:
+        if method == "time":
+            bench._builds.of(variant_of(plan := bench._plan(request)), plan).result()
+        bench._overhead_s = bench._builds.seconds = (
+            0.2 if seconds != 1 else 1
+        )  # as if all had been that quick
+        (cell,) = bench.measure([request], time.monotonic() + seconds)
+    assert cell.result.fault is Fault.STALLED
 
 
 def test_a_deadline_ends_a_hang_without_blaming_the_cell(inject):

@@ -60,7 +60,7 @@ def test_a_launch_that_would_trip_the_watchdog_is_not_made(context, monkeypatch,
     launch = make_plan(context.device, problem, CONFIG).launch
     result = Timer(context).time(make_plan(device, problem, CONFIG, launch), math.inf, b"")
     assert (problem in launched) == runs
-    assert isinstance(result, Timing) if runs else result.fault is Fault.TIMEOUT
+    assert isinstance(result, Timing) if runs else (result.fault, result.hung) == (Fault.TIMEOUT, False)
 
 
 @pytest.mark.parametrize("tick_ns", [1, 125 / 3, 0.001])

@@ -27,6 +27,9 @@ from mlgo.timings.records import Cell, Failure, Fault, Timing
 
 TIMEOUT_S = 20.0  # for a cell, plus the time of its arithmetic at `_SLOWEST_FLOPS`
 _SLOWEST_FLOPS = 2e8
+_PATIENCE = 5  # times the longest overhead seen, after which a cell or a build is overdue
+_LEAST_OVERHEAD_S = 1.0
+_ELEMENTS_A_SECOND = 5e6  # of operands, that even a slow host draws and checks
 _GRACE_S = 1.0  # that a cell may run past the deadline
 _PROBING_S = 60.0
 _EXCHANGE_S = 0.001  # to send a cell to the child and get its result
@@ -52,6 +55,8 @@ class KernelBench(Bench):
         self._reader: Reader = options.reader or ("acl" if device.is_mali else "mlgo")
         self._images = not options.no_images
         self._builds = Builds(device, options.device, threads)
+        # The longest that a cell has taken beside its runs. Its first launch may compile, as a build does.
+        self._overhead_s = max(self._builds.seconds, _LEAST_OVERHEAD_S)
         self._seen: set[str] = set()  # candidates that have been built in some variant
         self._candidates: dict[tuple[str, Level], list[Candidate]] = {}
         setup = setup_of(device, self._reader)
@@ -116,7 +121,7 @@ class KernelBench(Bench):
                 self._seen.add(request.candidate)
                 if isinstance(built, Failure):
                     yield request.answered(built)
-                elif result := self._time(plan, request.cutoff_us, built, deadline):
+                elif result := self._time(request, plan, built, deadline):
                     yield request.answered(result)
                 else:
                     return
@@ -159,25 +164,43 @@ class KernelBench(Bench):
                 yield from ((*planned[number], ready[number]) for number in sorted(ready))
             else:
                 self._builds.wait_for(running, deadline, every=alternate)
+        for variant, (first, *_) in waiting.items():
+            request, plan = planned[first]
+            if stall := request.stall(self._builds.running_s(variant), _PATIENCE * self._overhead_s):
+                yield request, plan, stall
 
-    def _time(self, plan: Plan, cutoff_us: float, binary: bytes, deadline: float) -> Timing | Failure | None:
+    def _time(self, request: Request, plan: Plan, binary: bytes, deadline: float) -> Timing | Failure | None:
         """None if the deadline came first, which says nothing of the cell."""
-        limit = TIMEOUT_S + plan.problem.flops / _SLOWEST_FLOPS
         # An earlier kernel may have done the harm, so a fault gets a second try, alone in a new process.
         for _ in range(2):
-            if (left := deadline - time.monotonic()) <= 0:
-                return None
-            try:
-                result: Timing | Failure = self._timer.call(
-                    "time", plan, cutoff_us, binary, timeout=min(limit, left + _GRACE_S)
-                )
-            except ProcessLostError as lost:
-                result = lost.failure
-                if result.fault is Fault.TIMEOUT:
-                    return result if limit <= left + _GRACE_S else None
-            if isinstance(result, Timing) or result.fault not in (Fault.CRASH, Fault.RUN):
+            result = self._time_once(request, plan, binary, deadline)
+            if not isinstance(result, Failure) or result.fault not in (Fault.CRASH, Fault.RUN):
                 break
             self._timer.close()  # after an error, a driver may refuse all further work
+        return result
+
+    def _time_once(
+        self, request: Request, plan: Plan, binary: bytes, deadline: float
+    ) -> Timing | Failure | None:
+        started, (m, n, k, b) = time.monotonic(), plan.problem.shape
+        if started >= deadline:
+            return None
+        host_s = (m * k + k * n + m * n) * b / _ELEMENTS_A_SECOND
+        overhead_s = max(self._overhead_s, self._builds.seconds)
+        limit_s = TIMEOUT_S + plan.problem.flops / _SLOWEST_FLOPS
+        overdue_s = _PATIENCE * overhead_s + host_s + request.slowest_s
+        allowed_s = min(limit_s, overdue_s, deadline + _GRACE_S - started)
+        try:
+            result: Timing | Failure = self._timer.call(
+                "time", plan, request.cutoff_us, binary, timeout=allowed_s
+            )
+        except ProcessLostError as lost:
+            if lost.failure.hung and allowed_s < limit_s:
+                return request.stall(allowed_s, overhead_s + host_s)
+            return lost.failure
+        if isinstance(result, Timing):
+            beside_runs_s = time.monotonic() - started - host_s - 2 * sum(result.samples_us) / 1e6
+            self._overhead_s = max(self._overhead_s, beside_runs_s)
         return result
 
 

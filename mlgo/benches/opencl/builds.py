@@ -33,12 +33,13 @@ class Builds:
             self._idle.put(process)
         self._threads = ThreadPoolExecutor(self.width)
         self._builds: dict[Variant, Build] = {}
+        self._started: dict[Variant, float] = {}
 
     @interrupts.deferred()
     def of(self, variant: Variant, plan: Plan) -> Build:
         """The build of a plan's variant, which starts now if it is new."""
         if variant not in self._builds:
-            self._builds[variant] = self._threads.submit(self._build, plan)
+            self._builds[variant] = self._threads.submit(self._build, variant, plan)
         return self._builds[variant]
 
     @interrupts.deferred()
@@ -56,6 +57,11 @@ class Builds:
 
         interrupts.wait_until(ready, deadline)
 
+    def running_s(self, variant: Variant) -> float:
+        """How long its build has been running; zero if it is not."""
+        now = time.monotonic()
+        return now - self._started.get(variant, now)
+
     @interrupts.deferred()
     def drop_waiting(self) -> None:
         self._builds = {variant: build for variant, build in self._builds.items() if not build.cancel()}
@@ -69,15 +75,18 @@ class Builds:
         for process in self._processes:
             process.close()
 
-    def _build(self, plan: Plan, *, again: bool = True) -> bytes | Failure:
-        process, start = self._idle.get(), time.monotonic()
+    def _build(self, variant: Variant, plan: Plan, *, again: bool = True) -> bytes | Failure:
+        process = self._idle.get()
+        self._started[variant] = time.monotonic()
         try:
             built: bytes | Failure = process.call("build", plan, timeout=TIMEOUT_S)
-            self.seconds += (time.monotonic() - start - self.seconds) / _REMEMBERED_BUILDS
+            self.seconds += (self.running_s(variant) - self.seconds) / _REMEMBERED_BUILDS
         except ProcessLostError as lost:
-            built = lost.failure
+            # A compiler shares the cores with whatever else runs, so its time-out may not be its fault.
+            built = Failure(Fault.STALLED, f"its build gave {lost}") if lost.failure.hung else lost.failure
         finally:
+            del self._started[variant]
             self._idle.put(process)
         # The process may have been harmed by an earlier build, so a crash gets a second try in a new one.
         crashed = isinstance(built, Failure) and built.fault is Fault.CRASH
-        return self._build(plan, again=False) if crashed and again else built
+        return self._build(variant, plan, again=False) if crashed and again else built

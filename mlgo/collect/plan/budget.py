@@ -34,6 +34,10 @@ class Budget:
     def spent(self) -> bool:
         return not (self.seconds_left and self.cells_left)
 
+    def leave_at_least(self, seconds: float) -> None:
+        """Put the deadline off if need be, but never to more than the whole budget from now."""
+        self.deadline = max(self.deadline, time.monotonic() + min(seconds, self.seconds))
+
     def count(self) -> None:
         self.measured += 1
         if self._within:

@@ -85,11 +85,9 @@ class AgentBench(Bench):
 
     def measure(self, requests: Sequence[Request], deadline: float) -> Generator[Cell, None, None]:
         wanted = [self._job(request.problem, request.candidate) for request in requests]
-        cutoffs = {job: request.cutoff_us for job, request in zip(wanted, requests, strict=True)}
+        asked = dict(zip(wanted, requests, strict=True))
         started = time.monotonic()
-        for request, run in zip(
-            requests, self._runner.time(wanted, deadline, cutoffs_us=cutoffs), strict=False
-        ):
+        for request, run in zip(requests, self._runner.time(wanted, deadline, requests=asked), strict=False):
             cell = request.answered(run if isinstance(run, Failure) else self._as_asked(request, run))
             self._costs.note(cell, time.monotonic() - started)
             yield cell

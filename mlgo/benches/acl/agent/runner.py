@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,12 +10,14 @@ from mlgo.acl.work_groups import format_work_groups, parse_work_groups
 from mlgo.benches.acl.agent.client import Agent, Answer
 from mlgo.benches.acl.agent.jobs import Job, as_word
 from mlgo.benches.acl.agent.kernels import Kernel, Kernels
+from mlgo.timings.bench import Request
 from mlgo.timings.records import Failure, Fault, Timing
 
 LAUNCHES = 17  # of a job that is tuned: the tuner's trials, a warm-up and the samples
 
 _PLAN_S = 30
 _BUILD_S = 60  # for one job's programs
+_USUAL_BUILD_S = 10
 _SLOWEST_FLOPS = 2e8
 _JOBS_PER_BUILDER = 6  # are built ahead at a time
 _TUNING_GAIN = 1.5  # at most, so a job that loses by more than this untuned is a clear loser
@@ -51,7 +54,7 @@ class Runner:
         jobs: Sequence[Job],
         deadline: float,
         *,
-        cutoffs_us: Mapping[Job, float] = {},
+        requests: Mapping[Job, Request] = {},
         quiet: bool = False,
     ) -> Iterator[Run | Failure]:
         """In order, until the deadline. On a CPU, or if `quiet`, nothing is timed while a build runs."""
@@ -63,10 +66,10 @@ class Runner:
                 ahead = jobs[queued : number + (batch if quiet else 2 * batch)]
                 self._build([job for job in ahead if job not in self._kernel_ids], deadline, wait=quiet)
                 queued += len(ahead)
-            result = self._time(job, cutoffs_us.get(job, math.inf), deadline)
+            result = self._time(job, requests.get(job), deadline)
             # An earlier job, or want of memory, may be to blame, so a new agent tries this one again.
             if isinstance(result, Failure) and result.fault is Fault.CRASH:
-                result = self._time(job, math.inf, deadline)
+                result = self._time(job, None, deadline)
             if result is None:
                 return
             yield result
@@ -78,14 +81,17 @@ class Runner:
         if jobs and wait:
             self._agent.ask("wait", {}, _JOBS_PER_BUILDER * _BUILD_S, deadline)
 
-    def _time(self, job: Job, cutoff_us: float, deadline: float) -> Run | Failure | None:
+    def _time(self, job: Job, request: Request | None, deadline: float) -> Run | Failure | None:
         known = self.work_groups_of(job)
         fields = job.fields | {"work_groups": as_word(format_work_groups(known or {}))}
-        if known is None and cutoff_us < math.inf:
-            fields["cutoff_us"] = math.ceil(_TUNING_GAIN * cutoff_us)
-        limit_s = _BUILD_S + LAUNCHES * job.function.flops / _SLOWEST_FLOPS
-        answer = self._agent.ask("time", fields, limit_s, deadline)
-        if answer is None or isinstance(answer, Failure):
+        if known is None and request and request.cutoff_us < math.inf:
+            fields["cutoff_us"] = math.ceil(_TUNING_GAIN * request.cutoff_us)
+        run_s = min(job.function.flops / _SLOWEST_FLOPS, request.slowest_s if request else math.inf)
+        started = time.monotonic()
+        answer = self._agent.ask("time", fields, _BUILD_S + LAUNCHES * run_s, deadline)
+        if answer is None:
+            return request.stall(time.monotonic() - started, _USUAL_BUILD_S) if request else None
+        if isinstance(answer, Failure):
             return answer
         samples = tuple(answer["samples_us"])
         if min(samples) <= 0:

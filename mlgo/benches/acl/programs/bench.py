@@ -22,6 +22,7 @@ from mlgo.timings.records import Cell, Failure, Fault, Timing
 from mlgo.timings.setup import Setup
 
 _START_S = 30  # for a program to start and build its kernels
+_USUAL_START_S = 10
 _LAUNCHES = 20  # of the multiply in one run, the tuner's trials included
 _SLOWEST_FLOPS = 2e8
 _TRIES = 3  # of a cell during which the link drops
@@ -103,7 +104,12 @@ class ProgramBench(Bench):
             if not (config := self.form(request.problem, request.candidate)):
                 yield request.answered(Failure(Fault.INVALID, "no program times it"))
                 continue
-            if not (attempt := self._time(request.problem, config, self._dialect, deadline)):
+            started = time.monotonic()
+            if not (
+                attempt := self._time(request.problem, config, self._dialect, deadline, request.slowest_s)
+            ):
+                if stall := request.stall(time.monotonic() - started, _USUAL_START_S):
+                    yield request.answered(stall)
                 return
             # A GPU that has stopped working would otherwise condemn every config that is left.
             suspect = isinstance(attempt.result, Failure) and attempt.result.fault is not Fault.INVALID
@@ -139,9 +145,11 @@ class ProgramBench(Bench):
         attempt = self._time(_PROBE, config, self._dialect, deadline)
         return attempt is not None and isinstance(attempt.result, Timing)
 
-    def _time(self, problem: Problem, config: Config, dialect: Dialect, deadline: float) -> _Attempt | None:
+    def _time(
+        self, problem: Problem, config: Config, dialect: Dialect, deadline: float, slowest_s: float = math.inf
+    ) -> _Attempt | None:
         """None if the deadline came first."""
-        limit_s = math.ceil(_START_S + _LAUNCHES * problem.flops / _SLOWEST_FLOPS)
+        limit_s = math.ceil(_START_S + _LAUNCHES * min(problem.flops / _SLOWEST_FLOPS, slowest_s))
         for _ in range(_TRIES):
             try:
                 reply = self._shell.run(command(problem, config, dialect), limit_s, deadline)
