@@ -1,6 +1,7 @@
 """The bound on `matmul`'s tuning, and `warm_up`."""
 
 import io
+import itertools
 import logging
 import sys
 import threading
@@ -113,14 +114,24 @@ def test_few_representatives_stand_for_a_transformer_at_every_length():
 @pytest.mark.parametrize("options", [{}, {"budget": 0.001}])
 def test_after_warming_up_thousands_of_problems_none_tunes_or_builds(monkeypatch, options):
     monkeypatch.setattr(allowance, "SECONDS", 5)
+    run, count = ProblemTuner.run, itertools.count()
+    monkeypatch.setattr(
+        ProblemTuner, "run", lambda *a: run(*a) if next(count) < 100 else pytest.fail("too many")
+    )
     remembered(DEFAULT, Problem(101, 32, 32), config="native[2 4 4]", launch="plain 2 2 1 0")
     with Predictor(**options) as predictor:
         predictor.warm_up(p for length in range(8, 520) for p in transformer(length, hidden=32, heads=2))
-        assert len(searches(DEFAULT)) < 100
         forbid_pauses(monkeypatch)
         for length in (8, 9, 30, 101, 333, 512):
             for problem in transformer(length, hidden=32, heads=2):
                 multiply(predictor, problem)
+
+
+def test_warming_up_ends_the_tuning_of_a_bare_matmul(monkeypatch):
+    with Predictor() as predictor:
+        predictor.warm_up([])
+        monkeypatch.setattr(Allowance, "spend", lambda *_: pytest.fail("it tuned"))
+        multiply(predictor, CUBE)
 
 
 def test_warm_up_tunes_builds_for_a_queue_and_shows_a_bar_on_a_terminal(monkeypatch):

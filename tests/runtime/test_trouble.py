@@ -19,6 +19,11 @@ def unwritable_cache():
     return BRIEF
 
 
+def read_only_default_file():
+    remembered(DEFAULT, Problem(1, 1, 1)).chmod(0o444)
+    return BRIEF
+
+
 def damaged_default_file():
     remembered(DEFAULT).write_bytes(b"damaged" * 1000)
     return BRIEF
@@ -27,6 +32,11 @@ def damaged_default_file():
 def damaged_named_file():
     Path("t.db").write_bytes(remembered("t.db").read_bytes()[:5000])
     return OFF | {"tuning_file": "t.db"}
+
+
+def other_data_as_tuning_file():
+    Path("t.csv").write_text("m,n,k,candidate,time_us\n1,1,1,a,1\n")
+    return OFF | {"tuning_file": "t.csv"}
 
 
 def tuning_file_in_no_folder():
@@ -56,8 +66,10 @@ def damaged_row(column):
     "trouble",
     [
         unwritable_cache,
+        read_only_default_file,
         damaged_default_file,
         damaged_named_file,
+        other_data_as_tuning_file,
         tuning_file_in_no_folder,
         miss_file_in_no_folder,
         other_data_as_miss_file,
