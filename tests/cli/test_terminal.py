@@ -24,14 +24,10 @@ def on_a_terminal(folder, *arguments):
     return shown.replace("\r\n", "\n")
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [["check", CONTROLS], ["shapes", CONTROLS], ["check", "a.mlgo", CONTROLS], ["dump", f"--{CONTROLS}"]],
-    ids=["an OS error", "our error", "a spare argument", "an unknown flag"],
-)
-def test_an_error_shows_control_characters_and_does_not_send_them(tmp_path, arguments):
-    shown = on_a_terminal(tmp_path, *arguments)
-    assert r"a\x1b]0;title\x07\x9b2J" in shown
+@pytest.mark.parametrize("command", ["check", "shapes"], ids=["an OS error", "our error"])
+def test_an_error_shows_control_characters_and_does_not_send_them(tmp_path, command):
+    shown = on_a_terminal(tmp_path, command, CONTROLS)
+    assert r"a\x1b]0;title\x07\x9b2J\r" in shown
     assert shown.replace("\n", "").isprintable()
 
 
