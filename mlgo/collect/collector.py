@@ -47,6 +47,7 @@ def collect(
     Those of a network get time by their shares of it.
     """
     budget = Budget(*(math.inf if limit is None else limit for limit in (seconds, max_measurements)))
+    bench.expect_end(budget.deadline)
     bench.expect([*problems, *(background or {})], level)
     skipped = {problem: reason for problem in problems if (reason := bench.obstacle(problem))}
     asked = {problem: usage for problem, usage in problems.items() if problem not in skipped}
@@ -96,6 +97,7 @@ def collect(
 
     for part in parts:
         part.count_into(summary, tallies)
+    bench.expect_end(math.inf)
     summary.devices = bench.devices
     summary.seconds = budget.elapsed
     return summary

@@ -123,6 +123,9 @@ class Bench(ABC):
     def expect(self, problems: Sequence[Problem], level: Level) -> None:  # noqa: B027
         """Be told what is coming, so that a remote bench can answer many questions in one trip."""
 
+    def expect_end(self, deadline: float) -> None:  # noqa: B027
+        """Be told when the run ends, so that a remote bench waits no longer than that for a lost device."""
+
     def expect_layers(self, layers: Sequence[Lowered]) -> None:  # noqa: B027
         """Be told the layers that the problems come from."""
 

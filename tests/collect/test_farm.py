@@ -1,16 +1,22 @@
+import shutil
+import signal
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+import mlgo
 from mlgo import MlgoError, Problem
 from mlgo.benches.opening import BenchOpener
 from mlgo.collect.collector import collect
+from mlgo.collect.farm import crew
 from mlgo.collect.farm.cluster import DaskCluster, LocalCluster
 from mlgo.collect.farm.workers import run_farm
 from mlgo.options import BenchOptions
+from mlgo.timings.bench import DeviceLostError
 from mlgo.timings.records import Usage
 from mlgo.timings.store import Store
 from tests.collect.simulated import LABELS, Simulated, problems, true_us, write_table
@@ -76,6 +82,44 @@ def test_a_worker_dies_and_another_joins(dask, store):
     devices = devices_by_problem(store, 1)
     assert devices.keys() == PROBLEMS.keys()
     assert all(len(used) == 1 for used in devices.values())
+
+
+def test_a_frozen_worker_hands_its_work_on_and_the_last_one_cannot_outlast_the_budget(
+    dask, store, monkeypatch
+):
+    address, start_worker = dask
+    workers = [start_worker("Sim-1"), start_worker("Sim-2")]
+
+    def freeze_one_and_collect(fleet, **options):
+        until(lambda: fleet.devices == len(workers))
+        workers.pop().send_signal(signal.SIGSTOP)
+        with Store(store.database.path, write=True) as own:
+            return collect(fleet, own, PROBLEMS, **options)
+
+    def work(fleet):
+        assert freeze_one_and_collect(fleet, level="exhaustive").unmeasured == 0
+        with pytest.raises(DeviceLostError, match="froze"):
+            freeze_one_and_collect(fleet, seconds=1)
+
+    monkeypatch.setattr(crew, "_GRACE_S", 600)  # so that only the budget can end the wait for another
+    with ThreadPoolExecutor() as threads, closing(DaskCluster(address)) as cluster:
+        threads.submit(run_farm, cluster, Devices(), work, print).result(timeout=90)
+
+
+@pytest.mark.parametrize(("change", "theirs"), [("sources", r"mlgo \S+ \(sources"), ("all", "an older mlgo")])
+def test_a_worker_of_another_version_is_named(dask, store, tmp_path, change, theirs):
+    address, start_worker = dask
+    other = shutil.copytree(Path(mlgo.__file__).parent, tmp_path / "other/mlgo")
+    if change == "all":
+        shutil.rmtree(other / "collect/farm")
+    else:
+        (other / "collect/farm/station.py").write_text("")
+    start_worker("Sim-1", PYTHONPATH=str(other.parent))
+    with (
+        closing(DaskCluster(address)) as cluster,
+        pytest.raises(MlgoError, match=f"device: it has {theirs}.*install the same"),
+    ):
+        farm(cluster, store.database.path, Devices())
 
 
 def test_the_command_replays_on_a_farm_what_it_would_alone(dask, mlgo_cli, tmp_path):

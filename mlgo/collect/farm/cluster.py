@@ -1,9 +1,12 @@
 """Where a farm's tasks run: on the workers of a Dask scheduler, or in a thread for each local GPU."""
 
 import asyncio
+import time
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from typing import Any, Protocol, TypeVar
@@ -15,6 +18,8 @@ from mlgo.timings.bench import Bench
 T = TypeVar("T")
 
 _CONNECT_S = 10
+_SCHEDULER_S = 30  # for it to answer
+_SILENT_S = 4.0  # a worker beats every 0.5 to 2 s, and Dask itself waits minutes for one that has frozen
 
 
 class Cluster(Protocol):
@@ -28,6 +33,23 @@ class Cluster(Protocol):
         """Run `function` there and nowhere else."""
 
     def close(self) -> None: ...
+
+
+@dataclass(slots=True)
+class _Pulse:
+    """A worker's heartbeat, timed by our own clock."""
+
+    beat: float = 0.0  # the last one, by the scheduler's clock
+    heard_at: float = 0.0
+    patience_s: float = _SILENT_S
+
+    def is_alive(self, beat: float) -> bool:
+        now = time.monotonic()
+        if beat != self.beat:
+            if self.beat and now - self.heard_at > self.patience_s:
+                self.patience_s *= 2  # it was only slow, and might otherwise never get anything done
+            self.beat, self.heard_at = beat, now
+        return now - self.heard_at <= self.patience_s
 
 
 class DaskCluster:
@@ -46,12 +68,16 @@ class DaskCluster:
             self._client = dask.Client(scheduler, timeout=_CONNECT_S, set_as_default=False)
         except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise MlgoError(f"--scheduler {scheduler}: cannot reach a Dask scheduler: {error}") from None
+        self._pulses: dict[str, _Pulse] = defaultdict(_Pulse)
 
     def workers(self) -> set[str]:
         try:
-            return set(self._client.nthreads())
+            known = self._client.sync(self._client.scheduler.identity, callback_timeout=_SCHEDULER_S)[
+                "workers"
+            ]
         except (OSError, AttributeError, RuntimeError):  # the last two, once the client has shut itself
             raise MlgoError("the Dask scheduler is gone; when it is back, the same command resumes") from None
+        return {name for name, worker in known.items() if self._pulses[name].is_alive(worker["last_seen"])}
 
     def opening(self, worker: str, opener: BenchOpener) -> Callable[[], Bench]:
         return opener.open_as_worker
@@ -59,19 +85,27 @@ class DaskCluster:
     def submit(self, worker: str, function: Callable[[], T]) -> Future[T]:
         from distributed.protocol import pickle
 
+        from mlgo.collect.farm.version import VERSION
+
+        def run(packed: bytes, ours: str) -> object:
+            """Nested, so that Dask sends its code, and it runs whatever mlgo the worker has."""
+            try:
+                theirs = import_module("mlgo.collect.farm.version").VERSION
+            except ImportError:
+                theirs = "an older mlgo, or none"
+            if theirs != ours:
+                raise ImportError(
+                    f"it has {theirs}, and this is {ours}: install the same one there, and restart it"
+                )
+            return pickle.loads(packed)()  # type: ignore[no-untyped-call]
+
         # As bytes, or the scheduler would unpack every request and every cell of a replayed table.
         packed, key = pickle.dumps(function), f"mlgo-{uuid.uuid4().hex}"  # type: ignore[no-untyped-call]
-        task: Future[T] = self._client.submit(_run, packed, key=key, workers=[worker])
+        task: Future[T] = self._client.submit(run, packed, VERSION, key=key, workers=[worker])
         return task
 
     def close(self) -> None:
         self._client.close()
-
-
-def _run(packed: bytes) -> object:
-    from distributed.protocol import pickle
-
-    return pickle.loads(packed)()  # type: ignore[no-untyped-call]
 
 
 class LocalCluster:

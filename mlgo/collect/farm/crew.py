@@ -26,6 +26,7 @@ class Crew:
     def __init__(self, device: str, stop: threading.Event) -> None:
         self._device, self._stop = device, stop
         self.remotes: list[Remote] = []  # the farm appends those that join
+        self.deadline = math.inf  # of the run, past which no question waits for a worker to join
 
     @property
     def size(self) -> int:
@@ -44,6 +45,6 @@ class Crew:
 
     def ask(self, method: Callable[..., T], *arguments: Any) -> T:
         """What any one of the stations answers."""
-        while (answer := self.living(math.inf)[0].call(method, *arguments).result()) is None:
+        while (answer := self.living(self.deadline)[0].call(method, *arguments).result()) is None:
             pass
         return answer

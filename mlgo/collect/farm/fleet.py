@@ -42,6 +42,9 @@ class Fleet(Bench):
             self._level, self._rows = level, {}
         self._inspected.update(zip(problems, self.crew.ask(Station.inspect, problems), strict=True))
 
+    def expect_end(self, deadline: float) -> None:
+        self.crew.deadline = deadline
+
     def candidates(self, dtype: str, level: Level) -> Sequence[Candidate]:
         return self._offer(dtype, level)[0]
 

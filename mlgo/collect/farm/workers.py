@@ -75,7 +75,7 @@ class RemoteWorker:
         try:
             value = task.result()  # may never come, so each task has a thread of its own
         except BaseException as error:  # whatever stops one worker must not stop the others
-            self.lose(str(error) if isinstance(error, MlgoError) else repr(error))
+            self.lose(str(error) if isinstance(error, MlgoError | ImportError) else repr(error))
         else:
             with self._lock:
                 if result := self._tasks.pop(task, None):
@@ -90,6 +90,7 @@ def run_farm(
     workers: dict[str, RemoteWorker] = {}
     fleets: dict[Setup, Fleet] = {}
     runs: list[Future[T]] = []
+    closing: list[Future[None]] = []  # Dask forgets a task that nobody holds
     stop, started = threading.Event(), time.monotonic()
     with ThreadPoolExecutor(_MOST_SETUPS) as threads:
         try:
@@ -98,7 +99,9 @@ def run_farm(
                 for address in sorted(present - workers.keys()):
                     workers[address] = RemoteWorker(cluster, address, opener, say)
                 for address in workers.keys() - present:
-                    workers.pop(address).lose("it left or died")
+                    gone = workers.pop(address)
+                    gone.lose("it left, died or froze")
+                    closing.append(gone.close())  # if it thaws, it must stop what it was measuring
                 for worker in workers.values():
                     if worker.opening and worker.opening.done():
                         bench, worker.opening = worker.opening.result(), None
