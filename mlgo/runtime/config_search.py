@@ -14,6 +14,7 @@ from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.problem import Problem
 from mlgo.options import Level
 from mlgo.timings.bench import Bench, Request
+from mlgo.timings.hangs import hung_candidates
 from mlgo.timings.records import Cell, Timing
 from mlgo.timings.store import Store
 
@@ -21,6 +22,7 @@ _WAVE = 32  # configs asked for at once, which keeps parallel builds busy
 _FEWEST_SIMILAR, _SIMILAR_SHARE = 8, 1 / 8  # of a level's configs, those most like the best may beat it
 _CONTENDER = 1.25  # times a neighbour's best; a config that was slower there is unlikely to win here
 _CLEAR_LOSER = 1.6  # times the best; a first run this slow is not repeated
+_SLOWEST = 200  # times the best; a run that takes longer may have hung
 _FINALIST, _FINALISTS = 1.15, 4  # times the best, and how many at most
 _FINALS_SHARE = 0.2  # of the time
 _WORTH_A_BUILD = 1.05  # a config in use stays unless it takes this many times as long as a new one
@@ -44,8 +46,9 @@ class ConfigSearch:
         self, bench: Bench, store: Store, setup: int, problem: Problem, level: Level, hints: Hints
     ) -> None:
         self._bench, self._store, self._setup, self._problem = bench, store, setup, problem
-        self._in_use = hints.in_use
-        self._leads = [Candidate(label) for label in (*hints.leads, bench.default(problem.dtype)) if label]
+        self._in_use, self._hung = hints.in_use, hung_candidates(store, setup)
+        leads = [Candidate(label) for label in (*hints.leads, bench.default(problem.dtype)) if label]
+        self._leads = [lead for lead in leads if lead not in self._hung] or leads
         self._offered = bench.candidates(problem.dtype, level)
         self._held: list[Cell] = []  # failures, kept from the store until the device is seen to work
 
@@ -53,7 +56,7 @@ class ConfigSearch:
         self.times = {Candidate(label): time_us for label, time_us in known.get(problem, {}).items()}
         # Each config's time over the best, on the nearest neighbour that tried it.
         self._ratios: dict[Candidate, float] = {}
-        self._lost: set[str] = set()
+        self._lost = set(self._hung)  # unlikely to win here
         for neighbour in hints.neighbours:
             times = known.get(neighbour, {})
             if (best := min(times.values(), default=math.inf)) < math.inf:
@@ -107,6 +110,8 @@ class ConfigSearch:
         """The leads; those that ran on neighbours, and so are built; new ones; and last those that failed."""
 
         def rank(candidate: Candidate) -> tuple[int, float]:
+            if candidate in self._hung:
+                return 3, 0
             if (ratio := self._ratios.get(candidate)) is None:
                 return 1, 0
             return 2 if math.isinf(ratio) else 0, ratio
@@ -161,7 +166,8 @@ class ConfigSearch:
     def _measure(
         self, candidates: Sequence[Candidate], deadline: float, cutoff_us: float = math.inf
     ) -> Iterator[Cell]:
-        requests = [Request(self._problem, candidate, cutoff_us) for candidate in candidates]
+        slowest_s = _SLOWEST * min(self.times.values(), default=math.inf) / 1e6
+        requests = [Request(self._problem, c, cutoff_us, slowest_s=slowest_s) for c in candidates]
         with closing(self._bench.measure(requests, deadline)) as cells:
             yield from cells
 
@@ -169,7 +175,7 @@ class ConfigSearch:
         for twin in self._twins_of(cell.candidate):
             self.times[twin] = cell.time_us
             self._held.append(Cell(self._problem, twin, cell.result))
-        if isinstance(cell.result, Timing):
+        if isinstance(cell.result, Timing) or cell.result.hung:  # a hang may leave no time for another cell
             self._store.add(self._setup, self._held)
             self._held = []
 

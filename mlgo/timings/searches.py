@@ -43,7 +43,7 @@ def outcomes(store: Store, setup: int) -> dict[Problem, SearchResult]:
         ).fetchall()
     try:
         return {Problem(m, n, k, b=b, dtype=dtype): _outcome(*rest) for m, n, k, b, dtype, *rest in rows}
-    except (TypeError, ValueError) as error:
+    except ValueError as error:
         raise FormatError(f"{store.database.path} has a damaged record of a search: {error}") from None
 
 
@@ -59,12 +59,12 @@ def add_outcome(store: Store, setup: int, problem: Problem, outcome: SearchResul
 
 
 def _outcome(candidate: str, launch: str | None, time_us: float, effort: str, complete: int) -> SearchResult:
-    level, _, seconds = str(effort).partition(" ")
+    level, _, seconds = effort.partition(" ")
     if level not in get_args(Level):
         raise ValueError(f"{level!r:.40} is not a level")
     # A search that was cut short, by a budget that was not recorded, resumes with any.
     budget = float(seconds) if seconds else math.inf if complete else 0.0
-    return SearchResult(str(candidate), launch and str(launch), float(time_us), level, bool(complete), budget)
+    return SearchResult(candidate, launch, time_us, level, bool(complete), budget)
 
 
 def work_groups(store: Store, setup: int, problem: Problem, candidate: str) -> dict[str, float]:

@@ -98,6 +98,19 @@ def test_a_budget_stops_a_sweep_of_launches_that_keep_losing(tmp_path, monkeypat
     assert len({request.launch for request in bench.asked}) < 15
 
 
+def test_a_config_that_hung_is_skipped_with_a_budget_and_tried_last_with_none(tmp_path):
+    class Hanging(Simulated):
+        def result(self, request):
+            stall = request.stall(60, 1) if request.candidate == LABELS[2] else None
+            return stall or super().result(request)
+
+    tuned(Hanging(), tmp_path, budget=1000)
+    tuned(hurried := Hanging(), tmp_path, Problem(80, 64, 64), 1000, Hints([LABELS[2]]))
+    tuned(thorough := Hanging(), tmp_path, Problem(96, 64, 64))
+    assert LABELS[2] not in configs_timed(hurried)
+    assert configs_timed(thorough)[-1] == LABELS[2]
+
+
 def test_a_device_on_which_nothing_runs_leaves_no_mark_on_the_configs(tmp_path):
     with pytest.raises(MlgoError, match="no config ran"):
         tuned(Simulated(fault=lambda *_: True), tmp_path, budget=1000)
