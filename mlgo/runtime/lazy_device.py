@@ -24,6 +24,7 @@ class LazyDevice:
             raise ValueError(f"num_threads is {num_threads!r}, but must be -1, 0 or a count of threads")
         self._wanted = None if wanted is None else str(wanted)
         self._threads = None if num_threads == -1 else num_threads or _usable_cores()
+        self._gpu_defaults: dict[str, Config] = {}
         forks.on_fork(self._forked)
 
     @property
@@ -53,7 +54,13 @@ class LazyDevice:
     def default(self, dtype: str, *, offline: bool) -> Config:
         from mlgo.opencl.plan.space import default
 
-        return default(dtype, None if offline else self._described)
+        if offline or self._described.kind == "CPU":
+            return default(dtype, None if offline else self._described)
+        if dtype not in self._gpu_defaults:  # which depend on whether a probe finds matrix units
+            from mlgo.runtime.matmul.stream import shared_context
+
+            self._gpu_defaults[dtype] = default(dtype, shared_context(self.cl_device).device_for(dtype))
+        return self._gpu_defaults[dtype]
 
     def obstacle(self, problem: Problem, config: Config) -> str | None:
         from mlgo.opencl.plan.plan import Unrunnable, make_plan

@@ -15,14 +15,17 @@ from mlgo.runtime.bounded import BoundedChooser
 from mlgo.runtime.choice import Choice
 from mlgo.runtime.chooser import Chooser, Effort
 from mlgo.runtime.lazy_device import LazyDevice
+from mlgo.runtime.matmul.options import Activation, Options
 from mlgo.runtime.sources import Sources
 
 if TYPE_CHECKING:
     import pyopencl as cl
 
     from mlgo.options import Level
+    from mlgo.runtime.matmul.bound import Bound
     from mlgo.runtime.matmul.engine import Engine
     from mlgo.runtime.matmul.weights import Weights
+    from mlgo.runtime.quantized import Output
 
 TuningLevel = Literal["none", "rapid", "normal", "exhaustive"]
 LEVELS: tuple[TuningLevel, ...] = ("none", "rapid", "normal", "exhaustive")
@@ -102,13 +105,40 @@ class Predictor:
     def predict(self, problem: Problem) -> Choice:
         return self._chooser.predict(problem)
 
-    def matmul(self, a: Any, b: Any, *, output: tuple[float, int] | None = None, name: str = "") -> Any:
-        """`a @ b`, for numpy or pyopencl arrays, `Quantized` operands, or weights from `prepare` as `b`.
+    def matmul(
+        self,
+        a: Any,
+        b: Any,
+        *,
+        bias: Any = None,
+        activation: Activation | None = None,
+        out: Any = None,
+        output: Output = None,
+        name: str = "",
+    ) -> Any:
+        """`activation(a @ b + bias)` in one kernel, written to `out` if that is given.
 
-        A quantised product is int32, or uint8 if `output` gives its (scale, zero_point). `name` labels
+        Operands are numpy or pyopencl arrays, or `Quantized`; `b` may be weights from `prepare`. A quantised
+        product is int32, unless `output` is `np.float32` or the (scale, zero_point) of bytes. `name` labels
         the call in a profile.
         """
-        return (self._engine or self._start()).matmul(a, b, output, name, self._chooser.choose)
+        options = Options(bias, activation, out, output, name)
+        return (self._engine or self._start()).matmul(a, b, options, self._chooser.choose)
+
+    def bind(
+        self,
+        a: Any,
+        b: Any,
+        *,
+        bias: Any = None,
+        activation: Activation | None = None,
+        out: Any = None,
+        output: Output = None,
+        name: str = "",
+    ) -> Bound:
+        """As `matmul`, but returns a call that only enqueues. `a` and `out` are pyopencl arrays."""
+        options = Options(bias, activation, out, output, name)
+        return (self._engine or self._start()).bind(a, b, options, self._chooser.choose)
 
     def prepare(self, b: Any) -> Weights:
         """A copy of `b` on the device, for `matmul` to pack once for each layout that it needs."""

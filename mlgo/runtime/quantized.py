@@ -8,33 +8,87 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mlgo.opencl.plan.plan import Quantization
+from mlgo.opencl.plan.job import FLIP, REALS, REALS_AS_BYTES, SUMS_AS_BYTES, Quantization
+
+Output = tuple[float, int] | type[np.float32] | None
+"""What a quantised product comes out as: bytes of this (scale, zero_point), real numbers, or exact sums."""
+
+_INT32_MAX = 2**31 - 1
+_ALWAYS_SAFE_K = _INT32_MAX // 255**2
 
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """The real numbers `scale * (values - zero_point)`. `values` is a numpy or pyopencl array of uint8."""
+    """The real numbers `scale * (values - zero_point)`.
+
+    `values` is a numpy or pyopencl array of uint8 or int8. A right operand may have a scale for each column.
+    """
 
     values: Any
-    scale: float
+    scale: float | NDArray[Any]
     zero_point: int
 
     def __post_init__(self) -> None:
-        if (dtype := getattr(self.values, "dtype", type(self.values).__name__)) != np.uint8:
-            raise TypeError(f"quantised values must be an array of uint8, not {dtype}")
-        _check(self.scale, self.zero_point)
+        if (dtype := getattr(self.values, "dtype", type(self.values).__name__)) not in (np.uint8, np.int8):
+            raise TypeError(f"quantised values must be an array of uint8 or int8, not {dtype}")
+        if np.ndim(self.scale):
+            object.__setattr__(self, "scale", _column_scales(self.scale, self.values.shape))
+        else:
+            _check_scale(self.scale)
+        if not isinstance(self.zero_point, Integral):
+            object.__setattr__(self, "zero_point", _sole_zero_point(self.zero_point))
+        _check_zero_point(self.zero_point, dtype)
 
 
-def quantization(a: Quantized, b: Quantized, output: tuple[float, int] | None) -> Quantization:
+def column_scales(operand: Quantized) -> NDArray[np.float32] | None:
+    return operand.scale if isinstance(operand.scale, np.ndarray) and operand.scale.ndim else None
+
+
+def flip(dtype: np.dtype[Any]) -> int:
+    return FLIP if dtype == np.int8 else 0
+
+
+def quantization(a: Quantized, b: Quantized, output: Output, *, needs_reals: bool) -> Quantization:
+    """`needs_reals` says that a float bias or an activation comes between the sums and the output."""
+    if column_scales(a) is not None:
+        raise ValueError("only the right operand may have a scale for each column")
+    a_type, b_type = a.values.dtype, b.values.dtype
+    zeros = _unsigned(a.zero_point, a_type), _unsigned(b.zero_point, b_type)
+    sums = Quantization(*zeros, flip(a_type), flip(b_type))
     if output is None:
-        return Quantization(int(a.zero_point), int(b.zero_point))
-    scale, zero_point = output
-    _check(scale, zero_point)
+        if needs_reals:
+            raise TypeError("a float bias or an activation needs output=np.float32, or a (scale, zero_point)")
+        return sums
+    per_column = column_scales(b) is not None
+    factor = float(a.scale) * (1.0 if per_column else float(b.scale))
+    if is_float32(output):
+        return sums._replace(result=REALS, per_column=per_column, scale=factor)
+
+    scale, zero_point = _output_pair(output)
+    _check_scale(scale)
+    _check_zero_point(zero_point, a_type)
+    bytes_ = sums._replace(out_zero=_unsigned(zero_point, a_type), out_flip=flip(a_type) & 0xFF)
+    if needs_reals or per_column:
+        reals = {"per_column": per_column, "scale": factor, "inverse_out_scale": 1 / float(scale)}
+        return bytes_._replace(result=REALS_AS_BYTES, **reals)  # type: ignore[arg-type]
     # The factor as 31 bits and a shift. Past either end of the shift, a product saturates or vanishes anyway.
-    factor = min(float(a.scale) * float(b.scale) / float(scale), 2.0**30)
+    factor = min(factor / float(scale), 2.0**30)
     shift = min(31 - math.frexp(factor)[1], 62)
-    multiplier = min(round(factor * 2**shift), 2**31 - 1)
-    return Quantization(int(a.zero_point), int(b.zero_point), int(zero_point), multiplier, shift)
+    multiplier = min(round(factor * 2**shift), _INT32_MAX)
+    return bytes_._replace(result=SUMS_AS_BYTES, multiplier=multiplier, shift=shift)
+
+
+def is_float32(output: object) -> bool:
+    return isinstance(output, type | str | np.dtype) and np.dtype(np.float32) == output
+
+
+def require_sums_fit(a: Quantized, b: Quantized, k: int) -> None:
+    """The kernels sum in 32 bits. No sum exceeds the length of its row times that of its column."""
+    if k > _ALWAYS_SAFE_K and _longest(a, k, axis=-1) * _longest(b, k, axis=-2) > _INT32_MAX:
+        raise ValueError(
+            f"with K = {k:,}, this 8-bit product's sums could overflow an int32. "
+            f"Multiply parts of K up to {_ALWAYS_SAFE_K:,} long, and add the products as int64"
+        )
 
 
 def quantize(values: NDArray[Any]) -> Quantized:
@@ -48,8 +102,53 @@ def quantize(values: NDArray[Any]) -> Quantized:
     return Quantized(steps.clip(0, 255).astype(np.uint8), scale, zero_point)
 
 
-def _check(scale: float, zero_point: object) -> None:
+def _longest(operand: Quantized, k: int, axis: int) -> float:
+    """The greatest Euclidean length along `axis`. Values on the device are taken at their worst."""
+    values, zero = operand.values, int(operand.zero_point)
+    if isinstance(values, np.ndarray):
+        squares = np.square(values.astype(np.int32) - zero).sum(max(axis, -values.ndim), np.int64)
+        return math.sqrt(squares.max(initial=0))
+    limits = np.iinfo(values.dtype)
+    return math.sqrt(k) * max(limits.max - zero, zero - limits.min)
+
+
+def _unsigned(zero_point: int, dtype: np.dtype[Any]) -> int:
+    return int(zero_point) + (128 if dtype == np.int8 else 0)
+
+
+def _output_pair(output: Any) -> tuple[float, int]:
+    try:
+        scale, zero_point = output
+    except (TypeError, ValueError):
+        raise TypeError(f"output is {output!r}, but must be np.float32 or a (scale, zero_point)") from None
+    return scale, zero_point
+
+
+def _column_scales(scale: Any, shape: tuple[int, ...]) -> NDArray[np.float32]:
+    scales, columns = np.array(scale, np.float32), shape[-1] if len(shape) > 1 else 1
+    if scales.shape != (columns,):
+        raise ValueError(
+            f"the scale has shape {scales.shape}, but must be one number or one for each of {columns} columns"
+        )
+    _check_scale(float(scales.min(initial=1)))
+    _check_scale(float(scales.max(initial=1)))
+    scales.flags.writeable = False
+    return scales
+
+
+def _sole_zero_point(zero_point: Any) -> Any:
+    """An exported model may repeat it for each column."""
+    if len(distinct := np.unique(zero_point)) != 1:
+        raise ValueError("the columns' zero points differ, but the kernels take one for the whole operand")
+    return distinct.item()
+
+
+def _check_scale(scale: Any) -> None:
     if not 0 < scale < math.inf:
         raise ValueError(f"a scale must be above zero and finite, not {scale!r}")
-    if not isinstance(zero_point, Integral) or not 0 <= int(zero_point) <= 255:
-        raise ValueError(f"a zero point must be a whole number from 0 to 255, not {zero_point!r}")
+
+
+def _check_zero_point(zero_point: object, dtype: Any) -> None:
+    low, high = (-128, 127) if dtype == np.int8 else (0, 255)
+    if not isinstance(zero_point, Integral) or not low <= int(zero_point) <= high:
+        raise ValueError(f"a zero point must be a whole number from {low} to {high}, not {zero_point!r}")

@@ -12,11 +12,15 @@ import pyopencl as cl
 
 from mlgo import Problem
 from mlgo.gemm.config import from_label
+from mlgo.opencl.driver.commands import enqueue
 from mlgo.opencl.driver.context import Context
 from mlgo.opencl.driver.discovery import all_devices, find_device
-from mlgo.opencl.driver.operator import Gemm
+from mlgo.opencl.driver.operator import Gemm, Target
+from mlgo.opencl.driver.probes import Prober
 from mlgo.opencl.plan.families import parse_launch
-from mlgo.opencl.plan.plan import Quantization, make_plan
+from mlgo.opencl.plan.families.matrix import matrix_config
+from mlgo.opencl.plan.job import SUMS, Job, Quantization
+from mlgo.opencl.plan.plan import make_plan
 
 TYPES = {"f32": np.float32, "f16": np.float16, "qasymm8": np.uint8}
 ZERO_POINTS = Quantization(3, 200)
@@ -42,21 +46,29 @@ def operands(problem, shared_rhs=False):
 
 def multiply(context, plan, a, b, quantization=ZERO_POINTS):
     gemm, allocate = Gemm(context, plan), partial(cl.Buffer, context.cl, cl.mem_flags.READ_WRITE)
-    raw_sums = a.dtype == np.uint8 and not plan.requantize
+    raw_sums = a.dtype == np.uint8 and quantization.result == SUMS
     product = np.full((*a.shape[:2], b.shape[2]), 77, np.int32 if raw_sums else a.dtype)
     lhs, rhs, out = (upload(context, array) for array in (a, b, product))
-    packed = gemm.pack_rhs(context.queue, rhs, allocate)
-    gemm.run(context.queue, lhs, packed, out, allocate, quantization)
+    job = Job(quantization=quantization)
+    packed = gemm.pack_rhs(rhs, job, allocate)
+    enqueue(context.queue, packed.commands + gemm.multiply(lhs, packed, Target(out), job, allocate))
     cl.enqueue_copy(context.queue, product, out)
     return product
 
 
+def as_gpu(device):
+    """With the plain twins of whatever instructions it lacks."""
+    twins = {"dot": device.dot or "PLAIN", "matrix": device.matrix or "PLAIN"}
+    return replace(device, kind="discrete GPU", real_local=True, **twins)
+
+
 def check(label, problem, launch=None, *, like_gpu=False, reader="mlgo", shared_rhs=False, on=None):
-    """`like_gpu` compiles the kernels as for a GPU with a dot product, and derives a GPU's launch."""
+    """`like_gpu` compiles the kernels as for a GPU with a dot product and matrix units, and
+    derives a GPU's launch."""
     on = on or context()
     device = on.device_for(problem.dtype)
     if like_gpu:
-        device = replace(device, kind="discrete GPU", real_local=True, dot=device.dot or "PLAIN")
+        device = as_gpu(device)
     launch = launch and parse_launch(launch)
     plan = make_plan(device, problem, from_label(label), launch, reader=reader, shared_rhs=shared_rhs)
     a, b = operands(problem, shared_rhs)
@@ -68,7 +80,10 @@ def check(label, problem, launch=None, *, like_gpu=False, reader="mlgo", shared_
     # A k-term sum in float, in any order; runs of at most 32 terms in half; and a last rounding to half.
     bound = problem.k * 2.0**-23 * size
     if problem.dtype == "f16":
-        bound += 2.0**-11 * (device.half_math * min(problem.k, 32) * size + np.abs(exact) + bound) + 2.0**-19
+        bound += (
+            2.0**-11 * ((plan.tiling.lanes.size == 2) * min(problem.k, 32) * size + np.abs(exact) + bound)
+            + 2.0**-19
+        )
     np.testing.assert_array_less(np.abs(product - exact), bound + 1e-30)
     return plan
 
@@ -95,10 +110,24 @@ CASES = [(label, launch) for number, label in enumerate(LABELS) for launch in LA
 
 CASES.append(("reshaped-only-rhs[1 2 2 1 0 0 0]", "split 2 2 4 0"))  # more slices than sums
 
+# m0, n0 and a launch: lone and split warps, each loop, and fragments that the warps cannot share out evenly.
+MATRIX_CASES = [
+    (1, 2, "matrix 32 1 1 1"),
+    (2, 4, "matrix 32 2 2 2"),
+    (3, 2, "matrix-staged 64 1 2 2"),
+    (1, 2, "matrix-staged 32 3 1 3"),
+]
+
 if __name__ == "__main__":
-    Context._has_half = lambda _: False  # Oclgrind compiles half arithmetic, but cannot run it
+    Prober.has_half = lambda _: False  # Oclgrind compiles half arithmetic, but cannot run it
     for number, (label, launch) in enumerate(CASES):
         dtype = list(TYPES)[(number + number // 3) % (2 if label.endswith("1]") else 3)]
         for m, n, k, b in ((1, 1, 1, 1), (7, 11, 19, 2), (5, 8, 32, 1)):
             check(label, Problem(m, n, k, b=b, dtype=dtype), launch, like_gpu="plain" not in launch)
-    print("checked", number + 1)
+    for number, (m0, n0, launch) in enumerate(MATRIX_CASES * 2):
+        dtype = list(TYPES)[number % 3]
+        for m, n, k, b in ((9, 19, 35, 1), (3, 5, 80, 2)):
+            check(
+                str(matrix_config(dtype, m0, n0)), Problem(m, n, k, b=b, dtype=dtype), launch, like_gpu=True
+            )
+    print("checked")

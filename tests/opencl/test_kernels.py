@@ -13,11 +13,13 @@ from hypothesis import strategies as st
 
 from mlgo import Config, Problem
 from mlgo.gemm.config import FIELDS, FLAGS, config_obstacle, from_label
+from mlgo.opencl.driver.commands import enqueue
 from mlgo.opencl.driver.context import Context
 from mlgo.opencl.driver.discovery import all_devices
-from mlgo.opencl.driver.operator import Gemm
+from mlgo.opencl.driver.operator import Gemm, Target
 from mlgo.opencl.plan.families import parse_launch
-from mlgo.opencl.plan.plan import Quantization, make_plan
+from mlgo.opencl.plan.job import SUMS_AS_BYTES, Job, Quantization
+from mlgo.opencl.plan.plan import make_plan
 from mlgo.opencl.plan.variant import variant_of
 from tests.opencl import products
 from tests.opencl.products import check
@@ -88,9 +90,9 @@ def test_the_widest_vectors_are_converted_rightly(dtype, either_spelling):
 def test_the_widest_vectors_are_requantized_rightly(n0, either_spelling):
     context, problem = either_spelling, Problem(4, 32, 8, dtype="qasymm8")
     config = from_label(f"native[2 {n0} 4]")
-    plan = make_plan(context.device_for("qasymm8"), problem, config, requantize=True)
+    plan = make_plan(context.device_for("qasymm8"), problem, config)
     a, b = products.operands(problem)
-    quantization = Quantization(128, 128, out_zero=100, multiplier=3, shift=8)
+    quantization = Quantization(128, 128, result=SUMS_AS_BYTES, out_zero=100, multiplier=3, shift=8)
     scaled = np.floor((a - 128.0) @ (b - 128.0) * 3 / 256 + 0.5) + 100
     assert scaled.min() < 0 < 255 < scaled.max()
     found = products.multiply(context, plan, a, b, quantization)
@@ -145,7 +147,8 @@ def test_packed_layouts_follow_acls_formula(transposed, interleave_lhs):
         return made[-1]
 
     lhs, rhs = products.upload(context, a), products.upload(context, b)
-    gemm.run(context.queue, lhs, gemm.pack_rhs(context.queue, rhs, allocate), allocate(14 * 18 * 8), allocate)
+    packed, out = gemm.pack_rhs(rhs, Job(), allocate), allocate(14 * 18 * 8)
+    enqueue(context.queue, packed.commands + gemm.multiply(lhs, packed, Target(out), Job(), allocate))
     for buffer, expected in (
         (made[0], [packed_as_documented(x.T, 4, 2, 3, transposed, not interleave_lhs) for x in b]),
         (made[2], [packed_as_documented(x, 3, 2, 2, transposed, interleave_lhs) for x in a]),
@@ -176,4 +179,4 @@ def test_oclgrind_finds_no_bad_access_or_race():
     options, environment = "-cl-opt-disable -Dalways_inline=", os.environ | {"PYOPENCL_NO_CACHE": "1"}
     command = ["oclgrind", "--data-races", "--build-options", options, sys.executable, products.__file__]
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=500)
-    assert (done.stdout, done.stderr) == (f"checked {len(products.CASES)}\n", "")
+    assert (done.stdout, done.stderr) == ("checked\n", "")

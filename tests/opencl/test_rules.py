@@ -11,12 +11,14 @@ from mlgo import Problem
 from mlgo.gemm.config import config_obstacle, from_label
 from mlgo.gemm.problem import DTYPES
 from mlgo.opencl.plan.device import Device
+from mlgo.opencl.plan.families.matrix import matrix_config
 from mlgo.opencl.plan.plan import Unrunnable, make_plan
 from mlgo.opencl.plan.space import candidates
 from mlgo.opencl.plan.variant import variant_of
 from mlgo.opencl.plan.work_groups import sizes
 
 DESKTOP = Device("Big", "discrete GPU", "1", 132, 1024, 49152, True, 1 << 36, 1 << 34, (32768, 32768))
+MATRIX = replace(DESKTOP, matrix="PTX")
 MOBILE = replace(DESKTOP, kind="integrated GPU", compute_units=4, max_group=256, real_local=False)
 CPU = replace(MOBILE, kind="CPU")
 TILE = from_label("reshaped-only-rhs[4 4 4 16 1 0 0]")
@@ -33,13 +35,39 @@ def test_a_thin_layer_splits_k_and_a_large_one_is_staged():
 
 @given(st.tuples(*[st.integers(1, 5000)] * 3), st.sampled_from(DTYPES), st.data())
 def test_a_derived_launch_fits_its_device(shape, dtype, data):
-    for device in (DESKTOP, MOBILE, CPU, replace(DESKTOP, max_group=32, local_bytes=16384)):
+    for device in (DESKTOP, MATRIX, MOBILE, CPU, replace(DESKTOP, max_group=32, local_bytes=16384)):
         config = data.draw(st.sampled_from(candidates(device, dtype, "exhaustive", images=False)))
         plan = make_plan(device, Problem(*shape, dtype=dtype), config)
         assert math.prod(plan.launch.group) <= device.max_group
         assert plan.launch.family != "staged" or device.real_local
-        assert plan.grid[0] * plan.config.n0 >= shape[1]
-        assert plan.grid[1] * plan.config.m0 >= shape[0]
+        items, side = (32, 8) if plan.launch.on_matrix_units else (1, 1)
+        assert plan.grid[0] // items * side * plan.config.n0 >= shape[1]
+        assert plan.grid[1] * side * plan.config.m0 >= shape[0]
+
+
+def test_on_matrix_units_a_thin_layer_splits_k_and_a_large_one_is_staged():
+    thin = make_plan(MATRIX, Problem(1, 256, 2048, dtype="f16"), matrix_config("f16", 1, 2)).launch
+    large = make_plan(MATRIX, Problem(4096, 4096, 4096, dtype="f16"), matrix_config("f16", 8, 8)).launch
+    assert (thin.family, thin.group[2]) == ("matrix", 16)
+    assert (large.family, large.group[2]) == ("matrix-staged", 1)
+
+
+def test_the_other_families_take_what_matrix_units_cannot():
+    config = matrix_config("f32", 4, 4)
+    assert make_plan(MATRIX, Problem(64, 64, 16), config).launch.on_matrix_units
+    assert not make_plan(MATRIX, Problem(64, 64, 15), config).launch.on_matrix_units
+    assert not make_plan(DESKTOP, Problem(64, 64, 16), config).launch.on_matrix_units
+    assert not make_plan(MATRIX, Problem(64, 64, 16), config, reader="acl").launch.on_matrix_units
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_matrix_units_only_add_candidates(dtype):
+    with_units, without = (set(candidates(d, dtype, "normal", images=True)) for d in (MATRIX, DESKTOP))
+    assert without < with_units
+    assert all(
+        make_plan(MATRIX, Problem(9, 9, 99, dtype=dtype), c).launch.on_matrix_units
+        for c in with_units - without
+    )
 
 
 @pytest.mark.parametrize(
@@ -62,7 +90,7 @@ def test_a_cpus_default_fills_its_vector_registers(width, tile):
 
 
 def test_one_build_serves_every_shape_on_a_cpu():
-    shapes = (4, 1, 1), (64, 64, 64), (1001, 33, 77)
+    shapes = (2, 1, 1), (3, 9, 9), (64, 64, 64), (1001, 33, 77)
     assert len({variant_of(make_plan(CPU, Problem(*shape), TILE)) for shape in shapes}) == 1
 
 

@@ -8,12 +8,13 @@ from itertools import product
 from mlgo import Problem
 from mlgo.gemm.config import from_label
 from mlgo.gemm.problem import DTYPES
+from mlgo.opencl.plan.families.matrix import matrix_config
 from mlgo.opencl.plan.plan import make_plan
 from mlgo.opencl.plan.variant import KERNEL_VERSION, variant_of
 from tests.opencl.products import LABELS
-from tests.opencl.test_rules import CPU, DESKTOP, MOBILE
+from tests.opencl.test_rules import CPU, DESKTOP, MATRIX, MOBILE
 
-DIGESTS = {"1": "6fa959951e772b69"}
+DIGESTS = {"1": "6fa959951e772b69", "2": "620f9730003d3bb5"}
 
 
 def sources():
@@ -25,11 +26,11 @@ def sources():
 
 def launches():
     sizes = 1, 49, 512, 4096
-    for device, dtype, label, *shape in product(
-        (DESKTOP, MOBILE, CPU), DTYPES, LABELS[:-1], sizes, sizes, sizes
-    ):
-        plan = make_plan(device, Problem(*shape, dtype=dtype), from_label(label))
-        yield f"{plan.launch} {plan.grid} {plan.local_bytes} {variant_of(plan)}"
+    for device, dtype, *shape in product((DESKTOP, MATRIX, MOBILE, CPU), DTYPES, sizes, sizes, sizes):
+        warp_tiles = (matrix_config(dtype, m0, n0) for m0, n0 in ((1, 2), (4, 4), (8, 8)))
+        for config in warp_tiles if device.matrix else map(from_label, LABELS[:-1]):
+            plan = make_plan(device, Problem(*shape, dtype=dtype), config)
+            yield f"{plan.launch} {plan.grid} {plan.local_bytes} {variant_of(plan)}"
 
 
 def test_the_version_changes_with_the_sources_and_the_launch_rule():

@@ -125,7 +125,8 @@ def test_a_float_workload_runs_as_uint8(one_leaf):
             assert product.dtype == np.float32
             assert 0 < np.abs(product - a @ b).max() < 0.5
         predictor.write_profile("profile.json")
-    assert "Float32" not in Path("profile.json").read_text()
+    calls = json.loads(Path("profile.json").read_text())["ArmNN"]["Graph"]
+    assert {call[operand]["DataType"] for call in calls for operand in ("Input 0", "Input 1")} == {"QAsymmU8"}
 
 
 @pytest.mark.parametrize(("reuse", "packings"), [(True, 1), (False, 3)])

@@ -12,13 +12,21 @@ from mlgo.acl import space as acl_space
 from mlgo.benches.opencl.builds import Builds
 from mlgo.benches.opencl.process import Child, DriverProcess, ProcessLostError
 from mlgo.gemm.candidate import Candidate
-from mlgo.gemm.config import Config, clamp, config_obstacle
+from mlgo.gemm.config import Config, config_obstacle
 from mlgo.gemm.ip import Reader, acl_ip
 from mlgo.gemm.problem import ITEM_SIZE, Problem
 from mlgo.opencl.plan import space
 from mlgo.opencl.plan.device import Device
 from mlgo.opencl.plan.families import parse_launch
-from mlgo.opencl.plan.plan import Plan, Unrunnable, buffer_obstacle, make_plan, output_item_size
+from mlgo.opencl.plan.plan import (
+    Plan,
+    Unrunnable,
+    buffer_obstacle,
+    fit,
+    make_plan,
+    on_matrix_units,
+    output_item_size,
+)
 from mlgo.opencl.plan.variant import Variant, setup_of, variant_of
 from mlgo.opencl.plan.work_groups import rivals
 from mlgo.options import BenchOptions, Level
@@ -94,7 +102,9 @@ class KernelBench(Bench):
     def form(self, problem: Problem, candidate: Candidate) -> Hashable:
         if not candidate.config or config_obstacle(candidate.config, problem.dtype):
             return candidate
-        config = clamp(candidate.config, problem)
+        if on_matrix_units(self.device(problem.dtype), problem, candidate.config, None, self._reader):
+            return candidate  # which is never clamped
+        config = fit(candidate.config, problem, self._reader)
         # A block that is alone in its row has nothing to interleave with.
         return replace(
             config,

@@ -1,108 +1,90 @@
-"""The GEMM operator: enqueues the kernels of a plan."""
+"""The GEMM operator: the commands that carry out a plan."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
-import numpy as np
 import pyopencl as cl
 
-from mlgo.gemm.problem import ITEM_SIZE
+from mlgo.gemm.problem import ITEM_SIZE, Problem
+from mlgo.opencl.driver.commands import Command, ImageCopy, Run, WorkSizes, enqueue
 from mlgo.opencl.driver.context import Context
-from mlgo.opencl.driver.kernel import WorkSizes
-from mlgo.opencl.plan.layout import OperandLayout, ceil_div, round_up
-from mlgo.opencl.plan.plan import Plan, Quantization
+from mlgo.opencl.plan.job import Job
+from mlgo.opencl.plan.layout import round_up
+from mlgo.opencl.plan.plan import Plan, make_plan
 from mlgo.opencl.plan.variant import variant_of
 
-INPUT_TYPES: dict[str, np.dtype[Any]] = {
-    "f32": np.dtype("float32"),
-    "f16": np.dtype("float16"),
-    "qasymm8": np.dtype("uint8"),
-}
-OUTPUT_TYPES = INPUT_TYPES | {"qasymm8": np.dtype("int32")}
-
 Allocator = Callable[[int], cl.Buffer]
-ClEvents = list[cl.Event]
 
 # Fixed, because PoCL compiles a kernel again for each work-group size that it meets.
 _PACK_GROUP = (16, 4, 1)
+_TILE_BYTES = 64  # enough for a column of any tile
+_JOBS = 64  # that an operator keeps ready for the driver
 
 
 class Packed(NamedTuple):
-    """A right operand as the multiply reads it."""
+    """A right operand as the multiply reads it, once `commands` have run."""
 
     memory: cl.Buffer | cl.Image
-    events: ClEvents  # of the packing
+    commands: list[Command]
     backing: cl.Buffer | None = None  # the buffer that an image views, kept alive with it
 
 
-class Gemm:
-    """Queues must run their commands in order."""
+class Target(NamedTuple):
+    """The output, and what the job may ask to be applied on the way there."""
 
+    out: cl.Buffer
+    bias: cl.Buffer | None = None
+    scales: cl.Buffer | None = None
+
+
+class Gemm:
     def __init__(self, context: Context, plan: Plan) -> None:
         self.plan, self._context = plan, context
         self.kernels = context.kernels(variant_of(plan))
         self._item = ITEM_SIZE[plan.problem.dtype]
         self._lhs_bytes = plan.lhs.values * plan.problem.b * self._item
         self._rhs_bytes = plan.rhs.values * plan.rhs_batches * self._item
-        self._job, self._scratch = plan.job(Quantization()), cl.LocalMemory(plan.local_bytes)
-        group = plan.launch.group
-        if plan.launch.group_is_optional and plan.launch.group_size > self.kernels["multiply"].max_group:
+        self._encode = lru_cache(_JOBS)(plan.encode)
+        multiply, group = self.kernels["multiply"], plan.launch.group
+        self._scratch = (cl.LocalMemory(plan.local_bytes),) if multiply.takes_scratch else ()
+        if plan.launch.group_is_optional and plan.launch.group_size > multiply.max_group:
             group = None
         self.sizes: dict[str, WorkSizes] = {
-            "pack_lhs": _pack_sizes(*_lines(plan.lhs)[::-1], plan.problem.b),
-            "pack_rhs": _pack_sizes(*_lines(plan.rhs), plan.rhs_batches),
+            "pack_lhs": _pack_sizes(*plan.lhs.packers[::-1], plan.problem.b),
+            "pack_rhs": _pack_sizes(*plan.rhs.packers, plan.rhs_batches),
             "multiply": (plan.grid, group),
         }
 
-    def pack_rhs(
-        self, queue: cl.CommandQueue, rhs: cl.Buffer, allocate: Allocator, wait_for: ClEvents | None = None
-    ) -> Packed:
-        """A native operand is its own packing. Then nothing is enqueued, and nothing is waited for."""
+    def pack_rhs(self, rhs: cl.Buffer, job: Job, allocate: Allocator) -> Packed:
+        """A native operand is its own packing, which takes no command."""
         layout = self.plan.rhs
         if not layout.packed:
             return Packed(rhs, [])
         packed = allocate(self._rhs_bytes)
-        events = [self._pack("pack_rhs", queue, rhs, packed, wait_for)]
+        pack = self._pack("pack_rhs", rhs, packed, job)
         if not layout.image:
-            return Packed(packed, events)
+            return Packed(packed, [pack])
 
         size = layout.pitch // 4, layout.rows * self.plan.rhs_batches
         viewed = packed if self.plan.device.image_pitch else None
         image = self._context.image(self._pixel(), size, viewed, layout.pitch * self._item)
-        if viewed is None:
-            copy = cl.enqueue_copy(queue, image, packed, offset=0, origin=(0, 0), region=size)  # type: ignore[call-overload]
-            events.append(copy)
-        return Packed(image, events, viewed)
+        return Packed(image, [pack] if viewed else [pack, ImageCopy(packed, image, size)], viewed)
 
-    def run(
-        self,
-        queue: cl.CommandQueue,
-        lhs: cl.Buffer,
-        rhs: Packed,
-        out: cl.Buffer,
-        allocate: Allocator,
-        quantization: Quantization | None = None,
-        wait_for: ClEvents | None = None,
-    ) -> ClEvents:
-        """Enqueue all that runs on every call."""
-        events = []
+    def multiply(
+        self, lhs: cl.Buffer, rhs: Packed, target: Target, job: Job, allocate: Allocator
+    ) -> list[Command]:
+        """All that runs on every call."""
+        commands: list[Command] = []
         if self.plan.lhs.packed:
             matrix, lhs = lhs, allocate(self._lhs_bytes)
-            events.append(self._pack("pack_lhs", queue, matrix, lhs, wait_for))
-        constants = self.plan.job(quantization) if quantization else self._job, self._scratch
-        multiply, sizes = self.kernels["multiply"], self.sizes["multiply"]
-        events.append(multiply.enqueue(queue, sizes, (lhs, rhs.memory, out), constants, wait_for))
-        return events
+            commands.append(self._pack("pack_lhs", matrix, lhs, job))
+        buffers, constants = (lhs, rhs.memory, *target), (self._encode(job), *self._scratch)
+        commands.append(Run(self.kernels["multiply"], self.sizes["multiply"], buffers, constants))
+        return commands
 
-    def _pack(
-        self,
-        name: str,
-        queue: cl.CommandQueue,
-        matrix: cl.Buffer,
-        packed: cl.Buffer,
-        wait_for: ClEvents | None,
-    ) -> cl.Event:
-        return self.kernels[name].enqueue(queue, self.sizes[name], (matrix, packed), (self._job,), wait_for)
+    def _pack(self, name: str, matrix: cl.Buffer, packed: cl.Buffer, job: Job) -> Run:
+        return Run(self.kernels[name], self.sizes[name], (matrix, packed), (self._encode(job),))
 
     def _pixel(self) -> cl.ImageFormat:
         if self.plan.tiling.lanes.size == 2:
@@ -111,11 +93,21 @@ class Gemm:
         return cl.ImageFormat(cl.channel_order.RGBA, channel)
 
 
-def _lines(layout: OperandLayout) -> tuple[int, int]:
-    """How many lines a packed operand has along i and along K."""
-    steps = ceil_div(layout.k, layout.k0)
-    return (layout.tiles * layout.size, steps) if layout.k_fast else (layout.tiles, steps * layout.k0)
+def rehearse(context: Context, queue: cl.CommandQueue, plan: Plan) -> None:
+    """Run the plan's kernels on one tile of zeros, once. Some drivers compile at a kernel's first launch."""
+    if (key := (variant_of(plan), plan.launch)) in context.rehearsed:
+        return
+    problem = Problem(plan.config.m0, 1, 1, dtype=plan.problem.dtype)
+    gemm = Gemm(context, make_plan(plan.device, problem, plan.config, plan.launch))
+
+    def zeros(size: int = _TILE_BYTES) -> cl.Buffer:
+        return cl.Buffer(context.cl, cl.mem_flags.COPY_HOST_PTR, hostbuf=bytes(size))
+
+    packed = gemm.pack_rhs(zeros(), Job(), zeros)
+    commands = packed.commands + gemm.multiply(zeros(), packed, Target(zeros()), Job(), zeros)
+    enqueue(queue, commands)[-1].wait()
+    context.rehearsed.add(key)
 
 
-def _pack_sizes(*lines: int) -> WorkSizes:
-    return tuple(map(round_up, lines, _PACK_GROUP)), _PACK_GROUP
+def _pack_sizes(*items: int) -> WorkSizes:
+    return tuple(map(round_up, items, _PACK_GROUP)), _PACK_GROUP

@@ -18,7 +18,7 @@ INLINE void multiply_step(Tile *tile, lhs_Source lhs, rhs_Source rhs, Job job, i
     carry(tile, STEP);
 }
 
-kernel void multiply(lhs_Argument lhs, rhs_Argument rhs, global Output *UNALIASED out, Job job, local uint4 *scratch) {
+kernel void multiply(lhs_Argument lhs, rhs_Argument rhs, TARGET_ARGUMENTS, Job job, local uint4 *scratch) {
     int3 group = (int3)(get_local_size(0), get_local_size(1), SPLIT ? get_local_size(2) : 1);
     int x = get_global_id(0), y = get_global_id(1), batch = SPLIT ? get_group_id(2) : get_global_id(2);
     bool inside = x * N0 < job.n && y * M0 < job.m && batch < job.b;
@@ -32,5 +32,5 @@ kernel void multiply(lhs_Argument lhs, rhs_Argument rhs, global Output *UNALIASE
     clear(&tile);
     for (; step < easy; step += group.z) multiply_step(&tile, lhs, rhs, job, left, right, step, false);
     for (; step < steps; step += group.z) multiply_step(&tile, lhs, rhs, job, left, right, step, true);
-    finish(&tile, scratch, out, job, batch, group);
+    finish(&tile, scratch, TARGET(batch), job, group);
 }

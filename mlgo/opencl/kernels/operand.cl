@@ -9,7 +9,7 @@
 //   row = i / SIZE / blocks
 //   col = k / K0 * blocks * SIZE * K0 + (INTERLEAVE ? (line * blocks + j) * w : j * SIZE * K0 + line * w) + pos
 //
-// Slots past the matrix's edge hold zero. An operand that is not PACKED is row-major.
+// Slots past the matrix's edge hold zero. An operand that is not PACKED is read through its View.
 
 #define SIDE_LINE (SIDE_K_FAST ? K0 : SIDE_SIZE)
 
@@ -29,9 +29,9 @@ INLINE int2 side_start(Job job, int batch, int tile) {
     uint inside = min(tile, (job.SIDE_EXTENT - 1) / SIDE_SIZE), blocks = job.side.blocks;
 #if SIDE_PACKED
     int col = inside % blocks * (SIDE_INTERLEAVE ? SIDE_LINE : SIDE_SIZE * K0);
-    return (int2)(col, batch * job.side.batch + inside / blocks);
+    return (int2)(col, batch * job.side.rows + inside / blocks);
 #else
-    return (int2)(inside * SIDE_SIZE, batch * job.side.batch);
+    return (int2)(inside * SIDE_SIZE, origin(job.side.view, batch));
 #endif
 }
 
@@ -43,7 +43,7 @@ INLINE int2 side_start(Job job, int batch, int tile) {
 
 // Whether every unit is aligned, and either wholly inside the matrix or wholly outside.
 INLINE bool side_aligned(Job job) {
-    return SIDE_PACKED || (SIDE_K_FAST ? job.k : job.n) % (SIDE_UNIT * FOLD) == 0;
+    return SIDE_PACKED || (job.side.view.col == 1 && is_aligned(job.side.view, SIDE_K_FAST ? job.k : job.n, SIDE_UNIT * FOLD));
 }
 
 // The unit at (i, lane) in the block of `step`. Only a `careful` load may be unaligned or pass K.
@@ -65,19 +65,20 @@ INLINE side_Unit side_load(side_Source source, Job job, int2 start, int step, in
     unit.v = READ(SIDE_UNIT, source + side_block(step) + side_place(i, lane * FOLD));
 #endif
 #else
+    int row = job.side.view.row, col = careful ? job.side.view.col : 1;
 #if SIDE_K_FAST
-    source = source + (start.y + min(start.x + i, job.m - 1) * job.k) + step * K0 + lane * FOLD;
+    source = source + (start.y + min(start.x + i, job.m - 1) * row) + step * K0 * col + lane * FOLD * col;
     int inside = job.k - k;
 #else
-    source = source + (start.y + (careful ? start.x + i : min(start.x + i, job.n - SIDE_UNIT))) + k * job.n;
+    source = source + (start.y + (careful ? start.x + i : min(start.x + i, job.n - SIDE_UNIT)) * col) + k * row;
     int inside = k < job.k ? job.n - start.x - i : 0;
 #endif
-    if (!careful) unit.v = READ(SIDE_UNIT, source);
+    if (!careful) unit.v = FLIPPED(READ(SIDE_UNIT, source), job.side_flip >> 8 * (4 - FOLD));
     else EACH_BELOW(u, SIDE_UNIT * FOLD, inside) {
-#if FOLD == 1
-        unit.s[u] = READ(1, source + u);
+#if QASYMM8
+        unit.s[u / FOLD] |= (uint)(uchar)(source[u * col] ^ job.side_flip) << 8 * (u % FOLD);
 #else
-        unit.s[u / FOLD] |= (uint)source[u] << 8 * (u % FOLD);
+        unit.s[u] = READ(1, source + u * col);
 #endif
     }
 #endif
@@ -93,14 +94,15 @@ kernel void pack_side(global const Bits *restrict matrix, global Bits *restrict 
     if (i / SIDE_SIZE * SIDE_SIZE >= extent || k / K0 * K0 >= job.k) return;
 
     int2 start = side_start(job, batch, i / SIDE_SIZE);
-    matrix += batch * extent * job.k;
+    View view = job.side.view;
+    matrix += origin(view, batch);
     packed += start.y * job.side.pitch + start.x + side_block(k / K0) + side_place(i % SIDE_SIZE, k % K0);
     VECTOR(Bits, SIDE_PACK_UNIT) unit;
     EACH(pos, SIDE_LINE, SIDE_PACK_UNIT) {
         EACH(u, SIDE_PACK_UNIT, 1) {
             int at_i = i + (SIDE_K_FAST ? 0 : pos + u), at_k = k + (SIDE_K_FAST ? pos + u : 0);
-            int at = SIDE_IS_LEFT ? at_i * job.k + at_k : at_k * job.n + at_i;
-            unit.s[u] = at_i < extent && at_k < job.k ? matrix[at] : 0;
+            int at = SIDE_IS_LEFT ? at_i * view.row + at_k * view.col : at_k * view.row + at_i * view.col;
+            unit.s[u] = at_i < extent && at_k < job.k ? FLIPPED(matrix[at], job.side_flip) : 0;
         }
         *(global VEC(Bits, SIDE_PACK_UNIT) *)(packed + pos) = unit.v;
     }

@@ -3,6 +3,9 @@
 // Whatever the layout in global memory, a panel is held as [k][chunk of a tile][tile][place in the chunk].
 // Neighbouring work-items then read neighbouring chunks, which never share a bank.
 
+#define GROUP (RHS_TILES * LHS_TILES * SLICES)
+#define ITEM ((uint)((get_local_id(2) * LHS_TILES + get_local_id(1)) * RHS_TILES + get_local_id(0)))
+
 #define SIDE_WIDTH (SIDE_TILES * SIDE_SIZE)
 #define SIDE_PITCH (SIDE_WIDTH + SIDE_K_FAST * SIDE_CHUNK)  // padded where stores run down a column
 #define SIDE_UNITS (SIDE_WIDTH * DEPTH / SIDE_UNIT)

@@ -31,7 +31,7 @@ INLINE void multiply_pair(Tile *tile, local const Lane *pair) {
 }
 
 kernel __attribute__((reqd_work_group_size(RHS_TILES, LHS_TILES, SLICES)))
-void multiply(lhs_Argument lhs, rhs_Argument rhs, global Output *UNALIASED out, Job job, local uint4 *scratch) {
+void multiply(lhs_Argument lhs, rhs_Argument rhs, TARGET_ARGUMENTS, Job job, local uint4 *scratch) {
     local Lane *pairs = (local Lane *)scratch;
     int stages = (job.k + DEPTH * FOLD - 1) / (DEPTH * FOLD);
     int easy = lhs_aligned(job) && rhs_aligned(job) ? job.k / (DEPTH * FOLD) : 0;
@@ -56,5 +56,5 @@ void multiply(lhs_Argument lhs, rhs_Argument rhs, global Output *UNALIASED out, 
         multiply_pair(&tile, pairs + (~next & 1) * PAIR);
         stash(&left, &right, pairs + (next & 1) * PAIR);
     }
-    finish(&tile, scratch, out, job, get_group_id(2), (int3)(RHS_TILES, LHS_TILES, SLICES));
+    finish(&tile, scratch, TARGET(get_group_id(2)), job, (int3)(RHS_TILES, LHS_TILES, SLICES));
 }

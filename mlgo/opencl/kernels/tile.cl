@@ -62,25 +62,27 @@ INLINE void settle(Tile *tile, Job job, int slice) {
 #endif
 }
 
-INLINE void store(const Tile *tile, global Output *out, Job job, int row, int col) {
-    out += row * job.n + col;
-    if (job.n % OUT_UNIT == 0 && row + M0 <= job.m && col + N0 <= job.n) {
+INLINE void store(const Tile *tile, Target target, Job job, int row, int col) {
+    if (is_bare(job) && is_aligned(job.out, 0, OUT_UNIT) && row + M0 <= job.m && col + N0 <= job.n) {
+        global Output *out = target.out + (target.origin + row * job.out.row + col * job.out.col);
         EACH(i, M0, 1) EACH(j, N0, OUT_UNIT) {
-            VECTOR(Sum, OUT_UNIT) unit;
+            Sums unit;
             EACH(u, OUT_UNIT, 1) unit.s[u] = tile->sums[i].s[j + u];
-            WRITE(OUT_UNIT, out + i * job.n + j, unit.v);
+            WRITE(OUT_UNIT, out + i * job.out.row + j * (OUT_UNIT > 1 ? 1 : job.out.col), unit.v);
         }
-    } else {
-        SumRow sums[M0];  // a copy, since indexing `tile` at run time would take it out of registers
-        EACH(i, M0, 1) sums[i].v = tile->sums[i].v;
-        EACH_BELOW(i, M0, job.m - row) EACH_BELOW(j, N0, job.n - col)
-            WRITE(1, out + i * job.n + j, sums[i].s[j]);
+        return;
+    }
+    Sums units[N0 / OUT_UNIT][M0];  // a copy, since indexing `tile` at run time would take it out of registers
+    EACH(i, M0, 1) EACH(j, N0, 1) units[j / OUT_UNIT][i].s[j % OUT_UNIT] = tile->sums[i].s[j];
+    LOOP(j, min(N0, job.n - col), OUT_UNIT) {
+        Columns columns = read_columns(target, job, col + j, job.n - col - j);
+        LOOP(i, min(M0, job.m - row), 1) emit(target, job, &columns, row + i, col + j, job.n - col - j, units[j / OUT_UNIT][i]);
     }
 }
 
 // Add up the tiles of a work-group's slices of K, PASS_ROWS rows at a time, and store the totals.
 // Each total is summed by one work-item in slice order, so it has the same bits on every run.
-INLINE void reduce(const Tile *tile, local Sum *shares, global Output *out, Job job, int row, int col, int3 group) {
+INLINE void reduce(const Tile *tile, local Sum *shares, Target target, Job job, int row, int col, int3 group) {
     int tiles = group.x * group.y, slice = get_local_id(2);
     int pitch = tiles * group.z + tiles % 32;  // padded, so that a warp's slices read different banks
     shares += get_local_id(1) * group.x + get_local_id(0);
@@ -91,19 +93,20 @@ INLINE void reduce(const Tile *tile, local Sum *shares, global Output *out, Job 
             if (e < count) shares[e * pitch + slice * tiles] = tile->sums[first + e / N0].s[e % N0];
         barrier(CLK_LOCAL_MEM_FENCE);
         for (uint e = slice; e < count; e += group.z) {
-            Sum total = 0;
-            for (int z = 0; z < group.z; z++) total += shares[e * pitch + z * tiles];
             int i = row + first + e / N0, j = col + e % N0;
-            if (i < job.m && j < job.n) WRITE(1, out + i * job.n + j, total);
+            if (i >= job.m || j >= job.n) continue;
+            Columns column = read_columns(target, job, j, 1);
+            Sums total = {.v = 0};
+            for (int z = 0; z < group.z; z++) total.s[0] += shares[e * pitch + z * tiles];
+            emit(target, job, &column, i, j, 1, total);
         }
     }
 }
 
 // Every work-item of a group that splits K must come here.
-INLINE void finish(Tile *tile, local void *scratch, global Output *out, Job job, int batch, int3 group) {
+INLINE void finish(Tile *tile, local void *scratch, Target target, Job job, int3 group) {
     int row = get_global_id(1) * M0, col = get_global_id(0) * N0;
-    out += batch * job.m * job.n;
     settle(tile, job, SPLIT ? get_local_id(2) : 0);
-    if (SPLIT && group.z > 1) reduce(tile, scratch, out, job, row, col, group);
-    else store(tile, out, job, row, col);
+    if (SPLIT && group.z > 1) reduce(tile, scratch, target, job, row, col, group);
+    else store(tile, target, job, row, col);
 }

@@ -6,12 +6,14 @@
 #define JOIN(a, b) a##b
 #define VEC(type, w) JOIN(type, w)
 #define CONVERT(type, w) JOIN(convert_##type, w)
+#define AS(type, w) JOIN(as_##type, w)
 #define VECTOR(type, w) union { VEC(type, w) v; type s[w]; }
 #define INLINE static inline __attribute__((always_inline))
 // Arrays stay in registers only while every index is a constant, so loops over them are unrolled.
 #define EACH(i, count, stride) _Pragma("unroll") for (int i = 0; i < (count); i += (stride))
+#define LOOP(i, count, stride) _Pragma("unroll 1") for (int i = 0; i < (count); i += (stride))
 #if CPU  // a ragged edge is rare, and unrolling it would double the time of a build
-#define EACH_BELOW(i, count, limit) _Pragma("unroll 1") for (int i = 0; i < min(count, limit); i++)
+#define EACH_BELOW(i, count, limit) LOOP(i, min(count, limit), 1)
 #else
 #define EACH_BELOW(i, count, limit) EACH(i, count, 1) if (i < (limit))
 #endif
@@ -26,23 +28,20 @@
 #define uchar1 uchar
 #define ushort1 ushort
 #define uint1 uint
+#define int1 int
 #define long1 long
 #define half1 half
 #define float1 float
 #define as_int1 as_int
+#define as_uint1 as_uint
+#define as_float1 as_float
 #define convert_uchar1 convert_uchar
 #define convert_uint1 convert_uint
+#define convert_int1 convert_int
+#define convert_float1 convert_float
 #define convert_long1 convert_long
 #define vloada_half1 vload_half
 #define vstorea_half1 vstore_half
-
-// The sizes of one call. Mirrored by `JOB` in plan/plan.py.
-typedef struct { int blocks, pitch, batch; } Strides;
-typedef struct {
-    int m, n, k, b;
-    Strides lhs, rhs;
-    int lhs_zero, rhs_zero, out_zero, multiplier, shift;
-} Job;
 
 #if F32
 #define Value float
@@ -79,22 +78,9 @@ typedef struct {
 #else
 #define READ(w, p) CONVERT(uint, w)(*(global const VEC(uchar, w) *)(p))
 #endif
-#if REQUANTIZE
-#define Output uchar
-#define SCALED(w, sums) \
-    ((CONVERT(long, w)(JOIN(as_int, w)(sums)) * job.multiplier + (1L << job.shift >> 1)) >> job.shift)
-#define WRITE(w, p, sums) \
-    (*(global VEC(uchar, w) *)(p) = CONVERT(uchar, w)(clamp(SCALED(w, sums) + job.out_zero, 0L, 255L)))
-#else
 #define Output uint
 #define WRITE(w, p, sums) (*(global VEC(uint, w) *)(p) = (sums))
-#endif
 #endif
 
 #define STEP (K0 / FOLD)  // lanes of K in a block
 typedef VECTOR(Lane, N0) Row;
-
-#if STAGED
-#define GROUP (RHS_TILES * LHS_TILES * SLICES)
-#define ITEM ((uint)((get_local_id(2) * LHS_TILES + get_local_id(1)) * RHS_TILES + get_local_id(0)))
-#endif

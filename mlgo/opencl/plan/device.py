@@ -24,6 +24,7 @@ class Device:
     image_pitch: int | None = None  # the alignment in pixels of an image that views a buffer, if one can
     half_math: bool = False
     dot: str | None = None  # which spelling in dot.cl
+    matrix: str | None = None  # which spelling in mma.cl, if it has matrix units
 
     @property
     def is_mali(self) -> bool:

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from mlgo.gemm.config import Config
-from mlgo.gemm.problem import Problem
+from mlgo.gemm.problem import ITEM_SIZE, Problem
 from mlgo.opencl.plan.device import Device
 from mlgo.opencl.plan.lanes import Lanes
 from mlgo.opencl.plan.layout import ceil_div, round_up
 
 Macros = dict[str, int | str]
+
+WARP_SIDE = 8  # on matrix units, a warp's tile is this many times a config's, each way
 
 _PASS_SUMS = 32  # that a work-item puts in local memory at once, when slices of K are added up
 _SUM_BYTES = 4
@@ -21,7 +23,10 @@ _LEAST_LOCAL_BYTES = 16  # a kernel's local argument cannot be empty
 
 
 class Tiling(NamedTuple):
-    """A problem cut into the tiles of a clamped config. K and its step are counted in lanes."""
+    """A problem cut into the tiles of a clamped config. K and its step are counted in lanes.
+
+    A tile is a work-item's, or on matrix units a warp's.
+    """
 
     across: int  # tiles along N
     down: int  # tiles along M
@@ -31,6 +36,7 @@ class Tiling(NamedTuple):
     n0: int
     step: int
     lanes: Lanes
+    on_matrix_units: bool = False
 
     @classmethod
     def of(cls, device: Device, problem: Problem, config: Config) -> "Tiling":
@@ -38,6 +44,12 @@ class Tiling(NamedTuple):
         tiles = ceil_div(problem.n, config.n0), ceil_div(problem.m, config.m0)
         k, step = ceil_div(problem.k, lanes.fold), config.k0 // lanes.fold
         return cls(*tiles, problem.b, k, config.m0, config.n0, step, lanes)
+
+    @classmethod
+    def of_warps(cls, problem: Problem, config: Config) -> "Tiling":
+        tiles = ceil_div(problem.n, WARP_SIDE * config.n0), ceil_div(problem.m, WARP_SIDE * config.m0)
+        lanes = Lanes(4, 4 // ITEM_SIZE[problem.dtype])
+        return cls(*tiles, problem.b, ceil_div(problem.k, lanes.fold), config.m0, config.n0, 16, lanes, True)
 
     @property
     def pass_rows(self) -> int:
@@ -52,6 +64,7 @@ class Launch(ABC):
     family: ClassVar[str]  # its name in a tuning file, so it never changes
     sources: ClassVar[tuple[str, ...]]  # the files in kernels/ that hold its multiply
     splits_k: ClassVar[bool] = False
+    on_matrix_units: ClassVar[bool] = False
     group_is_optional: ClassVar[bool] = False  # the driver chooses in place of a group that is too large
 
     group: tuple[int, int, int] | None  # None leaves it to the driver
@@ -69,9 +82,9 @@ class Launch(ABC):
         """A rough cost, good only for ranking the options of one config. A sole option needs none."""
         return 0.0
 
-    def macros(self) -> Macros:
+    def macros(self, tiling: Tiling) -> Macros:
         """What its sources need defined. Each distinct value costs a build."""
-        return {}
+        return {"SPLIT": self.splits_k, "PASS_ROWS": tiling.pass_rows}
 
     def grid(self, tiling: Tiling) -> tuple[int, ...]:
         """The global size: whole work-groups, whose surplus items do nothing."""

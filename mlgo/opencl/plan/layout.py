@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mlgo.gemm.config import Config, Strategy
-from mlgo.gemm.problem import Problem
+from mlgo.gemm.problem import ITEM_SIZE, Problem
 from mlgo.opencl.plan.device import Device
 
 
@@ -34,6 +34,7 @@ class OperandLayout:
     interleave: bool = False
     image: bool = False
     alignment: int = 1  # of a packed row, in values
+    fragments: bool = False  # packed for matrix units, by the formula in kernels/fragment.cl
 
     @property
     def line(self) -> int:
@@ -54,6 +55,14 @@ class OperandLayout:
         return round_up(round_up(self.k, self.k0) * self.blocks * self.size, self.alignment)
 
     @property
+    def packers(self) -> tuple[int, int]:
+        """The work-items that pack it, along i and along K. Each writes a line, or 16 bytes of a fragment."""
+        steps = ceil_div(self.k, self.k0)
+        if self.fragments:
+            return self.tiles * 8, steps * 8
+        return (self.tiles * self.size, steps) if self.k_fast else (self.tiles, steps * self.k0)
+
+    @property
     def values(self) -> int:
         """In one batch."""
         return self.rows * self.pitch if self.packed else self.extent * self.k
@@ -65,6 +74,12 @@ def lhs_layout(problem: Problem, config: Config) -> OperandLayout:
         return OperandLayout(*sizes, k_fast=True)
     # ACL transposes exactly one side, which leaves the lines of both running the same way.
     return OperandLayout(*sizes, config.transpose_rhs, True, config.v0, config.interleave_lhs)
+
+
+def fragment_layout(problem: Problem) -> OperandLayout:
+    """Strips of 16 columns, in steps of 64 bytes."""
+    step = 64 // ITEM_SIZE[problem.dtype]
+    return OperandLayout(problem.n, problem.k, 16, step, k_fast=True, packed=True, fragments=True)
 
 
 def rhs_layout(device: Device, problem: Problem, config: Config) -> OperandLayout:

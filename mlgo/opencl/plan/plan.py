@@ -1,34 +1,22 @@
 """Everything about running one config on one problem that can be worked out without a driver."""
 
-import struct
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from mlgo.gemm.config import Config, clamp, config_obstacle
 from mlgo.gemm.ip import Reader
 from mlgo.gemm.problem import ITEM_SIZE, Problem
 from mlgo.opencl.plan.device import Device
-from mlgo.opencl.plan.families import derive
+from mlgo.opencl.plan.families import derive, matrix
 from mlgo.opencl.plan.families.direct import AclLaunch
+from mlgo.opencl.plan.job import JOB, Job, View
 from mlgo.opencl.plan.launch import Launch, Tiling
-from mlgo.opencl.plan.layout import OperandLayout, lhs_layout, rhs_layout
+from mlgo.opencl.plan.layout import OperandLayout, fragment_layout, lhs_layout, rhs_layout
 
-JOB = struct.Struct("15i")  # `Job` in kernels/types.cl
-_MAX_VALUES = 2**31 - 2**24  # in a buffer: the kernels index with an int, and look a little past the edge
+MAX_VALUES = 2**31 - 2**24  # in a buffer: the kernels index with an int, and look a little past the edge
 
 
 class Unrunnable(Exception):  # noqa: N818
     """This device cannot run this config on this problem. The message says why."""
-
-
-class Quantization(NamedTuple):
-    """A requantised output is ((product * multiplier + half) >> shift) + out_zero."""
-
-    lhs_zero: int = 0
-    rhs_zero: int = 0
-    out_zero: int = 0
-    multiplier: int = 0
-    shift: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +29,6 @@ class Plan:
     lhs: OperandLayout
     rhs: OperandLayout
     shared_rhs: bool = False  # one right operand serves every batch
-    requantize: bool = False
 
     @property
     def local_bytes(self) -> int:
@@ -55,12 +42,18 @@ class Plan:
     def grid(self) -> tuple[int, ...]:
         return self.launch.grid(self.tiling)
 
-    def job(self, quantization: Quantization) -> bytes:
-        sides: list[int] = []
-        for layout, shared in ((self.lhs, False), (self.rhs, self.shared_rhs)):
-            batch = layout.rows if layout.packed else layout.values
-            sides += layout.blocks, layout.pitch if layout.packed else 0, 0 if shared else batch
-        return JOB.pack(*self.problem.shape, *sides, *quantization)
+    def encode(self, job: Job) -> bytes:
+        (m, n, k, b), lhs, rhs = self.problem.shape, self.lhs, self.rhs
+        return JOB.pack(
+            *(m, n, k, b),
+            *(job.lhs or View.dense(b, m, k)),
+            *(lhs.blocks, lhs.pitch if lhs.packed else 0, lhs.rows),
+            *(job.rhs or View.dense(b, k, n, shared=self.shared_rhs)),
+            *(rhs.blocks, rhs.pitch if rhs.packed else 0, 0 if self.shared_rhs else rhs.rows),
+            *(job.out or View.dense(b, m, n)),
+            *job.epilogue,
+            *job.quantization,
+        )
 
 
 def make_plan(
@@ -71,24 +64,37 @@ def make_plan(
     *,
     reader: Reader = "mlgo",
     shared_rhs: bool = False,
-    requantize: bool = False,
 ) -> Plan:
     """Raises `Unrunnable`. Without `launch`, it is derived, or is ACL's own if ACL is the `reader`."""
     if reason := config_obstacle(config, problem.dtype):
         raise Unrunnable(reason)
-    config = clamp(config, problem)
-    tiling = Tiling.of(device, problem, config)
+    if on_matrix_units(device, problem, config, launch, reader):
+        tiling, rhs = Tiling.of_warps(problem, config), fragment_layout(problem)
+    else:
+        config = fit(config, problem, reader)
+        tiling, rhs = Tiling.of(device, problem, config), rhs_layout(device, problem, config)
     launch = launch or (AclLaunch.default(tiling) if reader == "acl" else derive(device, tiling))
-    layouts = lhs_layout(problem, config), rhs_layout(device, problem, config)
-    plan = Plan(device, problem, config, tiling, launch, *layouts, shared_rhs, requantize)
+    plan = Plan(device, problem, config, tiling, launch, lhs_layout(problem, config), rhs, shared_rhs)
     if reason := _obstacle(plan):
         raise Unrunnable(reason)
     return plan
 
 
+def on_matrix_units(
+    device: Device, problem: Problem, config: Config, launch: Launch | None, reader: Reader
+) -> bool:
+    return launch.on_matrix_units if launch else reader != "acl" and matrix.takes(device, problem, config)
+
+
+def fit(config: Config, problem: Problem, reader: Reader) -> Config:
+    """As ACL clamps it, but with m0 cut down for a single row alone, since each height is a build."""
+    clamped = clamp(config, problem)
+    return clamped if reader == "acl" or problem.m == 1 else replace(clamped, m0=config.m0)
+
+
 def buffer_obstacle(device: Device, values: int, item_size: int) -> str | None:
-    if values > _MAX_VALUES:
-        return f"a matrix of {values:,} values is past the kernels' limit of {_MAX_VALUES:,}"
+    if values > MAX_VALUES:
+        return f"a matrix of {values:,} values is past the kernels' limit of {MAX_VALUES:,}"
     if values * item_size > device.max_buffer_bytes:
         size, limit = values * item_size >> 20, device.max_buffer_bytes >> 20
         return f"a matrix of {size:,} MiB is past the device's largest buffer, {limit:,} MiB"
@@ -101,6 +107,8 @@ def output_item_size(dtype: str) -> int:
 
 def _obstacle(plan: Plan) -> str | None:
     device, problem = plan.device, plan.problem
+    if plan.launch.on_matrix_units and not device.matrix:
+        return "the device has no matrix units"
     if plan.rhs.image:
         size = plan.rhs.pitch // 4, plan.rhs.rows * plan.rhs_batches
         if device.max_image is None:

@@ -12,9 +12,25 @@ from itertools import product
 from mlgo.gemm.config import Config, Strategy, config_obstacle
 from mlgo.gemm.problem import ITEM_SIZE
 from mlgo.opencl.plan.device import Device
+from mlgo.opencl.plan.families.matrix import matrix_config
 from mlgo.options import Level
 
 _REACH = {"rapid": 0, "normal": 1, "exhaustive": 3}
+# A warp's tile on matrix units, and its steps: thin layers want a small one, to fill the GPU, and large ones
+# the biggest that the registers hold. Other heights help where they share the tiles out more evenly.
+_WARP_TILES = {
+    (2, 4): 0,
+    (1, 2): 0,
+    (2, 2): 0,
+    (4, 4): 0,
+    (4, 8): 0,
+    (3, 4): 1,
+    (8, 4): 1,
+    (6, 8): 1,
+    (8, 8): 1,
+}
+_WARP_TILES |= {(1, 4): 2, (4, 2): 2, (3, 8): 2, (6, 4): 2, (5, 4): 3, (5, 8): 3, (7, 4): 3}
+_LARGEST_WARP_TILE = {"f32": 32, "f16": 64, "qasymm8": 48}  # m0 × n0
 
 
 def default(dtype: str, device: Device | None) -> Config:
@@ -22,6 +38,8 @@ def default(dtype: str, device: Device | None) -> Config:
     if device and device.kind == "CPU":
         # Eight rows hide a multiply-add's latency, and each fills a vector register.
         return Config(Strategy.RESHAPED_ONLY_RHS, 8, 16 if device.vector_width >= 16 else 8, 4)
+    if device and device.matrix:
+        return matrix_config(dtype, 2, 4)
     # A middling tile, as deep as one load.
     k0, transposed = 16 // ITEM_SIZE[dtype], dtype == "qasymm8"
     return Config(Strategy.RESHAPED_ONLY_RHS, 4, 4, k0, h0=16, interleave_rhs=True, transpose_rhs=transposed)
@@ -32,7 +50,16 @@ def candidates(device: Device, dtype: str, level: Level, *, images: bool) -> lis
     cpu = device.kind == "CPU"
     within = (config for steps, config in _ranked(cpu, dtype) if steps <= _REACH[level])
     allowed = (c for c in within if (images and device.max_image) or not c.export_cl_image)
-    return list(dict.fromkeys((default(dtype, device), *allowed)))
+    on_matrix_units = _matrix_configs(dtype, level) if device.matrix else []
+    return list(dict.fromkeys((default(dtype, device), *on_matrix_units, *allowed)))
+
+
+def _matrix_configs(dtype: str, level: Level) -> list[Config]:
+    return [
+        matrix_config(dtype, m0, n0)
+        for (m0, n0), steps in _WARP_TILES.items()
+        if steps <= _REACH[level] and m0 * n0 <= _LARGEST_WARP_TILE[dtype]
+    ]
 
 
 @cache

@@ -16,9 +16,9 @@ from mlgo.timings.setup import Setup
 
 # Part of every setup. Raise it with any change to the kernels or the launch rule that can move a time:
 # tests/opencl/test_version.py fails until that is decided.
-KERNEL_VERSION = "1"
+KERNEL_VERSION = "2"
 
-_COMMON_SOURCES = ("types", "dot", "operand", "tile")
+_COMMON_SOURCES = ("types", "job", "output")
 
 
 class Variant(NamedTuple):
@@ -34,28 +34,37 @@ def setup_of(device: Device, reader: Reader = "mlgo") -> Setup:
 
 
 def variant_of(plan: Plan) -> Variant:
-    config, lanes, launch, cpu = plan.config, plan.tiling.lanes, plan.launch, plan.device.kind == "CPU"
+    config, launch = plan.config, plan.launch
     macros: Macros = {
         plan.problem.dtype.upper(): True,
-        "CPU": cpu,
+        "CPU": plan.device.kind == "CPU",
         "M0": config.m0,
         "N0": config.n0,
         "K0": config.k0,
+        **launch.macros(plan.tiling),
+    }
+    if launch.on_matrix_units:
+        macros |= {f"MATRIX_{plan.device.matrix}": True, "OUT_UNIT": 4}
+    else:
+        macros |= _work_item_macros(plan)
+    workaround = () if plan.device.wide_calls else ("wide",)
+    return Variant((*workaround, *_COMMON_SOURCES, *launch.sources), tuple(macros.items()))
+
+
+def _work_item_macros(plan: Plan) -> Macros:
+    """For operand.cl and tile.cl, in which a work-item has a tile of its own."""
+    lanes = plan.tiling.lanes
+    macros: Macros = {
         "FOLD": lanes.fold,
         "HALF_MATH": lanes.size == 2,
         "HALF_RUN": HALF_RUN,
-        "REQUANTIZE": plan.requantize,
-        "SPLIT": launch.splits_k,
-        "PASS_ROWS": plan.tiling.pass_rows,
-        "OUT_UNIT": math.gcd(config.n0, 16 if cpu else 4),
-        **launch.macros(),
+        "OUT_UNIT": math.gcd(plan.config.n0, 16 if plan.device.kind == "CPU" else 4),
     }
     if lanes.fold > 1:
         macros[f"DOT_{plan.device.dot}"] = True
     for side, layout in (("LHS", plan.lhs), ("RHS", plan.rhs)):
         macros |= {f"{side}_{name}": value for name, value in _side(plan, layout, side == "LHS").items()}
-    workaround = () if plan.device.wide_calls else ("wide",)
-    return Variant((*workaround, *_COMMON_SOURCES, *launch.sources), tuple(macros.items()))
+    return macros
 
 
 def _side(plan: Plan, layout: OperandLayout, left: bool) -> Macros:

@@ -30,6 +30,9 @@ def sizes(grid: tuple[int, int, int], level: Level) -> list[tuple[int, ...]]:
 def rivals(plan: Plan, level: Level) -> list[Launch]:
     """Other launches for a plan, most promising first: those that the rule weighed, then the nearest."""
     device, derived = plan.device, plan.launch
+    if derived.on_matrix_units:  # each of whose groups is a build
+        others = (launch for launch in options(device, plan.tiling) if launch != derived)
+        return sorted(others, key=lambda launch: launch.cycles(device, plan.tiling))
     across, down, batches = acl_grid(plan.tiling)
     # Where a launch splits K, its third axis counts slices.
     third = power_of_two(ceil_div(plan.problem.k, plan.config.k0)) if derived.splits_k else batches

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from mlgo.gemm.problem import Problem
 from mlgo.opencl.driver.context import Context
-from mlgo.opencl.driver.operator import INPUT_TYPES, OUTPUT_TYPES
-from mlgo.opencl.plan.plan import Quantization
+from mlgo.opencl.driver.dtypes import INPUT_TYPES, OUTPUT_TYPES
+from mlgo.opencl.plan.job import Job, Quantization
 
-QUANTIZATION = Quantization(lhs_zero=119, rhs_zero=131)
+TEST_JOB = Job(quantization=Quantization(lhs_zero=119, rhs_zero=131))
 _PERIOD = 1_000_003  # a prime, so that no wrong stride lands on the same values
 _CHECKED_VALUES = 1 << 15  # in each of three bands of rows: the first, some in the middle, the last
 _POISON = np.array([0x7F], np.uint8)  # makes a NaN, a float of 3e38 or an int of 2e9
@@ -58,6 +58,17 @@ class TestOperands:
             self._buffers[name] = cl.Buffer(self._context.cl, cl.mem_flags.READ_WRITE, size)
         return self._buffers[name]
 
+    def copy_of_rhs(self, problem: Problem, name: str) -> cl.Buffer:
+        size = problem.k * problem.n * problem.b * INPUT_TYPES[problem.dtype].itemsize
+        cl.enqueue_copy(
+            self._context.queue, copy := self.scratch(name, size), self._buffers["rhs"], byte_count=size
+        )
+        return copy
+
+    @property
+    def output(self) -> cl.Buffer:
+        return self._buffers["out"]
+
     def poisoned_output(self, problem: Problem) -> cl.Buffer:
         """An output in which a value left unwritten cannot pass for a right one."""
         size = problem.m * problem.n * problem.b * OUTPUT_TYPES[problem.dtype].itemsize
@@ -70,7 +81,7 @@ class TestOperands:
         """What is wrong with the output, or None."""
         for band in self._bands(problem):
             found = np.empty_like(band.values)
-            cl.enqueue_copy(self._context.queue, found, self._buffers["out"], src_offset=band.offset)
+            cl.enqueue_copy(self._context.queue, found, self.output, src_offset=band.offset)
             if (wrong := np.flatnonzero(found != band.values)).size:
                 row, col = divmod(band.offset // found.itemsize + int(at := wrong[0]), problem.n)
                 return f"row {row}, column {col} is {found.flat[at]}, not {band.values.flat[at]}"
@@ -94,7 +105,7 @@ class TestOperands:
 
 
 def _product(a: NDArray[Any], b: NDArray[Any], dtype: str) -> NDArray[Any]:
-    wide, zeros = (np.float64, QUANTIZATION[:2]) if dtype == "qasymm8" else (np.float32, (0, 0))
+    wide, zeros = (np.float64, TEST_JOB.quantization[:2]) if dtype == "qasymm8" else (np.float32, (0, 0))
     left: NDArray[Any] = a.astype(wide) - zeros[0]
     width = max(1, (1 << 24) // len(b))  # which bounds the widened copy
     parts = [left @ (b[:, at : at + width].astype(wide) - zeros[1]) for at in range(0, b.shape[1], width)]

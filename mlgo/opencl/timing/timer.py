@@ -1,22 +1,28 @@
 """Times one plan by profiling events, once its product has been checked."""
 
+import itertools
 import math
 import os
 import statistics
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 
 import pyopencl as cl
 
+from mlgo.gemm.problem import ITEM_SIZE
+from mlgo.opencl.driver.commands import enqueue
 from mlgo.opencl.driver.context import Context
-from mlgo.opencl.driver.operator import Gemm, Packed
+from mlgo.opencl.driver.operator import Gemm, Target, rehearse
 from mlgo.opencl.plan.device import Device
-from mlgo.opencl.plan.launch import Launch
 from mlgo.opencl.plan.plan import Plan, make_plan
-from mlgo.opencl.plan.variant import Variant, source, variant_of
+from mlgo.opencl.plan.variant import source, variant_of
 from mlgo.opencl.timing.gate import Gate
-from mlgo.opencl.timing.operands import QUANTIZATION, TestOperands
+from mlgo.opencl.timing.operands import TEST_JOB, TestOperands
+from mlgo.opencl.timing.sweeper import CACHE_BYTES, CacheSweeper
 from mlgo.timings.records import Failure, Fault, Timing
+
+Call = Callable[[], list[cl.Event]]
 
 _SAMPLES = 5
 _SAMPLING_US = 20_000  # a slow cell gets fewer samples, so that they take about this long
@@ -28,10 +34,11 @@ _SAFE_FLOPS_PER_US = 400  # any GPU is faster, with any config
 
 
 class Timer:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, *, cold_weights: bool = True) -> None:
+        """With `cold_weights`, a discrete GPU is timed as a network uses it: on weights not in its cache."""
         self.context = context
+        self._cold_weights = cold_weights and context.device.kind == "discrete GPU"
         self._operands = TestOperands(context)
-        self._launched: set[tuple[Variant, Launch]] = set()
 
     def build(self, plan: Plan) -> bytes | Failure:
         """A binary from which another process can load the plan's kernels; empty if it needs none."""
@@ -40,7 +47,7 @@ class Timer:
                 return self.context.build(source(variant_of(plan))).binaries[0]
             # PoCL makes machine code at the first launch and keeps it on disk, where others will find it.
             # Asking for a binary would compile everything a second time.
-            self._run_one_tile(plan)
+            rehearse(self.context, self.context.queue, plan)
         except cl.Error as error:
             return Failure(Fault.BUILD, _cause(error))
         return b""
@@ -49,7 +56,7 @@ class Timer:
         limit = math.inf
         try:
             limit = self.context.kernels(variant_of(plan), binary)["multiply"].max_group
-            self._launch_once(plan)
+            rehearse(self.context, self.context.queue, plan)
             return self._too_long(plan) or self._time(plan, cutoff_us)
         except cl.Error as error:
             # NVIDIA runs many groups above the limit that it reports, so it is asked only afterwards.
@@ -57,26 +64,16 @@ class Timer:
                 return Failure(Fault.INVALID, f"this kernel's work-groups hold at most {limit} items")
             return Failure(Fault.RUN, _cause(error))
 
-    def _launch_once(self, plan: Plan) -> None:
-        """Some drivers compile at a kernel's first launch, and count that in its time. One tile takes it."""
-        if (key := (variant_of(plan), plan.launch)) not in self._launched:
-            self._run_one_tile(plan)
-            self._launched.add(key)
-
-    def _run_one_tile(self, plan: Plan) -> None:
-        call, _ = self._prepare(_shrunk(plan, 0))
-        call()[-1].wait()
-
     def _time(self, plan: Plan, cutoff_us: float) -> Timing | Failure:
         duration_us = self.context.duration_us
-        call, packed = self._prepare(plan)
+        call, packing = self._prepare(plan)
         first_us = duration_us(call())
         if mistake := self._operands.mistake(plan.problem):
             return Failure(Fault.WRONG, mistake)
         if first_us > max(min(cutoff_us, _LONG_US), _SHORT_US):
             samples = [first_us]
         elif first_us < _SHORT_US and plan.device.kind != "CPU":
-            samples = [duration_us(events) for events in self._gate.burst(call, _SAMPLES)[1]]
+            samples = [duration_us(events) for events in self._burst(plan, call)]
         else:
             count = min(_SAMPLES, math.ceil(_SAMPLING_US / max(first_us, 1)))
             samples = [duration_us(events) for events in [call() for _ in range(count)]]
@@ -84,15 +81,31 @@ class Timer:
         time_us = min(samples) if plan.device.kind == "CPU" else statistics.median(samples)
         if time_us <= 0:
             return Failure(Fault.WRONG, "the driver reported a time of zero")
-        return Timing(time_us, tuple(samples), duration_us(packed.events) if packed.events else None)
+        return Timing(time_us, tuple(samples), duration_us(packing) if packing else None)
 
-    def _prepare(self, plan: Plan) -> tuple["partial[list[cl.Event]]", Packed]:
-        """The call that runs `plan`, and its packed weights."""
+    def _burst(self, plan: Plan, call: Call) -> list[list[cl.Event]]:
+        """The events of each sample of a short run, all queued behind the gate."""
+        if (
+            not self._cold_weights
+            or plan.rhs.values * plan.rhs_batches * ITEM_SIZE[plan.problem.dtype] > CACHE_BYTES
+        ):
+            return self._gate.burst(call, _SAMPLES)[1]
+        # Each sample has weights of its own. After the sweep, one run brings back all but the weights.
+        samples = [self._prepare(plan, copy)[0] for copy in range(1, _SAMPLES + 1)]
+        calls: Iterator[Call] = itertools.cycle((self._sweeper, call, *samples))
+        return self._gate.burst(lambda: next(calls)(), _SAMPLES + 2)[1][2:]
+
+    def _prepare(self, plan: Plan, copy: int = 0) -> tuple[Call, list[cl.Event]]:
+        """The call that runs `plan` on one copy of the weights, and the events of packing them."""
         queue, operands, gemm = self.context.queue, self._operands, Gemm(self.context, plan)
         lhs, rhs = operands.buffers(plan.problem)
-        packed = gemm.pack_rhs(queue, rhs, partial(operands.scratch, "packed rhs"))
-        out, allocate = operands.poisoned_output(plan.problem), partial(operands.scratch, "packed lhs")
-        return partial(gemm.run, queue, lhs, packed, out, allocate, QUANTIZATION), packed
+        if copy and not plan.rhs.packed:
+            rhs = operands.copy_of_rhs(plan.problem, f"weights {copy}")
+        packed = gemm.pack_rhs(rhs, TEST_JOB, partial(operands.scratch, f"weights {copy}"))
+        out = operands.output if copy else operands.poisoned_output(plan.problem)
+        allocate = partial(operands.scratch, "packed lhs")
+        commands = gemm.multiply(lhs, packed, Target(out), TEST_JOB, allocate)
+        return partial(enqueue, queue, commands), enqueue(queue, packed.commands)
 
     def _too_long(self, plan: Plan) -> Failure | None:
         """Run ever larger parts of a big product on a GPU, until the whole is known to be safe or not."""
@@ -113,6 +126,10 @@ class Timer:
     @cached_property
     def _gate(self) -> Gate:
         return Gate(self.context)
+
+    @cached_property
+    def _sweeper(self) -> CacheSweeper:
+        return CacheSweeper(self.context)
 
 
 def _watchdog_us(device: Device) -> float:

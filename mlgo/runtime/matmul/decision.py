@@ -19,11 +19,11 @@ class Decision(NamedTuple):
     gemm: Gemm
 
 
-def decide(context: Context, signature: Signature, predicted: Choice, requantize: bool) -> Decision:
+def decide(context: Context, signature: Signature, predicted: Choice) -> Decision:
     """A prediction may have been made with no device open, or for another device than the caller's queue."""
     problem, choice = signature.problem, predicted
     device = context.device_for(problem.dtype)
-    plan_for = partial(make_plan, device, problem, shared_rhs=signature.shared_rhs, requantize=requantize)
+    plan_for = partial(make_plan, device, problem, shared_rhs=signature.shared_rhs)
     try:
         plan = plan_for(choice.config, parse_launch(choice.launch) if choice.launch else None)
     except Unrunnable as obstacle:

@@ -1,8 +1,9 @@
-"""`matmul`: takes the caller's operands to the device, runs the chosen GEMM and returns its product."""
+"""`matmul` and `bind`: take the caller's operands to the device, and run the chosen GEMM on them."""
 
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -10,19 +11,26 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array, to_device
 
+from mlgo.errors import MlgoError
 from mlgo.gemm.problem import Problem
-from mlgo.opencl.driver.operator import INPUT_TYPES, OUTPUT_TYPES
+from mlgo.opencl.driver.commands import enqueue
+from mlgo.opencl.driver.dtypes import INPUT_TYPES
+from mlgo.opencl.driver.operator import rehearse
+from mlgo.opencl.plan.space import default
 from mlgo.runtime.choice import Choice
-from mlgo.runtime.matmul.decision import decide
+from mlgo.runtime.matmul.bound import Bound
+from mlgo.runtime.matmul.call import Call, check, queue_of, unwrap
+from mlgo.runtime.matmul.decision import Decision, decide
+from mlgo.runtime.matmul.encoding import Encoded, encode
+from mlgo.runtime.matmul.options import Options
 from mlgo.runtime.matmul.profile import Profile
 from mlgo.runtime.matmul.signature import dtype_name, signature
 from mlgo.runtime.matmul.stream import Stream, shared_context
 from mlgo.runtime.matmul.weights import Weights
-from mlgo.runtime.quantized import Quantized, quantization, quantize
+from mlgo.runtime.quantized import Quantized, quantize
 
 Predict = Callable[[Problem], Choice]
 _STREAMS = 16
-_UINT8 = np.dtype(np.uint8)
 
 
 class Engine:
@@ -30,86 +38,128 @@ class Engine:
         self._device, self._as_uint8, self._pooled, self._reuse = device, as_uint8, pooled, reuse
         self.profile = Profile() if profiling else None
         self._streams: dict[cl.CommandQueue | None, Stream] = {}
-        self._weights: WeakSet[Weights] = WeakSet()
+        self._lent: WeakSet[Weights | Bound] = WeakSet()  # which end with the engine
         self._lock = threading.Lock()
 
     def prepare(self, b: Any) -> Weights:
-        values, quantized = _unwrap(b)
+        values, quantized = unwrap(b)
         if isinstance(values, Weights):
             return values
-        stream, real_type = self._stream(_queue_of(values)), values.dtype
+        stream, real_type = self._stream(queue_of(values)), values.dtype
         dtype_name(real_type, bool(quantized))
         if self._as_uint8 and not quantized:
-            values, quantized = _unwrap(quantize(_on_host(values)))
+            values, quantized = unwrap(quantize(_on_host(values)))
         with stream.lock:
-            self._weights.add(weights := Weights(stream, values, quantized, real_type))
+            self._lent.add(weights := Weights(stream, values, quantized, real_type))
         return weights
 
-    def matmul(self, a: Any, b: Any, output: tuple[float, int] | None, name: str, predict: Predict) -> Any:
-        (a, a_scaled), (b, b_scaled) = _unwrap(a), _unwrap(b)
-        if isinstance(a, Weights):
-            raise TypeError("prepared weights can only be the right operand")
-        if self._as_uint8 and not a_scaled and output is None:
-            return self._matmul_as_uint8(a, b, name, predict)
-        if bool(a_scaled) != bool(b_scaled) or (output is not None and not a_scaled):
-            raise TypeError("a quantised product, and its `output`, need both operands to be mlgo.Quantized")
-        sign = signature(a.shape, b.shape, a.dtype, b.dtype, bool(a_scaled))
-        scaling = quantization(a_scaled, b_scaled, output) if a_scaled and b_scaled else None
-        out_type = _UINT8 if output else OUTPUT_TYPES[sign.problem.dtype]
-        queue = _queue_of(a, b)
-        if not (sign.size and sign.problem.k):
-            nothing = np.full(sign.out, output[1] if output else 0, out_type)
-            return nothing if queue is None else to_device(queue, nothing)
+    def matmul(self, a: Any, b: Any, options: Options, predict: Predict) -> Any:
+        if self._as_uint8 and not isinstance(a, Quantized) and options.output is None:
+            return self._matmul_as_uint8(a, b, options, predict)
+        call = check(a, b, options)
+        sign, queue, out = call.signature, call.queue, call.out
+        if not sign.size:
+            return _empty(call) if out is None else out
 
-        predicted, key = predict(sign.problem), (sign, bool(output))
-        started, stream = time.perf_counter(), self._streams.get(queue) or self._stream(queue)
+        call, stream, decision = self._decide(call, predict)
+        started = time.perf_counter()
         with stream.lock:
-            decision = stream.decisions.get(key)
-            if not (decision and (decision.predicted is predicted or decision.predicted == predicted)):
-                decision = stream.remember(key, decide(stream.context, sign, predicted, bool(output)))
-            _, choice, gemm = decision
-            allocate, pending = stream.allocate, getattr(a, "events", [])  # which may be another queue's
-            if isinstance(b, Weights):
-                rhs, packing = b.packed(stream, gemm, sign.rhs, self._reuse)
-            else:
-                pending = pending + getattr(b, "events", [])
-                rhs = gemm.pack_rhs(stream.queue, stream.dense(b, sign.rhs, allocate), allocate, pending)
-                if packing := rhs.events:
-                    pending = []
-            lhs, out = stream.dense(a, sign.lhs, allocate), allocate(sign.size * out_type.itemsize)
-            events = gemm.run(stream.queue, lhs, rhs, out, allocate, scaling, pending)
+            encoded = encode(stream, decision.gemm, call, stream.allocate, reuse=self._reuse)
+            events = enqueue(stream.queue, encoded.commands, _pending(call))
             if queue is None:
-                cl.enqueue_copy(stream.queue, product := np.empty(sign.out, out_type), out)
+                cl.enqueue_copy(stream.queue, product := np.empty(sign.out, call.out_type), encoded.out)
         if self.profile:
-            self.profile.add(
-                name, sign, out_type, choice, gemm, packing, events, time.perf_counter() - started
-            )
-        if queue is None:
+            self.profile.add(call, stream.context, decision, encoded, events, started)
+        if out is None and queue is None:
             return product if sign.out else product[()]
-        return stream.array(sign.out, out_type, out, events[-1])
+        if out is None:
+            return stream.array(sign.out, call.out_type, encoded.out, events[-1])
+        if queue is None:
+            out[...] = product
+        else:
+            out.events[:] = events[-1:]  # which followed the others; its views share the list
+        return out
+
+    def bind(self, a: Any, b: Any, options: Options, predict: Predict) -> Bound:
+        if self._as_uint8 and not isinstance(a, Quantized):
+            raise MlgoError(
+                "convert_to_uint8 quantises on the host in each call, so there is nothing to bind"
+            )
+        call = check(a, b, options)
+        if not isinstance(call.a, Array):
+            raise TypeError("bind needs the left operand as a pyopencl array, which each call reads afresh")
+        if any(isinstance(x, Array) and x.queue not in (None, call.queue) for x in (call.b, call.out)):
+            raise ValueError(
+                "bind makes no event to order two queues by: give its arrays one, with .with_queue"
+            )
+        out = _empty(call) if call.out is None else call.out
+        stream, keep = self._stream(call.queue), None
+        steps: list[Callable[[], int]] = []
+        if call.signature.size:
+            # A right operand on the host cannot change, so it is packed once.
+            b = self._weights_beside(b, stream) if isinstance(call.b, np.ndarray) else b
+            steps, keep = self._steps(check(a, b, options._replace(out=out)), predict)
+        self._lent.add(bound := Bound(steps, stream.lock, out, keep))
+        return bound
 
     def warm_up(self, problem: Problem, choice: Choice, queue: cl.CommandQueue | None) -> None:
         """Build the kernels that `choice` needs for `problem`, in the context of `queue` or in our own."""
         (m, n, k, b), dtype = problem.shape, INPUT_TYPES[problem.dtype]
         sign = signature((b, m, k), (b, k, n), dtype, dtype, problem.dtype == "qasymm8")
-        decide(self._stream(queue).context, sign, choice, False)
+        stream = self._stream(queue)
+        with stream.lock:
+            rehearse(stream.context, stream.queue, decide(stream.context, sign, choice).gemm.plan)
 
     def close(self) -> None:
+        for lent in list(self._lent):
+            lent.release()
         if self.profile:
             self.profile.settle()
         for stream in self._streams.values():
             stream.close()
-        for weights in list(self._weights):
-            weights.release()
         self._streams.clear()
 
-    def _matmul_as_uint8(self, a: Any, b: Any, name: str, predict: Predict) -> Any:
+    def _decide(self, call: Call, predict: Predict) -> tuple[Call, Stream, Decision]:
+        problem, stream = call.signature.problem, self._streams.get(call.queue) or self._stream(call.queue)
+        if problem.k:
+            predicted = predict(problem)
+        else:
+            call = _with_one_zero_term(call)
+            predicted = Choice(default(problem.dtype, stream.context.device), "default", "K is zero")
+        decision = stream.decisions.get(call.signature)
+        if not (decision and (decision.predicted is predicted or decision.predicted == predicted)):
+            with stream.lock:
+                decision = stream.remember(call.signature, decide(stream.context, call.signature, predicted))
+        return call, stream, decision
+
+    def _steps(self, call: Call, predict: Predict) -> tuple[list[Callable[[], int]], Encoded]:
+        call, stream, decision = self._decide(call, predict)
+        with stream.lock:
+            rehearse(stream.context, stream.queue, decision.gemm.plan)
+            encoded = encode(stream, decision.gemm, call, stream.fresh, reuse=True)
+            if pending := _pending(call):
+                cl.enqueue_barrier(stream.queue, pending)
+        if self.profile:
+            encoded = encoded._replace(packing=[])  # which is no part of any call
+            return [partial(_run_profiled, self.profile, call, stream, decision, encoded)], encoded
+        return [command.bind(stream.queue) for command in encoded.commands], encoded
+
+    def _weights_beside(self, b: Any, stream: Stream) -> Weights:
+        values, quantized = unwrap(b)
+        with stream.lock:
+            return Weights(stream, values, quantized, values.dtype)
+
+    def _matmul_as_uint8(self, a: Any, b: Any, options: Options, predict: Predict) -> Any:
         prepared = isinstance(b, Weights)
-        signature(a.shape, b.shape, a.dtype, b.real_type if prepared else b.dtype, False)
-        left, right = quantize(_on_host(a)), b.quantized if prepared else quantize(_on_host(b))
-        exact = self.matmul(left, b if prepared else right, None, name, predict)
-        product, queue = (exact * (left.scale * right.scale)).astype(a.dtype), _queue_of(a, b)
-        return product if queue is None else to_device(queue, np.asarray(product))
+        call = check(a, np.broadcast_to(np.zeros((), b.real_type), b.shape) if prepared else b, options)
+        left, right = quantize(_on_host(call.a)), b if prepared else quantize(_on_host(call.b))
+        bias = None if call.bias is None else _on_host(call.bias).astype(np.float32)
+        as_reals = options._replace(bias=bias, out=None, output=np.float32)
+        product = self.matmul(left, right, as_reals, predict).astype(call.out_type)
+        if call.out is not None:
+            call.out[...] = product
+            return call.out
+        return product if call.queue is None else to_device(call.queue, np.asarray(product))
 
     def _stream(self, queue: cl.CommandQueue | None) -> Stream:
         """For the caller's queue, or for our own."""
@@ -120,30 +170,39 @@ class Engine:
                 )
                 if len(self._streams) >= _STREAMS:
                     del self._streams[next(iter(self._streams))]
-                self._streams[queue] = Stream(context, queue or context.new_queue(), self._pooled)
+                own = queue or context.new_queue(profiling=self.profile is not None)
+                self._streams[queue] = Stream(context, own, self._pooled)
             return self._streams[queue]
 
 
-def _unwrap(operand: Any) -> tuple[Any, Quantized | None]:
-    """An operand's values, and its scale and zero point if it has them."""
-    if isinstance(operand, Array):
-        return operand, None
-    if isinstance(operand, Weights):
-        return operand, operand.quantized
-    if isinstance(operand, Quantized):
-        return operand.values, operand
-    return np.asarray(operand), None
+def _run_profiled(profile: Profile, call: Call, stream: Stream, decision: Decision, encoded: Encoded) -> int:
+    started = time.perf_counter()
+    events = enqueue(stream.queue, encoded.commands)
+    profile.add(call, stream.context, decision, encoded, events, started)
+    return cl.status_code.SUCCESS
 
 
-def _queue_of(a: Any, b: Any = None) -> cl.CommandQueue | None:
-    """The queue of the first pyopencl array; None if neither is one."""
-    if not isinstance(a, Array):
-        return _queue_of(b) if isinstance(b, Array) else None
-    if isinstance(b, Array) and a.context is not b.context and a.context != b.context:
-        raise ValueError("matmul's operands belong to different OpenCL contexts")
-    if (queue := a.queue or getattr(b, "queue", None)) is None:
-        raise ValueError("a pyopencl operand needs a queue: use its .with_queue(queue)")
-    return queue
+def _with_one_zero_term(call: Call) -> Call:
+    """The same product for K = 0, in a form that the kernels take: it may still have a bias."""
+    sign, (a_zero, b_zero, a_flip, b_flip) = call.signature, call.quantization[:4]
+    a_shape = (*call.a.shape[:-1], 1)
+    b_shape = (*call.b.shape[:-2], 1, call.b.shape[-1]) if sign.has_columns else (1,)
+    a = np.full(a_shape, a_zero - (a_flip & 128), call.a.dtype)
+    b = np.full(b_shape, b_zero - (b_flip & 128), call.b.dtype)
+    quantized = sign.problem.dtype == "qasymm8"
+    return call._replace(signature=signature(a_shape, b_shape, a.dtype, b.dtype, quantized), a=a, b=b)
+
+
+def _pending(call: Call) -> list[cl.Event]:
+    """The work that the arrays wait for, which may be on other queues."""
+    return [
+        event for x in (call.a, call.b, call.bias, call.out) if isinstance(x, Array) for event in x.events
+    ]
+
+
+def _empty(call: Call) -> Any:
+    shape = call.signature.out
+    return np.empty(shape, call.out_type) if call.queue is None else Array(call.queue, shape, call.out_type)
 
 
 def _on_host(values: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,58 +10,65 @@ import numpy as np
 import pyopencl as cl
 
 from mlgo.files import StrPath, write_file
-from mlgo.opencl.driver.operator import INPUT_TYPES, Gemm
+from mlgo.opencl.driver.commands import Command, Run
+from mlgo.opencl.driver.context import Context
 from mlgo.runtime.choice import Choice
-from mlgo.runtime.matmul.signature import Signature
+from mlgo.runtime.matmul.call import Call
+from mlgo.runtime.matmul.decision import Decision
+from mlgo.runtime.matmul.encoding import Encoded
 
 _WORKLOAD = "ClBatchMatMulWorkload"
-_TYPES = {"float32": "Float32", "float16": "Float16", "uint8": "QAsymmU8", "int32": "Signed32"}
+_TYPES = {
+    "float32": "Float32",
+    "float16": "Float16",
+    "uint8": "QAsymmU8",
+    "int8": "QAsymmS8",
+    "int32": "Signed32",
+}
 _UNSETTLED = 256  # calls whose events are still held
 
 
 @dataclass(slots=True)
-class _Call:
+class _Entry:
     name: str
     details: dict[str, object]
     wall_us: float
+    context: Context | None  # until the entry is settled
     kernels: list[tuple[str, cl.Event]]
     times_us: list[tuple[str, float]] = field(default_factory=list)
 
 
 class Profile:
     def __init__(self) -> None:
-        self._calls: list[_Call] = []
+        self._calls: list[_Entry] = []
         self._settled = 0
         self._lock = threading.RLock()
 
     def add(
         self,
-        name: str,
-        signature: Signature,
-        out_type: np.dtype[Any],
-        choice: Choice,
-        gemm: Gemm,
-        packing: list[cl.Event],
+        call: Call,
+        context: Context,
+        decision: Decision,
+        encoded: Encoded,
         events: list[cl.Event],
-        wall_s: float,
+        started: float,
     ) -> None:
-        (m, n, k, b), in_type = signature.problem.shape, INPUT_TYPES[signature.problem.dtype]
+        """`started` is the `perf_counter` of the call's start."""
+        wall_us = (time.perf_counter() - started) * 1e6
+        signature, choice, in_type = call.signature, decision.choice, call.a.dtype
+        m, n, k, b = signature.problem.shape
         details: dict[str, object] = {
             "Input 0": _tensor((b, m, k), in_type),
-            "Input 1": _tensor((1 if signature.shared_rhs else b, k, n), in_type),
-            "Output 0": _tensor((b, m, n), out_type),
-            "Layer Name": name,
+            "Input 1": _tensor((1 if signature.shared_rhs else b, k, n), call.b.dtype),
+            "Output 0": _tensor((b, m, n), call.out_type),
+            "Layer Name": call.name,
             "Config": str(choice.config),
             "Source": choice.source,
         }
-        # Named after ACL's kernels of the same job, so that tools for its profiles know them.
-        multiply = f"gemm_mm_{gemm.plan.config.strategy.replace('-', '_')}{_sizes(gemm, 'multiply')}"
-        names = [f"gemm_reshape_rhs_matrix{_sizes(gemm, 'pack_rhs')}", "copy_to_image"][: len(packing)]
-        names += [f"gemm_reshape_lhs_matrix{_sizes(gemm, 'pack_lhs')}", multiply][-len(events) :]
+        ran = *encoded.packing, *zip(encoded.commands, events, strict=True)
+        kernels = [(_label(command, choice), event) for command, event in ran]
         with self._lock:
-            self._calls.append(
-                _Call(name, details, wall_s * 1e6, list(zip(names, packing + events, strict=True)))
-            )
+            self._calls.append(_Entry(call.name, details, wall_us, context, kernels))
             if len(self._calls) - self._settled > _UNSETTLED:
                 self.settle()
 
@@ -68,7 +76,9 @@ class Profile:
         """Trade the events for their times."""
         with self._lock:
             for call in self._calls[self._settled :]:
-                call.times_us, call.kernels = [(name, _time_us(event)) for name, event in call.kernels], []
+                assert call.context
+                call.times_us = [(name, _time_us(call.context, event)) for name, event in call.kernels]
+                call.context, call.kernels = None, []
             self._settled = len(self._calls)
 
     def write(self, path: StrPath) -> None:
@@ -97,21 +107,31 @@ def _tensor(shape: tuple[int, ...], dtype: np.dtype[Any]) -> dict[str, str]:
     return {"Shape": _listed(shape), "DataType": _TYPES[dtype.name], "Num Dims": str(len(shape))}
 
 
-def _sizes(gemm: Gemm, kernel: str) -> str:
-    grid, group = gemm.sizes[kernel]
-    return f" GWS{_listed(grid)}" + (f" LWS{_listed(group)}" if group else "")
+def _label(command: Command, choice: Choice) -> str:
+    """After ACL's kernel of the same job, so that tools for its profiles know it."""
+    if not isinstance(command, Run):
+        return "copy_to_image"
+    names = {
+        "multiply": f"gemm_mm_{choice.config.strategy.replace('-', '_')}",
+        "pack_lhs": "gemm_reshape_lhs_matrix",
+        "pack_rhs": "gemm_reshape_rhs_matrix",
+    }
+    grid, group = command.sizes
+    return f"{names.get(command.name, command.name)} GWS{_listed(grid)}" + (
+        f" LWS{_listed(group)}" if group else ""
+    )
 
 
 def _listed(sizes: tuple[int, ...]) -> str:
     return f"[{','.join(map(str, sizes))}]"
 
 
-def _time_us(event: cl.Event) -> float:
+def _time_us(context: Context, event: cl.Event) -> float:
     """Zero on a caller's queue that was made without profiling, as in Arm NN."""
     event.wait()
     if not event.command_queue.properties & cl.command_queue_properties.PROFILING_ENABLE:
         return 0.0
-    return (event.profile.end - event.profile.start) / 1000
+    return context.duration_us([event])
 
 
 def _event(number: int, wall_us: float) -> dict[str, object]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mlgo.gemm.problem import Problem
-from mlgo.opencl.driver.operator import INPUT_TYPES
+from mlgo.opencl.driver.dtypes import INPUT_TYPES
 
 ArrayShape = tuple[int, ...]
 
@@ -21,6 +21,9 @@ class Signature:
     rhs: ArrayShape
     out: ArrayShape
     size: int  # of the product
+    batch: ArrayShape
+    has_rows: bool  # unless the left operand is a vector
+    has_columns: bool
 
 
 def dtype_name(dtype: np.dtype[Any], quantized: bool) -> str:
@@ -29,7 +32,7 @@ def dtype_name(dtype: np.dtype[Any], quantized: bool) -> str:
     for name in ("f32", "f16"):
         if dtype.newbyteorder("=") == INPUT_TYPES[name]:
             return name
-    hint = "wrap it in mlgo.Quantized, or " * (dtype == np.uint8)
+    hint = "wrap it in mlgo.Quantized, or " * (dtype in (np.uint8, np.int8))
     raise TypeError(f"matmul takes float32 or float16, not {dtype}: {hint}convert with .astype(np.float32)")
 
 
@@ -56,4 +59,6 @@ def signature(
     shared = math.prod(b[:-2]) == 1
     rhs = b if shared else batch + b[-2:]
     out = batch + rows + columns
-    return Signature(problem, shared, batch + a[-2:], rhs, out, math.prod(out))
+    return Signature(
+        problem, shared, batch + a[-2:], rhs, out, math.prod(out), batch, bool(rows), bool(columns)
+    )

@@ -11,6 +11,7 @@ import pyopencl as cl
 from pyopencl.array import Array
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
+from mlgo.opencl.driver.commands import Run
 from mlgo.opencl.driver.context import Context
 from mlgo.opencl.driver.operator import Allocator
 from mlgo.opencl.plan.layout import round_up
@@ -44,10 +45,10 @@ class Stream:
         self._pool = MemoryPool(ImmediateAllocator(queue))
         self.fresh: Allocator = partial(cl.Buffer, context.cl, cl.mem_flags.READ_WRITE)
         self.allocate: Allocator = cast(Allocator, self._pool.allocate) if pooled else self.fresh
-        self.decisions: dict[tuple[Signature, bool], Decision] = {}  # the flag: whether it requantises
+        self.decisions: dict[Signature, Decision] = {}
         self._arrays: dict[tuple[ArrayShape, np.dtype[Any]], dict[str, Any]] = {}
 
-    def remember(self, key: tuple[Signature, bool], decision: Decision) -> Decision:
+    def remember(self, key: Signature, decision: Decision) -> Decision:
         """A new shape is the moment to let go of what old ones have piled up."""
         if len(self.decisions) >= _DECISIONS:
             self.decisions.clear()
@@ -57,16 +58,18 @@ class Stream:
         self.decisions[key] = decision
         return decision
 
-    def dense(self, array: Any, shape: ArrayShape, allocate: Allocator, *, copy: bool = False) -> cl.Buffer:
-        """`array`, broadcast to `shape` and row-major: in its own buffer if that will do."""
-        if not isinstance(array, Array):
-            host = np.ascontiguousarray(np.broadcast_to(array, shape), array.dtype.newbyteorder("="))
-            buffer = allocate(host.nbytes)
-            cl.enqueue_copy(self.queue, buffer, host)
-            return buffer
-        data = cast(cl.Buffer, array.base_data)
-        if array.flags.c_contiguous and not array.offset and array.size == math.prod(shape) and not copy:
-            return data
+    def upload(self, array: Any, shape: ArrayShape, allocate: Allocator) -> cl.Buffer:
+        """A numpy array, broadcast to `shape` and row-major."""
+        host = _dense(array, shape)
+        cl.enqueue_copy(self.queue, buffer := allocate(host.nbytes), host)
+        return buffer
+
+    def constant(self, array: Any) -> cl.Buffer:
+        """A small numpy array, uploaded without waiting for the queue."""
+        return cl.Buffer(self.context.cl, cl.mem_flags.COPY_HOST_PTR, hostbuf=_dense(array, array.shape))
+
+    def gather(self, array: Array, shape: ArrayShape, allocate: Allocator) -> tuple[cl.Buffer, Run]:
+        """A buffer, and the command that fills it with `array`, broadcast to `shape` and row-major."""
         if len(shape) > _AXES:
             raise ValueError(f"a pyopencl array that is not contiguous may have at most {_AXES} axes")
         count, item = math.prod(shape), array.dtype.itemsize
@@ -74,10 +77,11 @@ class Stream:
         view[: 4 + len(shape)] = count, array.offset, item, len(shape), *reversed(shape)
         strides = [stride * (size > 1) for size, stride in zip(array.shape, array.strides, strict=True)]
         view[4 + _AXES : 4 + _AXES + len(strides)] = strides[::-1]
-        buffer, grid = allocate(count * item), (round_up(count, _GATHER_GROUP),)
-        with self.context.gather_lock:
-            self.context.gather(self.queue, grid, (_GATHER_GROUP,), data, buffer, view, wait_for=array.events)
-        return buffer
+        buffer, sizes = (
+            allocate(count * item),
+            ((round_up(count, _GATHER_GROUP), 1, 1), (_GATHER_GROUP, 1, 1)),
+        )
+        return buffer, Run(self.context.gather, sizes, (array.base_data, buffer), (view.tobytes(),))
 
     def array(self, shape: ArrayShape, dtype: np.dtype[Any], data: cl.Buffer, event: cl.Event) -> Array:
         """A copy of an earlier one of this shape, since `Array` takes 40 us to check its arguments."""
@@ -93,3 +97,7 @@ class Stream:
     def close(self) -> None:
         self.queue.finish()
         self._pool.stop_holding()
+
+
+def _dense(array: Any, shape: ArrayShape) -> Any:
+    return np.ascontiguousarray(np.broadcast_to(array, shape), array.dtype.newbyteorder("="))

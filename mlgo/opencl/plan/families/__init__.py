@@ -4,14 +4,23 @@ from functools import lru_cache
 
 from mlgo.opencl.plan.device import Device
 from mlgo.opencl.plan.families.direct import AclLaunch, PlainLaunch, SplitLaunch
+from mlgo.opencl.plan.families.matrix import MatrixDirectLaunch, MatrixStagedLaunch
 from mlgo.opencl.plan.families.staged import StagedLaunch
 from mlgo.opencl.plan.launch import Launch, Tiling
 
-FAMILIES: tuple[type[Launch], ...] = (PlainLaunch, SplitLaunch, StagedLaunch, AclLaunch)
+FAMILIES: tuple[type[Launch], ...] = (
+    PlainLaunch,
+    SplitLaunch,
+    StagedLaunch,
+    MatrixDirectLaunch,
+    MatrixStagedLaunch,
+    AclLaunch,
+)
 
 
 def options(device: Device, tiling: Tiling) -> list[Launch]:
-    return [launch for family in FAMILIES for launch in family.options(device, tiling)]
+    families = (family for family in FAMILIES if family.on_matrix_units == tiling.on_matrix_units)
+    return [launch for family in families for launch in family.options(device, tiling)]
 
 
 @lru_cache(maxsize=1024)

@@ -7,6 +7,8 @@ from mlgo.opencl.plan.families import gpu
 from mlgo.opencl.plan.launch import Launch, Tiling
 from mlgo.opencl.plan.layout import ceil_div, power_of_two, round_up
 
+_SOURCES = ("dot", "operand", "tile", "direct")
+
 # Tiles along N and M; the rest of the group splits K. Eight tiles across read whole cache lines.
 _SPLIT_SHAPES = ((4, 1), (8, 1), (8, 2), (8, 4), (16, 1), (16, 2), (16, 4), (16, 8))
 _MOST_SLICES = 64  # NVIDIA's limit on a group's third axis
@@ -19,7 +21,7 @@ class PlainLaunch(Launch):
     """For a CPU, whose cores run a group's work-items in turn."""
 
     family = "plain"
-    sources = ("direct",)
+    sources = _SOURCES
 
     @classmethod
     def options(cls, device: Device, tiling: Tiling) -> Iterator[Launch]:
@@ -33,7 +35,7 @@ class SplitLaunch(Launch):
     """For a GPU. A group's third axis splits K, which a thin layer needs to fill the device."""
 
     family = "split"
-    sources = ("direct",)
+    sources = _SOURCES
     splits_k = True
 
     @classmethod
@@ -67,7 +69,7 @@ class AclLaunch(Launch):
     """ACL's own grid and work-group, for timings that stand in for ACL's."""
 
     family = "acl"
-    sources = ("direct",)
+    sources = _SOURCES
     group_is_optional = True
 
     @classmethod

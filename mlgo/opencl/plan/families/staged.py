@@ -18,7 +18,7 @@ class StagedLaunch(Launch):
     """For large products, on a GPU whose local memory is real."""
 
     family = "staged"
-    sources = ("panel", "staged")
+    sources = ("dot", "operand", "tile", "panel", "staged")
     splits_k = True
 
     @classmethod
@@ -47,9 +47,10 @@ class StagedLaunch(Launch):
             wait_cycles=_WAIT_CYCLES,
         )
 
-    def macros(self) -> Macros:
+    def macros(self, tiling: Tiling) -> Macros:
         x, y, slices = self.group or (1, 1, 1)
-        return {"STAGED": True, "RHS_TILES": x, "LHS_TILES": y, "SLICES": slices, "DEPTH": self.depth}
+        sizes = {"RHS_TILES": x, "LHS_TILES": y, "SLICES": slices, "DEPTH": self.depth}
+        return {**super().macros(tiling), **sizes}
 
     def local_bytes(self, tiling: Tiling) -> int:
         """Two pairs of padded panels, whose memory the slices' sums then reuse."""

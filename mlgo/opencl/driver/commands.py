@@ -1,0 +1,116 @@
+"""What a GEMM puts on a queue. A command is enqueued with an event, or bound once and then enqueued bare."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyopencl as cl
+
+from mlgo.opencl.plan.job import JOB
+
+WorkSizes = tuple[tuple[int, ...], tuple[int, ...] | None]
+"""Global and local."""
+BareCall = Callable[[], int]
+"""Enqueues a command with no event, and returns the driver's status. The command must outlive it."""
+
+_MULTIPLY_BUFFERS, _COPY_BUFFERS = 5, 2
+
+
+class SharedKernel:
+    """A built kernel that threads and problems share. It takes buffers, a job, and perhaps local memory."""
+
+    def __init__(self, kernel: cl.Kernel, device: cl.Device, job_bytes: int = JOB.size) -> None:
+        self.cl = kernel
+        self.max_group = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
+        buffers = _MULTIPLY_BUFFERS if kernel.function_name == "multiply" else _COPY_BUFFERS
+        self.takes_scratch = kernel.num_args > buffers + 1
+        job = np.dtype(f"V{job_bytes}")  # without its type, pyopencl takes 40 us to find how to pass it
+        kernel.set_scalar_arg_dtypes([None] * buffers + [job] + [None] * self.takes_scratch)
+        self._lock = threading.Lock()
+        self._constants: tuple[Any, ...] = ()
+
+    def enqueue(self, queue: cl.CommandQueue, run: "Run", wait_for: list[cl.Event] | None) -> cl.Event:
+        _, (grid, group), buffers, constants = run
+        with self._lock:
+            if constants == self._constants:  # setting them takes three times as long as enqueuing
+                for index, buffer in enumerate(buffers):
+                    if buffer is not None:  # else it was None for the same job before
+                        self.cl.set_arg(index, buffer)
+            else:
+                self.cl.set_args(*buffers, *constants)
+                self._constants = constants
+            return cl.enqueue_nd_range_kernel(queue, self.cl, grid, group, None, wait_for)
+
+
+class Run(NamedTuple):
+    """One launch of a kernel."""
+
+    kernel: SharedKernel
+    sizes: WorkSizes
+    buffers: tuple[Any, ...]
+    constants: tuple[Any, ...]
+
+    @property
+    def name(self) -> str:
+        return self.kernel.cl.function_name
+
+    def enqueue(self, queue: cl.CommandQueue, wait_for: list[cl.Event] | None = None) -> cl.Event:
+        return self.kernel.enqueue(queue, self, wait_for)
+
+    def bind(self, queue: cl.CommandQueue) -> BareCall:
+        own = cl.Kernel(self.kernel.cl.program, self.kernel.cl.function_name)  # whose arguments then stay
+        for index, argument in enumerate((*self.buffers, *self.constants)):
+            own.set_arg(index, argument)
+        grid, group = self.sizes
+        arguments = _Handle(queue), _Handle(own), 3, None, _sizes(grid), group and _sizes(group)
+        return partial(_loader().clEnqueueNDRangeKernel, *arguments, 0, None, None)
+
+
+class ImageCopy(NamedTuple):
+    """For a device on which an image cannot view a buffer."""
+
+    buffer: cl.Buffer
+    image: cl.Image
+    size: tuple[int, int]
+
+    def enqueue(self, queue: cl.CommandQueue, wait_for: list[cl.Event] | None = None) -> cl.Event:
+        place = {"offset": 0, "origin": (0, 0), "region": self.size}
+        event: cl.Event = cl.enqueue_copy(queue, self.image, self.buffer, wait_for=wait_for, **place)  # type: ignore[call-overload]
+        return event
+
+    def bind(self, queue: cl.CommandQueue) -> BareCall:
+        handles = map(_Handle, (queue, self.buffer, self.image))
+        place = ctypes.c_size_t(0), _sizes((0, 0, 0)), _sizes((*self.size, 1))
+        return partial(_loader().clEnqueueCopyBufferToImage, *handles, *place, 0, None, None)
+
+
+Command = Run | ImageCopy
+Enqueued = list[tuple[Command, cl.Event]]
+
+
+def enqueue(
+    queue: cl.CommandQueue, commands: Sequence[Command], wait_for: list[cl.Event] | None = None
+) -> list[cl.Event]:
+    """The queue must run its commands in order."""
+    return [command.enqueue(queue, None if index else wait_for) for index, command in enumerate(commands)]
+
+
+class _Handle(ctypes.c_void_p):
+    """The driver's name for a pyopencl object, which it keeps alive."""
+
+    def __init__(self, owner: Any) -> None:
+        super().__init__(owner.int_ptr)
+        self._owner = owner
+
+
+def _sizes(sizes: tuple[int, ...]) -> "ctypes.Array[ctypes.c_size_t]":
+    return (ctypes.c_size_t * len(sizes))(*sizes)
+
+
+@cache
+def _loader() -> ctypes.CDLL:
+    """The OpenCL loader that pyopencl uses. pyopencl always asks for an event, which costs a GPU 2 us."""
+    return ctypes.CDLL(cl._cl.__file__)
