@@ -58,12 +58,7 @@ def collect(
         dtype: label for dtype in {p.dtype for p in (*asked, *extra)} if (label := bench.default(dtype))
     }
     summary = Summary(bench.setup, store.register(bench.setup, defaults), skipped=skipped)
-    store.set_usage(summary.setup_id, asked)
     store.set_cautions(summary.setup_id, bench.cautions)
-    baselines = {problem: bench.baseline(problem) for problem in (*asked, *extra)}
-    store.set_baselines(
-        summary.setup_id, {p: c for p, c in baselines.items() if c and c != defaults.get(p.dtype)}
-    )
     fill = level == "exhaustive" and not budget.limited
     reporter, tallies = _ProgressReporter(summary, budget, progress), Tallies(store, summary.setup_id)
 
@@ -72,9 +67,12 @@ def collect(
 
         def parts_of(usage: Mapping[Problem, Usage], is_network: bool) -> Iterator[Part]:
             def opener(some: list[Problem]) -> GridCollector:
-                grid = Grid(
-                    bench, {problem: usage[problem] for problem in some}, level, is_network=is_network
+                store.set_usage(summary.setup_id, {p: asked[p] for p in some if p in asked})
+                baselines = ((problem, bench.baseline(problem)) for problem in some)
+                store.set_baselines(
+                    summary.setup_id, {p: c for p, c in baselines if c and c != defaults.get(p.dtype)}
                 )
+                grid = Grid(bench, {p: usage[p] for p in some}, level, is_network=is_network)
                 return GridCollector(recorder, grid, summary, seed, retry_failed)
 
             for dtype in sorted({problem.dtype for problem in usage}):
@@ -82,14 +80,14 @@ def collect(
                 yield from split(alike, len(bench.candidates(dtype, level)), tallies, opener)
 
         parts = list(parts_of(asked, is_network))
-        reporter.start([part.collector.grid for part in parts] if fill else [])
+        reporter.start([part.open().grid for part in parts] if fill else [])
         budget.leave_at_least(_LEAST_MEASURING_S)
         summary.complete = run_parts(parts, budget.part(1 - _BACKGROUND_SHARE * bool(extra)), fill)
         # Once the problems asked for are done, the same command again must measure nothing.
         if extra and (summary.measured or not store.table(summary.setup_id, extra).times):
             own, cells = summary.measured, budget.cells_left
             if not budget.limited:
-                known = sum(int((~np.isnan(part.collector.grid.times)).sum()) for part in parts)
+                known = sum(int((~np.isnan(part.open().grid.times)).sum()) for part in parts)
                 cells = round(known * _BACKGROUND_SHARE / (1 - _BACKGROUND_SHARE))
             share_s = min(budget.seconds * _BACKGROUND_SHARE, budget.seconds_left)
             run_parts(list(parts_of(extra, False)), Budget(share_s, cells, within=budget), fill=False)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from operator import attrgetter
 
 import numpy as np
@@ -24,16 +23,16 @@ class Part:
 
     def __init__(self, problems: list[Problem], candidates: int, opener: Opener) -> None:
         self.problems, self.dtype = problems, problems[0].dtype
-        self._candidates, self._opener, self._is_open = candidates, opener, False
+        self._candidates, self._opener = candidates, opener
+        self._collector: GridCollector | None = None
 
-    @cached_property
-    def collector(self) -> GridCollector:
-        self._is_open = True
-        return self._opener(self.problems)
+    def open(self) -> GridCollector:
+        self._collector = self._collector or self._opener(self.problems)
+        return self._collector
 
     def count_into(self, summary: Summary, tallies: Tallies) -> None:
-        if self._is_open:
-            grid = self.collector.grid
+        if self._collector:
+            grid = self._collector.grid
             summary.cells += int((~grid.absent).sum())
             summary.unmeasured += int(grid.unmeasured.sum())
             untimed = [grid.problems[row] for row in np.flatnonzero(np.isinf(grid.best))]
@@ -52,14 +51,16 @@ def split(problems: list[Problem], candidates: int, tallies: Tallies, opener: Op
     groups = [ordered[number::count] for number in range(count)]
     if count > 1:
         groups.sort(key=lambda group: sum(map(tallies.cells, group)))
-    return [Part(group, candidates, opener) for group in groups]
+    parts = [Part(group, candidates, opener) for group in groups]
+    parts[0].open()  # however short the budget, since opening enters its problems in the store
+    return parts
 
 
 def run_parts(parts: Sequence[Part], budget: Budget, fill: bool) -> bool:
     """Whether nothing worthwhile is left. What has hung before comes after all else."""
     if not _take_turns(parts, budget, fill):
         return False
-    return _take_turns([part for part in parts if part.collector.admit_hung()], budget, fill)
+    return _take_turns([part for part in parts if part.open().admit_hung()], budget, fill)
 
 
 def _take_turns(parts: Sequence[Part], budget: Budget, fill: bool) -> bool:
@@ -69,7 +70,7 @@ def _take_turns(parts: Sequence[Part], budget: Budget, fill: bool) -> bool:
         parts = [
             part
             for part, share in _shares(parts, budget)
-            if not (share.seconds_left and part.collector.run(share, fill))
+            if not (share.seconds_left and part.open().run(share, fill))
         ]
         if budget.spent or budget.measured == before:
             break
