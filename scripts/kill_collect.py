@@ -6,24 +6,31 @@
 Each run gets SIGKILL, SIGTERM or Ctrl-C. No process may outlive it, the store must open, and every cell seen
 in the store before the kill must be there after. Each store is resumed to its end, and must then hold the
 cells of an unbroken run: from a replay, with the same times too. Runs are `--level exhaustive`. Linux only.
+
+A run is forked from this process, which has made the imports. So kills land in collection, not before it.
 """
 
 import argparse
+import multiprocessing
 import os
 import random
 import signal
-import subprocess
 import sys
 import tempfile
 import time
 from contextlib import suppress
+from importlib import import_module
 from itertools import count
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from mlgo import Problem
+from mlgo.cli import app
 from mlgo.timings.store import Store
 
 Cells = dict[tuple[Problem, str], float | None]
+
+ENDING_S = 30  # after a signal; a run that takes longer has hung
 
 
 def stored(path: Path) -> Cells:
@@ -39,13 +46,21 @@ def stored(path: Path) -> Cells:
     }
 
 
-def start(arguments: list[str], store: Path) -> subprocess.Popen[bytes]:
+def run(arguments: list[str], store: Path) -> None:
     """Its descendants inherit a mark in their environment, by which orphans are found."""
-    command = [sys.executable, "-m", "mlgo", "collect", *arguments, "--level=exhaustive", f"--store={store}"]
-    env = os.environ | {"KILL_COLLECT": str(store)}
-    return subprocess.Popen(
-        command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, start_new_session=True
-    )
+    os.environ["KILL_COLLECT"] = str(store)
+    with store.with_suffix(".log").open("w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    sys.argv = ["mlgo", "collect", *arguments, "--level=exhaustive", f"--store={store}"]
+    app.main()
+
+
+def start(arguments: list[str], store: Path) -> BaseProcess:
+    process = multiprocessing.get_context("fork").Process(target=run, args=(arguments, store))
+    process.start()
+    os.setpgid(process.pid, process.pid)
+    return process
 
 
 def survivors(store: Path) -> list[str]:
@@ -62,18 +77,26 @@ def require(condition: object, complaint: str) -> None:
         sys.exit(f"FAILED: {complaint}")
 
 
-def kill(process: subprocess.Popen[bytes], store: Path, how: signal.Signals) -> None:
+def require_success(process: BaseProcess, store: Path) -> None:
+    require(process.exitcode == 0, store.with_suffix(".log").read_text())
+
+
+def kill(process: BaseProcess, store: Path, how: signal.Signals) -> Cells:
+    """Returns what the store holds afterwards."""
     before = stored(store)
-    if how is signal.SIGINT:
-        os.killpg(process.pid, how)  # as a terminal does
-    else:
-        process.send_signal(how)
-    process.communicate(timeout=30)
+    send = os.killpg if how is signal.SIGINT else os.kill  # a terminal signals the whole group
+    send(process.pid, how)
+    process.join(ENDING_S)
+    if hung := process.is_alive():
+        process.kill()
+    require(not hung, f"a run hung after {how.name}")
     patience = time.monotonic() + 5
     while (orphans := survivors(store)) and time.monotonic() < patience:
         time.sleep(0.05)
     require(not orphans, f"processes {orphans} outlived {how.name}")
-    require(before.items() <= stored(store).items(), f"{how.name} lost committed cells")
+    after = stored(store)
+    require(before.items() <= after.items(), f"{how.name} lost committed cells")
+    return after
 
 
 def main() -> None:
@@ -83,25 +106,27 @@ def main() -> None:
     parser.add_argument("arguments", nargs="+")
     options = parser.parse_args()
     rng, kills, midway = random.Random(options.seed), 0, 0
+    for module in ("mlgo.cli.collecting", "mlgo.workflows.collect"):  # the command imports these late
+        import_module(module)
     with tempfile.TemporaryDirectory() as folder:
-        started = time.monotonic()
-        unbroken = start(options.arguments, Path(folder, "unbroken.db"))
-        errors = unbroken.communicate()[1].decode()
-        require(unbroken.returncode == 0, errors)
-        seconds, expected = time.monotonic() - started, stored(Path(folder, "unbroken.db"))
+        started, store = time.monotonic(), Path(folder, "unbroken.db")
+        (process := start(options.arguments, store)).join()
+        require_success(process, store)
+        seconds, expected = time.monotonic() - started, stored(store)
         for number in count(1):
             store = Path(folder, f"{number}.db")
             while True:
                 process = start(options.arguments, store)
-                try:
-                    moment = rng.uniform(0, seconds) if kills < options.kills else None
-                    errors = process.communicate(timeout=moment)[1].decode()
+                process.join(rng.uniform(0, seconds) if kills < options.kills else None)
+                if not process.is_alive():
                     break
-                except subprocess.TimeoutExpired:
-                    kill(process, store, (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)[kills % 3])
-                    kills, midway = kills + 1, midway + (0 < len(stored(store)) < len(expected))
-            require(process.returncode == 0, errors)
+                cells = kill(process, store, (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)[kills % 3])
+                if process.exitcode == 0:  # it ended before the signal came, which is no kill
+                    break
+                kills, midway = kills + 1, midway + (0 < len(cells) < len(expected))
+            require_success(process, store)
             require(stored(store) == expected, "a resumed run ended with other cells than the unbroken one")
+            store.unlink()
             if kills == options.kills:
                 break
     print(f"{kills} kills ({midway} with the store part full): no cell lost, no process left.")
