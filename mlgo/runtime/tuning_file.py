@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from mlgo.errors import FormatError, warn
+from mlgo.errors import FormatError, MlgoError, warn
 from mlgo.files import StrPath, require_outputs, require_writable
 from mlgo.gemm.config import from_label
 from mlgo.gemm.problem import Problem
@@ -82,14 +82,31 @@ class TuningFile:
     def save(self, path: StrPath) -> None:
         require_outputs((path, Kind.STORE))
         if Path(path).exists():
-            with Store(path):
-                pass  # another program's database is not replaced either
+            self._refuse_collected_store(path)
         if Path(path).resolve() != self._path.resolve() or not self.exists():
             with Store(self._path) if self.exists() else self.open_to_write() as ours:
                 ours.database.copy_to(path)
 
     def close(self) -> None:
         self._remove_copy()
+
+    def _refuse_collected_store(self, path: StrPath) -> None:
+        """A tuning file is a store too. One may replace another, but not timings that no search made."""
+        with Store(path) as theirs:  # which also refuses another program's database
+            for number, setup in theirs.setups().items():
+                collected = theirs.table(number).times.keys() - outcomes(theirs, number).keys()
+                if collected - self._timed_problems(setup):
+                    raise MlgoError(
+                        f"cannot write {path}: it holds collected timings, which a tuning file would overwrite. "
+                        "Choose another name, or move that file"
+                    )
+
+    def _timed_problems(self, setup: Setup) -> set[Problem]:
+        if not self.exists():
+            return set()
+        with Store(self._path) as ours:
+            numbers = (number for number, other in ours.setups().items() if other == setup)
+            return {problem for number in numbers for problem in ours.table(number).times}
 
     def _read(self, setup: Setup) -> Outcomes:
         with Store(self._path) as store:

@@ -9,6 +9,7 @@ from functools import cache, partial
 
 import numpy as np
 import pyopencl as cl
+import pytest
 
 from mlgo import Problem
 from mlgo.gemm.config import from_label
@@ -60,6 +61,13 @@ def as_gpu(device):
     """With the plain twins of whatever instructions it lacks."""
     twins = {"dot": device.dot or "PLAIN", "matrix": device.matrix or "PLAIN"}
     return replace(device, kind="discrete GPU", real_local=True, **twins)
+
+
+def require_matrix_family():
+    if "PoCL" in context().device.driver:
+        pytest.skip(
+            "PoCL takes minutes over the barriers of the matrix units' twin: Intel's runtime runs this"
+        )
 
 
 def check(label, problem, launch=None, *, like_gpu=False, reader="mlgo", shared_rhs=False, on=None):

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pyopencl as cl
@@ -165,9 +166,11 @@ def test_half_arithmetic_under_every_launch():
         assert ("HALF_MATH", True) in variant_of(plan).macros
 
 
-def test_all_of_these_on_intels_runtime(intel_opencl):
+@pytest.mark.parametrize("file", ["test_kernels.py", "test_matrix.py", "test_fused.py"])
+def test_all_of_these_on_intels_runtime(intel_opencl, file):
     """There half arithmetic, views of a buffer as an image, and splits into many slices are all real."""
-    command = [sys.executable, "-m", "pytest", __file__, "-qx", "-k", "not oclgrind and not intels_runtime"]
+    chosen = "not oclgrind and not intels_runtime and not under_its_own_launch"
+    command = [sys.executable, "-m", "pytest", Path(__file__).with_name(file), "-qx", "-k", chosen]
     environment = os.environ | intel_opencl | {"MLGO_TEST_PLATFORM": "Intel"}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600)
     assert (done.returncode, "skipped" in done.stdout) == (0, False), done.stdout + done.stderr

@@ -22,10 +22,11 @@ _MULTIPLY_BUFFERS, _COPY_BUFFERS = 5, 2
 class SharedKernel:
     """A built kernel that threads and problems share. It takes buffers, a job, and perhaps local memory."""
 
-    def __init__(self, kernel: cl.Kernel, device: cl.Device, job_bytes: int = JOB.size) -> None:
-        self.cl = kernel
+    def __init__(self, program: cl.Program, name: str, device: cl.Device, job_bytes: int = JOB.size) -> None:
+        self.program, self.name = program, name
+        self.cl = kernel = cl.Kernel(program, name)
         self.max_group = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
-        buffers = _MULTIPLY_BUFFERS if kernel.function_name == "multiply" else _COPY_BUFFERS
+        buffers = _MULTIPLY_BUFFERS if name == "multiply" else _COPY_BUFFERS
         self.takes_scratch = kernel.num_args > buffers + 1
         job = np.dtype(f"V{job_bytes}")  # without its type, pyopencl takes 40 us to find how to pass it
         kernel.set_scalar_arg_dtypes([None] * buffers + [job] + [None] * self.takes_scratch)
@@ -53,15 +54,11 @@ class Run(NamedTuple):
     buffers: tuple[Any, ...]
     constants: tuple[Any, ...]
 
-    @property
-    def name(self) -> str:
-        return self.kernel.cl.function_name
-
     def enqueue(self, queue: cl.CommandQueue, wait_for: list[cl.Event] | None = None) -> cl.Event:
         return self.kernel.enqueue(queue, self, wait_for)
 
     def bind(self, queue: cl.CommandQueue) -> BareCall:
-        own = cl.Kernel(self.kernel.cl.program, self.kernel.cl.function_name)  # whose arguments then stay
+        own = cl.Kernel(self.kernel.program, self.kernel.name)  # whose arguments then stay
         for index, argument in enumerate((*self.buffers, *self.constants)):
             own.set_arg(index, argument)
         grid, group = self.sizes

@@ -50,15 +50,16 @@ class Context:
         if variant not in self._kernels:
             with _building:
                 if variant not in self._kernels:
-                    built = self.build(binary or source(variant)).all_kernels()
-                    self._kernels[variant] = {k.function_name: SharedKernel(k, self.cl_device) for k in built}
+                    program = self.build(binary or source(variant))
+                    names = program.kernel_names.split(";")
+                    self._kernels[variant] = {
+                        name: SharedKernel(program, name, self.cl_device) for name in names
+                    }
         return self._kernels[variant]
 
     @cached_property
     def gather(self) -> SharedKernel:
-        return SharedKernel(
-            cl.Kernel(self.build(kernel_file("gather")), "gather"), self.cl_device, _GATHER_BYTES
-        )
+        return SharedKernel(self.build(kernel_file("gather")), "gather", self.cl_device, _GATHER_BYTES)
 
     def build(self, code: str | bytes) -> cl.Program:
         with _building, warnings.catch_warnings():

@@ -116,10 +116,8 @@ def _label(command: Command, choice: Choice) -> str:
         "pack_lhs": "gemm_reshape_lhs_matrix",
         "pack_rhs": "gemm_reshape_rhs_matrix",
     }
-    grid, group = command.sizes
-    return f"{names.get(command.name, command.name)} GWS{_listed(grid)}" + (
-        f" LWS{_listed(group)}" if group else ""
-    )
+    (grid, group), name = command.sizes, names.get(command.kernel.name, command.kernel.name)
+    return f"{name} GWS{_listed(grid)}" + (f" LWS{_listed(group)}" if group else "")
 
 
 def _listed(sizes: tuple[int, ...]) -> str:

@@ -1,0 +1,262 @@
+"""`bind`, and the keywords of a fused layer. tests/opencl/test_fused.py checks their arithmetic."""
+
+import json
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyopencl as cl
+import pytest
+from pyopencl.array import Array, to_device
+
+import mlgo
+from mlgo import Predictor, Problem, Quantized
+from mlgo.opencl.driver.context import Context
+from mlgo.opencl.driver.discovery import find_device
+from mlgo.runtime.matmul import engine
+from mlgo.runtime.matmul.stream import Stream
+
+rng = np.random.default_rng(0)
+
+
+def whole(*shape, dtype=np.float32):
+    return rng.integers(-3, 4, shape).astype(dtype)
+
+
+@pytest.fixture
+def predictor(one_leaf):
+    with Predictor(one_leaf()) as predictor:
+        yield predictor
+
+
+@pytest.fixture(scope="module")
+def queue():
+    return cl.CommandQueue(cl.Context([find_device(None)]))
+
+
+def kernel_names(predictor):
+    predictor.write_profile("profile.json")
+    calls = json.loads(Path("profile.json").read_text())["ArmNN"]["inference_measurements_#1"]["Execute_#2"]
+    return [
+        key.split()[1] for call in calls.values() if isinstance(call, dict) for key in call if "Kernel" in key
+    ]
+
+
+def test_a_layer_on_the_host(predictor):
+    a, b, bias, out = (
+        whole(2, 5, 7),
+        whole(7, 9),
+        whole(9),
+        np.zeros((2, 9, 5), np.float32).transpose(0, 2, 1),
+    )
+    assert predictor.matmul(a, b, bias=bias, activation="relu", out=out) is out
+    np.testing.assert_array_equal(out, np.maximum(a @ b + bias, 0))
+
+
+@pytest.mark.parametrize(
+    ("left", "right"), [((7,), (7, 9)), ((5, 7), (7,)), ((5, 0), (0, 9)), ((0, 7), (7, 9))]
+)
+@pytest.mark.parametrize("method", ["matmul", "bind"])
+def test_vectors_and_empty_operands_take_a_bias(predictor, queue, left, right, method):
+    a, b = whole(*left), whole(*right)
+    bias = whole(right[1] if right[1:] else 1) + 5
+    found = getattr(predictor, method)(to_device(queue, a), b, bias=bias)
+    np.testing.assert_array_equal((found() if method == "bind" else found).get(), a @ b + bias, strict=True)
+
+
+def test_attentions_views_are_read_and_written_in_place(one_leaf, queue):
+    tokens = whole(2, 6, 3, 4)
+    heads = to_device(queue, tokens).transpose((0, 2, 1, 3))
+    with Predictor(one_leaf(), profiling=True) as predictor:
+        scores = predictor.matmul(heads, heads.transpose((0, 1, 3, 2)))
+        context = Array(queue, tokens.shape, np.float32)
+        predictor.matmul(scores, heads, out=context.transpose((0, 2, 1, 3)))
+        assert kernel_names(predictor) == ["gemm_reshape_rhs_matrix", "gemm_mm_reshaped_only_rhs"] * 2
+    np.testing.assert_array_equal(context.get(), np.einsum("bihd,bjhd,bjhe->bihe", tokens, tokens, tokens))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "leaf"),
+    [
+        ("native", (4, 4, 4)),
+        ("reshaped", (4, 4, 4, 2, 2, 1, 1, 0, 0)),
+        ("reshaped-only-rhs", (4, 4, 4, 1, 0, 0, 1)),
+    ],
+)
+def test_a_bound_call_reads_its_operands_afresh_and_makes_no_event(
+    one_leaf, queue, monkeypatch, strategy, leaf
+):
+    a, b, bias = (to_device(queue, whole(*shape)) for shape in ((2, 3, 2, 5, 8), (8, 12), (12,)))
+    with Predictor(one_leaf(strategy, leaf)) as predictor:
+        run = predictor.bind(a.transpose((2, 1, 0, 3, 4)), b, bias=bias)  # which no View describes
+        other = predictor.bind(to_device(queue, whole(9, 8)), whole(8, 4))  # with the same kernels
+        for name in ("enqueue_nd_range_kernel", "Buffer"):
+            monkeypatch.delattr(cl, name)
+        for _ in range(2):
+            for array in (a, b, bias):
+                array.set(whole(*array.shape))
+            other()
+            assert run() is run.out
+            np.testing.assert_array_equal(
+                run.out.get(), a.get().transpose(2, 1, 0, 3, 4) @ b.get() + bias.get()
+            )
+        monkeypatch.undo()
+
+
+def test_bound_weights_are_packed_once_and_a_profile_has_each_call(one_leaf, queue):
+    with Predictor(one_leaf(), profiling=True, reuse_weights=False) as predictor:
+        run = predictor.bind(to_device(queue, whole(5, 8)), whole(8, 8))
+        run(), run()
+        assert kernel_names(predictor) == ["gemm_mm_reshaped_only_rhs"] * 2
+
+
+@pytest.mark.parametrize("profiling", [False, True])
+def test_our_own_queue_profiles_only_when_asked(one_leaf, profiling):
+    with Predictor(one_leaf(), profiling=profiling) as predictor:
+        predictor.matmul(whole(4, 8), whole(8, 8))
+        (stream,) = predictor._engine._streams.values()
+        assert bool(stream.queue.properties & cl.command_queue_properties.PROFILING_ENABLE) == profiling
+
+
+def test_a_bound_call_ends_with_its_predictor(predictor, queue):
+    run = predictor.bind(to_device(queue, whole(5, 8)), whole(8, 8))
+    run()
+    predictor.close()
+    with pytest.raises(mlgo.MlgoError, match="closed"):
+        run()
+
+
+def test_a_bound_call_refuses_in_a_forked_child():
+    script = """if True:
+        import os, numpy as np, pyopencl as cl, pyopencl.array, mlgo
+        a = cl.array.to_device(cl.CommandQueue(cl.create_some_context(False)), np.ones((8, 8), np.float32))
+        run = mlgo.Predictor(tuning_level="none").bind(a, a)
+        if not os.fork():
+            try:
+                run()
+            except mlgo.MlgoError as error:
+                print(error, flush=True)
+            os._exit(0)
+        os.wait()
+        print(run().get()[0, 0])"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert ("spawn" in done.stdout, done.stdout.split()[-1]) == (True, "8.0"), done.stderr
+
+
+def test_after_warm_up_no_length_and_no_epilogue_needs_a_build(predictor, monkeypatch):
+    queue = cl.CommandQueue(cl.Context([find_device(None)]))
+    predictor.warm_up([Problem(1, 8, 8), Problem(64, 8, 8)], queue=queue)
+    monkeypatch.delattr(Context, "build")
+    for m in (1, 2, 3, 5, 7, 100):
+        a, b, bias = whole(m, 8), whole(8, 8), whole(8)
+        found = predictor.matmul(to_device(queue, a), b, bias=bias, activation="relu")
+        np.testing.assert_array_equal(found.get(), np.maximum(a @ b + bias, 0))
+
+
+def test_slices_that_interleave_do_not_overlap(predictor, queue):
+    both, b = whole(5, 16), whole(8, 8)
+    on_device = to_device(queue, both)
+    predictor.matmul(on_device[:, :8], b, out=on_device[:, 8:])
+    np.testing.assert_array_equal(on_device.get()[:, 8:], both[:, :8] @ b)
+
+
+def bad_calls(queue):
+    device, ones = partial(to_device, queue), partial(np.ones, dtype=np.float32)
+    foreign = partial(to_device, cl.CommandQueue(cl.Context([queue.device])))
+    a, b, wide = device(ones((4, 4))), device(ones((4, 4))), device(ones((4, 6)))
+    alias = Array(queue, (4, 4), np.float32, data=a.data.get_sub_region(0, 64))
+    x, w = Quantized(device(np.ones((4, 4), np.int8)), 1, 0), Quantized(np.ones((4, 4), np.int8), ones(4), 0)
+    long = Quantized(device(np.ones((1, 33026), np.uint8)), 1, 0)
+    return [
+        ((a, b), {"bias": ones(5)}, ValueError, "bias has shape"),
+        ((a, b), {"bias": ones((4, 1))}, ValueError, "bias has shape"),
+        ((a, b), {"bias": np.ones(4)}, TypeError, "bias must be float32"),
+        ((a, b), {"bias": foreign(ones(4))}, ValueError, "different OpenCL contexts"),
+        ((a, b), {"out": wide}, ValueError, "out has shape"),
+        ((a, b), {"out": device(np.ones((4, 4), np.float16))}, TypeError, "out is float16"),
+        ((a, b), {"out": foreign(ones((4, 4)))}, ValueError, "different OpenCL contexts"),
+        ((a, b), {"out": ones((4, 4))}, TypeError, "must be a pyopencl array"),
+        ((a, b), {"out": b.T}, ValueError, "overlaps"),
+        ((a, b), {"out": alias}, ValueError, "overlaps"),
+        ((wide[:, :4], b), {"out": wide[:, 2:]}, ValueError, "overlaps"),
+        ((a, b), {"out": wide[:, 2:], "bias": wide[0, :4]}, ValueError, "overlaps"),
+        (
+            (a, b),
+            {"out": Array(queue, (4, 4), np.float32, data=wide.data, strides=(0, 4))},
+            ValueError,
+            "strides",
+        ),
+        ((a, b), {"activation": "tanh"}, ValueError, "not one of .*gelu"),
+        ((device(np.ones((4, 4), ">f4")), b), {}, TypeError, "byte order"),
+        ((x, w), {"activation": "relu"}, TypeError, "needs output=np.float32"),
+        ((x, w), {"output": np.float64}, TypeError, "must be np.float32 or"),
+        ((x, w), {"output": (1, 200)}, ValueError, "from -128 to 127"),
+        ((Quantized(x.values, ones(4), 0), w), {}, ValueError, "only the right operand"),
+        ((long, Quantized(long.values.T, 1, 0)), {}, ValueError, "could overflow"),
+    ]
+
+
+@pytest.mark.parametrize("method", ["matmul", "bind"])
+def test_bad_input_raises_before_anything_is_enqueued(predictor, queue, monkeypatch, method):
+    calls = bad_calls(queue)
+    monkeypatch.delattr(engine, "encode")
+    monkeypatch.delattr(Stream, "upload")
+    for operands, keywords, error, message in calls:
+        with pytest.raises(error, match=message):
+            getattr(predictor, method)(*operands, **keywords)
+
+
+def test_what_only_bind_refuses(predictor, queue):
+    with pytest.raises(TypeError, match="left operand as a pyopencl array"):
+        predictor.bind(whole(4, 4), whole(4, 4))
+    with pytest.raises(ValueError, match="two queues"):
+        out = Array(cl.CommandQueue(queue.context), (4, 4), np.float32)
+        predictor.bind(to_device(queue, whole(4, 4)), whole(4, 4), out=out)
+
+
+def test_an_out_on_the_host_may_not_overlap_either(predictor):
+    a = whole(4, 4)
+    with pytest.raises(ValueError, match="overlaps"):
+        predictor.matmul(a, whole(4, 4), out=a.T)
+
+
+@pytest.mark.parametrize(
+    ("scale", "zero_point", "message"),
+    [
+        ([1, 1], 0, "each of 3 columns"),
+        ([1, 0, 1], 0, "above zero"),
+        ([1, np.nan, 1], 0, "finite"),
+        (1, [0, 0, 1], "differ"),
+    ],
+)
+def test_bad_scales(scale, zero_point, message):
+    with pytest.raises(ValueError, match=message):
+        Quantized(np.ones((2, 3), np.int8), scale, zero_point)
+
+
+def test_a_long_8_bit_sum_is_right_or_refused(predictor):
+    def product(value, k):
+        values = np.full((1, k), value, np.uint8)
+        return predictor.matmul(Quantized(values, 1, 0), Quantized(values.T, 1, 0)).item()
+
+    assert (product(255, 33025), product(100, 100_000)) == (255 * 255 * 33025, 10**9)
+    with pytest.raises(ValueError, match="could overflow an int32"):
+        product(255, 33026)
+
+
+def test_a_float_layer_runs_as_uint8(one_leaf):
+    a, b, bias, out = whole(8, 16), whole(16, 8), whole(8) * 9, np.zeros((8, 8), np.float32)
+    with Predictor(one_leaf(), convert_to_uint8=True) as predictor:
+        predictor.matmul(a, predictor.prepare(b), bias=bias, activation="relu", out=out)
+    assert 0 < np.abs(out - np.maximum(a @ b + bias, 0)).max() < 0.5
+
+
+def test_saving_a_tuning_file_never_replaces_collected_timings(predictor, mlgo_cli):
+    Path("table.csv").write_text("m,n,k,candidate,time_us\n8,8,8,native[4 4 4],1\n")
+    mlgo_cli("import", "table.csv")
+    before = Path("timings.db").read_bytes()
+    with pytest.raises(mlgo.MlgoError, match="collected timings"):
+        predictor.save("timings.db")
+    assert Path("timings.db").read_bytes() == before
