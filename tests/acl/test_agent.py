@@ -159,6 +159,10 @@ def test_a_hang_is_a_failure_but_a_deadline_is_not(open_agent, monkeypatch):
     measure(bench, ONLY_RHS)
     monkeypatch.setattr(client, "GRACE_S", 0)
     assert measure(bench, ONLY_RHS, problem=long, deadline=time.monotonic() + 0.9) == []
+    monkeypatch.setattr(runner, "_USUAL_BUILD_S", 0)
+    measure(bench, ONLY_RHS)
+    (overdue,) = measure(bench, ONLY_RHS, problem=long, deadline=time.monotonic() + 2, slowest_s=0.001)
+    assert overdue.fault is Fault.STALLED
     with monkeypatch.context() as patch:
         patch.setattr(runner, "_BUILD_S", 1)
         patch.setattr(runner, "_SLOWEST_FLOPS", math.inf)

@@ -137,6 +137,15 @@ def test_a_hung_program_is_killed_on_the_device(board, link, monkeypatch):
     board.assert_tidy()
 
 
+def test_a_hang_that_outlasts_the_deadline_has_stalled(board, monkeypatch):
+    monkeypatch.setattr(shell, "GRACE_S", 0.2)
+    monkeypatch.setattr(bench_module, "_USUAL_START_S", 0)
+    board.play(faults={"77,77": "hang"})
+    with opened(board) as bench:
+        (cell,) = bench.measure([Request(BAD, Candidate(ONLY_RHS), slowest_s=0.1)], time.monotonic() + 0.5)
+    assert cell.result.fault is Fault.STALLED
+
+
 @everywhere
 def test_the_deadline_stops_a_program_but_keeps_the_connection(board, link, monkeypatch):
     monkeypatch.setattr(shell, "GRACE_S", 0.2)
