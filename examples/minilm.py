@@ -71,12 +71,12 @@ def read_parameters(path: Path) -> Parameters:
     return parameters
 
 
-def open_queue(wanted: str) -> cl.CommandQueue:
+def open_context(wanted: str) -> cl.Context:
     """On the first device that matches, taking GPUs first."""
     devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
     for device in sorted(devices, key=lambda device: not device.type & cl.device_type.GPU):
         if wanted.lower() in f"{cl.device_type.to_string(device.type)} {device.name}".lower():
-            return cl.CommandQueue(cl.Context([device]))
+            return cl.Context([device])
     sys.exit(f"no device matches {wanted!r}. There are: {', '.join(device.name for device in devices)}")
 
 
@@ -138,7 +138,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--no-tuning", action="store_true", help="start sooner, with untuned kernels")
     arguments = parser.parse_args(argv)
 
-    queue, folder = open_queue(arguments.device), find_model(arguments.model)
+    context = open_context(arguments.device)  # on Intel's driver, a queue alone does not keep it alive
+    queue = cl.CommandQueue(context)
+    folder = find_model(arguments.model)
     tokenizer = Tokenizer.from_file(str(folder / TOKENIZER)).compile()
     calibration, sentences, words = (
         [tokenizer.encode(text, padding=None).ids for text in texts]

@@ -117,7 +117,8 @@ def show_causes(found: Sweep, target: str) -> None:
 def run_case(case: str, device: str | None, all_lengths: bool) -> None:
     from encoder import Encoder  # `report` puts the examples on this process's path
 
-    queue = cl.CommandQueue(cl.Context([find_device(device)]))
+    context = cl.Context([find_device(device)])
+    queue = cl.CommandQueue(context)
     with mlgo.Predictor(device=device) as predictor:
         encoder = Encoder(predictor, queue, random_parameters())
         if case == "cold":

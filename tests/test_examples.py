@@ -115,7 +115,8 @@ def minilm(monkeypatch, tmp_path):
 
 @pytest.fixture
 def make_encoder(minilm, folder):
-    queue = minilm.open_queue("cpu")
+    context = minilm.open_context("cpu")
+    queue = cl.CommandQueue(context)
     with mlgo.Predictor(device=queue.device.name, tuning_level="none") as predictor:
         yield lambda file: minilm.Encoder(predictor, queue, minilm.read_parameters(folder / file))
 
