@@ -179,7 +179,8 @@ def test_a_deadline_ends_a_hang_without_blaming_the_cell(inject):
 
 
 def test_an_output_left_unwritten_is_wrong(inject):
-    inject("run", "import pyopencl; return [pyopencl.enqueue_marker(arguments[0])]", "driver.operator.Gemm")
+    nothing = "types.SimpleNamespace(enqueue=lambda queue, _: pyopencl.enqueue_marker(queue))"
+    inject("multiply", f"import pyopencl, types; return [{nothing}]", "driver.operator.Gemm")
     results = measure(GOOD, BAD)  # GOOD leaves the very values that BAD should have
     assert results[BAD].fault is Fault.WRONG
     assert "row 0, column 0" in results[BAD].detail

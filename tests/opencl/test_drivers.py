@@ -14,6 +14,7 @@ import pytest
 from mlgo import Problem
 from mlgo.gemm.config import from_label
 from mlgo.opencl.driver import programs
+from mlgo.opencl.driver.commands import enqueue
 from mlgo.opencl.driver.context import Context
 from mlgo.opencl.driver.operator import Gemm
 from mlgo.opencl.plan.plan import make_plan
@@ -33,11 +34,16 @@ def context():
 def report_times(monkeypatch, time_us):
     """Every product is run, and its event says that it took `time_us(problem)`."""
 
-    def run(gemm, *arguments, real=Gemm.run):
-        times = SimpleNamespace(start=0, end=time_us(gemm.plan.problem) * 1000)
-        return [SimpleNamespace(wait=real(gemm, *arguments)[-1].wait, profile=times)]
+    def multiply(gemm, *arguments, real=Gemm.multiply):
+        commands = real(gemm, *arguments)
 
-    monkeypatch.setattr(Gemm, "run", run)
+        def run(queue, _):
+            times = SimpleNamespace(start=0, end=time_us(gemm.plan.problem) * 1000)
+            return SimpleNamespace(wait=enqueue(queue, commands)[-1].wait, profile=times)
+
+        return [SimpleNamespace(enqueue=run)]
+
+    monkeypatch.setattr(Gemm, "multiply", multiply)
 
 
 def test_a_compile_inside_the_first_launch_is_not_timed(context, monkeypatch):
