@@ -1,172 +1,87 @@
-"""Our kernels beside CLBlast, cuBLAS and OpenBLAS, whichever are present, in one run.
+"""Whole networks through the public API, beside cuBLAS on a GPU or OpenBLAS on a CPU, and CLBlast.
 
-    python scripts/bench_gemm.py heuristics.mlgo datasets/network_layers.csv --plot gemm.png
+    python scripts/bench_gemm.py models/h200.mlgo --dtype f32 f16 qasymm8 --square 1024 4096 --plot gemm.png
 
-"Trees" is the config that the file picks. "Best" is the winner of a sweep over the `normal` level, and
-"best launch" the winner of a sweep over launches for the trees' config. Every winner is timed afresh.
+Each layer runs the config that the file picks. A figure is a share of the reference library's speed.
 """
 
 import argparse
-import math
+import itertools
 import statistics
-import sys
-import time
 from collections import defaultdict
-from contextlib import closing, suppress
-from dataclasses import replace
+from pathlib import Path
 
-import pyopencl as cl
-from gemm_libraries import Entrant, OpenCL, cublas, openblas
+from gemm_libraries import Entrant, Layers, OpenCL, cublas, openblas
 
 import mlgo
-from mlgo.benches.opencl.builds import Builds
-from mlgo.gemm.ip import device_ip
-from mlgo.opencl.driver.context import Context
 from mlgo.opencl.driver.discovery import find_device
-from mlgo.opencl.plan.device import Device
-from mlgo.opencl.plan.families.staged import StagedLaunch
-from mlgo.opencl.plan.launch import Launch
-from mlgo.opencl.plan.plan import Plan, Unrunnable, make_plan
-from mlgo.opencl.plan.space import candidates
-from mlgo.opencl.plan.variant import variant_of
-from mlgo.opencl.plan.work_groups import rivals
-from mlgo.opencl.timing.timer import Timer
 from mlgo.options import ShapeOptions
 from mlgo.shapes.sources import load_workload
-from mlgo.timings.records import Timing
 
-FINALISTS = 2
-# Staged launches that the rule never considers, so that it is not compared only with its own options.
-OTHER_STAGED = [((16, 16, 1), 8), ((16, 16, 1), 16), ((8, 16, 1), 16), ((16, 8, 2), 32), ((8, 8, 4), 32)]
+NETWORKS = ["resnet50", "bert-base", "decoder-prefill", "decoder-decode"]
+CLOCKS = {"device_us": "device time", "wall_us": "wall time from Python"}
+ROUNDS = 9
+SQUARE_LAYERS = 4
 
-Times = dict[str, dict[mlgo.Problem, float]]
+Times = dict[str, dict[str, float]]  # by library, then by workload
 
 
-def other_launches(plan: Plan) -> list[Plan]:
-    """On a GPU: the work-group tuner's sizes that fill whole warps, and more staged shapes."""
-    if not plan.launch.splits_k:
-        return []
-    launches = [
-        x for x in rivals(plan, "normal") if math.prod(x.group) in (64, 128, 256, 512) and x.group[0] > 1
+def layers_of(source: str, dtype: str) -> Layers:
+    """Each problem as often as it occurs, and in turn with the others, as in a network."""
+    problems = load_workload(ShapeOptions(sources=[source], dtypes=[dtype])).problems
+    repeats = ([problem] * usage.count for problem, usage in problems.items())
+    return [problem for turn in itertools.zip_longest(*repeats) for problem in turn if problem]
+
+
+def race(entrants: dict[str, Entrant], clock: str) -> dict[str, float]:
+    """All take turns, and each one's median counts. The first round only warms up."""
+    rounds = [
+        {name: getattr(entrant, clock)() for name, entrant in entrants.items()} for _ in range(ROUNDS + 1)
     ]
-    if plan.config.m0 * plan.config.n0 >= 8:
-        launches += [StagedLaunch(group, max(depth, plan.config.k0)) for group, depth in OTHER_STAGED]
-    return runnable(plan.device, plan.problem, [(plan.config, launch) for launch in launches])
+    return {name: statistics.median(times[name] for times in rounds[1:]) for name in entrants}
 
 
-def runnable(
-    device: Device, problem: mlgo.Problem, ways: list[tuple[mlgo.Config, Launch | None]]
-) -> list[Plan]:
-    plans = []
-    for config, launch in ways:
-        with suppress(Unrunnable):
-            plans.append(make_plan(device, problem, config, launch))
-    return list(dict.fromkeys(plans))
+def measure(opencl: OpenCL, predictor: mlgo.Predictor, workloads: dict[str, Layers]) -> dict[str, Times]:
+    on_cpu = opencl.context.device.kind == "CPU"
+    clocks: dict[str, Times] = {clock: defaultdict(dict) for clock in (["wall_us"] if on_cpu else CLOCKS)}
+    for workload, layers in workloads.items():
+        entrants = opencl.ours(predictor, layers) | ({} if on_cpu else cublas(layers))
+        if layers[0].dtype == "f32":
+            entrants |= opencl.clblast(layers) | (openblas(layers) if on_cpu else {})
+        for clock, times in clocks.items():
+            for name, time_us in race(entrants, clock).items():
+                times[name][workload] = time_us
+    return clocks
 
 
-def build(context: Context, name: str | None, plans: list[Plan]) -> None:
-    with closing(Builds(context.device, name, None)) as builds:
-        started = {(variant := variant_of(plan)): builds.of(variant, plan) for plan in plans}
-        for variant, built in started.items():
-            assert isinstance(built.result(), bytes), (variant, built.result())
-            context.kernels(variant, built.result())
+def shares(times: Times) -> Times:
+    """Of the reference's speed, which is our own where there is no other library."""
+    reference = times.get("cuBLAS") or times.get("OpenBLAS") or times["mlgo, bind"]
+    return {name: {key: reference[key] / own[key] for key in own} for name, own in times.items()}
 
 
-def finalists(opencl: OpenCL, plans: list[Plan]) -> list[Plan]:
-    times = {}
-    for plan in plans:
-        with suppress(cl.Error):  # a work-group too large for the kernel's registers
-            times[plan] = opencl.ours(plan).burst_us(1 if plan.problem.flops > 1e9 else 4)
-    return sorted(times, key=times.get)[:FINALISTS]
+def report(title: str, times: Times, networks: list[str]) -> None:
+    columns = ["mean", "worst", *times["mlgo, bind"]]
+    print(f"\n{title}\n{'':30}" + "".join(f"{column:>17.16}" for column in columns))
+    for name, own in shares(times).items():
+        of_networks = [own[network] for network in networks]
+        cells = [f"{statistics.geometric_mean(of_networks):.2f}", f"{min(of_networks):.2f}"]
+        cells += [f"{share:.2f} {times[name][key]:8,.0f} us" for key, share in own.items()]
+        print(f"{name:30}" + "".join(f"{cell:>17}" for cell in cells), flush=True)
 
 
-def race(
-    entrants: dict[str, list[Entrant]], problem: mlgo.Problem, burst: Times, python: Times, cpu: bool
-) -> None:
-    """All take turns, and each keeps its fastest burst. Of a name's finalists, a first race picks one."""
-    # A CPU's threads take some milliseconds to spread over its cores, which other work disturbs.
-    rounds, burst_us = (7, 40_000) if cpu else (3, 3000)
-    counts, chosen = {}, {}
-    for name, rivalry in entrants.items():
-        for entrant in rivalry:
-            entrant.burst_us(1)  # builds and warms up
-        counts[name] = min(200 if cpu else 50, math.ceil(burst_us / rivalry[0].burst_us(1)) + 1)
-        chosen[name] = min(rivalry, key=lambda entrant: entrant.burst_us(counts[name]))
-    laps = [{name: entrant.burst_us(counts[name]) for name, entrant in chosen.items()} for _ in range(rounds)]
-    for name, entrant in chosen.items():
-        burst[name][problem] = min(lap[name] for lap in laps)
-        if entrant.python_us:
-            python[name][problem] = min(entrant.python_us(counts[name]) for _ in range(3))
-
-
-def measure(arguments: argparse.Namespace, problems: list[mlgo.Problem]) -> tuple[str, Times, Times]:
-    context = Context.on(find_device(arguments.device))
-    device, opencl, timer = context.device, OpenCL(context), Timer(context)
-    ip, cpu = arguments.ip or device_ip(device.name), device.kind == "CPU"
-    predictor = mlgo.Predictor(
-        arguments.file, device=arguments.device, ip=ip, tuning_level="none", strict=True
-    )
-    typed = [replace(problem, dtype=dtype) for dtype in arguments.dtype for problem in problems]
-    picked = {p: make_plan(context.device_for(p.dtype), p, predictor.predict(p).config) for p in typed}
-    configs = [(config, None) for config in candidates(device, "f32", "normal", images=True)]
-    sweeps = {
-        p: {"best": runnable(device, p, configs), "best launch": other_launches(picked[p])} for p in problems
-    }
-    swept = [plan for sweep in sweeps.values() for plans in sweep.values() for plan in plans]
-    build(context, arguments.device, [*picked.values(), *swept])
-
-    def checked(plan: Plan, predictor: mlgo.Predictor | None = None) -> Entrant:
-        assert isinstance(result := timer.time(plan, 0, b""), Timing), (plan, result)
-        return opencl.ours(plan, predictor)
-
-    burst, python = defaultdict(dict), defaultdict(dict)
-    for number, problem in enumerate(typed):
-        if number % 50 == 0:
-            print(f"{number} of {len(typed)} at {time.strftime('%X')}", file=sys.stderr)
-        opencl.load(problem)
-        trees = checked(picked[problem], predictor)
-        entrants = {f"mlgo {problem.dtype}, trees": [trees]}
-        if problem.dtype == "f32":
-            for name, plans in sweeps[problem].items():
-                if plans:
-                    entrants[f"mlgo f32, {name}"] = [
-                        Entrant(trees.burst_us),
-                        *map(checked, finalists(opencl, plans)),
-                    ]
-            peers = {"CLBlast": opencl.clblast(), **({} if cpu else cublas(problem))}
-            peers["OpenBLAS"] = openblas(problem, shares_cores=cpu)
-            entrants |= {name: [entrant] for name, entrant in peers.items() if entrant}
-        race(entrants, replace(problem, dtype="f32"), burst, python, cpu)
-    predictor.close()
-    return device.name, burst, python
-
-
-def report(title: str, problems: list[mlgo.Problem], burst: Times, python: Times) -> None:
-    def mean(times: dict[mlgo.Problem, float]) -> float:
-        return statistics.geometric_mean(times[problem] for problem in problems)
-
-    ours, flops = mean(burst["mlgo f32, trees"]), mean({problem: problem.flops for problem in problems})
-    print(f"\n{title}")
-    print(f"{'us a call':>35}{'GFLOP/s':>10}{'÷ trees':>10}{'us in Python':>14}")
-    for name, times in burst.items():
-        if all(problem in times for problem in problems):
-            in_python = f"{mean(python[name]):.1f}" if name in python else "-"
-            time_us = mean(times)
-            speed = flops / time_us / 1e3
-            print(f"{name:24}{time_us:11.2f}{speed:10,.0f}{time_us / ours:9.2f}x{in_python:>14}")
-
-
-def plot(path: str, device: str, burst: Times) -> None:
+def plot(path: str, device: str, by_dtype: dict[str, Times]) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 4.5), dpi=110, layout="constrained")
-    axes = figure.subplots()
-    for name, marker in (("mlgo f32, trees", "o"), ("cuBLAS", "x"), ("CLBlast", "+"), ("OpenBLAS", "1")):
-        if times := burst.get(name):
-            speeds = [problem.flops / time_us / 1e3 for problem, time_us in times.items()]
-            axes.loglog([problem.flops / 1e6 for problem in times], speeds, marker, label=name, markersize=4)
-    axes.set(xlabel="MFLOP in the product", ylabel="GFLOP/s", title=f"f32 GEMM on {device}")
-    axes.grid(alpha=0.3)
+    figure = Figure(figsize=(8, 4), dpi=110, layout="constrained")
+    axes, width = figure.subplots(), 0.8 / len(by_dtype)
+    for number, (dtype, times) in enumerate(by_dtype.items()):
+        ours = shares(times)["mlgo, bind"]
+        places = [index - 0.4 + (number + 0.5) * width for index in range(len(ours))]
+        axes.bar_label(axes.bar(places, ours.values(), width, label=dtype), fmt="%.2f", fontsize=8)
+        axes.set_xticks(range(len(ours)), ours, fontsize=9)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set(ylabel="share of the vendor library's speed", title=f"Whole networks through bind, on {device}")
     axes.legend()
     figure.savefig(path)
 
@@ -174,25 +89,27 @@ def plot(path: str, device: str, burst: Times) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("file", help="a .mlgo file with trees for this device")
-    parser.add_argument("sources", nargs="+", help="suites, shape CSVs or models")
-    parser.add_argument(
-        "--alone", type=int, nargs="*", default=[], metavar="N", help="also N,N,N, shown apart"
-    )
-    parser.add_argument("--dtype", nargs="*", default=[], help="also the trees for these types")
+    parser.add_argument("networks", nargs="*", default=NETWORKS, help="suites, shape CSVs or models")
+    parser.add_argument("--also", nargs="*", default=[], help="more of those, left out of the mean")
+    parser.add_argument("--square", type=int, nargs="*", default=[], metavar="N", help="likewise, N×N×N")
+    parser.add_argument("--dtype", nargs="*", default=["f32"])
     parser.add_argument("--device")
     parser.add_argument("--ip", help="whose trees to use, if not this device's")
     parser.add_argument("--plot", metavar="PNG")
     arguments = parser.parse_args()
-    arguments.dtype = list(dict.fromkeys(["f32", *arguments.dtype]))
 
-    layers = list(load_workload(ShapeOptions(sources=arguments.sources, dtypes=["f32"])).problems)
-    squares = [mlgo.Problem(size, size, size) for size in arguments.alone]
-    device, burst, python = measure(arguments, list(dict.fromkeys(layers + squares)))
-    report(f"{device}: geometric means over {len(layers)} shapes", layers, burst, python)
-    for square in squares:
-        report(f"{square} alone", [square], burst, python)
+    opencl, plotted = OpenCL(find_device(arguments.device)), {}
+    device, networks = opencl.context.device.name, [Path(source).stem for source in arguments.networks]
+    choosing = {"device": arguments.device, "ip": arguments.ip, "tuning_level": "none", "strict": True}
+    for dtype in arguments.dtype:
+        workloads = {Path(s).stem: layers_of(s, dtype) for s in (*arguments.networks, *arguments.also)}
+        workloads |= {f"{n}³": [mlgo.Problem(n, n, n, dtype=dtype)] * SQUARE_LAYERS for n in arguments.square}
+        with mlgo.Predictor(arguments.file, **choosing) as predictor:
+            for clock, times in measure(opencl, predictor, workloads).items():
+                report(f"{device}, {dtype}, {CLOCKS[clock]}", times, networks)
+                plotted.setdefault(dtype, times)
     if arguments.plot:
-        plot(arguments.plot, device, burst)
+        plot(arguments.plot, device, plotted)
 
 
 if __name__ == "__main__":

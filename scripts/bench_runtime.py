@@ -1,14 +1,17 @@
-"""What the runtime costs: answers, start-up, `matmul`'s overhead and memory. A time is the least of several.
+"""What the runtime costs: answers, start-up, a call's overhead, epilogues, memory and pauses.
 
-python scripts/bench_runtime.py models/acl_h200_f32.mlgo
+python scripts/bench_runtime.py heuristics.mlgo
 """
 
 import argparse
 import compileall
+import ctypes
 import gc
 import random
+import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import timeit
 from collections.abc import Callable
@@ -17,18 +20,21 @@ from pathlib import Path
 
 import numpy as np
 import pyopencl as cl
+from bench_gemm import layers_of
+from gemm_libraries import OpenCL, operands
 from pyopencl.array import Array, to_device
 
 import mlgo
 from mlgo.heuristics.heuristics import read_forests
 from mlgo.opencl.driver.context import Context
 from mlgo.opencl.driver.discovery import find_device
-from mlgo.opencl.driver.operator import Gemm
-from mlgo.opencl.plan.plan import make_plan
+
+PARTS = ["answers", "start-up", "overhead", "epilogues", "memory", "pauses"]
+ACTIVATIONS = ("relu", "relu6", "gelu", "silu")
 
 
 def row(what: str, figure: float, unit: str, target: str) -> None:
-    print(f"{what:52}{figure:9.2f} {unit:4} target: {target}")
+    print(f"{what:56}{figure:9.2f} {unit:4} target: {target}", flush=True)
 
 
 def answers(predictor: mlgo.Predictor) -> None:
@@ -40,7 +46,7 @@ def answers(predictor: mlgo.Predictor) -> None:
         choices = list(map(predictor.predict, problems))
         rounds.append((time.perf_counter() - start) / len(problems))
         assert all(choice.source == "tree" for choice in choices)
-    row("a new problem, from a tree", min(rounds) * 1e6, "us", "15")
+    row("a new problem, from a tree", min(rounds) * 1e6, "us", "5")
     again = partial(predictor.predict, mlgo.Problem(*problems[-1].shape[:3]))
     row("a repeated problem", min(timeit.repeat(again, number=100_000)) * 10, "us", "2")
 
@@ -68,37 +74,69 @@ def start_up(file: str, ip: str) -> None:
     row("mlgo --help", help_, "s", "0.3")
 
 
-def overhead(predictor: mlgo.Predictor, context: Context) -> None:
-    """By hand, the output exists and each kernel's arguments are set already."""
-    queue, problem = cl.CommandQueue(context.cl), mlgo.Problem(16, 16, 16)
-    a, b = (to_device(queue, np.ones((16, 16), np.float32)) for _ in range(2))
-    gemm = Gemm(context, make_plan(context.device, problem, predictor.predict(problem).config))
-    out, lhs, rhs = (cl.Buffer(context.cl, cl.mem_flags.READ_WRITE, 1 << 16) for _ in range(3))
-    gemm.run(queue, a.data, gemm.pack_rhs(queue, b.data, lambda _: rhs), out, lambda _: lhs)
+def driver_loop() -> ctypes.CDLL:
+    """A C loop around the driver's enqueue, so that no Python is counted in its time."""
+    source = """typedef int Enqueue(void *, void *, int, void *, void *, void *, int, void *, void *);
+        int repeat(Enqueue *enqueue, int count, void *queue, void *kernel, int axes, void *offset, void *grid,
+                   void *group) {
+            int status = 0;
+            while (count--) status |= enqueue(queue, kernel, axes, offset, grid, group, 0, 0, 0);
+            return status;
+        }"""
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["cc", "-O2", "-shared", "-fPIC", "-x", "c", "-", "-o", f"{folder}/loop.so"]
+        subprocess.run(command, input=source.encode(), check=True)
+        return ctypes.CDLL(f"{folder}/loop.so")
 
-    def enqueue_us(call: Callable[[], object]) -> float:
+
+def overhead(predictor: mlgo.Predictor, context: Context) -> None:
+    queue, count = cl.CommandQueue(context.cl), 100
+    a, b, out = (to_device(queue, np.ones((64, 64), np.float32)) for _ in range(3))
+    weights = predictor.prepare(b)
+    run = predictor.bind(a, weights, out=out)
+    loop = driver_loop()
+
+    def by_the_driver() -> None:
+        for step in run._steps:  # the driver's function and its arguments
+            assert not loop.repeat(step.func, count, *step.args[:6])
+
+    def enqueue_us(calls: Callable[[], object]) -> float:
         """The calls wait behind an event, so a CPU device takes no core from them."""
         cl.enqueue_marker(queue, wait_for=[hold := cl.UserEvent(context.cl)])
-        seconds = timeit.timeit(call, number=100)
+        start = time.perf_counter()
+        calls()
+        seconds = time.perf_counter() - start
         hold.set_status(cl.command_execution_status.COMPLETE)
         queue.finish()
-        return seconds * 1e4
+        return seconds / count * 1e6
 
-    def by_hand(names: list[str]) -> None:
-        for name in names:
-            cl.enqueue_nd_range_kernel(queue, gemm.kernels[name].cl, *gemm.sizes[name])
-
-    for what, right, skipped in (
-        ("prepared weights", predictor.prepare(b), "pack_rhs"),
-        ("two arrays", b, ""),
+    for what, call, target in (
+        ("a bound call", run, "1.5"),
+        ("matmul on prepared weights", partial(predictor.matmul, a, weights), "none"),
+        ("matmul on two arrays", partial(predictor.matmul, a, b), "none"),
     ):
-        calls = (
-            partial(predictor.matmul, a, right),
-            partial(by_hand, [n for n in gemm.kernels if n != skipped]),
-        )
-        calls[0]()
-        ours, theirs = map(min, zip(*(map(enqueue_us, calls) for _ in range(50)), strict=True))
-        row(f"matmul on {what}, over {theirs:.1f} us by hand", ours - theirs, "us", "20")
+        call()
+        both = partial(timeit.Timer(call).timeit, count), by_the_driver
+        ours, theirs = map(min, zip(*(map(enqueue_us, both) for _ in range(50)), strict=True))
+        row(f"{what}, over the driver's {theirs:.1f} us", ours - theirs, "us", target)
+
+
+def epilogues(predictor: mlgo.Predictor, opencl: OpenCL, dtype: str) -> None:
+    """Each network's layers with a bias and an activation, beside the same layers bare."""
+    on_cpu = opencl.context.device.kind == "CPU"
+    for network in ("resnet50", "bert-base"):
+        passes: dict[str, list[Callable[[], object]]] = {name: [] for name in ("bare", *ACTIVATIONS)}
+        for problem in layers_of(network, dtype):
+            a, b = operands(problem)
+            a, weights, bias = to_device(opencl.queue, a), predictor.prepare(b), b.ravel()[: problem.n]
+            passes["bare"].append(bare := predictor.bind(a, weights))
+            for name in ACTIVATIONS:
+                passes[name].append(predictor.bind(a, weights, bias=bias, activation=name, out=bare.out))
+        entrants = {name: opencl.entrant(calls) for name, calls in passes.items()}
+        rounds = [{name: e.device_us() for name, e in entrants.items()} for _ in range(15 if on_cpu else 30)]
+        for name in ACTIVATIONS:
+            ratio = statistics.median(times[name] / times["bare"] for times in rounds)
+            row(f"{network} in {dtype} with a bias and {name}, over bare", 100 * (ratio - 1), "%", "5")
 
 
 def memory(predictor: mlgo.Predictor, context: Context, calls: int) -> None:
@@ -125,16 +163,27 @@ def memory(predictor: mlgo.Predictor, context: Context, calls: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("file", help="a .mlgo file with f32 trees")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument(
+        "--dtype", nargs="+", choices=["f32", "f16"], default=["f32"], help="of the epilogues"
+    )
     parser.add_argument("--calls", type=int, default=100_000)
+    parser.add_argument("--device")
     arguments = parser.parse_args()
     ip, _ = next(iter(read_forests(arguments.file)))
-    context = Context.on(find_device(None))
-    print(context.device.name)
-    with mlgo.Predictor(arguments.file, ip=ip, tuning_level="none") as predictor:
-        answers(predictor)
-        start_up(arguments.file, ip)
-        overhead(predictor, context)
-        memory(predictor, context, arguments.calls)
+    opencl = OpenCL(find_device(arguments.device))
+    print(opencl.context.device.name)
+    with mlgo.Predictor(arguments.file, ip=ip, device=arguments.device, tuning_level="none") as predictor:
+        parts = {
+            "answers": lambda: answers(predictor),
+            "start-up": lambda: start_up(arguments.file, ip),
+            "overhead": lambda: overhead(predictor, opencl.context),
+            "epilogues": lambda: [epilogues(predictor, opencl, dtype) for dtype in arguments.dtype],
+            "memory": lambda: memory(predictor, opencl.context, arguments.calls),
+            "pauses": lambda: __import__("bench_pauses").report(arguments.device),
+        }
+        for part in arguments.only:
+            parts[part]()
 
 
 if __name__ == "__main__":

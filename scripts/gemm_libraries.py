@@ -1,131 +1,129 @@
-"""The libraries that bench_gemm.py compares, each behind the same two clocks.
+"""One pass of a network in each library that bench_gemm.py compares, behind the same two clocks.
 
-`burst_us` is the device's time for one call among many that are already queued. `python_us` is the wall
-time for one call in a Python loop. Operands are random, and stay on the device.
+A network is its GEMMs in a row. Every layer has weights of its own, and the layers of one shape share
+their input and output. Operands are random, and stay on the device.
 """
 
 import ctypes
-import ctypes.util
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
-from pyopencl.array import Array
+from pyopencl.array import Array, to_device
 
 import mlgo
 from mlgo.opencl.driver.context import Context
-from mlgo.opencl.driver.operator import INPUT_TYPES, Gemm
-from mlgo.opencl.plan.plan import Plan
+from mlgo.opencl.driver.dtypes import INPUT_TYPES
 from mlgo.opencl.timing.gate import Gate
 
 Call = Callable[[], object]
+Layers = Sequence[mlgo.Problem]
 Pointer, Size = ctypes.c_void_p, ctypes.c_size_t
+ZERO_POINT = 128
 
 
 @dataclass
 class Entrant:
-    burst_us: Callable[[int], float]
-    python_us: Callable[[int], float] | None = None
+    device_us: Callable[[], float]  # of a pass that is already queued
+    wall_us: Callable[[], float]  # of a pass from a Python loop
 
 
-def wall_us(call: Call, finish: Call, count: int) -> float:
+def wall_us(calls: Sequence[Call], finish: Call) -> float:
     finish()
     start = time.perf_counter()
-    for _ in range(count):
+    for call in calls:
         call()
     finish()
-    return (time.perf_counter() - start) / count * 1e6
+    return (time.perf_counter() - start) * 1e6
 
 
+@lru_cache(maxsize=32)
 def operands(problem: mlgo.Problem) -> tuple[np.ndarray, np.ndarray]:
     (m, n, k, b), rng = problem.shape, np.random.default_rng(0)
     block = rng.integers(0, 256, 100_003) if problem.dtype == "qasymm8" else rng.standard_normal(100_003)
-    block = block.astype(INPUT_TYPES[problem.dtype])
-    return np.resize(block, (b, m, k)), np.resize(block[::-1], (b, k, n))
+    block, batch = block.astype(INPUT_TYPES[problem.dtype]), (b,) * (b > 1)
+    return np.resize(block, (*batch, m, k)), np.resize(block[::-1], (*batch, k, n))
+
+
+def check(problem: mlgo.Problem, product: np.ndarray) -> None:
+    """The last row of the last batch, loosely: the tests hold the kernels to their bounds."""
+    (m, n, k, b), zero = problem.shape, ZERO_POINT * (problem.dtype == "qasymm8")
+    a, weights = operands(problem)
+    expected = (a.reshape(b, m, k)[-1, -1] - np.float32(zero)) @ (
+        weights.reshape(b, k, n)[-1] - np.float32(zero)
+    )
+    error = np.abs(product.reshape(b, m, n)[-1, -1] - expected).max()
+    assert error <= 0.02 * np.abs(expected).max(), f"{problem} is off by {error}"
 
 
 class OpenCL:
-    """Our kernels and CLBlast. Neither asks for an event in a burst, as cuBLAS does not: each costs 2 us."""
+    def __init__(self, device: cl.Device) -> None:
+        self.context = Context.on(device)
+        self.queue, self._gate = self.context.queue, Gate(self.context)
+        self._mark = cl.Kernel(self.context.build("kernel void mark() {}"), "mark")
 
-    def __init__(self, context: Context) -> None:
-        self.context, self.queue, self._gate = context, context.queue, Gate(context)
-        self._plain_queue = cl.CommandQueue(context.cl)
-        self._mark = cl.Kernel(context.build("kernel void mark() {}"), "mark")
-        self._allocate = partial(cl.Buffer, context.cl, cl.mem_flags.READ_WRITE)
-        loaded = (line.split()[-1] for line in open("/proc/self/maps") if "libOpenCL" in line)  # noqa: SIM115
-        self._enqueue = ctypes.CDLL(next(loaded)).clEnqueueNDRangeKernel
+    def ours(self, predictor: mlgo.Predictor, layers: Layers) -> dict[str, Entrant]:
+        arrays = {p: [self._operand(values) for values in operands(p)] for p in dict.fromkeys(layers)}
+        outs = {problem: predictor.matmul(*pair) for problem, pair in arrays.items()}
+        bound, repacking, called = [], [], []
+        for problem in layers:
+            (a, b), out = arrays[problem], outs[problem]
+            weights = predictor.prepare(b)
+            bound.append(predictor.bind(a, weights, out=out))
+            called.append(partial(predictor.matmul, a, weights, out=out))
+            if problem.b > 1:  # as attention is, whose right operand is new in each pass
+                repacking.append(predictor.bind(a, self._operand(operands(problem)[1]), out=out))
+            else:
+                repacking.append(bound[-1])
+        for problem, run in dict(zip(layers, bound, strict=True)).items():
+            run.out.set(np.zeros(run.out.shape, run.out.dtype))
+            check(problem, run().get())
+        entrants = {"mlgo, bind": self.entrant(bound), "mlgo, matmul": self.entrant(called)}
+        return entrants | {"mlgo, bind, packing attention": self.entrant(repacking)}
+
+    def clblast(self, layers: Layers) -> dict[str, Entrant]:
         try:
-            self._clblast = ctypes.CDLL("libclblast.so.1")
+            library = ctypes.CDLL("libclblast.so.1")
         except OSError:
-            self._clblast = None
+            return {}
+        arrays = {p: [to_device(self.queue, values) for values in operands(p)] for p in dict.fromkeys(layers)}
+        outs = {p: Array(self.queue, p.b * p.m * p.n, np.float32) for p in arrays}
 
-    def load(self, problem: mlgo.Problem) -> None:
-        self._problem, self._packings = problem, {}
-        self._a, self._b = (cl.array.to_device(self._plain_queue, x) for x in operands(problem))
-        self._out = self._allocate(problem.m * problem.n * problem.b * 4)
+        def sgemm(problem: mlgo.Problem, *matrices: Array) -> None:
+            m, n, k, b = problem.shape
+            a, weights, out = (
+                [Pointer(array.data.int_ptr), Size(0), Size(columns), *[Size(rows * columns)] * (b > 1)]
+                for array, (rows, columns) in zip(matrices, ((m, k), (k, n), (m, n)), strict=True)
+            )
+            routine = library.CLBlastSgemmStridedBatched if b > 1 else library.CLBlastSgemm
+            sizes = 101, 111, 111, Size(m), Size(n), Size(k)  # row-major, and neither transposed
+            rest = *[Size(b)] * (b > 1), ctypes.byref(Pointer(self.queue.int_ptr)), None
+            assert not routine(*sizes, ctypes.c_float(1), *a, *weights, ctypes.c_float(0), *out, *rest)
 
-    def ours(self, plan: Plan, predictor: mlgo.Predictor | None = None) -> Entrant:
-        """The right operand is packed beforehand, as constant weights are."""
-        gemm = Gemm(self.context, plan)
-        if (packed := self._packings.get(plan.rhs)) is None:
-            packed = self._packings[plan.rhs] = gemm.pack_rhs(self.queue, self._b.data, self._allocate)
-        scratch = self._allocate(plan.lhs.values * plan.problem.b * 4) if plan.lhs.packed else None
-        launches = [
-            (Pointer(gemm.kernels[name].cl.int_ptr), 3, None, *((Size * 3)(*s) for s in gemm.sizes[name]))
-            for name in ["pack_lhs"] * plan.lhs.packed + ["multiply"]
-        ]
+        calls = [partial(sgemm, p, arrays[p][0], arrays[p][1].copy(), outs[p]) for p in layers]
+        return {"CLBlast, untuned": self.entrant(calls)}
 
-        def call() -> None:
-            for launch in launches:
-                assert not self._enqueue(Pointer(self.queue.int_ptr), *launch, 0, None, None)
+    def entrant(self, calls: Sequence[Call]) -> Entrant:
+        wall = partial(wall_us, calls, self.queue.finish)
+        on_cpu = self.context.device.kind == "CPU"  # where a gate would take a core
+        return Entrant(wall if on_cpu else partial(self._gated_us, calls), wall)
 
-        def burst_us(count: int) -> float:
-            gemm.run(self.queue, self._a.data, packed, self._out, lambda _: scratch)  # sets the arguments
-            return self._burst_us(call, count)
+    def _gated_us(self, calls: Sequence[Call]) -> float:
+        sequence = itertools.cycle([*calls, partial(self._mark, self.queue, (1,), (1,))])
+        gate, results = self._gate.burst(lambda: next(sequence)(), len(calls) + 1)
+        return (results[-1].profile.start - gate.profile.end) * self.context.tick_ns / 1000
 
-        if predictor is None:
-            return Entrant(burst_us)
-        quantized = plan.problem.dtype == "qasymm8"
-        a, b = (mlgo.Quantized(x, 1.0, 128) if quantized else x for x in (self._a, self._b))
-        matmul = partial(predictor.matmul, a, predictor.prepare(b))
-        return Entrant(burst_us, partial(wall_us, matmul, self._plain_queue.finish))
-
-    def clblast(self) -> Entrant | None:
-        if not (library := self._clblast):
-            return None
-        m, n, k, b = self._problem.shape
-
-        def matrix(array: Array | cl.Buffer, rows: int, columns: int) -> list[object]:
-            pointer = Pointer(getattr(array, "data", array).int_ptr)
-            return [pointer, Size(0), Size(columns), *[Size(rows * columns)] * (b > 1)]
-
-        arguments = [101, 111, 111, Size(m), Size(n), Size(k), ctypes.c_float(1)]  # row-major, not transposed
-        arguments += [*matrix(self._a, m, k), *matrix(self._b, k, n), ctypes.c_float(0)]
-        arguments += [
-            *matrix(self._out, m, n),
-            *[Size(b)] * (b > 1),
-            ctypes.byref(Pointer(self.queue.int_ptr)),
-        ]
-        routine = library.CLBlastSgemmStridedBatched if b > 1 else library.CLBlastSgemm
-
-        def call() -> None:
-            assert not routine(*arguments, None)
-
-        return Entrant(partial(self._burst_us, call), partial(wall_us, call, self.queue.finish))
-
-    def _burst_us(self, call: Call, count: int) -> float:
-        if self.context.device.kind == "CPU":  # where a gate would take a core
-            return wall_us(call, self.queue.finish, count)
-        calls = itertools.cycle([call] * count + [partial(self._mark, self.queue, (1,), (1,))])
-        gate, results = self._gate.burst(lambda: next(calls)(), count + 1)
-        return (results[-1].profile.start - gate.profile.end) / count / 1000
+    def _operand(self, values: np.ndarray) -> Any:
+        array = to_device(self.queue, values)
+        return mlgo.Quantized(array, 1.0, ZERO_POINT) if values.dtype == np.uint8 else array
 
 
-def cublas(problem: mlgo.Problem) -> dict[str, Entrant]:
+def cublas(layers: Layers) -> dict[str, Entrant]:
     """Through PyTorch: as queued calls like the rest, and replayed from a CUDA graph, which OpenCL lacks."""
     try:
         import torch
@@ -134,45 +132,56 @@ def cublas(problem: mlgo.Problem) -> dict[str, Entrant]:
     if not torch.cuda.is_available():
         return {}
     torch.backends.cuda.matmul.allow_tf32 = False
-    a, b = (torch.from_numpy(x).cuda().squeeze(0) for x in operands(problem))
-    call = partial(torch.matmul, a, b, out=a @ b)
-    graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
-    def gated_us(calls: list[Call], count: int) -> float:
+    def load(problem: mlgo.Problem) -> tuple[Any, ...]:
+        a, weights = (torch.from_numpy(values).cuda() for values in operands(problem))
+        if problem.dtype != "qasymm8":
+            return torch.matmul, a, weights, a @ weights
+        if problem.b > 1:  # PyTorch has no batched int8 product
+            return torch.matmul, a.half(), weights.half(), a.half() @ weights.half()
+        # Its int8 product needs over 16 rows, and N and K in eights.
+        m, n, k = max(problem.m, 17), -(-problem.n // 8) * 8, -(-problem.k // 8) * 8
+        a, weights = (torch.randint(-128, 128, s, dtype=torch.int8, device="cuda") for s in ((m, k), (k, n)))
+        return torch._int_mm, a, weights, torch.empty(m, n, dtype=torch.int32, device="cuda")
+
+    def bound(transposed: bool) -> list[Call]:
+        return [
+            partial(multiply, a, weights.mT.contiguous().mT if transposed else weights.clone(), out=out)
+            for multiply, a, weights, out in map(loaded.get, layers)
+        ]
+
+    def gated_us(calls: Sequence[Call]) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         torch.cuda._sleep(100_000 * (len(calls) + 4))
         start.record()
-        for each in calls:
-            each()
+        for call in calls:
+            call()
         end.record()
         end.synchronize()
-        return start.elapsed_time(end) / count * 1000
+        return start.elapsed_time(end) * 1000
 
-    def graph_us(count: int) -> float:
-        if count not in graphs:
-            graphs[count] = torch.cuda.CUDAGraph()
-            with torch.cuda.stream(torch.cuda.Stream()):
-                graphs[count].capture_begin()
-                for _ in range(count):
-                    call()
-                graphs[count].capture_end()
-        return gated_us([graphs[count].replay], count)
+    def entrant(calls: Sequence[Call]) -> Entrant:
+        return Entrant(partial(gated_us, calls), partial(wall_us, calls, torch.cuda.synchronize))
 
-    queued = Entrant(
-        lambda count: gated_us([call] * count, count), partial(wall_us, call, torch.cuda.synchronize)
-    )
-    return {"cuBLAS": queued, "cuBLAS, graph": Entrant(graph_us)}
+    loaded = {problem: load(problem) for problem in dict.fromkeys(layers)}
+    in_int8 = layers[0].dtype == "qasymm8"  # whose quick kernels take only transposed weights
+    calls, graph = bound(transposed=in_int8), torch.cuda.CUDAGraph()
+    gated_us(calls)
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    entrants = {"cuBLAS": entrant(calls), "cuBLAS, graph": entrant([graph.replay])}
+    return entrants if in_int8 else entrants | {"cuBLAS, weights transposed": entrant(bound(transposed=True))}
 
 
-def openblas(problem: mlgo.Problem, *, shares_cores: bool) -> Entrant:
-    a, b = operands(problem)
-    call = partial(np.matmul, a, b, out=a @ b)
+def openblas(layers: Layers) -> dict[str, Entrant]:
+    outs = {problem: np.matmul(*operands(problem)) for problem in dict.fromkeys(layers)}
+    calls = [partial(np.matmul, operands(p)[0], operands(p)[1].copy(), out=outs[p]) for p in layers]
 
-    def clock(count: int) -> float:
-        if problem.flops < 1e10:
-            call()  # wakes its threads
-        time_us = wall_us(call, lambda: None, count if shares_cores else min(count, 5))
-        time.sleep(0.15 * shares_cores)  # they spin for a while, which would slow the next entrant
+    def clock() -> float:
+        calls[0]()  # wakes its threads
+        time_us = wall_us(calls, lambda: None)
+        time.sleep(0.15)  # they spin for a while, which would slow the next entrant
         return time_us
 
-    return Entrant(clock)
+    return {"OpenBLAS": Entrant(clock, clock)}

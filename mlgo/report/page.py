@@ -26,7 +26,7 @@ from mlgo.timings.verdicts import RacedProblem, Verdict, verdicts
 
 
 @dataclass(frozen=True, slots=True)
-class _Part:
+class _TypeSection:
     """What the page shows of one data type."""
 
     entry: Entry
@@ -93,11 +93,11 @@ def write_report(
 
 def _part(
     entry: Entry, store: Store, setup: int, table: Table, verdict: Verdict | None, command: str
-) -> _Part:
+) -> _TypeSection:
     times = {problem: row for problem, row in table.times.items() if problem.dtype == entry.dtype}
     layers = evidence.layers(entry, verdict, table)
     territories = winners.territories(times, (layer.candidate for layer in layers))
-    return _Part(
+    return _TypeSection(
         entry,
         verdict,
         state(verdict, store.setups()[setup]) if verdict else not_raced(entry.dtype, command),

@@ -8,12 +8,12 @@ from mlgo.gemm.problem import Problem
 from mlgo.runtime import allowance
 from mlgo.runtime.allowance import Allowance
 from mlgo.runtime.choice import Choice
-from mlgo.runtime.chooser import REMEMBERED, Chooser, Report, log
+from mlgo.runtime.chooser import REMEMBERED, ConfigChooser, Report, log
 from mlgo.runtime.neighbours import representatives
 from mlgo.runtime.trouble import tolerated
 
 
-class BoundedChooser(Chooser):
+class BoundedChooser(ConfigChooser):
     """`predict` tunes in full, but `choose` has one allowance for life."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:

@@ -51,7 +51,7 @@ class Effort(NamedTuple):
         return deeper or longer
 
 
-class Chooser:
+class ConfigChooser:
     """With no `effort`, tuning is off. Threads may share it."""
 
     def __init__(

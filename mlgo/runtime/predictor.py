@@ -13,7 +13,7 @@ from mlgo.gemm.problem import Problem
 from mlgo.runtime import forks
 from mlgo.runtime.bounded import BoundedChooser
 from mlgo.runtime.choice import Choice
-from mlgo.runtime.chooser import Chooser, Effort
+from mlgo.runtime.chooser import ConfigChooser, Effort
 from mlgo.runtime.lazy_device import LazyDevice
 from mlgo.runtime.matmul.options import Activation, Options
 from mlgo.runtime.sources import Sources
@@ -84,7 +84,7 @@ class Predictor:
             seconds = math.inf if budget is None else float(budget)
             effort = Effort(cast("Level", str(tuning_level)), seconds, tuning_level is not _LEVEL)
         bare = tuning_level is _LEVEL and budget is _BUDGET and tuning_file is None
-        self._chooser = (BoundedChooser if bare else Chooser)(
+        self._chooser = (BoundedChooser if bare else ConfigChooser)(
             self._device, sources, effort, miss_file, strict=strict, as_uint8=convert_to_uint8
         )
         forks.on_fork(self._forked)

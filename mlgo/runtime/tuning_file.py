@@ -97,8 +97,8 @@ class TuningFile:
                 collected = theirs.table(number).times.keys() - outcomes(theirs, number).keys()
                 if collected - self._timed_problems(setup):
                     raise MlgoError(
-                        f"cannot write {path}: it holds collected timings, which a tuning file would overwrite. "
-                        "Choose another name, or move that file"
+                        f"cannot write {path}: it holds collected timings, which a tuning file would "
+                        "overwrite. Choose another name, or move that file"
                     )
 
     def _timed_problems(self, setup: Setup) -> set[Problem]:

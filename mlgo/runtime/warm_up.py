@@ -7,12 +7,12 @@ from contextlib import contextmanager
 import pyopencl as cl
 
 from mlgo.gemm.problem import Problem
-from mlgo.runtime.chooser import Chooser, Report
+from mlgo.runtime.chooser import ConfigChooser, Report
 from mlgo.runtime.matmul.engine import Engine
 
 
 def warm_up(
-    chooser: Chooser, engine: Engine, problems: Iterable[Problem], queue: cl.CommandQueue | None
+    chooser: ConfigChooser, engine: Engine, problems: Iterable[Problem], queue: cl.CommandQueue | None
 ) -> None:
     if isinstance(problems, Problem):
         raise TypeError("warm_up takes several problems: put this one in a list")

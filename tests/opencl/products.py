@@ -16,11 +16,11 @@ from mlgo.gemm.config import from_label
 from mlgo.opencl.driver.commands import enqueue
 from mlgo.opencl.driver.context import Context
 from mlgo.opencl.driver.discovery import all_devices, find_device
-from mlgo.opencl.driver.operator import Gemm, Target
+from mlgo.opencl.driver.operator import Destination, Gemm
 from mlgo.opencl.driver.probes import Prober
 from mlgo.opencl.plan.families import parse_launch
 from mlgo.opencl.plan.families.matrix import matrix_config
-from mlgo.opencl.plan.job import SUMS, Job, Quantization
+from mlgo.opencl.plan.job import SUMS, KernelJob, Quantization
 from mlgo.opencl.plan.plan import make_plan
 
 TYPES = {"f32": np.float32, "f16": np.float16, "qasymm8": np.uint8}
@@ -50,9 +50,9 @@ def multiply(context, plan, a, b, quantization=ZERO_POINTS):
     raw_sums = a.dtype == np.uint8 and quantization.result == SUMS
     product = np.full((*a.shape[:2], b.shape[2]), 77, np.int32 if raw_sums else a.dtype)
     lhs, rhs, out = (upload(context, array) for array in (a, b, product))
-    job = Job(quantization=quantization)
+    job = KernelJob(quantization=quantization)
     packed = gemm.pack_rhs(rhs, job, allocate)
-    enqueue(context.queue, packed.commands + gemm.multiply(lhs, packed, Target(out), job, allocate))
+    enqueue(context.queue, packed.commands + gemm.multiply(lhs, packed, Destination(out), job, allocate))
     cl.enqueue_copy(context.queue, product, out)
     return product
 

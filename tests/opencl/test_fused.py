@@ -66,7 +66,7 @@ def run(request):
 
 
 def laid_out(values, layout):
-    """A (2, 3, rows, columns) array as a view on the device, and a function that reads its whole buffer back."""
+    """A (2, 3, rows, columns) array as a view on the device, and a function that reads it back."""
     shape, view = {
         "dense": (values.shape, lambda x: x),
         "transposed": ((2, 3, *values.shape[:1:-1]), lambda x: x.transpose((0, 1, 3, 2))),

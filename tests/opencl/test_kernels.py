@@ -17,9 +17,9 @@ from mlgo.gemm.config import FIELDS, FLAGS, config_obstacle, from_label
 from mlgo.opencl.driver.commands import enqueue
 from mlgo.opencl.driver.context import Context
 from mlgo.opencl.driver.discovery import all_devices
-from mlgo.opencl.driver.operator import Gemm, Target
+from mlgo.opencl.driver.operator import Destination, Gemm
 from mlgo.opencl.plan.families import parse_launch
-from mlgo.opencl.plan.job import SUMS_AS_BYTES, Job, Quantization
+from mlgo.opencl.plan.job import SUMS_AS_BYTES, KernelJob, Quantization
 from mlgo.opencl.plan.plan import make_plan
 from mlgo.opencl.plan.variant import variant_of
 from tests.opencl import products
@@ -148,8 +148,10 @@ def test_packed_layouts_follow_acls_formula(transposed, interleave_lhs):
         return made[-1]
 
     lhs, rhs = products.upload(context, a), products.upload(context, b)
-    packed, out = gemm.pack_rhs(rhs, Job(), allocate), allocate(14 * 18 * 8)
-    enqueue(context.queue, packed.commands + gemm.multiply(lhs, packed, Target(out), Job(), allocate))
+    packed, out = gemm.pack_rhs(rhs, KernelJob(), allocate), allocate(14 * 18 * 8)
+    enqueue(
+        context.queue, packed.commands + gemm.multiply(lhs, packed, Destination(out), KernelJob(), allocate)
+    )
     for buffer, expected in (
         (made[0], [packed_as_documented(x.T, 4, 2, 3, transposed, not interleave_lhs) for x in b]),
         (made[2], [packed_as_documented(x, 3, 2, 2, transposed, interleave_lhs) for x in a]),

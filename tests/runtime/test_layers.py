@@ -211,8 +211,8 @@ def test_bad_input_raises_before_anything_is_enqueued(predictor, queue, monkeypa
 def test_what_only_bind_refuses(predictor, queue):
     with pytest.raises(TypeError, match="left operand as a pyopencl array"):
         predictor.bind(whole(4, 4), whole(4, 4))
+    out = Array(cl.CommandQueue(queue.context), (4, 4), np.float32)
     with pytest.raises(ValueError, match="two queues"):
-        out = Array(cl.CommandQueue(queue.context), (4, 4), np.float32)
         predictor.bind(to_device(queue, whole(4, 4)), whole(4, 4), out=out)
 
 

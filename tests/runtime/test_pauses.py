@@ -97,7 +97,7 @@ def test_the_bound_holds_when_the_tuner_hangs(monkeypatch):
 
 @pytest.mark.parametrize("given", [{"tuning_level": "exhaustive"}, {"budget": 30}, {"tuning_file": "t.db"}])
 def test_any_tuning_argument_lifts_the_bound(monkeypatch, caplog, given):
-    monkeypatch.setattr(chooser.Chooser, "_tuner", lambda *_: pytest.fail("a whole search"))
+    monkeypatch.setattr(chooser.ConfigChooser, "_tuner", lambda *_: pytest.fail("a whole search"))
     with Predictor(**given) as predictor, pytest.raises(pytest.fail.Exception):
         multiply(predictor, CUBE)
     assert "at level exhaustive for up to 30 s" in caplog.text

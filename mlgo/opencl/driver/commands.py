@@ -17,6 +17,7 @@ BareCall = Callable[[], int]
 """Enqueues a command with no event, and returns the driver's status. The command must outlive it."""
 
 _MULTIPLY_BUFFERS, _COPY_BUFFERS = 5, 2
+_NULL = ctypes.c_void_p.from_param(0)
 
 
 class SharedKernel:
@@ -33,7 +34,7 @@ class SharedKernel:
         self._lock = threading.Lock()
         self._constants: tuple[Any, ...] = ()
 
-    def enqueue(self, queue: cl.CommandQueue, run: "Run", wait_for: list[cl.Event] | None) -> cl.Event:
+    def enqueue(self, queue: cl.CommandQueue, run: "KernelRun", wait_for: list[cl.Event] | None) -> cl.Event:
         _, (grid, group), buffers, constants = run
         with self._lock:
             if constants == self._constants:  # setting them takes three times as long as enqueuing
@@ -46,7 +47,7 @@ class SharedKernel:
             return cl.enqueue_nd_range_kernel(queue, self.cl, grid, group, None, wait_for)
 
 
-class Run(NamedTuple):
+class KernelRun(NamedTuple):
     """One launch of a kernel."""
 
     kernel: SharedKernel
@@ -62,8 +63,8 @@ class Run(NamedTuple):
         for index, argument in enumerate((*self.buffers, *self.constants)):
             own.set_arg(index, argument)
         grid, group = self.sizes
-        arguments = _Handle(queue), _Handle(own), 3, None, _sizes(grid), group and _sizes(group)
-        return partial(_loader().clEnqueueNDRangeKernel, *arguments, 0, None, None)
+        place = ctypes.c_uint.from_param(3), _NULL, _sizes(grid), _sizes(group) if group else _NULL
+        return _bare(_loader().clEnqueueNDRangeKernel, (queue, own), place)
 
 
 class ImageCopy(NamedTuple):
@@ -79,12 +80,11 @@ class ImageCopy(NamedTuple):
         return event
 
     def bind(self, queue: cl.CommandQueue) -> BareCall:
-        handles = map(_Handle, (queue, self.buffer, self.image))
         place = ctypes.c_size_t(0), _sizes((0, 0, 0)), _sizes((*self.size, 1))
-        return partial(_loader().clEnqueueCopyBufferToImage, *handles, *place, 0, None, None)
+        return _bare(_loader().clEnqueueCopyBufferToImage, (queue, self.buffer, self.image), place)
 
 
-Command = Run | ImageCopy
+Command = KernelRun | ImageCopy
 Enqueued = list[tuple[Command, cl.Event]]
 
 
@@ -95,16 +95,16 @@ def enqueue(
     return [command.enqueue(queue, None if index else wait_for) for index, command in enumerate(commands)]
 
 
-class _Handle(ctypes.c_void_p):
-    """The driver's name for a pyopencl object, which it keeps alive."""
+def _bare(function: Callable[..., int], objects: tuple[Any, ...], place: tuple[Any, ...]) -> BareCall:
+    """`function` of some pyopencl objects, which it keeps alive. All is converted now, to spare each call."""
+    handles = (ctypes.c_void_p.from_param(item.int_ptr) for item in objects)
+    call = partial(function, *handles, *place, ctypes.c_uint.from_param(0), _NULL, _NULL)  # no events
+    vars(call)["objects"] = objects
+    return call
 
-    def __init__(self, owner: Any) -> None:
-        super().__init__(owner.int_ptr)
-        self._owner = owner
 
-
-def _sizes(sizes: tuple[int, ...]) -> "ctypes.Array[ctypes.c_size_t]":
-    return (ctypes.c_size_t * len(sizes))(*sizes)
+def _sizes(sizes: tuple[int, ...]) -> object:
+    return ctypes.byref((ctypes.c_size_t * len(sizes))(*sizes))
 
 
 @cache

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import pyopencl as cl
 
 from mlgo.gemm.problem import ITEM_SIZE, Problem
-from mlgo.opencl.driver.commands import Command, ImageCopy, Run, WorkSizes, enqueue
+from mlgo.opencl.driver.commands import Command, ImageCopy, KernelRun, WorkSizes, enqueue
 from mlgo.opencl.driver.context import Context
-from mlgo.opencl.plan.job import Job
+from mlgo.opencl.plan.job import KernelJob
 from mlgo.opencl.plan.layout import round_up
 from mlgo.opencl.plan.plan import Plan, make_plan
 from mlgo.opencl.plan.variant import variant_of
@@ -30,7 +30,7 @@ class Packed(NamedTuple):
     backing: cl.Buffer | None = None  # the buffer that an image views, kept alive with it
 
 
-class Target(NamedTuple):
+class Destination(NamedTuple):
     """The output, and what the job may ask to be applied on the way there."""
 
     out: cl.Buffer
@@ -56,7 +56,7 @@ class Gemm:
             "multiply": (plan.grid, group),
         }
 
-    def pack_rhs(self, rhs: cl.Buffer, job: Job, allocate: Allocator) -> Packed:
+    def pack_rhs(self, rhs: cl.Buffer, job: KernelJob, allocate: Allocator) -> Packed:
         """A native operand is its own packing, which takes no command."""
         layout = self.plan.rhs
         if not layout.packed:
@@ -72,7 +72,7 @@ class Gemm:
         return Packed(image, [pack] if viewed else [pack, ImageCopy(packed, image, size)], viewed)
 
     def multiply(
-        self, lhs: cl.Buffer, rhs: Packed, target: Target, job: Job, allocate: Allocator
+        self, lhs: cl.Buffer, rhs: Packed, target: Destination, job: KernelJob, allocate: Allocator
     ) -> list[Command]:
         """All that runs on every call."""
         commands: list[Command] = []
@@ -80,11 +80,11 @@ class Gemm:
             matrix, lhs = lhs, allocate(self._lhs_bytes)
             commands.append(self._pack("pack_lhs", matrix, lhs, job))
         buffers, constants = (lhs, rhs.memory, *target), (self._encode(job), *self._scratch)
-        commands.append(Run(self.kernels["multiply"], self.sizes["multiply"], buffers, constants))
+        commands.append(KernelRun(self.kernels["multiply"], self.sizes["multiply"], buffers, constants))
         return commands
 
-    def _pack(self, name: str, matrix: cl.Buffer, packed: cl.Buffer, job: Job) -> Run:
-        return Run(self.kernels[name], self.sizes[name], (matrix, packed), (self._encode(job),))
+    def _pack(self, name: str, matrix: cl.Buffer, packed: cl.Buffer, job: KernelJob) -> KernelRun:
+        return KernelRun(self.kernels[name], self.sizes[name], (matrix, packed), (self._encode(job),))
 
     def _pixel(self) -> cl.ImageFormat:
         if self.plan.tiling.lanes.size == 2:
@@ -103,8 +103,8 @@ def rehearse(context: Context, queue: cl.CommandQueue, plan: Plan) -> None:
     def zeros(size: int = _TILE_BYTES) -> cl.Buffer:
         return cl.Buffer(context.cl, cl.mem_flags.COPY_HOST_PTR, hostbuf=bytes(size))
 
-    packed = gemm.pack_rhs(zeros(), Job(), zeros)
-    commands = packed.commands + gemm.multiply(zeros(), packed, Target(zeros()), Job(), zeros)
+    packed = gemm.pack_rhs(zeros(), KernelJob(), zeros)
+    commands = packed.commands + gemm.multiply(zeros(), packed, Destination(zeros()), KernelJob(), zeros)
     enqueue(queue, commands)[-1].wait()
     context.rehearsed.add(key)
 

@@ -5,12 +5,13 @@
 #define Ints VEC(int, OUT_UNIT)
 #define CLAMP(x, low, high) ((x) < (low) ? (low) : (x) > (high) ? (high) : (x))  // a NaN stays one
 
+// A bias is converted only where it is used, so that a GPU need not wait for it where it is read.
 #if F16
-#define Bias half
-#define READ_BIAS(w, p) JOIN(vloada_half, w)(0, p)
+#define Bias ushort
+#define REAL(bias) VEC(vloada_half, OUT_UNIT)(0, (const half *)&(bias))
 #else
-#define Bias float  // or the bits of an int
-#define READ_BIAS(w, p) (*(global const VEC(float, w) *)(p))
+#define Bias uint
+#define REAL(bias) AS(float, OUT_UNIT)(bias)
 #endif
 
 #define TARGET_ARGUMENTS global Output *UNALIASED out, global const Bias *bias, global const float *scales
@@ -18,7 +19,7 @@
 
 typedef struct { global Output *out; global const Bias *bias; global const float *scales; int origin; } Target;
 typedef VECTOR(Sum, OUT_UNIT) Sums;
-typedef struct { VECTOR(float, OUT_UNIT) bias, scale; } Columns;  // what all the rows of a unit share
+typedef struct { VECTOR(Bias, OUT_UNIT) bias; VECTOR(float, OUT_UNIT) scale; } Columns;  // what all the rows of a unit share
 
 // x times the normal distribution function, whose tail is formula 26.2.19 of Abramowitz and Stegun.
 INLINE Reals gelu(Reals x) {
@@ -58,11 +59,11 @@ INLINE Columns read_columns(Target target, Job job, int col, int count) {
     if (job.bias != NO_BIAS) {
         global const Bias *first = target.bias + job.bias_offset + col * job.bias_stride;
         if (count >= OUT_UNIT && job.bias_stride == 1 && job.bias_offset % OUT_UNIT == 0)
-            columns.bias.v = READ_BIAS(OUT_UNIT, first);
-        else EACH_BELOW(u, OUT_UNIT, count) columns.bias.s[u] = READ_BIAS(1, first + u * job.bias_stride);
+            columns.bias.v = *(global const VEC(Bias, OUT_UNIT) *)first;
+        else EACH_BELOW(u, OUT_UNIT, count) columns.bias.s[u] = first[u * job.bias_stride];
     }
 #if QASYMM8
-    if (job.per_column && count >= OUT_UNIT) columns.scale.v = READ_BIAS(OUT_UNIT, target.scales + col);
+    if (job.per_column && count >= OUT_UNIT) columns.scale.v = *(global const Reals *)(target.scales + col);
     else if (job.per_column) EACH_BELOW(u, OUT_UNIT, count) columns.scale.s[u] = target.scales[col + u];
 #endif
     return columns;
@@ -72,14 +73,14 @@ INLINE void emit(Target target, Job job, const Columns *columns, int row, int co
     int at = target.origin + row * job.out.row + col * job.out.col;
     bool whole = count >= OUT_UNIT && is_aligned(job.out, 0, OUT_UNIT);
 #if QASYMM8
-    if (job.bias == INTEGER_BIAS) sums.v += AS(uint, OUT_UNIT)(columns->bias.v);
+    if (job.bias == INTEGER_BIAS) sums.v += columns->bias.v;
     Ints exact = AS(int, OUT_UNIT)(sums.v), steps = 0;
     if (job.result == SUMS_AS_BYTES) {
         VEC(long, OUT_UNIT) scaled = (CONVERT(long, OUT_UNIT)(exact) * job.multiplier + (1L << job.shift >> 1)) >> job.shift;
         steps = CONVERT(int, OUT_UNIT)(CLAMP(scaled + job.out_zero, 0L, 255L));
     } else if (job.result != SUMS) {
         Reals real = CONVERT(float, OUT_UNIT)(exact) * (columns->scale.v * job.scale);
-        real = activate(job.bias == REAL_BIAS ? real + columns->bias.v : real, job.activation);
+        real = activate(job.bias == REAL_BIAS ? real + REAL(columns->bias.v) : real, job.activation);
         sums.v = AS(uint, OUT_UNIT)(real);
         steps = CONVERT(int, OUT_UNIT)(CLAMP(real * job.inverse_out_scale + (job.out_zero + 0.5f), 0.0f, 255.0f));
     }
@@ -91,7 +92,7 @@ INLINE void emit(Target target, Job job, const Columns *columns, int row, int co
         return;
     }
 #else
-    if (job.bias != NO_BIAS) sums.v += columns->bias.v;
+    if (job.bias != NO_BIAS) sums.v += REAL(columns->bias.v);
     sums.v = activate(sums.v, job.activation);
 #endif
     if (whole) WRITE(OUT_UNIT, target.out + at, sums.v);

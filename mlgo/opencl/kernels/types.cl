@@ -2,6 +2,9 @@
 // READ and WRITE move `w` lanes through an aligned pointer, which PoCL does 3x as fast as vloadN.
 
 #pragma OPENCL FP_CONTRACT ON
+#if CPU  // PoCL would tell the user's terminal of each vector that is wider than the registers
+#pragma clang diagnostic ignored "-Wpsabi"
+#endif
 
 #define JOIN(a, b) a##b
 #define VEC(type, w) JOIN(type, w)

@@ -61,7 +61,7 @@ class Quantization(NamedTuple):
     inverse_out_scale: float = 1.0
 
 
-class Job(NamedTuple):
+class KernelJob(NamedTuple):
     """The default is the bare product of row-major matrices."""
 
     lhs: View | None = None

@@ -8,7 +8,7 @@ from mlgo.gemm.problem import ITEM_SIZE, Problem
 from mlgo.opencl.plan.device import Device
 from mlgo.opencl.plan.families import derive, matrix
 from mlgo.opencl.plan.families.direct import AclLaunch
-from mlgo.opencl.plan.job import JOB, Job, View
+from mlgo.opencl.plan.job import JOB, KernelJob, View
 from mlgo.opencl.plan.launch import Launch, Tiling
 from mlgo.opencl.plan.layout import OperandLayout, fragment_layout, lhs_layout, rhs_layout
 
@@ -42,7 +42,7 @@ class Plan:
     def grid(self) -> tuple[int, ...]:
         return self.launch.grid(self.tiling)
 
-    def encode(self, job: Job) -> bytes:
+    def encode(self, job: KernelJob) -> bytes:
         (m, n, k, b), lhs, rhs = self.problem.shape, self.lhs, self.rhs
         return JOB.pack(
             *(m, n, k, b),

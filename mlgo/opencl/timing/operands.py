@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from mlgo.gemm.problem import Problem
 from mlgo.opencl.driver.context import Context
 from mlgo.opencl.driver.dtypes import INPUT_TYPES, OUTPUT_TYPES
-from mlgo.opencl.plan.job import Job, Quantization
+from mlgo.opencl.plan.job import KernelJob, Quantization
 
-TEST_JOB = Job(quantization=Quantization(lhs_zero=119, rhs_zero=131))
+TEST_JOB = KernelJob(quantization=Quantization(lhs_zero=119, rhs_zero=131))
 _PERIOD = 1_000_003  # a prime, so that no wrong stride lands on the same values
 _CHECKED_VALUES = 1 << 15  # in each of three bands of rows: the first, some in the middle, the last
 _POISON = np.array([0x7F], np.uint8)  # makes a NaN, a float of 3e38 or an int of 2e9

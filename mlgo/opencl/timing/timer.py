@@ -13,7 +13,7 @@ import pyopencl as cl
 from mlgo.gemm.problem import ITEM_SIZE
 from mlgo.opencl.driver.commands import enqueue
 from mlgo.opencl.driver.context import Context
-from mlgo.opencl.driver.operator import Gemm, Target, rehearse
+from mlgo.opencl.driver.operator import Destination, Gemm, rehearse
 from mlgo.opencl.plan.device import Device
 from mlgo.opencl.plan.plan import Plan, make_plan
 from mlgo.opencl.plan.variant import source, variant_of
@@ -104,7 +104,7 @@ class Timer:
         packed = gemm.pack_rhs(rhs, TEST_JOB, partial(operands.scratch, f"weights {copy}"))
         out = operands.output if copy else operands.poisoned_output(plan.problem)
         allocate = partial(operands.scratch, "packed lhs")
-        commands = gemm.multiply(lhs, packed, Target(out), TEST_JOB, allocate)
+        commands = gemm.multiply(lhs, packed, Destination(out), TEST_JOB, allocate)
         return partial(enqueue, queue, commands), enqueue(queue, packed.commands)
 
     def _too_long(self, plan: Plan) -> Failure | None:

@@ -6,8 +6,8 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from mlgo.opencl.driver.commands import Command, Enqueued
-from mlgo.opencl.driver.operator import Allocator, Gemm, Target
-from mlgo.opencl.plan.job import INTEGER_BIAS, REAL_BIAS, Epilogue, Job, View
+from mlgo.opencl.driver.operator import Allocator, Destination, Gemm
+from mlgo.opencl.plan.job import INTEGER_BIAS, REAL_BIAS, Epilogue, KernelJob, View
 from mlgo.runtime.matmul.call import Call
 from mlgo.runtime.matmul.signature import ArrayShape
 from mlgo.runtime.matmul.stream import Stream
@@ -49,15 +49,15 @@ def encode(stream: Stream, gemm: Gemm, call: Call, allocate: Allocator, *, reuse
 
     lhs, lhs_view = place(call.a, sign.lhs, sign.has_rows, True)
     if isinstance(call.b, Weights):
-        job = Job(lhs_view, None, call.out_view, epilogue, call.quantization)
+        job = KernelJob(lhs_view, None, call.out_view, epilogue, call.quantization)
         packed, packing = call.b.packed(stream, gemm, sign.rhs, reuse)
         scales = None if call.scales is None else call.b.scales(stream, call.scales)
     else:
         rhs, rhs_view = place(call.b, sign.rhs, True, sign.has_columns)
-        job = Job(lhs_view, rhs_view, call.out_view, epilogue, call.quantization)
+        job = KernelJob(lhs_view, rhs_view, call.out_view, epilogue, call.quantization)
         packed, packing = gemm.pack_rhs(rhs, job, allocate), []
         scales = None if call.scales is None else stream.constant(call.scales)
 
     out = call.out.base_data if call.out_view else allocate(sign.size * call.out_type.itemsize)
-    commands += packed.commands + gemm.multiply(lhs, packed, Target(out, bias, scales), job, allocate)
+    commands += packed.commands + gemm.multiply(lhs, packed, Destination(out, bias, scales), job, allocate)
     return Encoded(commands, out, packing, packed)

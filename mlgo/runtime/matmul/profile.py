@@ -10,7 +10,7 @@ import numpy as np
 import pyopencl as cl
 
 from mlgo.files import StrPath, write_file
-from mlgo.opencl.driver.commands import Command, Run
+from mlgo.opencl.driver.commands import Command, KernelRun
 from mlgo.opencl.driver.context import Context
 from mlgo.runtime.choice import Choice
 from mlgo.runtime.matmul.call import Call
@@ -29,7 +29,7 @@ _UNSETTLED = 256  # calls whose events are still held
 
 
 @dataclass(slots=True)
-class _Entry:
+class _ProfiledCall:
     name: str
     details: dict[str, object]
     wall_us: float
@@ -40,7 +40,7 @@ class _Entry:
 
 class Profile:
     def __init__(self) -> None:
-        self._calls: list[_Entry] = []
+        self._calls: list[_ProfiledCall] = []
         self._settled = 0
         self._lock = threading.RLock()
 
@@ -68,7 +68,7 @@ class Profile:
         ran = *encoded.packing, *zip(encoded.commands, events, strict=True)
         kernels = [(_label(command, choice), event) for command, event in ran]
         with self._lock:
-            self._calls.append(_Entry(call.name, details, wall_us, context, kernels))
+            self._calls.append(_ProfiledCall(call.name, details, wall_us, context, kernels))
             if len(self._calls) - self._settled > _UNSETTLED:
                 self.settle()
 
@@ -109,7 +109,7 @@ def _tensor(shape: tuple[int, ...], dtype: np.dtype[Any]) -> dict[str, str]:
 
 def _label(command: Command, choice: Choice) -> str:
     """After ACL's kernel of the same job, so that tools for its profiles know it."""
-    if not isinstance(command, Run):
+    if not isinstance(command, KernelRun):
         return "copy_to_image"
     names = {
         "multiply": f"gemm_mm_{choice.config.strategy.replace('-', '_')}",

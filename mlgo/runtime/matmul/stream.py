@@ -11,7 +11,7 @@ import pyopencl as cl
 from pyopencl.array import Array
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
-from mlgo.opencl.driver.commands import Run
+from mlgo.opencl.driver.commands import KernelRun
 from mlgo.opencl.driver.context import Context
 from mlgo.opencl.driver.operator import Allocator
 from mlgo.opencl.plan.layout import round_up
@@ -68,7 +68,7 @@ class Stream:
         """A small numpy array, uploaded without waiting for the queue."""
         return cl.Buffer(self.context.cl, cl.mem_flags.COPY_HOST_PTR, hostbuf=_dense(array, array.shape))
 
-    def gather(self, array: Array, shape: ArrayShape, allocate: Allocator) -> tuple[cl.Buffer, Run]:
+    def gather(self, array: Array, shape: ArrayShape, allocate: Allocator) -> tuple[cl.Buffer, KernelRun]:
         """A buffer, and the command that fills it with `array`, broadcast to `shape` and row-major."""
         if len(shape) > _AXES:
             raise ValueError(f"a pyopencl array that is not contiguous may have at most {_AXES} axes")
@@ -81,7 +81,7 @@ class Stream:
             allocate(count * item),
             ((round_up(count, _GATHER_GROUP), 1, 1), (_GATHER_GROUP, 1, 1)),
         )
-        return buffer, Run(self.context.gather, sizes, (array.base_data, buffer), (view.tobytes(),))
+        return buffer, KernelRun(self.context.gather, sizes, (array.base_data, buffer), (view.tobytes(),))
 
     def array(self, shape: ArrayShape, dtype: np.dtype[Any], data: cl.Buffer, event: cl.Event) -> Array:
         """A copy of an earlier one of this shape, since `Array` takes 40 us to check its arguments."""

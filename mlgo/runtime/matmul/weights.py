@@ -12,7 +12,7 @@ from pyopencl.array import Array
 from mlgo.errors import MlgoError
 from mlgo.opencl.driver.commands import Enqueued, enqueue
 from mlgo.opencl.driver.operator import Gemm, Packed
-from mlgo.opencl.plan.job import Job, Quantization
+from mlgo.opencl.plan.job import KernelJob, Quantization
 from mlgo.runtime.matmul.signature import ArrayShape
 from mlgo.runtime.matmul.stream import Stream
 from mlgo.runtime.quantized import Quantized, flip
@@ -45,7 +45,7 @@ class Weights:
         if packed := self._packings.get(key):
             return packed, []
         with self._lock:
-            job = Job(quantization=Quantization(rhs_flip=flip(self.dtype)))
+            job = KernelJob(quantization=Quantization(rhs_flip=flip(self.dtype)))
             packed = gemm.pack_rhs(self._copy(stream, shape), job, stream.fresh if reuse else stream.allocate)
             if not reuse:
                 return packed, []
