@@ -95,10 +95,14 @@ INLINE void reduce(const Tile *tile, local Sum *shares, Target target, Job job, 
         for (uint e = slice; e < count; e += group.z) {
             int i = row + first + e / N0, j = col + e % N0;
             if (i >= job.m || j >= job.n) continue;
-            Columns column = read_columns(target, job, j, 1);
             Sums total = {.v = 0};
             for (int z = 0; z < group.z; z++) total.s[0] += shares[e * pitch + z * tiles];
-            emit(target, job, &column, i, j, 1, total);
+            if (is_bare(job)) {
+                WRITE(1, target.out + (target.origin + i * job.out.row + j * job.out.col), total.s[0]);
+            } else {
+                Columns column = read_columns(target, job, j, 1);
+                emit(target, job, &column, i, j, 1, total);
+            }
         }
     }
 }
