@@ -18,6 +18,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import bench_pauses
 import numpy as np
 import pyopencl as cl
 from bench_gemm import layers_of
@@ -180,7 +181,7 @@ def main() -> None:
             "overhead": lambda: overhead(predictor, opencl.context),
             "epilogues": lambda: [epilogues(predictor, opencl, dtype) for dtype in arguments.dtype],
             "memory": lambda: memory(predictor, opencl.context, arguments.calls),
-            "pauses": lambda: __import__("bench_pauses").report(arguments.device),
+            "pauses": lambda: bench_pauses.report(arguments.device),
         }
         for part in arguments.only:
             parts[part]()

@@ -9,7 +9,7 @@ from mlgo.cli.output import note, print_text, warn
 from mlgo.cli.progress import ProgressPrinter
 from mlgo.collect.summary import Summary
 from mlgo.options import CollectOptions
-from mlgo.timings.records import Failure
+from mlgo.timings.records import Failure, Fault
 from mlgo.wording import count, elapsed
 
 _LISTED = 5
@@ -84,6 +84,8 @@ def _print_warnings(summary: Summary) -> None:
         warn(f"{count(number, 'cell')} {fault}, first {cell.candidate} on {cell.problem}{detail}")
     if failures:
         note("Failures are stored, never win, and are skipped next time; --retry-failed measures them again.")
+    if any(failure.fault is Fault.STALLED for _, failure in failures):
+        note("Only a stalled cell gets one more try without that, since other load may have been the cause.")
 
 
 def _rate(rate: float) -> str:

@@ -34,7 +34,7 @@ class Numbers:
         return self._read(column, _tidy(cell), whole=False)
 
     def whole(self, column: str, cell: str) -> int:
-        value = self._read(column, _tidy(cell), whole=True)
+        value = float(cell) if cell.isdecimal() else self._read(column, _tidy(cell), whole=True)
         if not (value.is_integer() and 1 <= value <= MAX_DIMENSION):
             found = repr(cell.strip()[:40]) if cell.strip() else "empty"
             raise FormatError(f"{column} is {found}, but must be a whole number from 1 to {MAX_DIMENSION}")

@@ -1,9 +1,10 @@
 """Runs any config under any launch, and checks it against a float64 or integer product.
 
-Run as a script, it checks a list of cases: that is how the tests put it under Oclgrind.
+Run as a script, it checks the cases of the families named, or of all: that is how Oclgrind gets them.
 """
 
 import os
+import sys
 from dataclasses import replace
 from functools import cache, partial
 
@@ -18,7 +19,7 @@ from mlgo.opencl.driver.context import Context
 from mlgo.opencl.driver.discovery import all_devices, find_device
 from mlgo.opencl.driver.operator import Destination, Gemm
 from mlgo.opencl.driver.probes import Prober
-from mlgo.opencl.plan.families import parse_launch
+from mlgo.opencl.plan.families import FAMILIES, parse_launch
 from mlgo.opencl.plan.families.matrix import matrix_config
 from mlgo.opencl.plan.job import SUMS, KernelJob, Quantization
 from mlgo.opencl.plan.plan import make_plan
@@ -126,16 +127,20 @@ MATRIX_CASES = [
     (1, 2, "matrix-staged 32 3 1 3"),
 ]
 
-if __name__ == "__main__":
-    Prober.has_half = lambda _: False  # Oclgrind compiles half arithmetic, but cannot run it
+
+def check_cases(families):
     for number, (label, launch) in enumerate(CASES):
         dtype = list(TYPES)[(number + number // 3) % (2 if label.endswith("1]") else 3)]
-        for m, n, k, b in ((1, 1, 1, 1), (7, 11, 19, 2), (5, 8, 32, 1)):
+        for m, n, k, b in ((1, 1, 1, 1), (7, 11, 19, 2), (5, 8, 32, 1)) * (launch.split()[0] in families):
             check(label, Problem(m, n, k, b=b, dtype=dtype), launch, like_gpu="plain" not in launch)
     for number, (m0, n0, launch) in enumerate(MATRIX_CASES * 2):
         dtype = list(TYPES)[number % 3]
-        for m, n, k, b in ((9, 19, 35, 1), (3, 5, 80, 2)):
-            check(
-                str(matrix_config(dtype, m0, n0)), Problem(m, n, k, b=b, dtype=dtype), launch, like_gpu=True
-            )
+        for m, n, k, b in ((9, 19, 35, 1), (3, 5, 176, 2)) * (launch.split()[0] in families):
+            problem = Problem(m, n, k, b=b, dtype=dtype)
+            check(str(matrix_config(dtype, m0, n0)), problem, launch, like_gpu=True)
+
+
+if __name__ == "__main__":
+    Prober.has_half = lambda _: False  # Oclgrind compiles half arithmetic, but cannot run it
+    check_cases(sys.argv[1:] or [family.family for family in FAMILIES])
     print("checked")

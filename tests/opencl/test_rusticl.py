@@ -53,4 +53,5 @@ def test_each_type_is_right(python_on_rusticl, dtype, label, launch):
 
 @pytest.mark.skipif("MLGO_RUSTICL_ALL" not in os.environ, reason="it takes minutes: set MLGO_RUSTICL_ALL")
 def test_every_case_is_right(python_on_rusticl):
-    python_on_rusticl(products.__file__)
+    """Of the families that Rusticl gets, since it reports no local memory and has no matrix units."""
+    python_on_rusticl(products.__file__, "plain", "acl", "split")

@@ -137,3 +137,18 @@ def test_multiplying():
     assert json.loads(Path("profile.json").read_text())["ArmNN"]["Graph"][0]["Layer Name"] == "dense"
     with mlgo.Predictor(convert_to_uint8=True, **options) as predictor:
         np.testing.assert_allclose(predictor.matmul(a, b), a @ b, atol=0.2)
+
+
+def test_a_fused_layer_and_binding():
+    import pyopencl as cl
+    from pyopencl.array import to_device
+
+    queue = cl.CommandQueue(cl.create_some_context(interactive=False))
+    x = mlgo.Quantized(to_device(queue, np.ones((2, 4), np.int8)), 0.5, -1)
+    w = mlgo.Quantized(np.ones((4, 2), np.int8), np.array([1, 2]), 0)
+    bias, out = np.array([-9, 1], np.float32), to_device(queue, np.zeros((2, 2), np.float32))
+    with mlgo.Predictor(tuning_level="none") as predictor:
+        assert predictor.matmul(x, w, bias=bias, activation="relu6", out=out, output=np.float32) is out
+        assert out.get().tolist() == [[0, 6]] * 2
+        run = predictor.bind(a=x, b=w, bias=bias, activation=None, out=out, output=np.float32, name="dense")
+        assert run().get().tolist() == run.out.get().tolist() == [[-5, 9]] * 2
