@@ -92,7 +92,11 @@ def enqueue(
     queue: cl.CommandQueue, commands: Sequence[Command], wait_for: list[cl.Event] | None = None
 ) -> list[cl.Event]:
     """The queue must run its commands in order."""
-    return [command.enqueue(queue, None if index else wait_for) for index, command in enumerate(commands)]
+    events = []
+    for command in commands:
+        events.append(command.enqueue(queue, wait_for))
+        wait_for = None
+    return events
 
 
 def _bare(function: Callable[..., int], objects: tuple[Any, ...], place: tuple[Any, ...]) -> BareCall:

@@ -5,21 +5,22 @@
 #define Ints VEC(int, OUT_UNIT)
 #define CLAMP(x, low, high) ((x) < (low) ? (low) : (x) > (high) ? (high) : (x))  // a NaN stays one
 
-// A bias is converted only where it is used, so that a GPU need not wait for it where it is read.
+// A bias stays in whole words until it is used, so that a GPU need not wait for it where it is read.
 #if F16
 #define Bias ushort
-#define REAL(bias) VEC(vloada_half, OUT_UNIT)(0, (const half *)&(bias))
+#define REAL(bias) VEC(vloada_half, OUT_UNIT)(0, (const half *)(bias).s)
 #else
 #define Bias uint
-#define REAL(bias) AS(float, OUT_UNIT)(bias)
+#define REAL(bias) AS(float, OUT_UNIT)((bias).v)
 #endif
+#define BIASES_PER_WORD (4 / (int)sizeof(Bias))
 
 #define TARGET_ARGUMENTS global Output *UNALIASED out, global const Bias *bias, global const float *scales
 #define TARGET(batch) (Target){out, bias, scales, origin(job.out, batch)}
 
 typedef struct { global Output *out; global const Bias *bias; global const float *scales; int origin; } Target;
 typedef VECTOR(Sum, OUT_UNIT) Sums;
-typedef struct { VECTOR(Bias, OUT_UNIT) bias; VECTOR(float, OUT_UNIT) scale; } Columns;  // what all the rows of a unit share
+typedef struct { VECTOR(uint, OUT_UNIT) bias; VECTOR(float, OUT_UNIT) scale; } Columns;  // what all the rows of a unit share
 
 // x times the normal distribution function, whose tail is formula 26.2.19 of Abramowitz and Stegun.
 INLINE Reals gelu(Reals x) {
@@ -58,9 +59,10 @@ INLINE Columns read_columns(Target target, Job job, int col, int count) {
     Columns columns = {{.v = 0}, {.v = 1}};
     if (job.bias != NO_BIAS) {
         global const Bias *first = target.bias + job.bias_offset + col * job.bias_stride;
-        if (count >= OUT_UNIT && job.bias_stride == 1 && job.bias_offset % OUT_UNIT == 0)
-            columns.bias.v = *(global const VEC(Bias, OUT_UNIT) *)first;
-        else EACH_BELOW(u, OUT_UNIT, count) columns.bias.s[u] = first[u * job.bias_stride];
+        if (count >= OUT_UNIT && OUT_UNIT > 1 && job.bias_stride == 1 && job.bias_offset % OUT_UNIT == 0)
+            EACH(w, OUT_UNIT / BIASES_PER_WORD, 1) columns.bias.s[w] = ((global const uint *)first)[w];
+        else EACH_BELOW(u, OUT_UNIT, count)
+            columns.bias.s[u / BIASES_PER_WORD] |= (uint)first[u * job.bias_stride] << 16 * (u % BIASES_PER_WORD);
     }
 #if QASYMM8
     if (job.per_column && count >= OUT_UNIT) columns.scale.v = *(global const Reals *)(target.scales + col);
@@ -80,7 +82,7 @@ INLINE void emit(Target target, Job job, const Columns *columns, int row, int co
         steps = CONVERT(int, OUT_UNIT)(CLAMP(scaled + job.out_zero, 0L, 255L));
     } else if (job.result != SUMS) {
         Reals real = CONVERT(float, OUT_UNIT)(exact) * (columns->scale.v * job.scale);
-        real = activate(job.bias == REAL_BIAS ? real + REAL(columns->bias.v) : real, job.activation);
+        real = activate(job.bias == REAL_BIAS ? real + REAL(columns->bias) : real, job.activation);
         sums.v = AS(uint, OUT_UNIT)(real);
         steps = CONVERT(int, OUT_UNIT)(CLAMP(real * job.inverse_out_scale + (job.out_zero + 0.5f), 0.0f, 255.0f));
     }
@@ -92,7 +94,7 @@ INLINE void emit(Target target, Job job, const Columns *columns, int row, int co
         return;
     }
 #else
-    if (job.bias != NO_BIAS) sums.v += REAL(columns->bias.v);
+    if (job.bias != NO_BIAS) sums.v += REAL(columns->bias);
     sums.v = activate(sums.v, job.activation);
 #endif
     if (whole) WRITE(OUT_UNIT, target.out + at, sums.v);

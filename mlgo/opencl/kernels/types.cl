@@ -2,8 +2,8 @@
 // READ and WRITE move `w` lanes through an aligned pointer, which PoCL does 3x as fast as vloadN.
 
 #pragma OPENCL FP_CONTRACT ON
-#if CPU  // PoCL would tell the user's terminal of each vector that is wider than the registers
-#pragma clang diagnostic ignored "-Wpsabi"
+#if CPU  // PoCL would print its warnings, of wide vectors and constant conditions, on the user's terminal
+#pragma clang diagnostic ignored "-Weverything"
 #endif
 
 #define JOIN(a, b) a##b

@@ -41,7 +41,7 @@ def check(a: Any, b: Any, options: Options) -> Call:
         raise TypeError("prepared weights can only be the right operand")
     if bool(a_scaled) != bool(b_scaled) or (output is not None and not a_scaled):
         raise TypeError("a quantised product, and its `output`, need both operands to be mlgo.Quantized")
-    if not isinstance(activation, str | None) or activation not in ACTIVATIONS:
+    if activation not in ACTIVATIONS:
         raise ValueError(f"activation is {activation!r}, not one of {', '.join(map(str, ACTIVATIONS))}")
     sign = signature(a.shape, b.shape, a.dtype, b.dtype, bool(a_scaled))
     out_type, scaling, scales = OUTPUT_TYPES[sign.problem.dtype], _NOT_QUANTIZED, None
@@ -109,14 +109,17 @@ def _checked_out(
         raise TypeError(f"out is {out.dtype}, but the product is {dtype}")
     if out.shape != sign.out:
         raise ValueError(f"out has shape {out.shape}, but the product has {sign.out}")
-    if any(overlap(out, array) for array in inputs):
-        raise ValueError("out overlaps an input, which would be overwritten while it is still being read")
+    for array in inputs:
+        if overlap(out, array):
+            raise ValueError("out overlaps an input, which would be overwritten while it is still being read")
     if isinstance(out, np.ndarray):
         if not out.flags.writeable:
             raise ValueError("out is read-only")
         return None
-    view = view_of(out, sign.batch, rows=sign.has_rows, columns=sign.has_columns)
-    repeats = any(size > 1 and not stride for size, stride in zip(out.shape, out.strides, strict=True))
+    view = view_of(out, sign.batch, sign.has_rows, sign.has_columns)
+    repeats = 0 in out.strides and any(
+        n > 1 and not step for n, step in zip(out.shape, out.strides, strict=True)
+    )
     if out.size and (repeats or view is None):
         raise ValueError(
             f"the kernels cannot write to an out with strides {out.strides}: give a contiguous one"

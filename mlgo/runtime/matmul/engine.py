@@ -64,7 +64,7 @@ class Engine:
         call, stream, decision = self._decide(call, predict)
         started = time.perf_counter()
         with stream.lock:
-            encoded = encode(stream, decision.gemm, call, stream.allocate, reuse=self._reuse)
+            encoded = encode(stream, decision.gemm, call, stream.allocate, self._reuse)
             events = enqueue(stream.queue, encoded.commands, _pending(call))
             if queue is None:
                 cl.enqueue_copy(stream.queue, product := np.empty(sign.out, call.out_type), encoded.out)
@@ -195,9 +195,11 @@ def _with_one_zero_term(call: Call) -> Call:
 
 def _pending(call: Call) -> list[cl.Event]:
     """The work that the arrays wait for, which may be on other queues."""
-    return [
-        event for x in (call.a, call.b, call.bias, call.out) if isinstance(x, Array) for event in x.events
-    ]
+    events = []
+    for array in (call.a, call.b, call.bias, call.out):
+        if isinstance(array, Array):
+            events += array.events
+    return events
 
 
 def _empty(call: Call) -> Any:

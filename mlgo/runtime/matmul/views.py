@@ -16,7 +16,7 @@ from mlgo.runtime.matmul.signature import ArrayShape
 _SOME_ADDRESS = 1 << 12
 
 
-def view_of(array: Array, batch: ArrayShape, *, rows: bool = True, columns: bool = True) -> View | None:
+def view_of(array: Array, batch: ArrayShape, rows: bool, columns: bool) -> View | None:
     """`array` broadcast over `batch`; None if a View cannot describe it. A vector lacks rows or columns."""
     return _view(array.shape, array.strides, array.offset, array.dtype.itemsize, batch, rows, columns)
 
