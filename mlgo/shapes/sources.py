@@ -89,7 +89,8 @@ def _lower(network: Network, dtypes: list[str], rules: _Rules) -> Iterator[tuple
         else:
             yield from (_lower_layer(replace(layer, dtype=dtype), rules) for dtype in dtypes or [layer.dtype])
     for problem, usage in network.problems:
-        yield from ((replace(problem, dtype=dtype), usage) for dtype in dtypes or [problem.dtype])
+        for typed in [replace(problem, dtype=dtype) for dtype in dtypes] or [problem]:
+            yield typed, usage
 
 
 def _lower_layer(layer: Layer, rules: _Rules) -> tuple[Problem, Usage] | LeftOut:

@@ -1,6 +1,6 @@
 """Shape CSVs: `m,n,k` and optionally `b`, `dtype`, `count` and `name`; with no header, ACL's `M,N,K,B`."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from mlgo.errors import FormatError
@@ -54,9 +54,14 @@ def format_shapes(problems: Mapping[Problem, Usage]) -> str:
 
 def merge(uses: Iterable[tuple[Problem, Usage]]) -> dict[Problem, Usage]:
     """Equal problems become one, with the sum of their counts and each of their names once."""
-    counts: Counter[Problem] = Counter()
-    names: defaultdict[Problem, dict[str, None]] = defaultdict(dict)
+    groups: defaultdict[Problem, list[Usage]] = defaultdict(list)
     for problem, usage in uses:
-        counts[problem] += usage.count
-        names[problem].update(dict.fromkeys(usage.names))
-    return {problem: Usage(count, tuple(names[problem])) for problem, count in counts.items()}
+        groups[problem].append(usage)
+    return {problem: _combined(group) for problem, group in groups.items()}
+
+
+def _combined(usages: list[Usage]) -> Usage:
+    if len(usages) == 1 and len(usages[0].names) <= 1:  # as most rows of a long file are
+        return usages[0]
+    names = dict.fromkeys(name for usage in usages for name in usage.names)
+    return Usage(sum(usage.count for usage in usages), tuple(names))
