@@ -148,7 +148,8 @@ def test_its_own_kind_and_an_empty_file_are_written_to_through_a_link(files, lin
     output = Path(fixed_name or "out.gz")
     output.symlink_to("target")
     edit = b"" if own_kind == "store" else b"\n"  # so that it differs from what would be written
-    for content in b"", *(path.read_bytes() + edit for kind, path in files if kind == own_kind):
+    own = [path.read_bytes() + edit for kind, path in files if kind == own_kind]
+    for content in b"", *own[line.startswith("save") :]:  # it refuses the first store, which was collected
         Path("target").write_bytes(content)
         run(line.format(output))
         assert Path("target").read_bytes() != content

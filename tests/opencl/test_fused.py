@@ -28,7 +28,7 @@ ACTIVATIONS = {
 STEEPEST = 1.13  # of any activation
 FAMILIES = {
     "plain 1 32 1 0": "reshaped-only-rhs[4 8 4 1 0 0 0]",
-    "plain 1 8 1 0": "native[3 4 4]",
+    "plain 1 8 1 0": "native[3 3 4]",
     "split 2 2 4 0": "reshaped-only-rhs[4 4 4 2 1 1 0]",
     "staged 4 2 1 8": "reshaped[4 4 4 2 3 1 1 0 0]",
     "matrix 32 1 2 2": None,

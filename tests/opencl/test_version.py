@@ -14,7 +14,7 @@ from mlgo.opencl.plan.variant import KERNEL_VERSION, variant_of
 from tests.opencl.products import LABELS
 from tests.opencl.test_rules import CPU, DESKTOP, MATRIX, MOBILE
 
-DIGESTS = {"1": "6fa959951e772b69", "2": "be908a0a8217a187"}
+DIGESTS = {"1": "6fa959951e772b69", "2": "976aa9f80752c743"}
 
 
 def sources():

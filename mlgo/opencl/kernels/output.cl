@@ -8,7 +8,8 @@
 // A bias stays in whole words until it is used, so that a GPU need not wait for it where it is read.
 #if F16
 #define Bias ushort
-#define REAL(bias) VEC(vloada_half, OUT_UNIT)(0, (const half *)(bias).s)
+#define FROM_HALVES(w, p) JOIN(vloada_half, w)(0, (const half *)(p))
+#define REAL(bias) FROM_HALVES(OUT_UNIT, (bias).s)
 #else
 #define Bias uint
 #define REAL(bias) AS(float, OUT_UNIT)((bias).v)
@@ -59,7 +60,7 @@ INLINE Columns read_columns(Target target, Job job, int col, int count) {
     Columns columns = {{.v = 0}, {.v = 1}};
     if (job.bias != NO_BIAS) {
         global const Bias *first = target.bias + job.bias_offset + col * job.bias_stride;
-        if (count >= OUT_UNIT && OUT_UNIT > 1 && job.bias_stride == 1 && job.bias_offset % OUT_UNIT == 0)
+        if (OUT_UNIT > 1 && count >= OUT_UNIT && job.bias_stride == 1 && job.bias_offset % OUT_UNIT == 0)
             EACH(w, OUT_UNIT / BIASES_PER_WORD, 1) columns.bias.s[w] = ((global const uint *)first)[w];
         else EACH_BELOW(u, OUT_UNIT, count)
             columns.bias.s[u / BIASES_PER_WORD] |= (uint)first[u * job.bias_stride] << 16 * (u % BIASES_PER_WORD);
