@@ -18,14 +18,12 @@ from mlgo.collect.plan.prices import expected_us
 from mlgo.collect.summary import Summary
 from mlgo.collect.writer import BackgroundWriter
 from mlgo.errors import MlgoError
-from mlgo.timings.bench import Monitor, Request
+from mlgo.timings.bench import CLEAR_LOSER, SLOWEST, Monitor, Request
 from mlgo.timings.hangs import hung_candidates
 from mlgo.timings.records import Cell, Drift, Failure, Fault, Timing
 from mlgo.timings.store import Store
 
 REFERENCE_US = 200.0  # long enough to show the clock and not the launch, short enough to repeat often
-_CLEAR_LOSER = 1.6  # times the row's best; a first run this slow is not repeated
-_SLOWEST = 200  # times the row's expected best; a run that takes longer may have hung
 _FAILURES_TO_STOP = 32  # with no success at all
 
 
@@ -63,14 +61,12 @@ class Recorder:
     def measure(self, grid: Grid, cells: Sequence[CellIndex], budget: Budget) -> None:
         """Time `cells`, or as many of the first as are allowed, a problem at a time. A hang ends that."""
         best, wanted, room = grid.best, defaultdict(list), budget.cells_left
-        slowest_s = (_SLOWEST * expected_us(grid) / 1e6).tolist()
+        slowest_s = (SLOWEST * expected_us(grid) / 1e6).tolist()
         for row, column in self._unknown(grid, cells):
             if (room := room - 1) < 0:
                 break
             problem, candidate = grid.problems[row], grid.candidates[column]
-            wanted[row].append(
-                Request(problem, candidate, _CLEAR_LOSER * best[row], slowest_s=slowest_s[row])
-            )
+            wanted[row].append(Request(problem, candidate, CLEAR_LOSER * best[row], slowest_s=slowest_s[row]))
         requests = [request for row in wanted.values() for request in row]
         due = {(request.problem, request.candidate) for request in requests}
         working = not grid.traits.on_device or bool(np.isfinite(best).any())

@@ -13,7 +13,7 @@ from mlgo.errors import MlgoError
 from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.problem import Problem
 from mlgo.options import Level
-from mlgo.timings.bench import Bench, Request
+from mlgo.timings.bench import CLEAR_LOSER, SLOWEST, Bench, Request
 from mlgo.timings.hangs import hung_candidates
 from mlgo.timings.records import Cell, Timing
 from mlgo.timings.store import Store
@@ -21,8 +21,6 @@ from mlgo.timings.store import Store
 _WAVE = 32  # configs asked for at once, which keeps parallel builds busy
 _FEWEST_SIMILAR, _SIMILAR_SHARE = 8, 1 / 8  # of a level's configs, those most like the best may beat it
 _CONTENDER = 1.25  # times a neighbour's best; a config that was slower there is unlikely to win here
-_CLEAR_LOSER = 1.6  # times the best; a first run this slow is not repeated
-_SLOWEST = 200  # times the best; a run that takes longer may have hung
 _FINALIST, _FINALISTS = 1.15, 4  # times the best, and how many at most
 _FINALS_SHARE = 0.2  # of the time
 _WORTH_A_BUILD = 1.05  # a config in use stays unless it takes this many times as long as a new one
@@ -143,7 +141,7 @@ class ConfigSearch:
 
     def _time(self, candidates: Sequence[Candidate], deadline: float) -> bool:
         """Whether there was time for any."""
-        before, cutoff_us = len(self.times), _CLEAR_LOSER * min(self.times.values(), default=math.inf)
+        before, cutoff_us = len(self.times), CLEAR_LOSER * min(self.times.values(), default=math.inf)
         for cell in self._measure(candidates, deadline, cutoff_us):
             self._enter(cell)
         return len(self.times) > before
@@ -166,7 +164,7 @@ class ConfigSearch:
     def _measure(
         self, candidates: Sequence[Candidate], deadline: float, cutoff_us: float = math.inf
     ) -> Iterator[Cell]:
-        slowest_s = _SLOWEST * min(self.times.values(), default=math.inf) / 1e6
+        slowest_s = SLOWEST * min(self.times.values(), default=math.inf) / 1e6
         requests = [Request(self._problem, c, cutoff_us, slowest_s=slowest_s) for c in candidates]
         with closing(self._bench.measure(requests, deadline)) as cells:
             yield from cells

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from mlgo.cores import usable_cores
 from mlgo.gemm.config import Config
 from mlgo.gemm.problem import Problem
 from mlgo.runtime import forks
@@ -23,7 +23,7 @@ class LazyDevice:
         if not isinstance(num_threads, int) or num_threads < -1:
             raise ValueError(f"num_threads is {num_threads!r}, but must be -1, 0 or a count of threads")
         self._wanted = None if wanted is None else str(wanted)
-        self._threads = None if num_threads == -1 else num_threads or _usable_cores()
+        self._threads = None if num_threads == -1 else num_threads or usable_cores()
         self._gpu_defaults: dict[str, Config] = {}
         forks.on_fork(self._forked)
 
@@ -85,8 +85,3 @@ class LazyDevice:
         from mlgo.opencl.driver.discovery import describe
 
         return describe(self.cl_device)
-
-
-def _usable_cores() -> int | None:
-    """A driver counts the machine's cores, even where this process may use only some."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

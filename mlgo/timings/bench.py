@@ -14,6 +14,10 @@ from mlgo.options import BUDGET_S, RACE_S, Level
 from mlgo.timings.records import Cell, Drift, Failure, Fault, Timing
 from mlgo.timings.setup import Setup
 
+# A search sets each request's limits from the best time that it has seen, or expects, of the problem.
+CLEAR_LOSER = 1.6  # times that; a first run this slow is not repeated
+SLOWEST = 200  # times that; a run that takes longer may have hung
+
 Events = Generator[Cell | Drift, None, None]
 WorkGroups = Mapping[str, str]
 """ACL's table: by a kernel's id, its work-group size as `x;y;z`."""

@@ -1,8 +1,9 @@
 from dataclasses import replace
 
+import pyopencl as cl
 import pytest
 
-from mlgo import Problem, Strategy
+from mlgo import Predictor, Problem, Strategy
 from mlgo.gemm.ip import device_ip
 from mlgo.gemm.problem import DTYPES
 from mlgo.heuristics.dotmlgo.writer import render
@@ -37,6 +38,17 @@ def one_leaf(tmp_path, ip):
         return tmp_path / "one.mlgo"
 
     return write
+
+
+@pytest.fixture
+def predictor(one_leaf):
+    with Predictor(one_leaf()) as predictor:
+        yield predictor
+
+
+@pytest.fixture(scope="module")
+def queue():
+    return cl.CommandQueue(cl.Context([find_device(None)]))
 
 
 @pytest.fixture

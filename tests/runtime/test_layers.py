@@ -17,23 +17,7 @@ from mlgo.opencl.driver.context import Context
 from mlgo.opencl.driver.discovery import find_device
 from mlgo.runtime.matmul import engine
 from mlgo.runtime.matmul.stream import Stream
-
-rng = np.random.default_rng(0)
-
-
-def whole(*shape, dtype=np.float32):
-    return rng.integers(-3, 4, shape).astype(dtype)
-
-
-@pytest.fixture
-def predictor(one_leaf):
-    with Predictor(one_leaf()) as predictor:
-        yield predictor
-
-
-@pytest.fixture(scope="module")
-def queue():
-    return cl.CommandQueue(cl.Context([find_device(None)]))
+from tests.runtime.operands import whole
 
 
 def kernel_names(predictor):

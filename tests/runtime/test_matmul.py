@@ -4,32 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import pyopencl as cl
 import pytest
 from pyopencl.array import Array, to_device
 
 import mlgo
 from mlgo import Predictor, Quantized
-from mlgo.opencl.driver.discovery import find_device
 from mlgo.runtime.matmul import stream
-
-rng = np.random.default_rng(0)
-
-
-def whole(*shape, dtype=np.float32):
-    """Small whole numbers, whose products are exact."""
-    return rng.integers(-3, 4, shape).astype(dtype)
-
-
-@pytest.fixture
-def predictor(one_leaf):
-    with Predictor(one_leaf()) as predictor:
-        yield predictor
-
-
-@pytest.fixture(scope="module")
-def queue():
-    return cl.CommandQueue(cl.Context([find_device(None)]))
+from tests.runtime.operands import rng, whole
 
 
 @pytest.mark.parametrize(

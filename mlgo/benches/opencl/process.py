@@ -16,17 +16,13 @@ from contextlib import suppress
 from typing import Any
 
 from mlgo import interrupts
+from mlgo.cores import usable_cores
 from mlgo.errors import MlgoError
 from mlgo.opencl.cache_folders import give_pocl_a_cache
 from mlgo.timings.bench import DeviceLostError
 from mlgo.timings.records import Failure, Fault
 
 _OPENING_S = 60
-
-
-def usable_cores() -> int:
-    """Those that this process's affinity allows."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class ProcessLostError(Exception):
