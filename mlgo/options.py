@@ -76,12 +76,15 @@ class ShapeOptions(ReaderOptions):
     ] = ()
     dtypes: Annotated[
         Sequence[str],
-        Flag("--dtype T", "f32, f16 or qasymm8, in place of the source's own. May be repeated."),
+        Flag("--dtype T", "A data type, such as f16, in place of the source's own. May be repeated."),
     ] = ()
     dims: Annotated[
         Sequence[str],
-        Flag("--dim NAME=N", "Bind a model's symbolic axis: batch=1, or seq=32,64 for several."),
+        Flag("--dim NAME=N", "Bind a model's symbolic axis: batch=1, seq=32,64 or the range seq=1..512."),
     ] = ()
+    input: Annotated[
+        Path | None, Flag("--input SAMPLE.npz", "Run an ONNX model once on this sample, to learn its shapes.")
+    ] = None
     layout: Annotated[Literal["nhwc", "nchw"], Flag("--layout", "The tensor layout that ACL will run.")] = (
         "nhwc"
     )

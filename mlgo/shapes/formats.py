@@ -2,6 +2,7 @@
 
 import os
 from importlib.util import find_spec
+from pathlib import Path
 
 from mlgo.errors import MlgoError
 from mlgo.files import read_file
@@ -18,7 +19,7 @@ MODEL_LIMIT = 4 << 30
 _MODEL_FORMATS = {Kind.TFLITE: "tflite", Kind.ONNX: "onnx"}
 
 
-def read_source(source: str, dims: Dims) -> Network:
+def read_source(source: str, dims: Dims, sample: Path | None) -> Network:
     if source in SUITES:
         return read_suite(source, dims)
     if not os.path.exists(source):

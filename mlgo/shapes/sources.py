@@ -47,7 +47,7 @@ def load_workload(options: ShapeOptions) -> Workload:
     ip = options.ip and options.ip.lower().removeprefix("mali-")
     target = Target(ip, layout, fast_math) if reader == "acl" else None
     rules = partial(lower_for_acl, target=target) if target else lower_plainly
-    networks = {source: read_source(source, sizes) for source in options.sources}
+    networks = {source: read_source(source, sizes, options.input) for source in options.sources}
 
     uses: list[tuple[Problem, Usage]] = []
     left_out: list[LeftOut] = []

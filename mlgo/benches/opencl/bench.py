@@ -10,7 +10,8 @@ from typing import Any
 from mlgo.acl import advice
 from mlgo.acl import space as acl_space
 from mlgo.benches.opencl.builds import Builds
-from mlgo.benches.opencl.process import Child, DriverProcess, ProcessLostError
+from mlgo.benches.opencl.process import DriverProcess, start_child
+from mlgo.benches.process import ProcessLostError
 from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.config import Config, config_obstacle
 from mlgo.gemm.ip import Reader, acl_ip
@@ -45,7 +46,7 @@ _EXCHANGE_S = 0.001  # to send a cell to the child and get its result
 
 def matching_devices(device: str) -> list[str]:
     """The numbers of all the devices that `--device` selects."""
-    with closing(Child()) as child:
+    with closing(start_child()) as child:
         try:
             numbers = child.call("matching_devices", device, timeout=_PROBING_S)
         except ProcessLostError as error:

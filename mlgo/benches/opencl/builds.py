@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from mlgo import interrupts
-from mlgo.benches.opencl.process import DriverProcess, ProcessLostError
+from mlgo.benches.opencl.process import DriverProcess
+from mlgo.benches.process import ProcessLostError
 from mlgo.cores import usable_cores
 from mlgo.opencl.plan.device import Device
 from mlgo.opencl.plan.plan import Plan
