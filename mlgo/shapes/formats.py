@@ -9,11 +9,11 @@ from mlgo.files import read_file
 from mlgo.kinds import Kind, kind_of
 from mlgo.shapes.armnn.details import read_profile
 from mlgo.shapes.dims import Dims
+from mlgo.shapes.lists import read_list
 from mlgo.shapes.network import Network
 from mlgo.shapes.suites import SUITES, read_suite
 from mlgo.shapes.tuner_file import read_tuner_file
 from mlgo.tables.content import read_content
-from mlgo.tables.shapes import parse_shapes
 
 MODEL_LIMIT = 4 << 30
 _MODEL_FORMATS = {Kind.TFLITE: "tflite", Kind.ONNX: "onnx"}
@@ -41,7 +41,7 @@ def read_source(source: str, dims: Dims, sample: Path | None) -> Network:
             f"{source} is of no kind that mlgo reads: give an ONNX or TFLite model, a shape CSV, "
             "an Arm NN profile or an acl_tuner.csv"
         )
-    return Network(problems=list(parse_shapes(source, content).items()))
+    return read_list(source, content)
 
 
 def _read_model(kind: str, path: str, content: bytes, dims: Dims) -> Network:
