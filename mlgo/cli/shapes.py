@@ -12,6 +12,7 @@ from typer import Option
 from mlgo.cli.output import next_step, note, print_json, print_table
 from mlgo.errors import MlgoError
 from mlgo.files import require_outputs
+from mlgo.gemm.problem import DTYPES
 from mlgo.kinds import Kind
 from mlgo.options import Json, ShapeOptions
 
@@ -49,6 +50,11 @@ def command(
     else:
         _print_problems(workload)
     print_assumptions(workload)
+    if foreign := sorted({problem.dtype for problem in workload.problems} - set(DTYPES)):
+        note(
+            f"mlgo's kernels and ACL run {', '.join(DTYPES)}, and not {_few(foreign, 200)}. Time kernels of "
+            "your own with --bench FILE.py, or name another type with --dtype."
+        )
     flags = ["--for", "acl"] * (options.reader == "acl")
     if output:
         note(f"Wrote {output}.")

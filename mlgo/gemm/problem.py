@@ -1,23 +1,35 @@
 """The question that everything here answers: which way to run this product?"""
 
 import operator
+import re
 from typing import TYPE_CHECKING
 
+from mlgo.errors import MlgoError
 from mlgo.value import Value
 
 if TYPE_CHECKING:
     from dataclasses import KW_ONLY
 
 ITEM_SIZE = {"f32": 4, "f16": 2, "qasymm8": 1}
-DTYPES = tuple(ITEM_SIZE)
+DTYPES = tuple(ITEM_SIZE)  # those of our kernels and of DotMLGO
+MAX_DTYPE_LENGTH = 40
+DTYPE_RULE = (
+    f"one word, such as f32, bf16 or f16-nt: up to {MAX_DTYPE_LENGTH} of a-z, 0-9 and _.+-, with a letter "
+    "among them and no sign first"
+)
 MAX_DIMENSION = 2**32 - 1
 
 
-class Problem(Value):
-    """`b` independent products of an m×k and a k×n matrix of `dtype`: f32, f16 or qasymm8.
+class DtypeError(MlgoError, ValueError):
+    """Our kernels were asked for a data type that they do not run."""
 
-    Trees can be asked whatever ACL can ask them, which includes a zero and a type that no file can
-    name. Whatever means to run a problem calls `require_runnable`.
+
+class Problem(Value):
+    """`b` independent products of an m×k and a k×n matrix of `dtype`.
+
+    Our kernels run f32, f16 and qasymm8. For a user's own, the type is any lower-case word, such as
+    `bf16` or `f16-nt`. Trees can be asked whatever ACL can ask them, which includes a zero and a type that
+    no file can name. Whatever means to run a problem on our kernels calls `require_runnable`.
     """
 
     m: int
@@ -53,7 +65,12 @@ class Problem(Value):
         if not (self.m and self.n and self.k and self.b):
             raise ValueError(_bad_dimension("mnkb"[self.shape.index(0)], 0))
         if self.dtype not in ITEM_SIZE:
-            raise ValueError(f"unknown dtype {self.dtype!r}: use one of {', '.join(DTYPES)}")
+            raise DtypeError(f"unknown dtype {self.dtype!r}: mlgo's kernels run only {', '.join(DTYPES)}")
+
+
+def is_dtype(word: str) -> bool:
+    """Whether a file may name `word` as a data type. Such a word needs no quoting in a table or in code."""
+    return len(word) <= MAX_DTYPE_LENGTH and bool(re.fullmatch(r"(?=.*[a-z])[a-z0-9][a-z0-9_.+-]*", word))
 
 
 def _bad_dimension(name: str, size: object) -> str:

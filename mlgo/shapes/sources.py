@@ -46,6 +46,8 @@ def load_workload(options: ShapeOptions) -> Workload:
     wanted, sizes = list(dict.fromkeys(map(parse_dtype, options.dtypes))), parse_dims(options.dims)
     ip = options.ip and options.ip.lower().removeprefix("mali-")
     target = Target(ip, layout, fast_math) if reader == "acl" else None
+    if target and (foreign := [dtype for dtype in wanted if dtype not in DTYPES]):
+        raise MlgoError(f"--dtype {foreign[0]}: ACL's trees are for {', '.join(DTYPES)} only")
     rules = partial(lower_for_acl, target=target) if target else lower_plainly
     networks = {source: read_source(source, sizes, options.input) for source in options.sources}
 
@@ -87,17 +89,18 @@ def _lower(network: Network, dtypes: list[str], rules: _Rules) -> Iterator[tuple
         if isinstance(layer, LeftOut):
             yield layer
         else:
-            yield from (_lower_layer(replace(layer, dtype=dtype), rules) for dtype in dtypes or [layer.dtype])
+            for dtype in dtypes or [layer.dtype]:
+                yield _lower_layer(replace(layer, dtype=dtype), rules, dtypes)
     for problem, usage in network.problems:
         for typed in [replace(problem, dtype=dtype) for dtype in dtypes] or [problem]:
             yield typed, usage
 
 
-def _lower_layer(layer: Layer, rules: _Rules) -> tuple[Problem, Usage] | LeftOut:
+def _lower_layer(layer: Layer, rules: _Rules, wanted: Sequence[str] = ()) -> tuple[Problem, Usage] | LeftOut:
     dtype = "qasymm8" if layer.dtype == SIGNED else layer.dtype
     if isinstance(shape := rules(layer), str):
         return LeftOut(layer.name, shape)
-    if dtype not in DTYPES:
+    if dtype not in (*DTYPES, *wanted):
         return LeftOut(layer.name, f"of type {dtype}, which has no kernels (--dtype names another)")
     if min(shape) < 1:
         return LeftOut(layer.name, "empty: an axis has size 0")

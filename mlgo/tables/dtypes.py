@@ -1,21 +1,32 @@
-"""The names that people and libraries give to the three data types."""
+"""The names that people and libraries give to data types."""
 
 import re
+from functools import lru_cache
 
 from mlgo.errors import FormatError
-from mlgo.gemm.problem import DTYPES
+from mlgo.gemm.problem import DTYPE_RULE, is_dtype
 
 _SPELLINGS = {
-    "f32": "f32 fp32 float32 float single",
-    "f16": "f16 fp16 float16 half",
+    "f32": "f32 fp32 float32 float single kfloat cudar32f hipr32f",
+    "f16": "f16 fp16 float16 half khalf cudar16f hipr16f",
     # ACL looks up signed 8-bit configs under qasymm8 too.
-    "qasymm8": "qasymm8 qasymmu8 uint8 u8 qasymm8signed qasymms8 int8 i8 s8",
+    "qasymm8": "qasymm8 qasymmu8 uint8 u8 quint8 qasymm8signed qasymms8 int8 i8 s8 qint8 cudar8i hipr8i",
+    "bf16": "bf16 bfloat16 kbfloat16 cudar16bf hipr16bf",
+    "f64": "f64 fp64 float64 double kdouble cudar64f hipr64f",
 }
 _DTYPE = {spelling: dtype for dtype, spellings in _SPELLINGS.items() for spelling in spellings.split()}
+_LIBRARY = re.compile(r"\A((torch|numpy|np|jax|jnp|tf|tl|cupy|cp|at|c10|datatype)(\.|::))+")
 
 
+@lru_cache(maxsize=256)
 def parse_dtype(text: str) -> str:
-    """`f32`, `f16` or `qasymm8`, from any usual spelling: `float32`, `FP16`, `uint8`."""
-    if dtype := _DTYPE.get(re.sub(r"[\s_-]", "", text.lower())):
+    """One word for all the usual spellings of a type, such as `f16` for `torch.float16` and `HALF`.
+
+    Any other word is a type of the user's own, in lower case.
+    """
+    word = _LIBRARY.sub("", text.strip().lower())
+    if dtype := _DTYPE.get(re.sub(r"_r\Z|[\s_-]", "", word)):  # rocBLAS marks a real type with _r
         return dtype
-    raise FormatError(f"unknown dtype {text.strip()[:40]!r}: use one of {', '.join(DTYPES)}")
+    if not is_dtype(word):
+        raise FormatError(f"the dtype is {text.strip()[:60]!r}, but must be {DTYPE_RULE}")
+    return word

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from mlgo.errors import FormatError
-from mlgo.gemm.problem import DTYPES, MAX_DIMENSION
+from mlgo.gemm.problem import MAX_DIMENSION, MAX_DTYPE_LENGTH
 from mlgo.timings.database import Database
 from mlgo.timings.records import Fault
 
@@ -24,12 +24,16 @@ _TEXT, _NUMBER = "typeof({0}) = 'text'", "typeof({0}) = 'real'"
 _POSITIVE, _COUNT = _NUMBER + " AND {0} > 0", "typeof({0}) = 'integer' AND {0} > 0"
 _TEXTS, _NUMBERS = _list_of("'text'"), _list_of("'real', 'integer'")
 _OPTIONAL, _IF_TIMED = "{0} IS NULL OR ", "fault NOT NULL OR "
+_DTYPE = (  # as `is_dtype`
+    f"{_TEXT} AND length({{0}}) <= {MAX_DTYPE_LENGTH} AND {{0}} GLOB '[a-z0-9]*' AND {{0}} GLOB '*[a-z]*' "
+    "AND {0} NOT GLOB '*[^a-z0-9_.+-]*'"
+)
 _SOUND = {
     "setups": dict.fromkeys(("bench", "kernels", "launch", "device", "driver", "ip"), _TEXT),
     "defaults": {"candidate": _TEXT},
     "problems": {
         **dict.fromkeys("mnkb", f"{_COUNT} AND {{0}} <= {MAX_DIMENSION}"),
-        "dtype": _one_of(DTYPES),
+        "dtype": _DTYPE,
         "count": _OPTIONAL + _COUNT,
         "names": "count IS NULL OR " + _TEXTS,
     },

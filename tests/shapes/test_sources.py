@@ -61,7 +61,8 @@ def test_each_dtype_is_lowered_by_its_own_rules():
         ("resnet50", {"dims": ["batch"]}, "--dim batch: give a name"),
         ("resnet50", {"dims": ["batch=-1"]}, "--dim batch=-1"),
         ("resnet50", {"dims": ["batch=0"]}, "no GEMM to tune:\n  54 left out: empty"),
-        ("resnet50", {"dtypes": ["f64"]}, "unknown dtype 'f64'"),
+        ("resnet50", {"dtypes": ["f16,f32"]}, "the dtype is 'f16,f32'"),
+        ("resnet50", {"dtypes": ["bf16"], "reader": "acl"}, "ACL's trees are for f32, f16, qasymm8 only"),
     ],
 )
 def test_bad_arguments(source, options, cause):

@@ -71,7 +71,7 @@ def test_a_bad_dimension_names_its_row(size, above, line):
         ("m,n,k\n1,024,2,3\n", "line 2: 4 cells under 3 columns"),
         ("m;n;k\n64.000;2;3\n", "decimals or thousands"),
         ('m,n,k,name\n1,2,3,"a\n4,5,6,b\n', "unbalanced quotes"),
-        ("m,n,k,dtype\n1,2,3,f64\n", "line 2: unknown dtype 'f64'"),
+        ("m,n,k,dtype\n1,2,3,16\n", "line 2: the dtype is '16', but must be one word"),
         ("m,n,k\n1,2,3\n".encode("utf-16"), "CSV UTF-8"),
         (b"PK\3\4...", "workbook"),
         pytest.param("m,n,k\n" + "," * 200_000, "longer than the limit", id="long line"),

@@ -43,7 +43,7 @@ def store(tmp_path, monkeypatch):
         ("UPDATE candidates SET label = x'ff' WHERE label = 'a'", "label"),
         ("UPDATE problems SET m = -3", "m"),
         ("UPDATE problems SET k = 'many'", "k"),
-        ("UPDATE problems SET dtype = 'f64'", "dtype"),
+        ("UPDATE problems SET dtype = 'f 64'", "dtype"),
         ("UPDATE problems SET count = 0.5", "count"),
         ("UPDATE problems SET names = NULL", "names"),
         ("UPDATE problems SET names = '[1]'", "names"),
