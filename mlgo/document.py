@@ -11,21 +11,23 @@ from mlgo.value import Value
 
 T = TypeVar("T")
 
-VERSION = 1
 MAX_BYTES = 1 << 27
 _NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def format_document(kind: str, record: object) -> str:
-    text = _layout({"format": f"mlgo-{kind}", "version": VERSION, **encode(record)}, "") + "\n"
+def format_document(kind: str, record: object, *, version: int = 1) -> str:
+    text = _layout({"format": f"mlgo-{kind}", "version": version, **encode(record)}, "") + "\n"
     if len(text) > MAX_BYTES:
         raise MlgoError(f"the {kind} would pass the limit of {MAX_BYTES >> 20} MiB: train on fewer problems")
     return text
 
 
-def read_document(path: StrPath, kind: str, schema: type[T]) -> T:
-    """Raises `FormatError`, naming the file and the field, unless all of it fits `schema`."""
+def read_document(path: StrPath, kind: str, *schemas: type[T]) -> T:
+    """Raises `FormatError`, naming the file and the field, unless all of it fits its version's schema.
+
+    `schemas` are those of versions 1, 2 and so on.
+    """
     try:
         content = json.loads(read_file(path, limit=MAX_BYTES))
     except (ValueError, RecursionError) as error:
@@ -33,13 +35,13 @@ def read_document(path: StrPath, kind: str, schema: type[T]) -> T:
     found = content.get("format") if isinstance(content, dict) else None
     if found != f"mlgo-{kind}":
         raise FormatError(f"{path} is not an mlgo {kind}: its format is {found!r:.40}, not 'mlgo-{kind}'")
-    if (version := content.get("version")) != VERSION:
+    if type(version := content.get("version")) is not int or not 1 <= version <= len(schemas):
         raise FormatError(
-            f"{path} is a {kind} of version {version!r:.20}, but this mlgo reads version {VERSION}: "
-            "upgrade mlgo, or train and export again"
+            f"{path} is a {kind} of version {version!r:.20}, but this mlgo reads up to version "
+            f"{len(schemas)}: upgrade mlgo, or train and export again"
         )
     try:
-        record: T = decode(schema, content, kind)
+        record: T = decode(schemas[version - 1], content, kind)
     except ValueError as error:
         raise FormatError(f"{path} is damaged: {error}") from None
     return record

@@ -24,6 +24,11 @@ def require_outputs(*outputs: Output, inputs: Sequence[StrPath] = ()) -> None:
                 raise MlgoError(f"cannot write {path}: it is not a regular file")
             with _explained(path):
                 found = kind_of_file(os.fspath(path))
+            if kind is Kind.CODE and found is not kind and os.path.getsize(path):
+                raise MlgoError(
+                    f"cannot write {path}: mlgo did not export it, so it may be your own code. "
+                    "Choose another name, or move that file"
+                )
             if found not in (None, kind):
                 raise MlgoError(
                     f"cannot write {path}: it holds {found}, which {kind or 'other data'} would overwrite. "

@@ -20,12 +20,14 @@ class Kind(StrEnum):
     PROFILE = "an Arm NN profile"
     BENCHMARK = "one of ACL's benchmark files"
     VOTES = "the results of gemm-tuner"
+    CODE = "code that mlgo exported"
     PAGE = "an HTML page"
     PROGRAM = "a program"
     OTHER_TABLE = "a table"
     OTHER_BINARY = "binary data"
 
 
+CODE_OPENING = "Written by mlgo export."
 PROFILE_OPENING = r'"ArmNN"\s*:\s*\{|"Graph"\s*:\s*\[|"Name"\s*:\s*"\w+Workload_Construct"\s*\{'
 WORK_GROUP_ROW = r'"?(\w[\w .]*_MP\d+)"?\s*[;,\t]'
 
@@ -37,6 +39,7 @@ _STARTS_WITH = {
     Kind.ONNX: rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a]",
     Kind.PROGRAM: rb"\x7fELF|\xcf\xfa\xed\xfe",
     Kind.DOTMLGO: rb"(\xef\xbb\xbf)?[\s,]*<header>",
+    Kind.CODE: rb"(\xef\xbb\xbf)?(#|//) " + re.escape(CODE_OPENING).encode(),
     Kind.PAGE: rb"(?i)\s*<(!doctype )?html",
     Kind.VOTES: rb'\{"\d+,\d+,\d+,\d+,\w+": |M,N,K,B,Strategy,GEMMConfig,',
 }

@@ -41,8 +41,8 @@ from mlgo.heuristics.dotmlgo.writer import render
 from mlgo.heuristics.scores import best_single
 from mlgo.heuristics.tree import leaves
 from mlgo.learn.dataset import dataset
-from mlgo.learn.fitting import fit
 from mlgo.learn.levels import fit_within, project, strategies
+from mlgo.learn.policy import fit
 from mlgo.learn.tree.distil import folds
 from mlgo.options import BenchOptions
 from mlgo.tables.timings import format_timings, read_timings

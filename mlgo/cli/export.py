@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
+from textwrap import indent
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -19,20 +20,26 @@ if TYPE_CHECKING:
 
 
 def command(
-    file: Annotated[Path, Argument(metavar="FILE", help="The .mlgo file to write.")] = options.HEURISTICS,
+    file: Annotated[
+        Path, Argument(metavar="FILE", help="A .mlgo file, or code: .py or .h.")
+    ] = options.HEURISTICS,
     models: Annotated[
         list[Path] | None,
         Option("--model", metavar="JSON", help="A trained model; model.json by default. May be repeated."),
     ] = None,
     ip: options.Ip = None,
+    name: Annotated[
+        str | None, Option("--name", metavar="NAME", help="The function's name in code; pick by default.")
+    ] = None,
 ) -> None:
-    """Write the trees as a .mlgo file, with a card beside it. Several models merge into one file.
+    """Write the trees as a .mlgo file and its card, or as Python or C. Several models merge into one file.
 
-    --ip names the models that were trained from a table; if there are none, it renames them all.
+    --ip names the models that were trained from a table; if there are none, it renames them all. For
+    code, it also chooses among several devices.
 
     Example: mlgo export heuristics.mlgo --model g610.json --model g710.json
     """
-    from mlgo.heuristics.export import exported_files
+    from mlgo.heuristics.export import exported_files, is_code
     from mlgo.heuristics.model import read_model
     from mlgo.workflows.export import export_with_warnings
 
@@ -41,17 +48,35 @@ def command(
     for model in models:
         if not model.exists():
             raise MlgoError(f"there is no model {model}: run `mlgo train` first, or name one with --model")
-    entries = export_with_warnings(file, [entry for model in models for entry in read_model(model)], ip)
+    trained = [entry for model in models for entry in read_model(model)]
+    entries = export_with_warnings(file, trained, ip, name=name)
     print_export(file, entries)
-    print_how_to_load(file, entries)
-    name = shlex.quote(str(file))
-    checks = any(entry.acl_may_read for entry in entries)
-    next_step(
-        f"mlgo check {name}" if checks else f"mlgo verify {name}, to see whether it is faster than none"
-    )
+    print_how_to_load(file, entries, name=name)
+    if is_code(file):
+        bench = "" if all(entry.forest for entry in entries) else " --bench FILE.py"
+        next_step(f"mlgo verify {shlex.quote(str(models[0]))}{bench}, to race these choices")
+    elif any(entry.acl_may_read for entry in entries):
+        next_step(f"mlgo check {shlex.quote(str(file))}")
+    else:
+        next_step(f"mlgo verify {shlex.quote(str(file))}, to see whether it is faster than none")
 
 
 def print_export(file: Path, entries: Sequence[Entry]) -> None:
+    from mlgo.heuristics.export import is_code
+
+    (_print_code if is_code(file) else _print_dotmlgo)(file, entries)
+    print_export_warnings(entries)
+
+
+def _print_code(file: Path, entries: Sequence[Entry]) -> None:
+    from mlgo.heuristics.tree import leaves
+
+    print_text(f"Wrote {file}.\n")
+    rows = ((e.dtype, len(e.problems), len(leaves(e.tree)), len(e.pins), len(e.answers)) for e in entries)
+    print_table(("dtype", "problems", "leaves", "pins", "candidates"), rows, align="<>>>>")
+
+
+def _print_dotmlgo(file: Path, entries: Sequence[Entry]) -> None:
     from mlgo.heuristics.card import card_path
     from mlgo.heuristics.forest import Forest
     from mlgo.heuristics.tree import Tree, leaves
@@ -64,7 +89,6 @@ def print_export(file: Path, entries: Sequence[Entry]) -> None:
         sizes = ", ".join(f"{name} {len(leaves(tree))}" for name, tree in trees if tree)
         rows.append((entry.ip, entry.dtype, entry.reader, len(entry.problems), sizes))
     print_table(("ip", "dtype", "for", "problems", "leaves, pins included"), rows, align="<<<>")
-    print_export_warnings(entries)
 
 
 def print_export_warnings(entries: Sequence[Entry]) -> None:
@@ -72,10 +96,15 @@ def print_export_warnings(entries: Sequence[Entry]) -> None:
         warn(warning)
 
 
-def print_how_to_load(file: Path, entries: Sequence[Entry], work_groups: Path | None = None) -> None:
+def print_how_to_load(
+    file: Path, entries: Sequence[Entry], work_groups: Path | None = None, *, name: str | None = None
+) -> None:
     from mlgo.acl.advice import how_to_load
+    from mlgo.heuristics.export import how_to_call, is_code
 
-    in_python = f"To load it in Python: mlgo.Predictor({str(file)!r})"
-    print_text(
-        "\n" + (how_to_load(file, work_groups) if any(entry.acl_may_read for entry in entries) else in_python)
-    )
+    if is_code(file):
+        print_text(f"\nTo call it:\n{indent(how_to_call(file, entries, name=name), '  ')}")
+    elif any(entry.acl_may_read for entry in entries):
+        print_text(f"\n{how_to_load(file, work_groups)}")
+    else:
+        print_text(f"\nTo load it in Python: mlgo.Predictor({str(file)!r})")

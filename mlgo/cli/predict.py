@@ -1,5 +1,6 @@
 """`mlgo predict`."""
 
+import shlex
 import warnings
 from pathlib import Path
 from typing import Annotated
@@ -21,7 +22,7 @@ def command(
     ] = None,
     dtype: Annotated[
         str | None,
-        Option("--dtype", metavar="T", help="f32, f16 or qasymm8, in place of f32 or the CSV's own."),
+        Option("--dtype", metavar="T", help="The data type, in place of f32 or the CSV's own."),
     ] = None,
     ip: options.Ip = None,
     tune: Annotated[
@@ -41,16 +42,19 @@ def command(
         answers = predict(file, problems, ip=ip, tune=tune)
     rows = [
         {"m": p.m, "n": p.n, "k": p.k, "b": p.b, "dtype": p.dtype, "candidate": candidate, "source": source}
-        for p, candidate, source, _ in answers
+        for p, candidate, source, *_ in answers
     ]
     if json:
         print_json(rows)
     else:
-        lines = ((*p.shape, p.dtype, label(candidate), source) for p, candidate, source, _ in answers)
+        lines = ((*p.shape, p.dtype, label(candidate), source) for p, candidate, source, *_ in answers)
         print_table(list(rows[0]), lines, align=">>>>")
     for miss in dict.fromkeys(answer.miss for answer in answers if answer.miss and not tune):
         warn(f"{miss}; --tune would tune it")
-    next_step(f"use it from Python, with mlgo.Predictor({str(file)!r}).matmul(a, b)")
+    if any(answer.opaque for answer in answers):
+        next_step(f"mlgo export pick.py --model {shlex.quote(str(file))}, or pick.h for C")
+    else:
+        next_step(f"use it from Python, with mlgo.Predictor({str(file)!r}).matmul(a, b)")
 
 
 def _problems(sizes: list[str], shapes: Path | None, dtype: str | None) -> list[Problem]:

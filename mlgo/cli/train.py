@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from mlgo.heuristics.model import Entry
     from mlgo.timings.records import Table
 
+_MOST_GUARDS_SHOWN = 5
+
 
 def command(
     tables: Annotated[
@@ -93,6 +95,10 @@ def print_training(entries: Sequence[Entry], *, gains: bool = True) -> None:
             f"A tree of {count(sizes['leaves'], 'leaf', 'leaves')} and {count(sizes['pins'], 'pin')}, "
             f"using {count(sizes['chosen'], 'candidate')}."
         )
+        for label, guard in list(entry.guards.items())[:_MOST_GUARDS_SHOWN]:
+            print_text(f"  {label} is chosen only where {guard}.")
+        if (more := len(entry.guards) - _MOST_GUARDS_SHOWN) > 0:
+            print(f"  And {count(more, 'more candidate')} with such a guard.")
         print_scores(scores, {UNSEEN: scores.unseen, MEASURED: scores.measured}, gains=gains)
         if scores.measured and not scores.unseen:
             print("\nThere are too few timings to score the trees on unseen problems.")
@@ -104,12 +110,11 @@ def print_training(entries: Sequence[Entry], *, gains: bool = True) -> None:
 def _sizes(entry: Entry) -> dict[str, int]:
     from mlgo.heuristics.tree import leaves
 
-    labels = [leaf.value for leaf in leaves(entry.tree)]
-    return {"leaves": len(labels), "pins": len(entry.pins), "chosen": len({*labels, *entry.pins.values()})}
+    return {"leaves": len(leaves(entry.tree)), "pins": len(entry.pins), "chosen": len(entry.answers)}
 
 
 def _next_command(entries: Sequence[Entry], model: Path) -> str:
-    if not all(entry.forest for entry in entries):
-        return f"mlgo predict {shlex.quote(str(model))} M N K"
     named = "" if model == options.MODEL else f" --model {shlex.quote(str(model))}"
+    if not all(entry.forest for entry in entries):
+        return f"mlgo export pick.py{named}, or pick.h for C"
     return f"mlgo export {options.HEURISTICS}{named}{'' if entries[0].ip else ' --ip NAME'}"

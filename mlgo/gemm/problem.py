@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from mlgo.errors import MlgoError
@@ -66,6 +67,12 @@ class Problem(Value):
             raise ValueError(_bad_dimension("mnkb"[self.shape.index(0)], 0))
         if self.dtype not in ITEM_SIZE:
             raise DtypeError(f"unknown dtype {self.dtype!r}: mlgo's kernels run only {', '.join(DTYPES)}")
+
+
+def dtypes_of(problems: Iterable[Problem]) -> list[str]:
+    """Their data types: ours first, and then the user's by name."""
+    present = {problem.dtype for problem in problems}
+    return [dtype for dtype in DTYPES if dtype in present] + sorted(present.difference(DTYPES))
 
 
 def is_dtype(word: str) -> bool:

@@ -6,7 +6,7 @@ import os
 from mlgo.document import format_document, read_document
 from mlgo.files import StrPath
 from mlgo.gemm.ip import ACL_IPS, Reader
-from mlgo.gemm.problem import DTYPES, Problem
+from mlgo.gemm.problem import Problem, is_dtype
 from mlgo.heuristics.scores import Scores
 from mlgo.timings.setup import Setup
 from mlgo.value import Value
@@ -27,7 +27,7 @@ class Facts(Value, kw_only=True):
     warnings: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if self.dtype not in DTYPES:
+        if not is_dtype(self.dtype):
             raise ValueError(f"unknown dtype {self.dtype!r:.40}")
         if set(self.ranges) != set("mnkb"):
             raise ValueError("ranges should have m, n, k and b")

@@ -1,21 +1,82 @@
-"""Writes a model as DotMLGO, with its card, once the text is seen to give the model's answers."""
+"""Writes a model as code, or as DotMLGO with its card. The file's extension says which."""
 
+import os
+from collections import Counter
 from collections.abc import Sequence
 
 from mlgo.errors import MlgoError
-from mlgo.files import Output, StrPath, write_files
+from mlgo.files import Output, StrPath, write_file, write_files
 from mlgo.gemm.config import from_label
+from mlgo.gemm.problem import DTYPES
 from mlgo.heuristics.card import Card, card_path, digest, format_card
+from mlgo.heuristics.code.c import function_names, render_c
+from mlgo.heuristics.code.common import NAME, require_name
+from mlgo.heuristics.code.python import render_python
 from mlgo.heuristics.dotmlgo.reader import parse
 from mlgo.heuristics.dotmlgo.writer import render, require_ip
 from mlgo.heuristics.forest import Forest
 from mlgo.heuristics.model import Entry
-from mlgo.heuristics.tree import leaves
 from mlgo.kinds import Kind
 
+_RENDERERS = {".py": render_python} | dict.fromkeys((".h", ".hh", ".hpp", ".cuh"), render_c)
+_USE_CODE = "Export code instead, with `mlgo export pick.py` or `mlgo export pick.h`"
 
-def export(path: StrPath, entries: Sequence[Entry]) -> None:
-    """Each entry needs its ip. Nothing is written unless all is well."""
+
+def export(path: StrPath, entries: Sequence[Entry], *, name: str | None = None) -> None:
+    """`name` is that of the function in code. Nothing is written unless all is well."""
+    if is_code(path):
+        _export_code(path, entries, NAME if name is None else name)
+    elif name is None:
+        _export_dotmlgo(path, entries)
+    else:
+        raise MlgoError(f"--name names a function, but {path} is not code: leave it out, or export pick.py")
+
+
+def is_code(path: StrPath) -> bool:
+    return _extension(path) in _RENDERERS
+
+
+def how_to_call(path: StrPath, entries: Sequence[Entry], *, name: str | None = None) -> str:
+    """A few lines that use the code at `path`."""
+    name, file = name or NAME, os.path.basename(path)
+    if _extension(path) != ".py":
+        calls = (f"{name}_labels[{function}(m, n, k, 1)]" for function in function_names(entries, name))
+        return "\n".join((f'#include "{file}"', *calls))
+    module = os.path.splitext(file)[0]
+    load = f"from {module} import {name}"
+    if not module.isidentifier():
+        load = f"{name} = runpy.run_path({os.fspath(path)!r})[{name!r}]"
+    dtype = entries[0].dtype
+    return f"{load}\ncandidate = {name}(m, n, k{'' if dtype == 'f32' else f', dtype={dtype!r}'})"
+
+
+def exported_files(path: StrPath) -> list[Output]:
+    if _extension(path) in (".c", ".cc", ".cpp", ".cu"):
+        raise MlgoError(f"cannot write {path}: C and C++ are exported as a header, so end the name in .h")
+    return [(path, Kind.CODE)] if is_code(path) else [(path, Kind.DOTMLGO), (card_path(path), Kind.CARD)]
+
+
+def require_dotmlgo_dtype(dtype: str) -> None:
+    if dtype not in DTYPES:
+        raise MlgoError(f"DotMLGO holds only the data types {', '.join(DTYPES)}, not {dtype}. {_USE_CODE}")
+
+
+def _extension(path: StrPath) -> str:
+    return os.path.splitext(path)[1].lower()
+
+
+def _export_code(path: StrPath, entries: Sequence[Entry], name: str) -> None:
+    require_name(name)
+    for dtype, number in Counter(entry.dtype for entry in entries).items():
+        if number > 1:
+            ips = sorted({entry.ip for entry in entries if entry.dtype == dtype} - {""})
+            remedy = f"choose one of {', '.join(ips)} with --ip" if ips[1:] else "give only one model for it"
+            raise MlgoError(f"there are {number} trees for {dtype}, but code holds one for a type: {remedy}")
+    write_file(path, _RENDERERS[_extension(path)](entries, name))
+
+
+def _export_dotmlgo(path: StrPath, entries: Sequence[Entry]) -> None:
+    """Each entry needs its ip. The text must be seen to give the model's answers."""
     forests: dict[tuple[str, str], Forest] = {}
     for entry in entries:
         forest = _forest(entry)
@@ -34,10 +95,6 @@ def export(path: StrPath, entries: Sequence[Entry]) -> None:
     write_files({card_path(path): format_card(card), path: content})
 
 
-def exported_files(path: StrPath) -> list[Output]:
-    return [(path, Kind.DOTMLGO), (card_path(path), Kind.CARD)]
-
-
 def require_named(ip: str) -> None:
     """Raise unless trees can be exported under `ip`."""
     if not ip:
@@ -46,13 +103,14 @@ def require_named(ip: str) -> None:
 
 
 def _forest(entry: Entry) -> Forest:
+    require_dotmlgo_dtype(entry.dtype)
     if entry.forest:
         return entry.forest
-    labels = [*(leaf.value for leaf in leaves(entry.tree)), *entry.pins.values()]
+    labels = sorted(entry.answers)
     opaque = next((label for label in labels if not from_label(label)), labels[0])
     raise MlgoError(
         f"the {entry.dtype} model chooses {opaque!r}, but DotMLGO holds only configs such as "
-        "'reshaped-only-rhs[4 4 4 8 1 0 0]'. `mlgo predict` and `mlgo evaluate` take the model itself."
+        f"'reshaped-only-rhs[4 4 4 8 1 0 0]'. {_USE_CODE}"
     )
 
 

@@ -1,6 +1,7 @@
 """The model that `mlgo train` writes: one entry for each ip and data type."""
 
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
 from mlgo.document import format_document, read_document
@@ -12,22 +13,55 @@ from mlgo.gemm.problem import Problem
 from mlgo.heuristics.card import Facts
 from mlgo.heuristics.dotmlgo.writer import spell
 from mlgo.heuristics.forest import Forest
-from mlgo.heuristics.tree import COMPARISONS, MAX_NODES, Condition, Leaf, Tree, answer, assemble, nodes
+from mlgo.heuristics.guards import Guard, first_admitted, possible_answers
+from mlgo.heuristics.tree import (
+    COMPARISONS,
+    MAX_NODES,
+    Condition,
+    Leaf,
+    Tree,
+    answer,
+    assemble,
+    leaves,
+    nodes,
+)
 from mlgo.value import Value
 
 T = TypeVar("T")
+Ranking: TypeAlias = tuple[str, ...]  # labels, the best first
 _Preorder: TypeAlias = tuple[tuple[str, str, float] | str, ...]
 
 
 class Entry(Facts, kw_only=True):
-    tree: Tree[str]  # over all candidates
+    tree: Tree[Ranking]  # over all candidates
+    guards: dict[str, Guard] = {}  # noqa: RUF012 (where a ranking's candidate is not skipped, by label)
+    candidates: Ranking  # all of them: those that run most widely first, and of those the fastest
     pins: dict[Problem, str]  # the measured problems on which `tree` is overruled
-    forest: Forest | None  # the same choices as DotMLGO's trees; None if one of them is an opaque label
+    forest: Forest | None  # the same choices as DotMLGO's trees; None if DotMLGO cannot hold them
     problems: tuple[Problem, ...]  # those trained on
 
     def choose(self, problem: Problem) -> str | None:
         """The label of the chosen candidate; None only if the tree is deeper than ACL would look."""
-        return self.pins.get(problem) or answer(self.tree, features(problem))
+        return self.pinned_shapes.get(_as_float32(problem)) or self.choose_unpinned(problem)
+
+    def choose_unpinned(self, problem: Problem) -> str | None:
+        ranking = answer(self.tree, features(problem))
+        return first_admitted(ranking, self.guards, problem.shape, self.candidates[0]) if ranking else None
+
+    def possible_answers(self, ranking: Ranking) -> list[str]:
+        """Those of one leaf, in order: each where its guard admits it, and the last anywhere else."""
+        return possible_answers(ranking, self.guards, self.candidates[0])
+
+    @cached_property
+    def answers(self) -> set[str]:
+        """All that `choose` can give."""
+        labels = {label for leaf in leaves(self.tree) for label in self.possible_answers(leaf.value)}
+        return labels | set(self.pins.values())
+
+    @cached_property
+    def pinned_shapes(self) -> dict[tuple[int, ...], str]:
+        """The pins as they are matched. Like a tree, they see each size rounded to float32."""
+        return {_as_float32(problem): label for problem, label in self.pins.items()}
 
     @property
     def facts(self) -> Facts:
@@ -39,14 +73,24 @@ class _StoredForest(Value):
     configs: dict[str, _Preorder]
 
 
-class _StoredEntry(Facts, kw_only=True):
-    tree: _Preorder
+class _StoredEntry1(Facts, kw_only=True):
+    tree: _Preorder  # its leaves are the first candidate of each ranking
     pins: tuple[tuple[int, int, int, int, str], ...]
     forest: _StoredForest | None
     problems: tuple[tuple[int, int, int, int], ...]
 
 
-class _StoredModel(Value):
+class _StoredEntry(_StoredEntry1, kw_only=True):
+    next_best: tuple[Ranking, ...]  # the rest of each ranking
+    guards: dict[str, Guard]
+    candidates: Ranking
+
+
+class _StoredModel1(Value):
+    entries: tuple[_StoredEntry1, ...]
+
+
+class _StoredModel(_StoredModel1):
     entries: tuple[_StoredEntry, ...]
 
 
@@ -57,20 +101,31 @@ def is_model(path: StrPath) -> bool:
 
 
 def write_model(path: StrPath, entries: Iterable[Entry]) -> None:
-    write_file(path, format_document("model", _StoredModel(tuple(map(_store, entries)))))
+    write_file(path, format_document("model", _StoredModel(tuple(map(_store, entries))), version=2))
 
 
 def read_model(path: StrPath) -> list[Entry]:
     """Raises `FormatError`, naming the file and the field, if anything in it is amiss."""
     entries = []
-    for number, stored in enumerate(read_document(path, "model", _StoredModel).entries):
+    for number, stored in enumerate(read_document(path, "model", _StoredModel1, _StoredModel).entries):
         try:
-            entries.append(_restore(stored))
+            entries.append(_restore(stored if isinstance(stored, _StoredEntry) else _upgraded(stored)))
         except ValueError as error:
             raise FormatError(f"{path} is damaged: model.entries[{number}]: {error}") from None
     if not entries:
         raise FormatError(f"{path} is damaged: it has no entries")
     return entries
+
+
+def _as_float32(problem: Problem) -> tuple[int, ...]:
+    return tuple(int(float32(size)) for size in problem.shape)
+
+
+def _upgraded(old: _StoredEntry1) -> _StoredEntry:
+    """Version 1 has one candidate to a leaf, and knows no others but its pins'."""
+    labels = [node for node in old.tree if isinstance(node, str)]
+    candidates = tuple(dict.fromkeys([*labels, *(pin[4] for pin in old.pins)]))
+    return _StoredEntry(**vars(old), next_best=((),) * len(labels), guards={}, candidates=candidates)
 
 
 def _facts(facts: Facts) -> dict[str, Any]:
@@ -87,7 +142,10 @@ def _store(entry: Entry) -> _StoredEntry:
         forest = _StoredForest(_flatten(entry.forest.strategy), configs)
     return _StoredEntry(
         **_facts(entry),
-        tree=_flatten(entry.tree),
+        tree=_flatten(entry.tree, lambda ranking: ranking[0]),
+        next_best=tuple(leaf.value[1:] for leaf in leaves(entry.tree)),
+        guards=entry.guards,
+        candidates=entry.candidates,
         pins=tuple((*problem.shape, label) for problem, label in entry.pins.items()),
         forest=forest,
         problems=tuple(problem.shape for problem in entry.problems),
@@ -104,11 +162,25 @@ def _restore(stored: _StoredEntry) -> Entry:
         forest = Forest(_tree(stored.forest.strategy, Strategy), configs)
     return Entry(
         **_facts(stored),
-        tree=_tree(stored.tree, str),
+        tree=_ranking_tree(stored),
+        guards=stored.guards,
+        candidates=stored.candidates,
         pins={problem(*pin[:4]): pin[4] for pin in stored.pins},
         forest=forest,
         problems=tuple(problem(*shape) for shape in stored.problems),
     )
+
+
+def _ranking_tree(stored: _StoredEntry) -> Tree[Ranking]:
+    rests = iter(stored.next_best)
+    tree = _tree(stored.tree, lambda label: (label, *next(rests, ())))
+    rankings = [leaf.value for leaf in leaves(tree)]
+    if len(rankings) != len(stored.next_best):
+        raise ValueError("next_best should have a list for each leaf of the tree")
+    named = {label for ranking in rankings for label in ranking} | {pin[4] for pin in stored.pins}
+    if unknown := (named | stored.guards.keys()) - set(stored.candidates):
+        raise ValueError(f"{min(unknown)!r:.60} is not one of the candidates")
+    return tree
 
 
 def _flatten(tree: Tree[Any], label: Callable[..., object] = str) -> _Preorder:

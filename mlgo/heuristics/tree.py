@@ -11,13 +11,13 @@ T = TypeVar("T")
 
 MAX_BRANCHES_PASSED = 1001
 MAX_NODES = 100_000
-_EPSILON = float32(0.0001)
+EPSILON = float32(0.0001)
 _COLUMN = {name: column for column, name in enumerate(FEATURES)}
 
 COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     "<": operator.lt,
     "<=": operator.le,
-    "==": lambda a, b: abs(a - b) < 1 and abs(float32(a - b)) < _EPSILON,
+    "==": lambda a, b: abs(a - b) < 1 and abs(float32(a - b)) < EPSILON,
     ">=": operator.ge,
     ">": operator.gt,
 }

@@ -27,12 +27,17 @@ def measured_regret(times: Array) -> Array:
     return np.log(times) - np.log(np.where(np.isfinite(best), best, 1))
 
 
-def complete(shapes: Array, times: Array) -> Array:
-    """Finite regret. An unmeasured cell never comes out as good as the best measured one of its row."""
+def measured_or_slowest(times: Array) -> Array:
+    """Finite regret, with nothing estimated: a cell with no time is no better than its row's slowest."""
     regret = quantise(measured_regret(times), STEPS)
     ran, missing = np.isfinite(regret), np.isnan(regret)
     slowest = np.where(ran, regret, 0).max(axis=1, keepdims=True)
-    regret = np.where(ran, regret, np.maximum(slowest, np.where(missing, _UNKNOWN, FAILURE_REGRET)))
+    return np.where(ran, regret, np.maximum(slowest, np.where(missing, _UNKNOWN, FAILURE_REGRET)))
+
+
+def complete(shapes: Array, times: Array) -> Array:
+    """Finite regret. An unmeasured cell never comes out as good as the best measured one of its row."""
+    regret, ran, missing = measured_or_slowest(times), np.isfinite(times), np.isnan(times)
     # Only candidates that come near the best could be chosen, so the others are not worth estimating.
     merit = (ran * np.maximum(_NEAR_BEST - regret, 0) * STEPS).round().sum(axis=0)
     columns = np.argsort(-merit, kind="stable")[:_MOST_CANDIDATES]

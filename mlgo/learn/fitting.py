@@ -1,4 +1,4 @@
-"""The whole learner, on arrays: complete the table, distil a tree, and pin what it gets wrong."""
+"""Fits a tree with one candidate to a leaf: complete the table, and distil a tree from it."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -15,7 +15,7 @@ from mlgo.learn.geometry import Array, feature_matrix
 from mlgo.learn.tree.distil import distil
 from mlgo.learn.tree.evidence import defer_to_default
 from mlgo.learn.tree.fence import fence
-from mlgo.learn.tree.pins import can_be_pinned, choose_pins, room_for_pins
+from mlgo.learn.tree.pins import can_be_pinned, room_for_pins
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,25 +50,9 @@ class TimeMatrix:
         default = columns.index(self.default) if self.default in columns else None
         return replace(self, times=self.times[:, columns], errors=self.errors[:, columns], default=default)
 
-
-@dataclass(frozen=True, slots=True)
-class Fit:
-    tree: Tree[int]  # its leaves are columns
-    pins: dict[int, int]  # columns by row
-
-
-def fit(matrix: TimeMatrix, max_leaves: int | None, seed: int) -> Fit:
-    """No choice has failed on its own row, unless every candidate has."""
-    tree = fit_tree(matrix, max_leaves, seed)
-    chosen = choices(tree, matrix.shapes)
-    pins = choose_pins(matrix.shapes, matrix.times, matrix.errors, matrix.weights, chosen)
-    if matrix.defers:
-        pins = _proven_pins(matrix, chosen, pins)
-    if max_leaves is None:
-        return Fit(tree, pins)
-    if _overflows(tree, matrix, max_leaves):
-        raise too_few_leaves(max_leaves)
-    return Fit(tree, dict(list(pins.items())[: room_for_pins(max_leaves - len(leaves(tree)))]))
+    def only(self, columns: list[int]) -> Self:
+        """These columns, on the rows where one of them was tried."""
+        return self.columns(columns).rows(np.flatnonzero(~np.isnan(self.times[:, columns]).all(axis=1)))
 
 
 def fit_tree(matrix: TimeMatrix, max_leaves: int | None, seed: int) -> Tree[int]:
@@ -117,7 +101,7 @@ def _deferring_tree(matrix: TimeMatrix, regret: Array, max_leaves: int | None, s
     return Leaf(default)
 
 
-def _proven_pins(matrix: TimeMatrix, chosen: Array, pins: dict[int, int]) -> dict[int, int]:
+def proven_pins(matrix: TimeMatrix, chosen: Array, pins: dict[int, int]) -> dict[int, int]:
     """So that each measured problem has a proven win, or the default. Those that undo a choice come first."""
     assert matrix.default is not None
     answers = chosen.copy()

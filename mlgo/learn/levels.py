@@ -12,12 +12,13 @@ import numpy as np
 
 from mlgo.gemm.config import Config, Strategy, from_label
 from mlgo.gemm.features import features
-from mlgo.gemm.problem import Problem
+from mlgo.gemm.problem import DTYPES, Problem
 from mlgo.heuristics.deferring import Leaves, deferring_leaves, leaves_for
 from mlgo.heuristics.forest import Forest
 from mlgo.heuristics.tree import Leaf, Tree, answer, leaves
 from mlgo.learn.dataset import Dataset
-from mlgo.learn.fitting import Fit, fit_tree, too_few_leaves
+from mlgo.learn.fitting import fit_tree, too_few_leaves
+from mlgo.learn.policy import Policy
 from mlgo.learn.tree.pins import with_pins
 from mlgo.learn.tree.projection import graft, relabel
 
@@ -28,8 +29,18 @@ _UNTIMED_RHS = Config(Strategy.RESHAPED_ONLY_RHS, 4, 4, 4, h0=4, interleave_rhs=
 
 
 def configs(data: Dataset) -> dict[int, Config]:
-    """By column. Opaque labels have none."""
+    """By column. Opaque labels have none, and nor has a data type that DotMLGO lacks."""
+    if data.dtype not in DTYPES:
+        return {}
     return {column: candidate.config for column, candidate in enumerate(data.candidates) if candidate.config}
+
+
+def guardable(data: Dataset) -> list[int]:
+    """The columns that a .mlgo file cannot name. It cannot hold a guard either, so no other gets one."""
+    if data.matrix.defers:
+        return []
+    config_of = configs(data)
+    return [column for column in range(len(data.candidates)) if column not in config_of]
 
 
 def strategies(data: Dataset) -> list[Strategy]:
@@ -42,28 +53,30 @@ def strategies(data: Dataset) -> list[Strategy]:
 
 def fit_within(data: Dataset, strategy: Strategy, max_leaves: int | None, seed: int) -> Tree[Config]:
     own = {column: config for column, config in configs(data).items() if config.strategy is strategy}
-    matrix = data.matrix.columns(list(own))
-    tree = fit_tree(matrix.rows(np.flatnonzero(~np.isnan(matrix.times).all(axis=1))), max_leaves, seed)
+    tree = fit_tree(data.matrix.only(list(own)), max_leaves, seed)
     return relabel(tree, list(own.values()).__getitem__)
 
 
 def project(
     data: Dataset,
-    joint: Fit,
+    joint: Policy,
     fallback_trees: Mapping[Strategy, Tree[Config]],
     max_leaves: int | None,
     seed: int,
 ) -> Forest | None:
-    """The same choices as `joint` makes; None if one of them is an opaque label."""
+    """The same choices as `joint` makes; None if DotMLGO cannot hold one of them."""
+    if data.dtype not in DTYPES:
+        return None
+    first = relabel(joint.tree, lambda ranking: ranking[0])
     if data.matrix.defers:
         labelled = {data.problems[row]: data.candidates[column] for row, column in joint.pins.items()}
         return deferring_forest(
-            relabel(joint.tree, lambda column: str(data.candidates[column])), labelled, data.dtype
+            relabel(first, lambda column: str(data.candidates[column])), labelled, data.dtype
         )
     config_of = configs(data)
-    if not config_of.keys() >= {*(leaf.value for leaf in leaves(joint.tree)), *joint.pins.values()}:
+    if not config_of.keys() >= {*(leaf.value for leaf in leaves(first)), *joint.pins.values()}:
         return None
-    tree = relabel(joint.tree, config_of.__getitem__)
+    tree = relabel(first, config_of.__getitem__)
     pins = {data.problems[row]: config_of[column] for row, column in joint.pins.items()}
     trees = {}
     for strategy, fallback_tree in fallback_trees.items():

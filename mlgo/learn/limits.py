@@ -1,21 +1,23 @@
 """Keeps every tree within the size that ACL loads. Only pins can make one outgrow it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from mlgo.errors import MlgoError
 from mlgo.heuristics.forest import Forest
 from mlgo.heuristics.tree import MAX_NODES, Tree, nodes
-from mlgo.learn.fitting import Fit, TimeMatrix, choices
+from mlgo.learn.fitting import TimeMatrix
+from mlgo.learn.policy import Policy
 
 _FULLEST = 0.98  # of the limit. The rest is for the pins that `tune` adds after its race.
 
 
 def within_limit(
-    joint: Fit, matrix: TimeMatrix, project: Callable[[Fit], Forest | None]
-) -> tuple[Fit, Forest | None, list[str]]:
+    joint: Policy, matrix: TimeMatrix, project: Callable[[Policy], Forest | None]
+) -> tuple[Policy, Forest | None, list[str]]:
     """`joint` with as many of its most urgent pins as fit, its forest, and a warning if some did not."""
-    chosen, avoidable = choices(joint.tree, matrix.shapes), matrix.avoidable
+    chosen, avoidable = joint.choices(matrix.shapes), matrix.avoidable
     needed = [row for row in joint.pins if avoidable[row, chosen[row]]]
     spare = [row for row in joint.pins if not avoidable[row, chosen[row]]]
     kept, room = joint, _FULLEST * MAX_NODES
@@ -26,7 +28,7 @@ def within_limit(
                 "candidate where it failed: train on fewer problems, or without the candidates that fail"
             )
         spare = spare[: max(int(len(kept.pins) * room / size) - len(needed), 0)]
-        kept = Fit(joint.tree, {row: joint.pins[row] for row in needed + spare})
+        kept = replace(joint, pins={row: joint.pins[row] for row in needed + spare})
     warning = (
         f"ACL loads at most {MAX_NODES:,} nodes a tree, so only the {len(kept.pins):,} most useful of "
         f"{len(joint.pins):,} pins were kept. The other problems get the tree's answer"

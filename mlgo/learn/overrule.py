@@ -14,6 +14,7 @@ from mlgo.heuristics.tree import Leaf, Tree, answer
 from mlgo.learn.dataset import Dataset
 from mlgo.learn.levels import deferring_forest
 from mlgo.learn.tree.pins import with_pins, without_pins
+from mlgo.learn.tree.projection import relabel
 
 T = TypeVar("T")
 
@@ -22,14 +23,14 @@ def overrule(entry: Entry, changes: Mapping[Problem, Candidate], data: Dataset) 
     """`data` is what the entry was trained on, by which its measured problems are scored again."""
     problems = tuple(sorted({*entry.problems, *changes}))
     answers = sorted({**entry.pins, **changes}.items())
-    pins = {
-        problem: str(label) for problem, label in answers if label != answer(entry.tree, features(problem))
-    }
-    if data.matrix.defers:
-        forest: Forest | None = deferring_forest(entry.tree, pins, entry.dtype)
-    else:
-        forest = entry.forest and _overruled_forest(entry.forest, problems, changes)
-    changed = replace(entry, problems=problems, pins=pins, forest=forest)
+    pins = {problem: str(label) for problem, label in answers if label != entry.choose_unpinned(problem)}
+    forest = entry.forest
+    if forest and data.matrix.defers:
+        forest = deferring_forest(relabel(entry.tree, lambda ranking: ranking[0]), pins, entry.dtype)
+    elif forest:
+        forest = _overruled_forest(forest, problems, changes)
+    candidates = tuple(dict.fromkeys((*entry.candidates, *pins.values())))  # a baseline may have been barred
+    changed = replace(entry, candidates=candidates, problems=problems, pins=pins, forest=forest)
     measured = score(data.times, {p: changed.choose(p) or "" for p in data.times}, data.baselines)
     return replace(changed, scores=replace(entry.scores, measured=measured))
 

@@ -13,12 +13,14 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
 from mlgo.gemm.problem import MAX_DIMENSION
+from mlgo.heuristics.guards import possible_answers
 from mlgo.heuristics.outline import outline
 from mlgo.heuristics.scores import share_of_best
 from mlgo.heuristics.tree import leaves
-from mlgo.learn.fitting import TimeMatrix, choices, fit
+from mlgo.learn.fitting import TimeMatrix
 from mlgo.learn.geometry import Array
 from mlgo.learn.noise import apparent_noise
+from mlgo.learn.policy import fit
 from mlgo.learn.tree.projection import relabel
 
 
@@ -67,12 +69,13 @@ class KernelSelector(BaseEstimator):  # type: ignore[misc]
         seed = self.random_state
         seed = int(seed if isinstance(seed, Integral) else check_random_state(seed).randint(2**31))
         errors = np.full(matrix.times.shape, apparent_noise(matrix.shapes, matrix.times))
-        fitted = fit(replace(matrix, errors=errors).columns(ran.tolist()), self.max_leaves, seed)
+        matrix = replace(matrix, errors=errors).columns(ran.tolist())
+        fitted = fit(matrix, self.max_leaves, seed, guardable=range(len(ran)))
         self.candidates_ = np.asarray(getattr(y, "columns", range(times.shape[1])))
-        self._tree = relabel(fitted.tree, ran.tolist().__getitem__)
+        self._policy, self._ran = fitted, ran
         self._pins = {tuple(matrix.shapes[row].tolist()): ran[column] for row, column in fitted.pins.items()}
         self.pins_ = {shape: self.candidates_[column] for shape, column in self._pins.items()}
-        self.n_leaves_ = len(leaves(self._tree))
+        self.n_leaves_ = len(leaves(fitted.tree))
         return self
 
     def predict(self, X: ArrayLike) -> Array:  # noqa: N803
@@ -98,12 +101,18 @@ class KernelSelector(BaseEstimator):  # type: ignore[misc]
     def describe(self) -> str:
         """The tree, less its pins, as lines of if, elif and else."""
         check_is_fitted(self)
-        return "\n".join(map(str, outline(relabel(self._tree, self.candidates_.__getitem__))))
+        policy, names = self._policy, self.candidates_[self._ran]
+
+        def leaf(ranking: tuple[int, ...]) -> str:
+            *guarded, last = possible_answers(ranking, policy.guards, policy.columns[0])
+            return "".join(f"{names[c]} if {policy.guards[c]}, else " for c in guarded) + str(names[last])
+
+        return "\n".join(map(str, outline(relabel(policy.tree, leaf))))
 
     def _columns(self, table: ArrayLike) -> Array:
         check_is_fitted(self)
         shapes = _shapes(table)
-        chosen = zip(shapes.tolist(), choices(self._tree, shapes), strict=True)
+        chosen = zip(shapes.tolist(), self._ran[self._policy.choices(shapes)], strict=True)
         return np.array([self._pins.get(tuple(shape), column) for shape, column in chosen])
 
 

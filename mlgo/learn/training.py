@@ -6,14 +6,14 @@ from threadpoolctl import threadpool_limits
 
 from mlgo.errors import MlgoError
 from mlgo.gemm.ip import Reader
-from mlgo.gemm.problem import DTYPES
+from mlgo.gemm.problem import dtypes_of
 from mlgo.heuristics.model import Entry
 from mlgo.heuristics.scores import summarise
 from mlgo.learn.dataset import Dataset, dataset
-from mlgo.learn.fitting import TimeMatrix, choices, fit, fit_tree
 from mlgo.learn.geometry import Array
-from mlgo.learn.levels import fit_within, project, strategies
+from mlgo.learn.levels import fit_within, guardable, project, strategies
 from mlgo.learn.limits import within_limit
+from mlgo.learn.policy import fit, fit_unpinned
 from mlgo.learn.tree.distil import folds
 from mlgo.learn.tree.projection import relabel
 from mlgo.timings.records import Table
@@ -32,10 +32,9 @@ def train(
 ) -> list[Entry]:
     """One entry for each data type. `reader` is acl or mlgo; by default, whom the timings are for."""
     reader = reader or table.reader
-    present = {problem.dtype for problem in table.times}
-    if not present:
+    if not table.times:
         raise MlgoError("there are no timings to learn from: run `mlgo collect` or `mlgo import` first")
-    datasets = [dataset(table, dtype, reader, images) for dtype in DTYPES if dtype in present]
+    datasets = [dataset(table, dtype, reader, images) for dtype in dtypes_of(table.times)]
     return [_entry(table, data, max_leaves, seed % 2**32) for data in datasets]
 
 
@@ -44,8 +43,8 @@ def _entry(table: Table, data: Dataset, max_leaves: int | None, seed: int) -> En
     labels = list(map(str, data.candidates))
     splits = list(folds(len(problems), FOLDS, np.random.RandomState(seed)))
     jobs = [
-        delayed(fit)(matrix, max_leaves, seed),
-        *(delayed(_guess)(matrix, rest, held, max_leaves, seed) for rest, held in splits),
+        delayed(fit)(matrix, max_leaves, seed, guardable=guardable(data)),
+        *(delayed(_guess)(data, rest, held, max_leaves, seed) for rest, held in splits),
         *(delayed(fit_within)(data, strategy, max_leaves, seed) for strategy in strategies(data)),
     ]
     # The limit is the whole process's, so the first job to end would otherwise lift it for the others.
@@ -59,9 +58,7 @@ def _entry(table: Table, data: Dataset, max_leaves: int | None, seed: int) -> En
         joint, matrix, lambda kept: project(data, kept, fallback_trees, max_leaves, seed)
     )
     pins = {problems[row]: labels[column] for row, column in sorted(joint.pins.items())}
-    by_tree = {
-        p: labels[column] for p, column in zip(problems, choices(joint.tree, matrix.shapes), strict=True)
-    }
+    by_tree = {p: labels[column] for p, column in zip(problems, joint.choices(matrix.shapes), strict=True)}
     return Entry(
         ip=table.setup.ip if table.setup else "",
         dtype=dtype,
@@ -71,17 +68,19 @@ def _entry(table: Table, data: Dataset, max_leaves: int | None, seed: int) -> En
         scores=summarise(data.times, unseen=unseen, measured=by_tree | pins, baselines=data.baselines),
         left_out=data.left_out,
         warnings=(*table.cautions, *_failed_everywhere(table, dtype), *shortfall),
-        tree=relabel(joint.tree, labels.__getitem__),
+        tree=relabel(joint.tree, lambda ranking: tuple(labels[column] for column in ranking)),
+        guards={labels[column]: guard for column, guard in joint.guards.items()},
+        candidates=tuple(labels[column] for column in joint.columns),
         pins=pins,
         forest=forest,
         problems=tuple(problems),
     )
 
 
-def _guess(matrix: TimeMatrix, rest: Array, held: Array, max_leaves: int | None, seed: int) -> dict[int, int]:
+def _guess(data: Dataset, rest: Array, held: Array, max_leaves: int | None, seed: int) -> dict[int, int]:
     """Columns by row, from a learner that has seen nothing of the rows `held`."""
-    tree = fit_tree(matrix.rows(rest), max_leaves, seed)
-    return dict(zip(held.tolist(), choices(tree, matrix.shapes[held]).tolist(), strict=True))
+    policy = fit_unpinned(data.matrix.rows(rest), max_leaves, seed, guardable(data))
+    return dict(zip(held.tolist(), policy.choices(data.matrix.shapes[held]).tolist(), strict=True))
 
 
 def _failed_everywhere(table: Table, dtype: str) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """Trees as lines to read."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice
@@ -25,7 +25,7 @@ class Line:
     depth: int
     keyword: str  # if, elif or else; empty for a tree of one leaf
     condition: str
-    leaf: str | None  # None where a further test follows
+    leaf: Sequence[str]  # a ranking, or a .mlgo file's one answer; empty where a further test follows
     problems: int
 
 
@@ -37,10 +37,10 @@ class Listing:
 
 
 def listing(
-    tree: Tree[Any], problems: Iterable[Problem] = (), label: Callable[[Any], object] = str
+    tree: Tree[Any], problems: Iterable[Problem] = (), label: Callable[[Any], Sequence[str]] = tuple
 ) -> Listing:
     """Each leaf comes with the number of `problems` that reach it."""
-    labels, numbers = [str(label(leaf.value)) for leaf in leaves(tree)], count()
+    labels, numbers = [label(leaf.value) for leaf in leaves(tree)], count()
     # Leaves are numbered, so that two with one label are counted apart.
     numbered = assemble(
         Leaf(next(numbers)) if isinstance(n, Leaf) else (n.feature, n.op, n.threshold) for n in nodes(tree)
@@ -48,9 +48,9 @@ def listing(
     reached = Counter(answer(numbered, features(problem)) for problem in problems)
     lines = []
     for line in islice(outline(numbered), _MOST_LINES):
-        leaf, through = (labels[line.leaf.value], reached[line.leaf.value]) if line.leaf else (None, 0)
+        leaf, through = (labels[line.leaf.value], reached[line.leaf.value]) if line.leaf else ((), 0)
         lines.append(Line(line.depth, line.keyword, line.condition, leaf, through))
-    return Listing(lines, len(labels), len(labels) - sum(line.leaf is not None for line in lines))
+    return Listing(lines, len(labels), len(labels) - sum(bool(line.leaf) for line in lines))
 
 
 def as_written(entry: Entry) -> dict[str, Listing]:
@@ -59,15 +59,12 @@ def as_written(entry: Entry) -> dict[str, Listing]:
         return {}
     deferring = deferring_leaves(entry.dtype) if entry.forest.may_defer(entry.dtype) else None
 
-    def strategy_label(strategy: Strategy) -> str:
-        return ACL_DEFAULT if deferring and strategy is deferring.strategy else strategy
+    def strategy_label(strategy: Strategy) -> list[str]:
+        return [ACL_DEFAULT if deferring and strategy is deferring.strategy else strategy]
 
-    def config_label(strategy: Strategy, leaf: tuple[int, ...]) -> object:
-        return (
-            ACL_DEFAULT
-            if deferring and leaf == deferring.configs.get(strategy)
-            else from_leaf(strategy, leaf)
-        )
+    def config_label(strategy: Strategy, leaf: tuple[int, ...]) -> list[str]:
+        defers = deferring and leaf == deferring.configs.get(strategy)
+        return [ACL_DEFAULT if defers else str(from_leaf(strategy, leaf))]
 
     found = {STRATEGY_KIND: listing(entry.forest.strategy, label=strategy_label)}
     for strategy, tree in entry.forest.configs.items():

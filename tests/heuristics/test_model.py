@@ -11,6 +11,7 @@ from mlgo import FormatError, MlgoError, Problem, Strategy
 from mlgo.heuristics.card import read_card
 from mlgo.heuristics.export import export
 from mlgo.heuristics.forest import Forest
+from mlgo.heuristics.guards import Guard
 from mlgo.heuristics.model import Entry, is_model, read_model, write_model
 from mlgo.heuristics.outline import outline
 from mlgo.heuristics.scores import best_single, score, summarise
@@ -29,7 +30,8 @@ ENTRY = Entry(
     scores=summarise(
         TIMES, unseen={SMALL: WIDE}, measured={SMALL: THIN, LARGE: WIDE}, baselines=dict.fromkeys(TIMES, THIN)
     ),
-    tree=Leaf(WIDE),
+    tree=Leaf((WIDE, THIN)),
+    candidates=(WIDE, THIN),
     pins={SMALL: THIN},
     forest=Forest(
         Leaf(Strategy.NATIVE), {Strategy.NATIVE: Branch("m", "==", 4.0, Leaf((1, 4, 4)), Leaf((4, 4, 4)))}
@@ -56,7 +58,15 @@ def test_the_best_single_is_not_one_that_was_hardly_measured():
 
 def test_a_model_reads_back_as_it_was_written(tmp_path):
     opaque = replace(
-        ENTRY, setup=None, forest=None, tree=Branch("r_mn", "<=", 0.25, Leaf('é "x"'), Leaf("["))
+        ENTRY,
+        setup=None,
+        dtype="f16-nt",
+        forest=None,
+        pins={},
+        problems=(),
+        tree=Branch("r_mn", "<=", 0.25, Leaf(('é "x"', "[")), Leaf(("[",))),
+        guards={'é "x"': Guard({"n": 16}, {"m": 2}, {"mk": 4096}, erratic=True)},
+        candidates=("[", 'é "x"'),
     )
     write_model(tmp_path / "m", [ENTRY, opaque])
     assert read_model(tmp_path / "m") == [ENTRY, opaque]
@@ -85,7 +95,17 @@ def test_a_tree_reads_as_if_and_else():
         ({"tree": [None]}, r"tree\[0\] should be a list"),
         ({"problems": [[1, 2, 3]]}, "a list of 4"),
         ({"problems": [[1, 2, -3, 1]]}, "k is -3"),
-        ({"dtype": "f64"}, "unknown dtype"),
+        ({"dtype": "f 64"}, "unknown dtype"),
+        ({"next_best": []}, "a list for each leaf"),
+        ({"candidates": [WIDE]}, "is not one of the candidates"),
+        (
+            {"guards": {WIDE: {"multiples": {"n": 0}, "least": {}, "most": {}, "erratic": False}}},
+            "'n' with 0",
+        ),
+        (
+            {"guards": {WIDE: {"multiples": {}, "least": {"x": 1}, "most": {}, "erratic": False}}},
+            "'x' with 1",
+        ),
         ({"reader": "me"}, "acl or mlgo"),
         ({"ip": 7}, "ip should be text"),
         ({"ranges": {}}, "m, n, k and b"),
@@ -109,7 +129,7 @@ def test_damage_to_a_model_is_named(tmp_path, change, message):
         (b"\x80\x04", "not valid JSON"),
         pytest.param(b"[" * 100_000, "not valid JSON", id="deep"),
         (b'{"format": "mlgo-card", "version": 1}', "its format is 'mlgo-card'"),
-        (b'{"format": "mlgo-model", "version": 2}', "version 2.*upgrade"),
+        (b'{"format": "mlgo-model", "version": 3}', "version 3.*upgrade"),
         (b'{"format": "mlgo-model", "version": 1, "entries": []}', "no entries"),
     ],
 )
@@ -140,7 +160,8 @@ def test_the_card_holds_the_hash_and_covers_twice_the_range(tmp_path):
         ([replace(ENTRY, ip="")], "--ip"),
         ([replace(ENTRY, ip="5th Gen")], "cannot be an ip"),
         ([ENTRY, ENTRY], "two models have f32 trees for g710"),
-        ([replace(ENTRY, forest=None, tree=Leaf("cublas"))], "chooses 'cublas'"),
+        ([replace(ENTRY, forest=None, tree=Leaf(("cublas",)))], "chooses 'cublas'.*pick.py"),
+        ([replace(ENTRY, dtype="bf16")], "only the data types f32, f16, qasymm8, not bf16.*pick.h"),
         ([replace(ENTRY, ip=f"g{i}") for i in range(51)], "at most 100"),
     ],
 )

@@ -42,7 +42,7 @@ def test_an_estimate_is_no_proof():
 
 def test_a_lone_win_is_a_pin():
     entry = trained({SMALL[0]: {OWN: 10, FAST: 5}})
-    assert (entry.tree.value, entry.pins) == (OWN, {SMALL[0]: FAST})
+    assert (entry.tree.value[0], entry.pins) == (OWN, {SMALL[0]: FAST})
 
 
 @pytest.mark.parametrize(("noise", "win"), [(0.05, 1.0), (0.0, 1.01)], ids=["within the noise", "too small"])
@@ -51,7 +51,7 @@ def test_with_no_clear_win_the_file_changes_nothing(noise, win):
     true = {OWN: 10 * win, FAST: 10, OTHER: 10}
     times = {p: {c: t * draw.lognormvariate(0, noise) for c, t in true.items()} for p in SMALL + LARGE}
     entry = trained(times, noise)
-    assert (entry.tree.value, entry.pins) == (OWN, {})
+    assert (entry.tree.value[0], entry.pins) == (OWN, {})
 
 
 def test_a_likely_loss_outweighs_a_slightly_greater_gain():

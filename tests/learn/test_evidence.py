@@ -9,11 +9,11 @@ import pytest
 
 from mlgo import KernelSelector, Problem
 from mlgo.gemm.candidate import Candidate
-from mlgo.heuristics.tree import Leaf, leaves
+from mlgo.heuristics.tree import leaves
 from mlgo.learn.dataset import dataset
-from mlgo.learn.fitting import fit
 from mlgo.learn.noise import apparent_noise
 from mlgo.learn.overrule import overrule
+from mlgo.learn.policy import fit
 from mlgo.learn.single import best_by_total_time
 from mlgo.learn.training import train
 from mlgo.tables.timings import read_table
@@ -64,7 +64,7 @@ def test_more_rounds_make_a_smaller_win_count():
 @pytest.mark.parametrize(("rival", "choice"), [(0.99, "default"), (0.9, "rival")])
 def test_a_leaf_leaves_the_default_only_for_a_win_beyond_the_noise(rival, choice):
     table = noisy(lambda _: {"default": 1, "rival": rival}, 0, problems=10, defaults={"f32": "default"})
-    assert train(replace(table, noise=0.05))[0].tree == Leaf(choice)
+    assert train(replace(table, noise=0.05))[0].tree.value[0] == choice
 
 
 def test_a_tree_that_only_memorises_becomes_one_leaf():

@@ -61,7 +61,7 @@ def test_the_file_is_exact_where_measured_and_pins_touch_nothing_else(tmp_path):
     for problem in entry.pins:
         for axis in "mnkb":
             near = replace(problem, **{axis: getattr(problem, axis) + 1})
-            assert ask(near) == answer(entry.tree, features(near))
+            assert ask(near) == answer(entry.tree, features(near))[0]
 
 
 def test_many_small_losses_are_pinned_until_the_mean_is_high():
@@ -97,7 +97,8 @@ def test_no_tree_gives_a_config_where_it_failed(cap, tmp_path):
 
 
 def test_a_cap_that_forces_a_failure_is_refused():
-    table = Table({Problem(1, 1, 1): {"a": 1, "b": math.inf}, Problem(9, 9, 9): {"a": math.inf, "b": 1}})
+    a, b = NATIVE
+    table = Table({Problem(1, 1, 1): {a: 1, b: math.inf}, Problem(9, 9, 9): {a: math.inf, b: 1}})
     with pytest.raises(MlgoError, match="raise --max-leaves"):
         train(table, max_leaves=1)
 
@@ -123,7 +124,7 @@ def test_for_acl_keeps_to_what_acl_obeys(dtype, images, trees, winner):
     table = Table({Problem(64, 64, 64, dtype=dtype): {label: 2.0**i for i, label in enumerate(ranked)}})
     table.setup = Setup("acl", "52.3", "acl", "Mali-G710", "r1", "g710")
     (entry,) = train(table, images=images)
-    assert (entry.ip, entry.reader, entry.tree) == ("g710", "acl", Leaf(winner))
+    assert (entry.ip, entry.reader, entry.tree.value[0]) == ("g710", "acl", winner)
     assert set(entry.forest.configs) == trees
     assert entry.scores.unseen is None
 
@@ -144,8 +145,8 @@ def test_each_type_has_its_entry_and_counts_weigh():
     often, rare = Problem(1, 1, 1, dtype="f16"), Problem(9, 9, 9, dtype="f16")
     times = {often: {"a": 1.1, "b": 1}, rare: {"a": 1, "b": 2}, Problem(1, 1, 1): {"a": 1, "b": 4}}
     f32, f16 = train(Table(times, {often: Usage(50)}, {"f32": "b"}), max_leaves=1)
-    assert (f32.tree, f32.scores.measured.gain, f32.forest) == (Leaf("a"), 4, None)
-    assert (f16.tree, f16.scores.default) == (Leaf("b"), None)
+    assert (f32.tree, f32.scores.measured.gain, f32.forest) == (Leaf(("a", "b")), 4, None)
+    assert (f16.tree, f16.scores.default) == (Leaf(("b", "a")), None)
 
 
 def test_the_order_of_the_rows_has_no_effect():

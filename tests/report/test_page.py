@@ -42,7 +42,7 @@ def browser(tmp_path_factory):
 @pytest.fixture(scope="module")
 def page(tmp_path_factory):
     folder = tmp_path_factory.mktemp("page")
-    tree = Branch("m", "<=", 500, Branch("n", "<=", 40, Leaf(FAST), Leaf(DEFAULT)), Leaf(THIRD))
+    tree = Branch("m", "<=", 500, Branch("n", "<=", 40, Leaf((FAST,)), Leaf((DEFAULT,))), Leaf((THIRD,)))
     report(folder, TIMES, [entry(TIMES, tree=tree, pins={A: FAST})], usage=USAGE, drift=[1, 1.01, 1])
     return folder / "report.html"
 

@@ -155,7 +155,7 @@ def test_identical_candidates_give_one_leaf_and_no_gain(run):
     Path("wide.csv").write_text("".join(f"{m},512,512\n" for m in range(100, 1300, 100)))
     verdict = run("tune wide.csv --json", Device(noise=0.05))
     (entry,) = read_model("model.json")
-    assert (verdict["verdict"], entry.tree.value) == ("same", DEFAULT)
+    assert (verdict["verdict"], entry.tree.value[0]) == ("same", DEFAULT)
 
 
 @pytest.mark.parametrize("races", [3, 1], ids=["raced again", "with no further race"])

@@ -1,0 +1,122 @@
+"""The whole learner, on arrays: a tree whose leaves rank candidates, their guards, and the pins."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from mlgo.heuristics.guards import Guard, first_admitted
+from mlgo.heuristics.scores import FAILURE_REGRET
+from mlgo.heuristics.tree import Leaf, Tree, answer, leaves
+from mlgo.learn.completion import complete, measured_or_slowest
+from mlgo.learn.fitting import TimeMatrix, choices, fit_tree, proven_pins, too_few_leaves
+from mlgo.learn.geometry import Array, feature_matrix
+from mlgo.learn.tree.distil import distil
+from mlgo.learn.tree.evidence import defer_to_default
+from mlgo.learn.tree.pins import choose_pins, room_for_pins
+from mlgo.learn.tree.projection import relabel
+from mlgo.learn.tree.ranking import Columns, reached, replace_leaves, with_guarded, with_next_best
+from mlgo.learn.tree.validity import holding, learn_guards
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """What an entry of a model holds, with columns for candidates and rows for problems."""
+
+    tree: Tree[Columns]
+    guards: dict[int, Guard]
+    columns: Columns  # all of them: those that run most widely first, and of those the fastest
+    pins: dict[int, int] = field(default_factory=dict)
+
+    def choices(self, shapes: Array) -> Array:
+        """For each shape, pins aside."""
+        rankings = (answer(self.tree, features) or () for features in feature_matrix(shapes).tolist())
+        pairs = zip(rankings, shapes.tolist(), strict=True)
+        return np.array([first_admitted(r, self.guards, shape, self.columns[0]) for r, shape in pairs], int)
+
+
+def fit(matrix: TimeMatrix, max_leaves: int | None, seed: int, *, guardable: Collection[int] = ()) -> Policy:
+    """No choice has failed on its own row, unless every candidate has."""
+    policy = fit_unpinned(matrix, max_leaves, seed, guardable)
+    chosen = policy.choices(matrix.shapes)
+    pins = choose_pins(matrix.shapes, matrix.times, matrix.errors, matrix.weights, chosen)
+    if matrix.defers:
+        pins = proven_pins(matrix, chosen, pins)
+    if max_leaves is not None:
+        room = room_for_pins(max_leaves - len(leaves(policy.tree)))
+        if matrix.avoidable[np.arange(len(chosen)), chosen].sum() > room:
+            raise too_few_leaves(max_leaves)
+        pins = dict(list(pins.items())[:room])
+    return replace(policy, pins=pins)
+
+
+def fit_unpinned(matrix: TimeMatrix, max_leaves: int | None, seed: int, guardable: Collection[int]) -> Policy:
+    """Only the columns that are `guardable` get guards. Any other's failures count against it."""
+    ran, failed = np.isfinite(matrix.times), matrix.avoidable
+    guards = learn_guards(matrix.shapes, ran, failed, guardable)
+    skipped = np.zeros_like(failed)
+    for column, guard in guards.items():
+        skipped[:, column] = ~holding(guard, matrix.shapes) | (guard.erratic & failed[:, column])
+    misses = (skipped | failed | ~ran.any(axis=0)).sum(axis=0)
+    regret = measured_or_slowest(matrix.times)
+    columns = np.lexsort((matrix.weights @ regret, misses)).tolist()
+    widest = [column for column in columns if misses[column] == misses.min()]
+
+    # A first tree chooses among the candidates that need no guard, or failing those, that run most widely.
+    unguarded = [column for column in columns if column not in guards]
+    basic = sorted(unguarded if ran[:, unguarded].any() or not guards else widest)
+    guards |= {column: replace(guards[column], erratic=False) for column in basic if column in guards}
+    base = relabel(fit_tree(matrix.only(basic), max_leaves, seed), basic.__getitem__)
+    tree: Tree[Columns] = relabel(base, lambda column: (column,))
+    if guards:
+        with threadpool_limits(1):
+            tree = _with_guarded(matrix, base, guards, skipped, max_leaves, seed)
+    tree = replace_leaves(
+        tree,
+        feature_matrix(matrix.shapes),
+        np.arange(len(matrix.shapes)),
+        lambda ranking, rows: Leaf(with_next_best(ranking, widest, regret[rows])),
+    )
+    ranked = {column for leaf in leaves(tree) for column in leaf.value}
+    return Policy(
+        tree, {column: guard for column, guard in guards.items() if column in ranked}, tuple(columns)
+    )
+
+
+def _with_guarded(
+    matrix: TimeMatrix,
+    base: Tree[int],
+    guards: dict[int, Guard],
+    skipped: Array,
+    max_leaves: int | None,
+    seed: int,
+) -> Tree[Columns]:
+    """A second tree finds where guarded candidates beat `base`. Each leaf holds its part of `base`."""
+    features, rows = feature_matrix(matrix.shapes), np.arange(len(matrix.shapes))
+    costs = np.where(skipped, np.nan, complete(matrix.shapes, np.where(skipped, np.nan, matrix.times)))
+    chosen = choices(base, matrix.shapes)
+    otherwise = np.nan_to_num(costs[rows, chosen], nan=FAILURE_REGRET)
+    steady = [column for column, guard in guards.items() if not guard.erratic]
+    erratic = [column for column, guard in guards.items() if guard.erratic]
+
+    # The second tree chooses `base`, or a steady candidate for which `base` stands in where it is skipped.
+    regret = np.column_stack([otherwise, np.where(skipped, otherwise[:, None], costs)[:, steady]])
+    regret -= regret.min(axis=1, keepdims=True)
+    errors = np.column_stack([matrix.errors[rows, chosen], matrix.errors[:, steady]]) * (
+        regret != regret[:, :1]
+    )
+
+    def subtree(winner: int, rows: Array) -> Tree[Columns]:
+        first: Columns = (steady[winner - 1],) if winner else ()
+        for offered in steady, erratic:
+            first = with_guarded(first, offered, costs[rows], otherwise[rows])
+        return relabel(reached(base, features[rows]), lambda last: tuple(dict.fromkeys((*first, last))))
+
+    most = max_leaves
+    while True:
+        second = distil(matrix.shapes, regret, matrix.weights, matrix.noise, most, seed)
+        tree = replace_leaves(defer_to_default(second, features, regret, errors, 0), features, rows, subtree)
+        if max_leaves is None or len(leaves(tree)) <= max_leaves:
+            return tree
+        most = len(leaves(second)) // 2

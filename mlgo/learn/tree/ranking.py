@@ -1,0 +1,68 @@
+"""Gives each leaf a short ranking: guarded candidates, then the leaf's own, then some to fall back on."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from mlgo.gemm.features import FEATURES
+from mlgo.heuristics.tree import Branch, Leaf, Tree
+from mlgo.learn.geometry import Array
+
+T = TypeVar("T")
+U = TypeVar("U")
+Columns: TypeAlias = tuple[int, ...]
+
+_MOST_GUARDED, _NEXT_BEST = 4, 2  # in one ranking
+_LEAST_SAVING = 0.002  # of a leaf's mean regret, for one more guarded candidate
+
+
+def replace_leaves(
+    tree: Tree[T], features: Array, rows: Array, subtree: Callable[[T, Array], Tree[U]]
+) -> Tree[U]:
+    """`subtree` is given each leaf's value, and those of `rows` that reach the leaf."""
+    if isinstance(tree, Leaf):
+        return subtree(tree.value, rows)
+    goes_yes = features[rows, FEATURES.index(tree.feature)] <= tree.threshold
+    yes = replace_leaves(tree.yes, features, rows[goes_yes], subtree)
+    no = replace_leaves(tree.no, features, rows[~goes_yes], subtree)
+    return yes if yes == no else Branch(tree.feature, tree.op, tree.threshold, yes, no)
+
+
+def reached(tree: Tree[T], features: Array) -> Tree[T]:
+    """`tree`, less the sides that no row of `features` reaches. With no rows, it stays whole."""
+    if isinstance(tree, Leaf) or not len(features):
+        return tree
+    goes_yes = features[:, FEATURES.index(tree.feature)] <= tree.threshold
+    if goes_yes.all() or not goes_yes.any():
+        return reached(tree.yes if goes_yes.all() else tree.no, features)
+    yes, no = reached(tree.yes, features[goes_yes]), reached(tree.no, features[~goes_yes])
+    return Branch(tree.feature, tree.op, tree.threshold, yes, no)
+
+
+def with_guarded(ranking: Columns, offered: Sequence[int], costs: Array, otherwise: Array) -> Columns:
+    """`ranking`, with each of `offered` that helps on more than one row, in the place where it helps most.
+
+    `costs` is (rows, candidates), and NaN where one is skipped. A row that skips all costs `otherwise`.
+    """
+    while len(ranking) < _MOST_GUARDED and (unused := [c for c in offered if c not in ranking]):
+        current = otherwise
+        for column in reversed(ranking):
+            current = np.where(np.isnan(costs[:, column]), current, costs[:, column])
+        saved = np.nan_to_num(current[:, None] - costs[:, unused])
+        surplus = []  # by place and candidate: the saving, less one standard error
+        for place in range(len(ranking) + 1):
+            there = saved[np.isnan(costs[:, list(ranking[:place])]).all(axis=1)]
+            surplus.append((there.sum(axis=0) - np.sqrt((there**2).sum(axis=0))).round(9))
+        if np.max(surplus) <= _LEAST_SAVING * len(costs):
+            break
+        place, best = divmod(int(np.argmax(surplus)), len(unused))
+        ranking = (*ranking[:place], unused[best], *ranking[place:])
+    return ranking
+
+
+def with_next_best(ranking: Columns, offered: Sequence[int], regret: Array) -> Columns:
+    """`ranking`, and then the few of `offered` that lose least on the rows of `regret`."""
+    totals = regret.sum(axis=0)
+    others = sorted((column for column in offered if column not in ranking), key=totals.__getitem__)
+    return (*ranking, *others[:_NEXT_BEST])
