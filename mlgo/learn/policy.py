@@ -13,10 +13,16 @@ from mlgo.learn.completion import complete, measured_or_slowest
 from mlgo.learn.fitting import TimeMatrix, choices, fit_tree, proven_pins, too_few_leaves
 from mlgo.learn.geometry import Array, feature_matrix
 from mlgo.learn.tree.distil import distil
-from mlgo.learn.tree.evidence import defer_to_default
 from mlgo.learn.tree.pins import choose_pins, room_for_pins
 from mlgo.learn.tree.projection import relabel
-from mlgo.learn.tree.ranking import Columns, reached, replace_leaves, with_guarded, with_next_best
+from mlgo.learn.tree.ranking import (
+    Columns,
+    reached,
+    replace_leaves,
+    with_guarded,
+    with_harmless,
+    with_next_best,
+)
 from mlgo.learn.tree.validity import holding, learn_guards
 
 
@@ -93,30 +99,30 @@ def _with_guarded(
     seed: int,
 ) -> Tree[Columns]:
     """A second tree finds where guarded candidates beat `base`. Each leaf holds its part of `base`."""
-    features, rows = feature_matrix(matrix.shapes), np.arange(len(matrix.shapes))
-    costs = np.where(skipped, np.nan, complete(matrix.shapes, np.where(skipped, np.nan, matrix.times)))
-    chosen = choices(base, matrix.shapes)
-    otherwise = np.nan_to_num(costs[rows, chosen], nan=FAILURE_REGRET)
-    steady = [column for column, guard in guards.items() if not guard.erratic]
-    erratic = [column for column, guard in guards.items() if guard.erratic]
+    features, every_row = feature_matrix(matrix.shapes), np.arange(len(matrix.shapes))
+    regret = complete(matrix.shapes, np.where(skipped, np.nan, matrix.times))
+    costs = np.where(skipped, np.nan, regret)
+    otherwise = np.nan_to_num(costs[every_row, choices(base, matrix.shapes)], nan=FAILURE_REGRET)
+    steady = tuple(column for column, guard in guards.items() if not guard.erratic)
+    erratic = tuple(column for column, guard in guards.items() if guard.erratic)
+    overall = {offered: with_guarded((), offered, costs, otherwise) for offered in (steady, erratic)}
 
-    # The second tree chooses `base`, or a steady candidate for which `base` stands in where it is skipped.
-    regret = np.column_stack([otherwise, np.where(skipped, otherwise[:, None], costs)[:, steady]])
-    regret -= regret.min(axis=1, keepdims=True)
-    errors = np.column_stack([matrix.errors[rows, chosen], matrix.errors[:, steady]]) * (
-        regret != regret[:, :1]
-    )
-
-    def subtree(winner: int, rows: Array) -> Tree[Columns]:
-        first: Columns = (steady[winner - 1],) if winner else ()
-        for offered in steady, erratic:
+    def subtree(_: int, rows: Array) -> Tree[Columns]:
+        first: Columns = ()
+        for offered in steady, erratic:  # the steady ones must not count on any that may be withheld
             first = with_guarded(first, offered, costs[rows], otherwise[rows])
+            first = with_harmless(first, overall[offered], costs, otherwise, rows)
         return relabel(reached(base, features[rows]), lambda last: tuple(dict.fromkeys((*first, last))))
 
+    # So that the tree follows speed and not the guards, a skipped cell keeps its estimate, and a row that
+    # skips them all is left out.
+    contested = matrix.rows(kept := np.flatnonzero(~skipped[:, list(guards)].all(axis=1)))
+    rivals = np.column_stack([otherwise, regret[:, list(guards)]])[kept]
+    rivals -= rivals.min(axis=1, keepdims=True)
     most = max_leaves
     while True:
-        second = distil(matrix.shapes, regret, matrix.weights, matrix.noise, most, seed)
-        tree = replace_leaves(defer_to_default(second, features, regret, errors, 0), features, rows, subtree)
+        second = distil(contested.shapes, rivals, contested.weights, contested.noise, most, seed)
+        tree = replace_leaves(second, features, every_row, subtree)
         if max_leaves is None or len(leaves(tree)) <= max_leaves:
             return tree
         most = len(leaves(second)) // 2

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from mlgo.errors import MlgoError
-from mlgo.heuristics.code.common import asked, heading, identifiers, steps
+from mlgo.heuristics.code.common import heading, identifiers, steps
 from mlgo.heuristics.dotmlgo.writer import spell
 from mlgo.heuristics.guards import SIZES
 from mlgo.heuristics.labels import listed
 from mlgo.heuristics.model import Entry, Ranking
-from mlgo.heuristics.tree import EPSILON, Branch, leaves
+from mlgo.heuristics.tree import EPSILON, Branch, leaves, nodes
 
 _MOST_BYTES = 4095  # in a string that every C99 compiler must take
 _MULTIPLIER = 0x9E3779B97F4A7C15  # 2**64 ÷ the golden ratio, which spreads sizes evenly over the top bits
@@ -19,7 +19,7 @@ _FEATURES = {
     "r_mn": "fm / fn",
     "r_mk": "fm / fk",
     "r_nk": "fn / fk",
-    "r_mnk": "fm / r_nk",
+    "r_mnk": "fm / (float)(fn / fk)",
     "workload": "(float)((float)(fm * fn) * fb) / 20.0f",
 }
 
@@ -87,7 +87,7 @@ def _pins(entry: Entry, index: Mapping[str, int]) -> Iterator[str]:
 
 
 def _tree(entry: Entry, index: Mapping[str, int]) -> Iterator[str]:
-    needed = asked(entry.tree)
+    needed = {node.feature for node in nodes(entry.tree) if isinstance(node, Branch)}
     yield from (f"const float {name} = {value};" for name, value in _FEATURES.items() if name in needed)
     guarded = {label for leaf in leaves(entry.tree) for label in entry.possible_answers(leaf.value)[:-1]}
     for label in sorted(guarded):

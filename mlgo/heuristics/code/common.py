@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mlgo.errors import MlgoError
 from mlgo.heuristics.model import Entry, Ranking
 from mlgo.heuristics.scores import Score
-from mlgo.heuristics.tree import Branch, Leaf, Tree, nodes
+from mlgo.heuristics.tree import Leaf, Tree, nodes
 from mlgo.kinds import CODE_OPENING
 from mlgo.wording import count, percent
 
@@ -57,12 +57,6 @@ def steps(tree: Tree[Ranking]) -> Iterator[Step]:
         else:
             yield Step(depth, node, _OPPOSITE[node.op])
             stack += (node.yes, depth), (node.no, depth + 1)
-
-
-def asked(tree: Tree[Ranking]) -> set[str]:
-    """The features that a tree needs."""
-    names = {node.feature for node in nodes(tree) if isinstance(node, Branch)}
-    return names | {"r_nk"} if "r_mnk" in names else names
 
 
 def heading(entries: Sequence[Entry], quote: Callable[[str], str]) -> Iterator[str]:

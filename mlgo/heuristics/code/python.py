@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from decimal import ROUND_CEILING, Context
 
 from mlgo.gemm.features import float32
-from mlgo.heuristics.code.common import asked, heading, identifiers, steps
+from mlgo.heuristics.code.common import heading, identifiers, steps
 from mlgo.heuristics.guards import SIZES
 from mlgo.heuristics.labels import listed
 from mlgo.heuristics.model import Entry, Ranking
@@ -16,8 +16,8 @@ _FEATURES = {
     "r_mn": "_f32(m / n)",
     "r_mk": "_f32(m / k)",
     "r_nk": "_f32(n / k)",
-    "r_mnk": "_f32(m / r_nk)",
-    "workload": "_f32(_f32(_f32(1.0 * m * n) * b) / 20)",
+    "r_mnk": "_f32(m / _f32(n / k))",
+    "workload": "_f32(_f32(_f32(float(m) * n) * b) / 20)",
 }
 
 _FUNCTIONS = '''
@@ -69,13 +69,18 @@ def render_python(entries: Sequence[Entry], name: str) -> str:
 
 
 def _tree(entry: Entry, index: Mapping[str, int]) -> Iterator[str]:
-    needed = asked(entry.tree)
-    yield from (f"    {feature} = {value}" for feature, value in _FEATURES.items() if feature in needed)
+    """Rounding is most of a call's time, so a feature is worked out only when a path first asks about it."""
+    known = dict.fromkeys(SIZES, 0)  # features, with the depth of the block that has them
     for depth, node, op in steps(entry.tree):
+        indent = "    " * (depth + 1)
         if isinstance(node, Leaf):
-            yield "    " * (depth + 1) + f"return {tuple(index[label] for label in node.value)}"
-        else:
-            yield "    " * (depth + 1) + f"if {_test(node, op)}:"
+            yield f"{indent}return {tuple(index[label] for label in node.value)}"
+            known = {feature: block for feature, block in known.items() if block < depth}
+            continue
+        if node.feature not in known:
+            yield f"{indent}{node.feature} = {_FEATURES[node.feature]}"
+            known[node.feature] = depth
+        yield f"{indent}if {_test(node, op)}:"
 
 
 def _test(branch: Branch[Ranking], op: str) -> str:

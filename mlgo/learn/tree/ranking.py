@@ -13,7 +13,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 Columns: TypeAlias = tuple[int, ...]
 
-_MOST_GUARDED, _NEXT_BEST = 4, 2  # in one ranking
+_MOST_GUARDED, _NEXT_BEST = 8, 2  # in one ranking
 _LEAST_SAVING = 0.002  # of a leaf's mean regret, for one more guarded candidate
 
 
@@ -58,6 +58,19 @@ def with_guarded(ranking: Columns, offered: Sequence[int], costs: Array, otherwi
             break
         place, best = divmod(int(np.argmax(surplus)), len(unused))
         ranking = (*ranking[:place], unused[best], *ranking[place:])
+    return ranking
+
+
+def with_harmless(ranking: Columns, offered: Columns, costs: Array, otherwise: Array, rows: Array) -> Columns:
+    """`ranking`, then those of `offered` that would get a turn, unless they lose on a leaf's `rows`.
+
+    A leaf has too few rows to show a use for every guard, so it borrows from the whole table's ranking.
+    """
+    for column in offered:
+        turns = np.isnan(costs[:, list(ranking)]).all(axis=1) & ~np.isnan(costs[:, column])
+        own = rows[turns[rows]]
+        if turns.any() and (otherwise[own] - costs[own, column]).sum() >= 0:
+            ranking = (*ranking, column)
     return ranking
 
 

@@ -44,8 +44,10 @@ def _guard(shapes: Array, ran: Array, failed: Array, suspect: Array) -> Guard:
     while bounds[bound := max(bounds, key=lambda bound: bounds[bound][unexplained].sum())][unexplained].any():
         chosen.append(bound)
         unexplained &= ~bounds[bound]
+    if unexplained.sum() > max(1, _STRAY_SHARE * ran.sum()):
+        return Guard(multiples, erratic=True)
     least, most = ({term: x for side, term, x in chosen if side == wanted} for wanted in (">=", "<="))
-    return Guard(multiples, least, most, erratic=bool(unexplained.sum() > max(1, _STRAY_SHARE * ran.sum())))
+    return Guard(multiples, least, most)
 
 
 def _bounds(shapes: Array, ran: Array) -> dict[tuple[str, str, int], Array]:

@@ -1,0 +1,214 @@
+"""Exported code is run, or compiled and run, and must give the model's own answers."""
+
+import ast
+import random
+import runpy
+import shutil
+import subprocess
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mlgo.errors import MlgoError
+from mlgo.gemm.features import FEATURES, features, float32
+from mlgo.gemm.problem import MAX_DIMENSION, Problem
+from mlgo.heuristics.export import export
+from mlgo.heuristics.guards import Guard
+from mlgo.heuristics.labels import label_of
+from mlgo.heuristics.model import Entry
+from mlgo.heuristics.scores import summarise
+from mlgo.heuristics.tree import COMPARISONS, Branch, Leaf
+from mlgo.timings.setup import Setup
+from mlgo.workflows.export import export_with_warnings
+
+LABELS = tuple("abcdefgh")
+TIMES = {Problem(1, 1, 1): {"a": 1.0, "b": 1.25}}
+ENTRY = Entry(
+    ip="gpu",
+    dtype="f32",
+    reader="mlgo",
+    setup=Setup("mlgo", "1", "", "Example GPU", "", "gpu"),
+    ranges=dict.fromkeys("mnkb", (1, 9)),
+    scores=summarise(TIMES, unseen=dict.fromkeys(TIMES, "b"), measured={}, baselines={}),
+    tree=Leaf(("c", "b")),
+    candidates=LABELS,
+    pins={},
+    forest=None,
+    problems=(),
+)
+HOSTILE = ["*/ x /*", "a??/", 'q"\\', "nul\0" + "1", "\n#error\rx", "é\u202e😀", "coding: rot13", "{m}", "%s"]
+STRICT = ["-Wall", "-Wextra", "-pedantic", "-Wconversion", "-Wshadow", "-Wdouble-promotion", "-Werror"]
+COMPILERS = {"C99": ["cc", "-std=c99", "-O1"], "C++": ["c++", "-x", "c++", "-std=c++11"]}
+
+
+def size(rng):
+    edge = 2 ** rng.choice((24, 25, 31)) + rng.randint(-3, 3)
+    return rng.choice((rng.randint(1, 12), rng.randint(1, 5000), edge, rng.randint(1, MAX_DIMENSION)))
+
+
+def made_up(rng, dtype="f32"):
+    """An entry, and problems. Each threshold is some problem's very value, or the float32 below it."""
+    problems = [Problem(size(rng), size(rng), size(rng), b=size(rng), dtype=dtype) for _ in range(60)]
+    problems += [replace(p, **{name: max(getattr(p, name) - 1, 1)}) for p in problems[:15] for name in "mnkb"]
+
+    def tree(reaching, depth=0):
+        if len(reaching) < 3 or depth == 7:
+            return Leaf(tuple(rng.sample(LABELS, rng.randint(1, 3))))
+        column, op = rng.randrange(9), rng.choice(("<=", "<=", "<=", *COMPARISONS))
+        value = np.float32(rng.choice(reaching)[column])
+        threshold = float(rng.choice((value, np.nextafter(value, np.float32(0)))))
+        holds = [COMPARISONS[op](values[column], threshold) for values in reaching]
+        yes, no = ([x for x, held in zip(reaching, holds, strict=True) if held == side] for side in (1, 0))
+        return Branch(FEATURES[column], op, threshold, tree(yes, depth + 1), tree(no, depth + 1))
+
+    guards = {
+        "a": Guard({"n": 2}),
+        "b": Guard({"k": 3}, {"m": 7}, {"n": 2**24 + 1}),
+        "c": Guard(most={"mn": 2**40, "mnkb": 2**53 - 1}),
+        "d": Guard(erratic=True),
+    }
+    pins = {problem: rng.choice(LABELS) for problem in problems[: rng.choice((0, 1, 20))]}
+    return replace(
+        ENTRY, dtype=dtype, tree=tree(list(map(features, problems))), guards=guards, pins=pins
+    ), problems
+
+
+def python_pick(folder, entries, name="pick"):
+    export(folder / "pick.py", entries, name=name)
+    return runpy.run_path(folder / "pick.py")[name]
+
+
+def c_output(folder, language, body, given=""):
+    compiler = COMPILERS[language]
+    if not shutil.which(compiler[0]):
+        pytest.skip(f"there is no {compiler[0]} to compile {language}")
+    includes = '#include "pick.h"\n#include "pick.h"\n#include <stdio.h>\n'
+    (folder / "main.c").write_text(f"{includes}int main(void) {{ {body} return 0; }}\n")
+    subprocess.run([*compiler, *STRICT, "main.c", "-o", "main"], cwd=folder, check=True)
+    return subprocess.run([folder / "main"], input=given.encode(), capture_output=True, check=True).stdout
+
+
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(st.integers())
+def test_python_gives_the_models_answers(tmp_path_factory, seed):
+    entry, problems = made_up(random.Random(seed))
+    pick = python_pick(tmp_path_factory.mktemp("code"), [entry])
+    assert [pick(*problem.shape) for problem in problems] == list(map(entry.choose, problems))
+
+
+@pytest.mark.parametrize("language", COMPILERS)
+def test_c_gives_the_models_answers(tmp_path, language):
+    made = [made_up(random.Random(seed), f"t{seed}") for seed in range(8)]
+    export(tmp_path / "pick.h", [entry for entry, _ in made])
+    functions = ", ".join(f"pick_t{seed}" for seed in range(8))
+    body = f"""int (*picks[])(long long, long long, long long, long long) = {{{functions}}};
+        long long t, m, n, k, b;
+        while (scanf("%lld %lld %lld %lld %lld", &t, &m, &n, &k, &b) == 5) {{
+            puts(pick_labels[picks[t](m, n, k, b)]);
+        }}"""
+    asked = " ".join(str(x) for t, (_, some) in enumerate(made) for p in some for x in (t, *p.shape))
+    wanted = [entry.choose(problem) for entry, problems in made for problem in problems]
+    assert c_output(tmp_path, language, body, asked).decode().split() == wanted
+
+
+def test_python_rounds_a_tie_to_even_as_float32_does(tmp_path):
+    rounded = python_pick(tmp_path, [ENTRY]).__globals__["_f32"]
+    rng = random.Random(0)
+    odd = [2**24 + 1, 2**24 + 3, 2**25 - 1, *(rng.randrange(2**24 + 1, 2**25, 2) for _ in range(5000))]
+    ties = [tie * 2.0 ** rng.randint(-80, 70) for tie in odd]
+    assert list(map(rounded, ties)) == list(map(float32, ties))
+
+
+@pytest.mark.parametrize("language", COMPILERS)
+def test_any_text_stays_text_in_c(tmp_path, language):
+    setup = Setup("custom", "", "", "\n".join(HOSTILE) + "\\", "??/")
+    entries = [
+        replace(
+            ENTRY, dtype=dtype, setup=setup, warnings=tuple(HOSTILE), tree=Leaf((label,)), candidates=(label,)
+        )
+        for dtype, label in zip(
+            ["f16-nt", "f16_nt", "f16.nt", "labels", "8x", "a", "b", "c", "d"],
+            map(label_of, HOSTILE),
+            strict=True,
+        )
+    ]
+    export(tmp_path / "pick.h", entries)
+    suffixes = "f16_nt_2", "f16_nt", "f16_nt_3", "labels_2", "8x", "a", "b", "c", "d"
+    texts = [text.encode() for text in HOSTILE]
+    calls = zip(suffixes, map(len, texts), strict=True)
+    body = "".join(f"fwrite(pick_labels[pick_{s}(1, 1, 1, 1)], 1, {size} + 1, stdout);" for s, size in calls)
+    assert c_output(tmp_path, language, body) == b"".join(text + b"\0" for text in texts)
+
+
+def test_python_returns_each_candidate_as_it_was_listed_and_imports_nothing(tmp_path):
+    listed = [*HOSTILE, {"block_m": 64, "tile": (1, 2.5), "on": True}, "{'block_m': 64}", None, [1]]
+    labels = tuple(map(label_of, listed))
+    pins = {Problem(m, 1, 1, dtype="f16-nt"): label for m, label in enumerate(labels, 1)}
+    setup = Setup("custom", "", "", "\n".join(HOSTILE), "")
+    entry = replace(ENTRY, dtype="f16-nt", setup=setup, tree=Leaf(labels[:1]), candidates=labels, pins=pins)
+    choose = python_pick(tmp_path, [entry, replace(ENTRY, dtype="f16_nt")], "choose")
+    assert [choose(*problem.shape, "f16-nt") for problem in pins] == listed
+    assert choose(1, 1, 1, dtype="f16_nt") == "c"
+    with pytest.raises(ValueError, match=r"no tree for 'f32'.*'f16-nt', 'f16_nt'"):
+        choose(1, 1, 1)
+    module = ast.parse((tmp_path / "pick.py").read_text())
+    assert not any(isinstance(node, ast.Import | ast.ImportFrom) for node in ast.walk(module))
+
+
+def test_valid_gets_the_pin_then_the_ranking_then_all_the_rest(tmp_path):
+    pick, taken = python_pick(tmp_path, [replace(ENTRY, pins={Problem(2, 2, 2): "g"})]), []
+    for _ in LABELS:
+        taken.append(pick(2, 2, 2, valid=lambda candidate: candidate not in taken))
+    assert "".join(taken) == "gcbadefh"
+    with pytest.raises(ValueError, match="every candidate was turned down for 2,2,2,1 f32"):
+        pick(2, 2, 2, valid=lambda _: False)
+
+
+def test_a_deep_tree_stays_within_pythons_nesting(tmp_path):
+    tree = Leaf(("a",))
+    for m in range(1, 900):
+        tree = Branch("m", "<=", float(m), tree, Leaf((LABELS[m % 8],)))
+    assert python_pick(tmp_path, [replace(ENTRY, tree=tree)])(12, 1, 1) == LABELS[11 % 8]
+
+
+@pytest.mark.parametrize("file", ["pick.py", "PICK.H"])
+def test_code_names_its_device_and_scores_and_replaces_only_its_like(tmp_path, file):
+    path = tmp_path / file
+    export(path, [replace(ENTRY, setup=None, ip="")])
+    export(path, [ENTRY])
+    assert "Example GPU" in path.read_text()
+    assert "unseen problems: 80.0 %" in path.read_text()
+    assert list(tmp_path.iterdir()) == [path]
+    for own in "candidates = ['a']\n", "int x;\n" + path.read_text():
+        path.write_text(own)
+        with pytest.raises(MlgoError, match="may be your own code"):
+            export(path, [ENTRY])
+        assert path.read_text() == own
+
+
+def test_code_is_for_one_device_which_ip_can_choose(tmp_path):
+    entries = [ENTRY, replace(ENTRY, ip="other", tree=Leaf(("h",)))]
+    with pytest.raises(MlgoError, match="choose one of gpu, other with --ip"):
+        export_with_warnings(tmp_path / "pick.py", entries)
+    export_with_warnings(tmp_path / "pick.py", entries, "other")
+    assert runpy.run_path(tmp_path / "pick.py")["pick"](1, 1, 1) == "h"
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "message"),
+    [
+        ("pick.py", "a-b", "cannot name a function"),
+        ("pick.py", "", "cannot name a function"),
+        ("pick.py", "_f32", "cannot name a function"),
+        ("pick.py", "lambda", "reserves it"),
+        ("pick.h", "template", "reserves it"),
+        ("pick.mlgo", "pick", "is not code"),
+    ],
+)
+def test_a_bad_name_is_refused(tmp_path, file, name, message):
+    with pytest.raises(MlgoError, match=message):
+        export(tmp_path / file, [ENTRY], name=name)
+    assert not list(tmp_path.iterdir())
