@@ -20,6 +20,19 @@ _MODEL_FORMATS = {Kind.TFLITE: "tflite", Kind.ONNX: "onnx"}
 
 
 def read_source(source: str, dims: Dims, sample: Path | None) -> Network:
+    network = _read(source, dims, sample)
+    if sample and not network.ran:
+        network.assumed.append(f"--input is unused for {source}: only an ONNX model is run on a sample.")
+    for axis, sizes in dims.items():
+        if axis in network.axes and network.ran:
+            network.assumed.append(f"--dim {axis} is unused for {source}: the sample sets its sizes.")
+        elif axis in network.axes and len(sizes) > 1:
+            listing = ", ".join(map(str, sizes))
+            network.assumed.append(f"{axis} takes {len(sizes)} sizes, and each counts once: {listing}.")
+    return network
+
+
+def _read(source: str, dims: Dims, sample: Path | None) -> Network:
     if source in SUITES:
         return read_suite(source, dims)
     if not os.path.exists(source):
@@ -27,11 +40,11 @@ def read_source(source: str, dims: Dims, sample: Path | None) -> Network:
             f"{source} is neither a file nor a built-in suite. The suites are {', '.join(SUITES)}"
         )
     if (suffix := os.path.splitext(source)[1][1:].lower()) in _MODEL_FORMATS.values():
-        return _read_model(suffix, source, read_file(source, limit=MODEL_LIMIT), dims)
+        return _read_model(suffix, source, read_file(source, limit=MODEL_LIMIT), dims, sample)
     content = read_content(source)
     kind = kind_of(content)
     if kind in _MODEL_FORMATS:
-        return _read_model(_MODEL_FORMATS[kind], source, content, dims)
+        return _read_model(_MODEL_FORMATS[kind], source, content, dims, sample)
     if kind is Kind.PROFILE:
         return read_profile(source, content)
     if kind is Kind.WORK_GROUPS:
@@ -44,13 +57,13 @@ def read_source(source: str, dims: Dims, sample: Path | None) -> Network:
     return read_list(source, content)
 
 
-def _read_model(kind: str, path: str, content: bytes, dims: Dims) -> Network:
+def _read_model(kind: str, path: str, content: bytes, dims: Dims, sample: Path | None) -> Network:
     if not find_spec(kind):
         raise MlgoError(f'reading {path} needs the {kind} extra: in the clone, run pip install ".[{kind}]"')
     if kind == "onnx":
         from mlgo.shapes.onnx.reader import read_onnx
 
-        return read_onnx(path, content, dims)
+        return read_onnx(path, content, dims, sample)
     from mlgo.shapes.tflite_reader import read_tflite
 
-    return read_tflite(path, content)
+    return read_tflite(path, content, dims)

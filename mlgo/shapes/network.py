@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
-from mlgo.gemm.layers import Layer, MatMul, Sizes
+from mlgo.gemm.layers import SIGNED, Layer, MatMul, Sizes
 from mlgo.gemm.problem import Problem
+from mlgo.tables.dtypes import parse_dtype
 from mlgo.timings.records import Usage
+from mlgo.timings.verdicts import NO_GEMM
 
-DEPTHWISE = "depthwise, which is no GEMM"
+DEPTHWISE = f"depthwise, which is {NO_GEMM}"
+MAX_LAYERS = 1_000_000  # in a source, each as often as it runs
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +30,12 @@ class Network:
     assumed: list[str] = field(default_factory=list)
     assumed_for: dict[str, list[str]] = field(default_factory=dict)  # what concerns one `--for` alone
     axes: set[str] = field(default_factory=set)  # the symbolic axes that --dim can bind
+    ran: bool = False  # its shapes are those of a run on a sample
+
+
+def layer_dtype(name: str) -> str:
+    """A layer's type, from a model format's name for it."""
+    return SIGNED if name.lower() == "int8" else parse_dtype(name)
 
 
 def same_padding(size: Sizes, kernel: Sizes, stride: Sizes, dilation: Sizes) -> Sizes:

@@ -3,30 +3,33 @@
 import math
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tflite
 
 from mlgo.errors import FormatError, MlgoError
-from mlgo.gemm.layers import SIGNED, Conv, Dense, Layer, Sizes, TransposedConv
-from mlgo.shapes.network import DEPTHWISE, LeftOut, Network, matmul, same_padding
+from mlgo.gemm.layers import Conv, Dense, Layer, Sizes, TransposedConv
+from mlgo.shapes.dims import Dims, bindings, unbound_axes
+from mlgo.shapes.network import DEPTHWISE, LeftOut, Network, layer_dtype, matmul, same_padding
+from mlgo.shapes.tflite_run import shapes_at
 
 _MAX_RANK = 32
 _OPERATORS = {code: name for name, code in vars(tflite.BuiltinOperator).items() if name.isupper()}
 _TYPES = {code: name.lower() for name, code in vars(tflite.TensorType).items() if name.isupper()}
-_DTYPES = {"float32": "f32", "float16": "f16", "uint8": "qasymm8", "int8": SIGNED}
 _ACTIVATIONS = {
     tflite.ActivationFunctionType.RELU: "relu",
     tflite.ActivationFunctionType.RELU_N1_TO_1: "clip",
     tflite.ActivationFunctionType.RELU6: "clip",
     tflite.ActivationFunctionType.TANH: "tanh",
 }
+# A TFLite file names no axis. These are the usual ones, by the rank of the input.
+_AXIS_NAMES = {2: ("batch", "seq"), 3: ("batch", "seq"), 4: ("batch", "height", "width")}
 _UNREAD = re.compile(r"CONV(?!ERT)|LSTM|RNN|SVDF|MATMUL|DOT_GENERAL|EINSUM", re.IGNORECASE)
 
 
-def read_tflite(path: str, content: bytes) -> Network:
+def read_tflite(path: str, content: bytes, dims: Dims) -> Network:
     if content[4:8] != b"TFL3":
         raise FormatError(f"{path} is not a TFLite model: it lacks the mark TFL3 at its start")
     network = Network()
@@ -34,15 +37,15 @@ def read_tflite(path: str, content: bytes) -> Network:
         model = tflite.Model.GetRootAs(content)
         buffers = [_data(model.Buffers(i), content) for i in range(model.BuffersLength())]
         operators = [_operator_name(model.OperatorCodes(i)) for i in range(model.OperatorCodesLength())]
-        for i in range(model.SubgraphsLength()):
-            graph = _Graph(model.Subgraphs(i), buffers)
-            network.assumed += graph.dynamic_inputs(path) if i == 0 else ()
-            network.layers += graph.layers(operators)
-            if graph.widened:
-                network.assumed.append(
-                    f"{path} stores narrower weights than it computes with, so its type is f32. "
-                    "Add --dtype f16 if it runs in half precision, as with --fp16-turbo-mode."
-                )
+        graphs = [_Graph(model.Subgraphs(i), buffers, operators) for i in range(model.SubgraphsLength())]
+        for resized in _sizings(path, content, graphs[0], dims, network):
+            for i, graph in enumerate(graphs):
+                network.layers += graph.layers(resized[i] if resized else {})
+        if any(graph.widened for graph in graphs):
+            network.assumed.append(
+                f"{path} stores narrower weights than it computes with, so its type is f32. "
+                "Add --dtype f16 if it runs in half precision, as with --fp16-turbo-mode."
+            )
     # A flatbuffer is read where it lies, so damage shows as an offset that leads nowhere.
     except (struct.error, LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         cause = "it points outside itself" if isinstance(error, struct.error) else error
@@ -52,9 +55,62 @@ def read_tflite(path: str, content: bytes) -> Network:
     return network
 
 
+def _sizings(
+    path: str, content: bytes, graph: "_Graph", dims: Dims, network: Network
+) -> Iterator[list[dict[int, Sizes]] | None]:
+    """The shapes in each subgraph, for each combination of sizes; None where the stored ones serve."""
+    inputs = graph.free_inputs()
+    stored = {index: _shape(tensor) for index, tensor in inputs.items()}
+    axes = {
+        (index, axis): _axis_name(tensor, axis, dims)
+        for index, tensor in inputs.items()
+        for axis, size in enumerate(_vector(tensor, "ShapeSignature"))
+        if size < 0
+    }
+    network.axes.update(axes.values())
+    unbound = {place: name for place, name in axes.items() if name not in dims}
+    # The converter stores 1 for a free axis. That is a usual batch, but no usual height or length.
+    if needed := {name: None for (index, axis), name in unbound.items() if axis and stored[index][axis] == 1}:
+        raise unbound_axes(path, list(needed))
+    network.assumed += (
+        f"{path} has the free axis {name}, which is taken as {stored[index][axis]}; --dim gives other sizes."
+        for (index, axis), name in unbound.items()
+    )
+    as_stored = all(
+        name not in dims or (axis == 0 and dims[name] == [stored[index][0]])
+        for (index, axis), name in axes.items()
+    )
+    if not inputs or (as_stored and graph.stored_shapes_agree()):
+        yield None
+        return
+    for binding in bindings(dims, dict.fromkeys(axes.values())):
+        sizes = {place: binding[name] for place, name in axes.items() if name in binding}
+        shapes = {
+            index: tuple(sizes.get((index, axis), size) for axis, size in enumerate(shape))
+            for index, shape in stored.items()
+        }
+        try:
+            yield shapes_at(path, content, shapes)
+        except MlgoError as error:
+            if not as_stored:
+                raise
+            network.assumed.append(
+                f"The shapes that {path} stores disagree, so some may be too small: {error}"
+            )
+            yield None
+
+
+def _axis_name(tensor: Any, axis: int, dims: Dims) -> str:
+    """`INPUT:AXIS` singles one out. Otherwise all inputs share the usual names."""
+    own, usual = f"{_name(tensor)}:{axis}", _AXIS_NAMES.get(tensor.ShapeLength(), ("batch",))
+    return own if own in dims or axis >= len(usual) else usual[axis]
+
+
 class _Graph:
-    def __init__(self, graph: Any, buffers: list[Any]) -> None:
+    def __init__(self, graph: Any, buffers: list[Any], kinds: list[str]) -> None:
         self._graph = graph
+        operators = map(graph.Operators, range(graph.OperatorsLength()))
+        self._operators = [(kinds[operator.OpcodeIndex()], operator) for operator in operators]
         self._tensors = [graph.Tensors(i) for i in range(graph.TensorsLength())]
         self._data = {
             i: buffers[t.Buffer()]
@@ -65,21 +121,24 @@ class _Graph:
         self._padded: dict[int, Sizes] = {}  # what a PAD put around each image that it made
         self.widened = False  # whether some weights are converted to f32 before use
 
-    def dynamic_inputs(self, path: str) -> Iterator[str]:
-        for tensor in (self._tensors[i] for i in _vector(self._graph, "Inputs")):
-            signature, shape = _vector(tensor, "ShapeSignature"), _shape(tensor)
-            # The converter stores 1 for a free axis. That is a usual batch, but no usual height or length.
-            if any(free < 0 and size == 1 for free, size in zip(signature[1:], shape[1:], strict=False)):
-                raise MlgoError(
-                    f"{path}: input {_name(tensor)} has the free shape {list(signature)}, and a TFLite file "
-                    "does not say how other shapes follow from it: convert the model with a fixed input shape"
-                )
-            if -1 in signature:
-                yield f"{path}: input {_name(tensor)} has a free axis, and is taken as {list(shape)}."
+    def free_inputs(self) -> dict[int, Any]:
+        """The inputs that have a free axis, by their index."""
+        inputs = {i: self._tensors[i] for i in _vector(self._graph, "Inputs")}
+        return {i: tensor for i, tensor in inputs.items() if -1 in _vector(tensor, "ShapeSignature")}
 
-    def layers(self, operators: list[str]) -> Iterator[Layer | LeftOut]:
-        for operator in map(self._graph.Operators, range(self._graph.OperatorsLength())):
-            kind = operators[operator.OpcodeIndex()]
+    def stored_shapes_agree(self) -> bool:
+        """The converter stores 1 for any free axis, even where a reshape merges the batch with others."""
+        for kind, operator in self._operators:
+            if kind == "RESHAPE":
+                ends = (self._tensors[_vector(operator, side)[0]] for side in ("Inputs", "Outputs"))
+                before, after = (math.prod(_shape(tensor)) for tensor in ends)
+                if before != after:
+                    return False
+        return True
+
+    def layers(self, resized: Mapping[int, Sizes]) -> Iterator[Layer | LeftOut]:
+        """`resized` has the shapes that replace the stored ones."""
+        for kind, operator in self._operators:
             inputs, outputs = _vector(operator, "Inputs"), _vector(operator, "Outputs")
             if all(i in self._constant for i in inputs if i >= 0) and kind != "VAR_HANDLE":
                 self._constant.update(outputs)
@@ -87,7 +146,7 @@ class _Graph:
             elif kind == "PAD" and inputs[1] in self._data:
                 self._note_padding(inputs[1], outputs[0])
             if kind in ("CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL"):
-                yield self._layer(kind, operator, inputs, self._tensors[outputs[0]])
+                yield self._layer(kind, operator, inputs, outputs[0], resized)
             elif _UNREAD.search(kind):
                 reason = DEPTHWISE if kind == "DEPTHWISE_CONV_2D" else f"{kind}, which mlgo does not read"
                 yield LeftOut(_name(self._tensors[outputs[0]]) or kind, reason)
@@ -98,19 +157,22 @@ class _Graph:
             case [0, 0, top, bottom, left, right, 0, 0]:
                 self._padded[output] = top, left, bottom, right
 
-    def _layer(self, kind: str, operator: Any, inputs: Sizes, output: Any) -> Layer | LeftOut:
-        source, weights = (
-            self._tensors[inputs[2 if kind == "TRANSPOSE_CONV" else 0]],
-            self._tensors[inputs[1]],
+    def _layer(
+        self, kind: str, operator: Any, inputs: Sizes, result: int, resized: Mapping[int, Sizes]
+    ) -> Layer | LeftOut:
+        indices = inputs[2 if kind == "TRANSPOSE_CONV" else 0], inputs[1], result
+        source, weights, output = (self._tensors[i] for i in indices)
+        source_shape, weights_shape, output_shape = (
+            resized.get(i) or _shape(self._tensors[i]) for i in indices
         )
         name, dtype = _name(output) or kind, _dtype(source)
-        if not all(map(_shape, (source, weights, output))):
+        if not (source_shape and weights_shape and output_shape):
             return LeftOut(name, "the file does not hold its shapes")
         self.widened |= dtype == "f32" != _dtype(weights)
         if kind == "BATCH_MATMUL":
             options = _options(operator, tflite.BatchMatMulOptions())
             transposed = (options.AdjX(), options.AdjY()) if options else (False, False)
-            return matmul(name, dtype, _shape(source), _shape(weights), transposed)
+            return matmul(name, dtype, source_shape, weights_shape, transposed)
         bias_at = 3 if kind == "TRANSPOSE_CONV" else 2
         weighted: dict[str, Any] = {
             "name": name,
@@ -120,12 +182,12 @@ class _Graph:
         }
         if kind == "FULLY_CONNECTED":
             weighted["activation"] = _activation(_options(operator, tflite.FullyConnectedOptions()))
-            outputs, depth = _shape(weights)
-            rows, constant = math.prod(_shape(source)) // depth, inputs[1] in self._constant
+            outputs, depth = weights_shape
+            rows, constant = math.prod(source_shape) // depth, inputs[1] in self._constant
             return Dense(**weighted, rows=rows, inputs=depth, outputs=outputs, constant=constant)
 
-        (batch, height, width, channels), (outputs, kh, kw, depth) = _shape(source), _shape(weights)
-        _, output_height, output_width, _ = _shape(output)
+        (batch, height, width, channels), (outputs, kh, kw, depth) = source_shape, weights_shape
+        _, output_height, output_width, _ = output_shape
         common: dict[str, Any] = {
             **weighted,
             "batch": batch,
@@ -200,5 +262,4 @@ def _name(tensor: Any) -> str:
 
 
 def _dtype(tensor: Any) -> str:
-    name = _TYPES.get(tensor.Type(), "unknown")
-    return _DTYPES.get(name, name)
+    return layer_dtype(_TYPES.get(tensor.Type(), "unknown"))

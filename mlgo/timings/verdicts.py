@@ -13,6 +13,7 @@ from mlgo.value import Value
 Outcome = Literal["faster", "same", "slower"]
 
 LEAST_CHANGE = 0.01  # a smaller one is not worth acting on, however sure it is
+NO_GEMM = "no GEMM"  # how the reason ends, for a layer that is left out because it runs as none
 _CLEAR_LOSS = 0.9  # on one problem of a table, whose noise is not known
 
 

@@ -1,28 +1,20 @@
 import math
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from mlgo import MlgoError
+from tests.shapes.onnx_models import counts, model, onnx
 from tests.shapes.workloads import workload_of
 
-onnx = pytest.importorskip("onnx", reason="needs the onnx extra")
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
 
 
-def model(inputs, body, functions="", **weights):
-    """A model from ONNX's text syntax. A weight is an array, or the shape of one in an absent file."""
-    header = '<ir_version: 8, opset_import: ["": 17, "com.microsoft": 1, "own": 1]>'
-    built = onnx.parser.parse_model(f"{header} g ({inputs}) => () {{ {body} }} {functions}")
-    for name, weight in weights.items():
-        if isinstance(weight, tuple):
-            tensor = built.graph.initializer.add(name=name, dims=weight, data_type=onnx.TensorProto.FLOAT)
-            tensor.data_location = onnx.TensorProto.EXTERNAL
-            tensor.external_data.add(key="location", value="absent.bin")
-        else:
-            built.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(weight), name))
-    return built.SerializeToString()
+@pytest.fixture
+def no_runtime(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
 
 
 @pytest.mark.skipif(not LIGHT.is_dir(), reason="this onnx release has no light models")
@@ -38,10 +30,10 @@ def test_multiply_adds_equal_a_count_from_the_tensors(name):
         for node in graph.node
         if node.op_type in ("Conv", "Gemm") and shape[node.input[1]][1] > 1
     )
-    counts = {p: usage.count for p, usage in workload_of([str(path)]).problems.items()}
-    assert sum(p.m * p.n * p.k * p.b * count for p, count in counts.items()) == expected
+    found = {p: usage.count for p, usage in workload_of([str(path)]).problems.items()}
+    assert sum(p.m * p.n * p.k * p.b * count for p, count in found.items()) == expected
     if name == "resnet50":
-        assert counts == {p: usage.count for p, usage in workload_of([name]).problems.items()}
+        assert found == {p: usage.count for p, usage in workload_of([name]).problems.items()}
 
 
 def test_six_layers_with_uneven_axes(load):
@@ -117,7 +109,10 @@ def test_auto_pad_reaches_the_rules_of_acl(shapes):
         ),
     ],
 )
-def test_quantised_forms(load, body, problem):
+@pytest.mark.parametrize("with_runtime", [False, True])
+def test_quantised_forms(load, request, body, problem, with_runtime):
+    if not with_runtime:
+        request.getfixturevalue("no_runtime")
     weights = {"w": np.zeros((6, 4, 1, 1), np.uint8), "v": np.zeros((4, 5), np.uint8)}
     content = model("uint8[1,4,4,4] x", body, s=np.float32(1), z=np.uint8(0), **weights)
     assert list(map(str, load(content).problems)) == [problem]
@@ -175,18 +170,112 @@ def test_functions_branches_and_nodes_out_of_order(shapes):
 
 def test_a_layer_that_cannot_be_sized_is_listed_with_the_cause(load):
     body = """a = MatMul(x, w)
-    b = own.Mystery(a)
-    c = Relu(b)
-    d = MatMul(c, w)
-    e = Einsum<equation="ij,jk->ik">(x, w)
+    b = own.MysteryPool(a)
+    d = MatMul(b, w)
+    e = own.SparseAttention(x, w)
     f = If(maybe) <then_branch = t () => (p) { p = MatMul(x, w) },
-        else_branch = e () => (q) { q = Relu(x) }>"""
-    left_out = {
-        layer.name: layer.reason for layer in load(model("float[3,5] x, bool maybe", body, w=(5, 5))).left_out
-    }
+        else_branch = e () => (q) { q = Relu(x) }>
+    after = MatMul(f, w)"""
+    workload = load(model("float[3,5] x, bool maybe", body, w=(5, 5)))
+    left_out = {layer.name: layer.reason for layer in workload.left_out}
     assert list(left_out) == ["d", "e", "p"]
-    assert "Mystery b: not a standard operator" in left_out["d"]
+    assert "MysteryPool b: not a standard operator" in left_out["d"]
     assert "depends on the data" in left_out["p"]
+    assert counts(workload) == {(3, 5, 5, 1): 2}
+    assert "has 1 layer that only a run can size" in workload.assumed[-1]
+    assert "(x, maybe), and add --input" in workload.assumed[-1]
+
+
+def test_an_unknown_operator_keeps_the_layers_after_it_and_says_how(load):
+    body = "a = own.Mystery(x) b = Relu(a) fits = MatMul(b, w) narrower = MatMul(b, v)"
+    content = model("float[3,5] x", body, w=(5, 7), v=(4, 7))
+    workload = load(content)
+    assert counts(workload) == {(3, 7, 5, 1): 1}
+    assert "Mystery is taken to keep the shape of its first input" in workload.assumed[-1]
+    assert [(x.name, "Mystery a" in x.reason) for x in workload.left_out] == [("narrower", True)]
+    for name, shape, found in [("a", ["rows", 4], (3, 7, 4, 1)), ("b", [9, 5], (9, 7, 5, 1))]:
+        declared = onnx.ModelProto.FromString(content)
+        declared.graph.value_info.append(onnx.helper.make_tensor_value_info(name, 1, shape))
+        assert counts(load(declared.SerializeToString())) == {found: 1}
+
+
+def test_without_onnxruntime_the_extra_is_named(load, no_runtime):
+    content = (Path(__file__).parents[1] / "data/networks/four_bit.onnx").read_bytes()
+    workload = load(content)
+    assert (counts(workload), [x.name for x in workload.left_out]) == ({(8, 16, 32, 1): 1}, ["down"])
+    assert 'pip install ".[onnxruntime]"' in workload.assumed[-1]
+    with pytest.raises(MlgoError, match="--input needs the onnxruntime extra"):
+        load(content, input=Path("sample.npz"))
+
+
+def test_a_type_with_no_kernels_has_its_usual_word(load):
+    with pytest.raises(MlgoError, match="bf16"):
+        load(model("bfloat16[3,3] x", "y = Gemm(x, x)"), reader="acl")
+
+
+@pytest.mark.parametrize(
+    ("equation", "operands", "expected"),
+    [
+        ("ij,jk->ik", ["3,5", "5,7"], [(3, 7, 5, 1)]),
+        ("ij, kj", ["3,5", "7,5"], [(3, 7, 5, 1)]),
+        ("bqhd,bkhd->bhqk", ["2,3,4,5", "2,7,4,5"], [(3, 7, 5, 8)]),
+        ("bshd,hde->bse", ["2,3,4,5", "4,5,7"], [(6, 7, 20, 1)]),
+        ("...ij,...jk->...ik", ["2,4,3,5", "4,5,7"], [(6, 7, 5, 4)]),
+        ("bij,bjk->bik", ["2,3,5", "1,5,7"], [(6, 7, 5, 1)]),
+        ("ij,jk,kl->il", ["3,5", "5,7", "7,2"], [(3, 7, 5, 1), (3, 2, 7, 1)]),
+        ("i,j->ij", ["3", "5"], []),
+        ("ij,ij->ij", ["3,5", "3,5"], []),
+        ("ij->j", ["3,5"], []),
+    ],
+)
+def test_einsum(load, equation, operands, expected):
+    inputs = ", ".join(f"float[{shape}] x{i}" for i, shape in enumerate(operands))
+    names = ", ".join(f"x{i}" for i in range(len(operands)))
+    workload = load(
+        model(f"float[1,1] o, {inputs}", f'p = MatMul(o, o) y = Einsum<equation="{equation}">({names})')
+    )
+    assert (list(counts(workload))[1:], workload.left_out) == (expected, [])
+
+
+@pytest.mark.parametrize(
+    ("node", "gates", "directions", "expected"),
+    [
+        ("LSTM<", 4, 1, {(18, 20, 7, 1): 1, (2, 20, 5, 1): 9}),
+        ('LSTM<direction="bidirectional",', 4, 2, {(18, 20, 7, 1): 2, (2, 20, 5, 1): 18}),
+        ("LSTM<layout=1,", 4, 1, {(18, 20, 7, 1): 1, (9, 20, 5, 1): 2}),
+        ("GRU<", 3, 1, {(18, 15, 7, 1): 1, (2, 10, 5, 1): 9, (2, 5, 5, 1): 9}),
+        ("GRU<linear_before_reset=1,", 3, 1, {(18, 15, 7, 1): 1, (2, 15, 5, 1): 9}),
+        ("RNN<", 1, 1, {(18, 5, 7, 1): 1, (2, 5, 5, 1): 9}),
+    ],
+)
+def test_recurrent_layers(load, node, gates, directions, expected):
+    weights = {"w": (directions, gates * 5, 7), "r": (directions, gates * 5, 5)}
+    assert counts(load(model("float[9,2,7] x", f"y = {node} hidden_size=5>(x, w, r)", **weights))) == expected
+
+
+def loop(turns, state="MatMul(s, w)", goes_on="Identity(c)"):
+    body = f"""last, all = Loop(turns, yes, x) <body = b (int64 i, bool c, float[?,?] s) => (d, t, u) {{
+        t = {state} u = MatMul(s, v) d = {goes_on} }}>
+    z = MatMul(all, x) end = MatMul(x, x)"""
+    return model("float[3,3] x, bool maybe", body, turns=turns, yes=True, w=(3, 3), v=(3, 3))
+
+
+def test_a_loop_of_fixed_length_counts_each_turn(load):
+    assert counts(load(loop(4))) == {(3, 3, 3, 1): 9, (3, 3, 3, 4): 1}
+    with pytest.raises(MlgoError, match="limit of 1,000,000 layers"):
+        load(loop(2**62))
+    scan = """last, all = Scan(x, xs) <num_scan_inputs=1, scan_input_axes=[1], body = b (s, one) => (t, u) {
+        t = MatMul(s, w) u = MatMul(one, w) }>
+    z = MatMul(all, w)"""
+    expected = {(3, 5, 5, 1): 6, (2, 5, 5, 1): 6, (12, 5, 5, 1): 1}
+    assert counts(load(model("float[3,5] x, float[2,6,5] xs", scan, w=(5, 5)))) == expected
+
+
+@pytest.mark.parametrize("varying", [{"state": "Concat<axis=0>(s, s)"}, {"goes_on": "Identity(maybe)"}])
+def test_a_loop_whose_turns_are_not_alike_or_not_fixed_is_left_to_a_run(load, varying):
+    workload = load(loop(4, **varying))
+    assert counts(workload) == {(3, 3, 3, 1): 1}
+    assert {"u", "z"} <= {layer.name for layer in workload.left_out if "--input" in layer.reason}
 
 
 @pytest.mark.parametrize(
@@ -195,8 +284,9 @@ def test_a_layer_that_cannot_be_sized_is_listed_with_the_cause(load):
         pytest.param(ATTENTION[:200], "truncated", id="cut"),
         pytest.param(b"", "truncated or not an ONNX model", id="empty"),
         pytest.param(b"<html></html>", "not an ONNX model", id="foreign"),
+        pytest.param(model("float[3,5] x", 'y = Einsum<equation="ij,jk">(x, x)'), "", id="einsum"),
         pytest.param(model("float[3] x", "y = Relu(x)"), "has no GEMM", id="no GEMM"),
-        pytest.param(model("double[3,3] x", "y = MatMul(x, x)"), "of type double", id="double"),
+        pytest.param(model("double[3,3] x", "y = MatMul(x, x)"), "of type f64", id="double"),
         pytest.param(model("float[3,3] x", "y = MatMul(x, z) z = Relu(y)"), "not a valid ONNX", id="cycle"),
         pytest.param(
             model("float[1,3,4,4] x", "y = Conv<group=0>(x, w)", w=(2, 3, 1, 1)), "", id="no groups"

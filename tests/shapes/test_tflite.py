@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 
@@ -37,7 +39,7 @@ def model(tensors, *operators):
 
     buffers, built, codes, nodes = [table("Buffer")], [], [], []
     for name, (shape, kind, data, signature) in tensors.items():
-        buffers.append(table("Buffer", Data=builder.CreateByteVector(data or b"")))
+        buffers.append(table("Buffer", Data=builder.CreateByteVector(data)) if data else table("Buffer"))
         fields = {
             "Name": builder.CreateString(name),
             "Shape": ints(shape),
@@ -50,9 +52,15 @@ def model(tensors, *operators):
         codes.append(table("OperatorCode", DeprecatedBuiltinCode=getattr(tflite.BuiltinOperator, operator)))
         fields = {"BuiltinOptions": table(options[0], **options[1])} if options else {}
         ends = {"Inputs": ints(list(map(names.index, inputs))), "Outputs": ints([names.index(output)])}
+        if options:
+            fields["BuiltinOptionsType"] = getattr(tflite.BuiltinOptions, options[0])
         nodes.append(table("Operator", OpcodeIndex=index, **ends, **fields))
-    graph = table("SubGraph", Tensors=tables(built), Operators=tables(nodes), Inputs=ints([0]))
-    root = table("Model", OperatorCodes=tables(codes), Subgraphs=tables([graph]), Buffers=tables(buffers))
+    graph = table(
+        "SubGraph", Tensors=tables(built), Operators=tables(nodes), Inputs=ints([0]), Outputs=ends["Outputs"]
+    )
+    root = table(
+        "Model", Version=3, OperatorCodes=tables(codes), Subgraphs=tables([graph]), Buffers=tables(buffers)
+    )
     builder.Finish(root, b"TFL3")
     return bytes(builder.Output())
 
@@ -125,10 +133,47 @@ def test_a_pad_folds_into_its_convolution(shapes):
     assert shapes(model(tensors, ("PAD", "xp", "a"), conv), reader="acl") == [(12544, 32, 27, 1)]
 
 
-def test_free_axes(load):
-    assert "taken as [1, 5]" in load(dense(tensor(1, 5, signature=(-1, 5)), weights(7, 5))).assumed[-1]
-    with pytest.raises(MlgoError, match="input x has the free shape"):
-        load(dense(tensor(1, 1, 5, signature=(1, -1, 5)), weights(7, 5)))
+def image_model(*stored, signature):
+    """A strided convolution, and a dense layer on each of its pixels. Free axes are stored as 1."""
+    tensors = {
+        "x": tensor(*stored, signature=signature),
+        "w": tensor(8, 3, 3, 3, data=bytes(4 * 216)),
+        "c": tensor(8, data=bytes(4 * 8)),
+        "a": tensor(1, (stored[1] + 1) // 2, (stored[2] + 1) // 2, 8),
+        "s": tensor(2, kind="INT32", data=np.array([-1, 8], "<i4").tobytes()),
+        "r": tensor(1, 8, signature=(-1, 8)),
+        "v": tensor(7, 8, data=bytes(4 * 56)),
+        "y": tensor(1, 7, signature=(-1, 7)),
+    }
+    conv = "CONV_2D", "xwc", "a", "Conv2DOptions", strides(2, 2)
+    return model(tensors, conv, ("RESHAPE", "as", "r"), ("FULLY_CONNECTED", "rv", "y"))
+
+
+FREE_IMAGE = image_model(1, 1, 1, 3, signature=(-1, -1, -1, 3))
+FREE_BATCH = image_model(1, 8, 8, 3, signature=(-1, 8, 8, 3))
+
+
+def test_free_axes_are_named_and_only_other_sizes_need_litert(load, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ai_edge_litert", None)
+    one_row = dense(tensor(1, 5, signature=(-1, 5)), weights(7, 5))
+    assert "free axis batch, which is taken as 1" in load(one_row).assumed[-1]
+    assert load(one_row, dims=["batch=1"]).problems == load(one_row).problems
+    with pytest.raises(MlgoError, match=r'pip install "\.\[litert\]"'):
+        load(one_row, dims=["batch=2"])
+    with pytest.raises(MlgoError, match=r"Bind them with --dim height=N --dim width=N$"):
+        load(FREE_IMAGE)
+    assert "some may be too small" in load(FREE_BATCH).assumed[-1]
+
+
+def test_dim_binds_free_axes(shapes):
+    pytest.importorskip("ai_edge_litert", reason="needs the litert extra")
+    expected = [(5 * 3, 8, 27, 2), (30, 7, 8, 1), (5 * 10, 8, 27, 2), (100, 7, 8, 1)]
+    assert shapes(FREE_IMAGE, dims=["batch=2", "height=9", "width=6,20"]) == expected
+    assert shapes(FREE_IMAGE, dims=["batch=2", "x:1=9", "height=1", "width=6,20"]) == expected
+    # The file stores one row for the dense layer, which is wrong even at the stored batch.
+    assert shapes(FREE_BATCH) == [(16, 8, 27, 1), (16, 7, 8, 1)]
+    with pytest.raises(MlgoError, match=r"LiteRT cannot run .* on inputs of \[2, 5\]"):
+        shapes(dense(tensor(1, 5, signature=(-1, 5)), weights(7, 5)), dims=["batch=2"])
 
 
 def test_what_cannot_be_read_says_why(load):

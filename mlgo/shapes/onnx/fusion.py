@@ -1,14 +1,14 @@
 """The bias and the activation that a runtime folds into a layer from the nodes after it."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from mlgo.gemm.layers import Conv, Dense, Layer
 from mlgo.shapes.network import LeftOut
 from mlgo.shapes.onnx.graph import Step
-from mlgo.shapes.onnx.layers import layer_of
+from mlgo.shapes.onnx.layers import layers_of
 from mlgo.shapes.onnx.operators import attributes
 
 _ACTIVATIONS = {
@@ -21,23 +21,27 @@ _ACTIVATIONS = {
 }
 
 
-def fused_layers(steps: Iterable[Step]) -> Iterator[Layer | LeftOut]:
-    found, readers = [], defaultdict(list)
+def fused_layers(steps: Sequence[Step]) -> Iterator[tuple[Layer | LeftOut, int]]:
+    """Each layer, and how often it runs."""
+    readers: defaultdict[str, dict[int, Step]] = defaultdict(dict)
     for step in steps:
         for name in step.node.input:
-            readers[name].append(step)
-        if layer := layer_of(step):
-            found.append((layer, step))
-    for layer, step in found:
-        yield _fused(layer, step, readers) if isinstance(layer, Conv | Dense) else layer
+            readers[name][id(step.node)] = step  # a node in a loop has a step for each of its shapes
+    for step in steps:
+        layers = layers_of(step)
+        for layer, times in Counter(layers).items():
+            # The nodes after an attention or an LSTM do not follow the layers inside it.
+            if isinstance(layer, Conv | Dense) and len(layers) == 1:
+                layer = _fused(layer, step, readers)
+            yield layer, times * step.times
 
 
-def _fused(layer: Conv | Dense, step: Step, readers: Mapping[str, list[Step]]) -> Conv | Dense:
+def _fused(layer: Conv | Dense, step: Step, readers: Mapping[str, Mapping[int, Step]]) -> Conv | Dense:
     if own := attributes(step.node).get("activation"):  # ONNX Runtime's optimiser has fused it already
         return replace(layer, activation=_ACTIVATIONS.get(own.decode(errors="replace")))
     # A result that a second node reads too must be written as it is.
-    while len(following := readers.get(step.node.output[0], [])) == 1:
-        (step,) = following
+    while len(following := readers.get(step.node.output[0], {})) == 1:
+        (step,) = following.values()
         if not _adds_a_bias(step, layer.outputs):
             return replace(layer, activation=_ACTIVATIONS.get(step.node.op_type))
         layer = replace(layer, bias=True)

@@ -1,18 +1,23 @@
 """A walk through an ONNX graph, in the order in which it runs, that knows each node's tensors."""
 
 import math
+import re
 from collections import ChainMap
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
 
 import onnx
-from onnx import numpy_helper
 
-from mlgo.shapes.onnx.operators import apply
+from mlgo.gemm.layers import Sizes
+from mlgo.shapes.onnx.operators import UnknownOperatorError, apply, attributes
 from mlgo.shapes.onnx.tensors import Tensor, stored, typed
 
+BY_DATA = "depends on the data, so give --input"
 _REARRANGING = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_RESIZING = re.compile("Conv(?!ert)|Pool|Gemm|MatMul")  # these seldom keep the shape of their input
+_TRUE = stored(onnx.helper.make_tensor("", onnx.TensorProto.BOOL, (), [True]))
+_Scope = ChainMap[str, Tensor]
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,13 +25,206 @@ class Step:
     node: onnx.NodeProto
     inputs: Sequence[Tensor]  # an optional input that is absent is `Tensor()`
     outputs: Sequence[Tensor]
+    times: int = 1  # how often it runs
+    undecided: str = ""  # why that is not known
+    unknown_operator: str = ""  # why its outputs are guessed
+
+    def input(self, position: int | None) -> Tensor | None:
+        """None if the node does not have it."""
+        if position is None or not any(self.node.input[position : position + 1]):
+            return None
+        return self.inputs[position]
+
+    def shape(self, position: int) -> Sizes:
+        """Raises ValueError if that input's shape is not known."""
+        if (shape := self.inputs[position].shape) is None:
+            raise ValueError(f"{name_of(self.node)} has no input {position}")
+        return shape
 
 
-def walk(graph: onnx.GraphProto, opset: int, binding: Mapping[str, int]) -> Iterator[Step]:
-    scope: ChainMap[str, Tensor] = ChainMap()
-    for given in graph.input:
-        scope[given.name] = replace(typed(given.type, binding), lost=f"input {given.name} has no fixed shape")
-    return _walk(graph, scope, opset, binding)
+_Walked = tuple[list[Step], list[Tensor]]  # the steps of a graph, and its outputs
+
+
+@dataclass(frozen=True, slots=True)
+class Walk:
+    opset: int
+    binding: Mapping[str, int]
+    decides: bool = True  # whether to work out what branches and loops run. If not, a real run must tell
+
+    def steps(self, graph: onnx.GraphProto, inputs: Mapping[str, Tensor]) -> list[Step]:
+        """An input that is not given has the shape that the file declares."""
+        scope: _Scope = ChainMap()
+        for given in graph.input:
+            declared = replace(typed(given.type, self.binding), lost=f"input {given.name} has no fixed shape")
+            scope[given.name] = inputs.get(given.name, declared)
+        return self._graph(graph, scope)[0]
+
+    def _graph(self, graph: onnx.GraphProto, scope: _Scope) -> _Walked:
+        scope.update({proto.name: stored(proto) for proto in graph.initializer})
+        for sparse in graph.sparse_initializer:
+            scope[sparse.values.name] = Tensor(sparse.values.data_type, tuple(sparse.dims), constant=True)
+        declared = {info.name: info.type for info in (*graph.value_info, *graph.output)}
+        steps: list[Step] = []
+        for node in _in_order(graph.node):
+            inputs = [_look_up(name, scope) for name in node.input]
+            if subgraphs(node):
+                inside, outputs = self._control_flow(node, inputs, scope)
+                steps += inside
+                step = Step(node, inputs, outputs)
+            else:
+                step = _step(node, inputs, self.opset)
+            steps.append(step := self._completed(step, declared))
+            scope.update(zip(node.output, step.outputs, strict=False))
+        return steps, [_look_up(output.name, scope) for output in graph.output]
+
+    def _completed(self, step: Step, declared: Mapping[str, onnx.TypeProto]) -> Step:
+        """What the file declares may be stale, so it only fills gaps, as after a custom operator."""
+        outputs, guessed = [], False
+        for name, tensor in zip(step.node.output, step.outputs, strict=False):
+            if (tensor.shape is None or tensor.guess) and name in declared:
+                fallback = typed(declared[name], self.binding)
+                tensor = replace(tensor, element=tensor.element or fallback.element)
+                if fallback.shape is not None:
+                    tensor = replace(tensor, shape=fallback.shape, guess="")
+            if tensor.shape is None and step.unknown_operator:
+                tensor = _guessed(tensor, step, declared.get(name, onnx.TypeProto()))
+                guessed |= tensor.shape is not None
+            outputs.append(tensor)
+        return replace(step, outputs=outputs, unknown_operator=step.unknown_operator if guessed else "")
+
+    def _control_flow(self, node: onnx.NodeProto, inputs: list[Tensor], scope: _Scope) -> _Walked:
+        why = f"{node.op_type} {name_of(node)}: what it runs {BY_DATA}"
+        if node.op_type == "If":
+            return self._if(node, inputs[0], scope, why)
+        if self.decides and node.op_type == "Loop":
+            return self._loop(node, inputs, scope, why)
+        if self.decides and node.op_type == "Scan" and self.opset > 8:
+            return self._scan(node, inputs, scope, why)
+        steps = []
+        for body in subgraphs(node).values():
+            unknown = [Tensor(given.type.tensor_type.elem_type, lost=why) for given in body.input]
+            steps += self._body(body, unknown, scope)[0]
+        return _repeated(steps, None, why), [Tensor(lost=why)] * len(node.output)
+
+    def _body(self, body: onnx.GraphProto, inputs: Sequence[Tensor], scope: _Scope) -> _Walked:
+        names = [given.name for given in body.input]
+        return self._graph(body, scope.new_child(dict(zip(names, inputs, strict=True))))
+
+    def _if(self, node: onnx.NodeProto, condition: Tensor, scope: _Scope, why: str) -> _Walked:
+        branches = subgraphs(node)
+        if self.decides and condition.number is not None:
+            return self._body(branches["then_branch" if condition.number else "else_branch"], [], scope)
+        steps, outputs = self._body(branches["then_branch"], [], scope)
+        other_steps, others = self._body(branches["else_branch"], [], scope)
+        agreed = [
+            replace(_varying(one), shape=one.shape if one.shape == other.shape else None, lost=why)
+            for one, other in zip(outputs, others, strict=True)
+        ]
+        return _repeated(steps + other_steps, None, why), agreed
+
+    def _loop(self, node: onnx.NodeProto, inputs: list[Tensor], scope: _Scope, why: str) -> _Walked:
+        limit, condition, *initial = inputs
+        state = list(map(_varying, initial))
+        turn = Tensor(onnx.TensorProto.INT64, ())
+        steps, (goes_on, *outputs) = self._body(subgraphs(node)["body"], [turn, _TRUE, *state], scope)
+        never_breaks = goes_on.number and (condition.number or not node.input[1])
+        turns = max(0, limit.number) if never_breaks and limit.number is not None else None
+        return _turns(steps, state, outputs, turns, [0] * (len(outputs) - len(state)), why)
+
+    def _scan(self, node: onnx.NodeProto, inputs: list[Tensor], scope: _Scope, why: str) -> _Walked:
+        options = attributes(node)
+        scanned = options["num_scan_inputs"]
+        state, slices, turns = list(map(_varying, inputs[:-scanned])), [], None
+        for tensor, axis in zip(
+            inputs[-scanned:], options.get("scan_input_axes", [0] * scanned), strict=True
+        ):
+            if tensor.shape:
+                sizes = list(tensor.shape)
+                turns = sizes.pop(axis)
+                tensor = replace(tensor, shape=tuple(sizes))
+            slices.append(_varying(tensor))
+        steps, outputs = self._body(options["body"], state + slices, scope)
+        axes = options.get("scan_output_axes", [0] * (len(outputs) - len(state)))
+        return _turns(steps, state, outputs, turns, axes, why)
+
+
+def _turns(
+    steps: list[Step],
+    state: list[Tensor],
+    outputs: list[Tensor],
+    turns: int | None,
+    axes: list[int],
+    why: str,
+) -> _Walked:
+    """A whole loop from its first turn, which stands for all if it leaves the shapes of the state alone."""
+    final, stacked = outputs[: len(state)], outputs[len(state) :]
+    if [tensor.shape for tensor in final] != [tensor.shape for tensor in state]:
+        return _repeated(steps, None, why), [Tensor(tensor.element, lost=why) for tensor in outputs]
+    for tensor, axis in zip(stacked, axes, strict=True):
+        shape = None
+        if tensor.shape is not None and turns is not None:
+            at = axis % (len(tensor.shape) + 1)
+            shape = (*tensor.shape[:at], turns, *tensor.shape[at:])
+        final.append(replace(tensor, shape=shape, lost=why))
+    return _repeated(steps, turns, why), list(map(_varying, final))
+
+
+def _repeated(steps: list[Step], times: int | None, why: str) -> list[Step]:
+    if times is None:
+        return [replace(step, undecided=why) for step in steps]
+    return [replace(step, times=step.times * times) for step in steps if times]
+
+
+def _varying(tensor: Tensor) -> Tensor:
+    return replace(tensor, value=None, constant=False)
+
+
+def _look_up(name: str, scope: _Scope) -> Tensor:
+    return (scope.get(name) or Tensor(lost=f"nothing makes {name}")) if name else Tensor()
+
+
+def _step(node: onnx.NodeProto, tensors: list[Tensor], opset: int) -> Step:
+    inputs = {name: tensor for name, tensor in zip(node.input, tensors, strict=True) if name}
+    guess = next((tensor.guess for tensor in tensors if tensor.guess), "")
+    subject, unknown_operator = f"{node.op_type} {name_of(node)}", ""
+    outputs: Sequence[Tensor] = [Tensor()] * len(node.output)
+    try:
+        outputs, cause = apply(node, inputs, opset), f"{subject}: its shape {BY_DATA}"
+    except UnknownOperatorError as error:
+        cause, unknown_operator = f"{subject}: {error}", str(error)
+    except ValueError as error:
+        cause = guess or f"{subject}: {error}"
+    lost = next((tensor.lost for tensor in inputs.values() if tensor.shape is None), cause)
+    constant = all(tensor.constant for tensor in inputs.values())
+    quantized, per_channel = None, False
+    if node.op_type == "DequantizeLinear":
+        quantized, per_channel = tensors[0].element, math.prod(tensors[1].shape or ()) > 1
+    elif node.op_type in _REARRANGING:
+        quantized, per_channel = tensors[0].quantized, tensors[0].per_channel
+    outputs = [
+        Tensor(t.element, t.shape, t.value, t.constant or constant, quantized, per_channel, lost, guess)
+        for t in outputs
+    ]
+    return Step(node, tensors, outputs, unknown_operator=unknown_operator)
+
+
+def _guessed(output: Tensor, step: Step, declared: onnx.TypeProto) -> Tensor:
+    """Most custom operators are norms and activations, which keep the shape of their first input."""
+    source = step.input(0)
+    if not source or source.shape is None or _RESIZING.search(step.node.op_type):
+        return output
+    shape, axes = source.shape, declared.tensor_type.shape.dim
+    if axes:
+        if len(axes) != len(shape):
+            return output
+        shape = tuple(a.dim_value if a.dim_value > 0 else size for a, size in zip(axes, shape, strict=True))
+    return replace(output, element=output.element or source.element, shape=shape, guess=output.lost)
+
+
+def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """Older files list their weights as inputs too."""
+    weights = {tensor.name for tensor in graph.initializer}
+    return [given for given in graph.input if given.name not in weights]
 
 
 def subgraphs(node: onnx.NodeProto) -> dict[str, onnx.GraphProto]:
@@ -35,31 +233,6 @@ def subgraphs(node: onnx.NodeProto) -> dict[str, onnx.GraphProto]:
 
 def name_of(node: onnx.NodeProto) -> str:
     return str(node.name or next(iter(node.output), node.op_type))
-
-
-def _walk(
-    graph: onnx.GraphProto, scope: ChainMap[str, Tensor], opset: int, binding: Mapping[str, int]
-) -> Iterator[Step]:
-    scope.update({proto.name: stored(proto) for proto in graph.initializer})
-    for sparse in graph.sparse_initializer:
-        scope[sparse.values.name] = Tensor(sparse.values.data_type, tuple(sparse.dims), constant=True)
-    declared = {info.name: info.type for info in (*graph.value_info, *graph.output)}
-    for node in _in_order(graph.node):
-        inputs = {
-            name: scope.get(name) or Tensor(lost=f"nothing makes {name}") for name in node.input if name
-        }
-        if bodies := subgraphs(node):
-            outputs = yield from _control_flow(node, bodies, scope, opset, binding)
-        else:
-            outputs = _outputs(node, inputs, opset)
-        for name, tensor in zip(node.output, outputs, strict=False):
-            # What the file declares may be stale, so it only fills gaps, as after a custom operator.
-            if tensor.shape is None and name in declared:
-                fallback = typed(declared[name], binding)
-                tensor = replace(tensor, element=tensor.element or fallback.element, shape=fallback.shape)
-            scope[name] = tensor
-        tensors = [inputs.get(name, Tensor()) for name in node.input]
-        yield Step(node, tensors, [scope.get(name, Tensor()) for name in node.output])
 
 
 def _in_order(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodeProto]:
@@ -76,45 +249,6 @@ def _reads(node: onnx.NodeProto) -> list[str]:
     inside = list(nodes_within([node]))[1:]
     made = {name for each in inside for name in each.output}
     return [*node.input, *(name for each in inside for name in each.input if name not in made)]
-
-
-def _outputs(node: onnx.NodeProto, inputs: Mapping[str, Tensor], opset: int) -> list[Tensor]:
-    try:
-        outputs, cause = apply(node, inputs, opset), "its shape depends on the data"
-    except ValueError as error:
-        outputs, cause = [Tensor()] * len(node.output), str(error)
-    earlier = (tensor.lost for tensor in inputs.values() if tensor.shape is None)
-    lost = next(earlier, f"{node.op_type} {name_of(node)}: {cause}")
-    constant = all(tensor.constant for tensor in inputs.values())
-    quantized, per_channel = None, False
-    if node.op_type == "DequantizeLinear":
-        values, scales = (inputs[name] for name in node.input[:2])
-        quantized, per_channel = values.element, math.prod(scales.shape or ()) > 1
-    elif node.op_type in _REARRANGING:
-        quantized, per_channel = inputs[node.input[0]].quantized, inputs[node.input[0]].per_channel
-    return [
-        replace(t, constant=t.constant or constant, quantized=quantized, per_channel=per_channel, lost=lost)
-        for t in outputs
-    ]
-
-
-def _control_flow(
-    node: onnx.NodeProto,
-    bodies: Mapping[str, onnx.GraphProto],
-    scope: ChainMap[str, Tensor],
-    opset: int,
-    binding: Mapping[str, int],
-) -> Generator[Step, None, list[Tensor]]:
-    """Follow an If whose condition is known. In any other body, the steps come with no tensors."""
-    if node.op_type == "If" and (condition := scope.get(node.input[0], Tensor()).value):
-        body = bodies["then_branch" if numpy_helper.to_array(condition).all() else "else_branch"]
-        yield from _walk(body, inner := scope.new_child(), opset, binding)
-        return [inner[output.name] for output in body.output]
-    unknown = Tensor(lost=f"{node.op_type} {name_of(node)}: what it runs depends on the data")
-    for body in bodies.values():
-        for inside in nodes_within(body.node):
-            yield Step(inside, [unknown] * len(inside.input), [unknown] * len(inside.output))
-    return [unknown] * len(node.output)
 
 
 def nodes_within(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

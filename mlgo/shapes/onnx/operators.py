@@ -7,6 +7,7 @@ exported transformers are full of them. So small tensors are computed here, node
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,8 @@ _ARITHMETIC = frozenset(
     Reciprocal ReduceMax ReduceMin ReduceProd ReduceSum Reshape Round ScatterND Slice Split Sqrt Squeeze
     Sub Tile Transpose Unsqueeze Where""".split()  # noqa: SIM905
 )
-# ONNX Runtime's quantiser and optimiser write these. Each has the shapes of a standard operator on
-# some of its inputs.
+NEEDS_RUNTIME = "its shapes need the onnxruntime extra"
+# For use without ONNX Runtime: each of these has the shapes of a standard operator on some of its inputs.
 _FIRST, _QUANTIZED_PAIR = slice(1), slice(0, 4, 3)
 _STAND_INS = {
     "FusedConv": ("Conv", slice(3)),
@@ -38,8 +39,20 @@ _STAND_INS = {
 }
 
 
+class UnknownOperatorError(ValueError):
+    """Nothing here knows the shapes that an operator gives."""
+
+
+def has_runtime() -> bool:
+    return find_spec("onnxruntime") is not None
+
+
 def is_standard(node: onnx.NodeProto) -> bool:
     return node.domain in ("", "ai.onnx")
+
+
+def is_of_runtime(node: onnx.NodeProto) -> bool:
+    return node.domain in ("com.microsoft", "com.microsoft.nchwc")
 
 
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:
@@ -48,10 +61,8 @@ def attributes(node: onnx.NodeProto) -> dict[str, Any]:
 
 def apply(node: onnx.NodeProto, inputs: Mapping[str, Tensor], opset: int) -> Sequence[Tensor]:
     """A tensor for each of `node.output`. Raises ValueError where the inputs do not fit the operator."""
-    if node.domain == "com.microsoft" and node.op_type in _STAND_INS:
-        return _stand_in(node, inputs, opset)
     if not is_standard(node) or not onnx.defs.has(node.op_type, opset):
-        raise ValueError("not a standard operator")
+        return _not_standard(node, inputs, opset)
     if node.op_type == "Constant" and node.attribute and node.attribute[0].name == "value":
         return [stored(node.attribute[0].t)]
     if node.op_type in ("Shape", "Size") and (shape := inputs[node.input[0]].shape) is not None:
@@ -68,6 +79,22 @@ def apply(node: onnx.NodeProto, inputs: Mapping[str, Tensor], opset: int) -> Seq
     ):
         return _compute(node, inputs, opset) or outputs
     return outputs
+
+
+def _not_standard(node: onnx.NodeProto, inputs: Mapping[str, Tensor], opset: int) -> list[Tensor]:
+    # ONNX Runtime's optimiser also writes a few operators into the standard domain.
+    if is_standard(node) or is_of_runtime(node):
+        if not has_runtime():
+            if node.domain == "com.microsoft" and node.op_type in _STAND_INS:
+                return _stand_in(node, inputs, opset)
+            raise UnknownOperatorError(NEEDS_RUNTIME)
+        from mlgo.shapes.onnx import runtime
+
+        try:
+            return runtime.infer(node, inputs, opset)
+        except ValueError:
+            raise UnknownOperatorError("the installed onnxruntime does not take it") from None
+    raise UnknownOperatorError("not a standard operator")
 
 
 def _infer(node: onnx.NodeProto, inputs: Mapping[str, Tensor], opset: int) -> list[Tensor]:

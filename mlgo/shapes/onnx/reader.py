@@ -1,8 +1,8 @@
 """An ONNX file as a network, once for each combination of the sizes given to its symbolic axes."""
 
 import math
-import shlex
 from functools import cache
+from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -10,17 +10,20 @@ from onnx import inliner
 
 from mlgo.errors import FormatError, MlgoError
 from mlgo.gemm.layers import Conv
-from mlgo.shapes.dims import Dims, bindings
-from mlgo.shapes.network import LeftOut, Network
+from mlgo.shapes.dims import Dims, bindings, unbound_axes
+from mlgo.shapes.network import MAX_LAYERS, LeftOut, Network
 from mlgo.shapes.onnx.fusion import fused_layers
-from mlgo.shapes.onnx.graph import nodes_within, walk
+from mlgo.shapes.onnx.graph import BY_DATA, Step, Walk, fed_inputs, nodes_within
 from mlgo.shapes.onnx.layers import UNKNOWN_SHAPE
+from mlgo.shapes.onnx.operators import NEEDS_RUNTIME, has_runtime
 from mlgo.shapes.onnx.tensors import MAX_VALUES
+from mlgo.wording import count
 
 MAX_NODES = 2_000_000  # once its functions are written out
+_INSTALL = 'in the clone, run pip install ".[onnxruntime]"'
 
 
-def read_onnx(path: str, content: bytes, dims: Dims) -> Network:
+def read_onnx(path: str, content: bytes, dims: Dims, sample: Path | None) -> Network:
     try:
         # Parsing bytes, rather than loading a path, never opens the files of external weights.
         model = onnx.ModelProto.FromString(content)
@@ -30,51 +33,86 @@ def read_onnx(path: str, content: bytes, dims: Dims) -> Network:
     if not model.HasField("graph") or not model.opset_import:
         raise FormatError(f"{path} is truncated or not an ONNX model: it has no graph or no operator set")
     try:
-        return _network(path, _inlined(path, model).graph, opset, dims)
+        if sample:
+            network = _from_run(path, model, opset, sample)
+        else:
+            network = _from_file(path, _inlined(path, model, keep_weights=False).graph, opset, dims)
     except MlgoError:
         raise
     except (
         ValueError,
         LookupError,
         TypeError,
-        OverflowError,
+        AttributeError,
+        ArithmeticError,
         RuntimeError,
         onnx.checker.ValidationError,
     ) as error:
         raise FormatError(f"{path} is not a valid ONNX model: {error}") from None
-
-
-def _network(path: str, graph: onnx.GraphProto, opset: int, dims: Dims) -> Network:
-    free = _name_free_axes(graph)
-    declared = (axis.dim_param for info in graph.value_info for axis in info.type.tensor_type.shape.dim)
-    axes = [*free, *sorted(set(declared) - {*free, ""})]
-    network = Network(axes=set(axes))
-    for binding in bindings(dims, axes):
-        network.layers += fused_layers(walk(graph, opset, binding))
-    unknown = any(isinstance(layer, LeftOut) and UNKNOWN_SHAPE in layer.reason for layer in network.layers)
-    if unknown and (unbound := [axis for axis in free if axis not in dims]):
-        flags = " ".join(f"--dim {shlex.quote(f'{axis}=N')}" for axis in unbound)
-        raise MlgoError(
-            f"{path} has symbolic axes with no size: {', '.join(unbound)}. Bind them with {flags}"
-        )
     if any(isinstance(layer, Conv) for layer in network.layers):
         network.assumed_for["acl"] = ["Arm NN's own ONNX parser keeps NCHW: --layout nchw matches it."]
     return network
 
 
+def _from_file(path: str, graph: onnx.GraphProto, opset: int, dims: Dims) -> Network:
+    free = _name_free_axes(graph)
+    declared = (axis.dim_param for info in graph.value_info for axis in info.type.tensor_type.shape.dim)
+    axes = [*free, *sorted(set(declared) - {*free, ""})]
+    network = Network(axes=set(axes))
+    for binding in bindings(dims, axes):
+        _add_steps(network, path, Walk(opset, binding).steps(graph, {}))
+    left_out = [layer for layer in network.layers if isinstance(layer, LeftOut)]
+    unsized = [layer for layer in left_out if UNKNOWN_SHAPE in layer.reason]
+    if unsized and (unbound := [axis for axis in free if axis not in dims]):
+        raise unbound_axes(path, unbound)
+    if any(NEEDS_RUNTIME in text for text in (*network.assumed, *(layer.reason for layer in unsized))):
+        network.assumed.append(f"{path} has operators of ONNX Runtime's own. To read them, {_INSTALL}")
+    if by_data := {layer.name for layer in unsized if BY_DATA in layer.reason}:
+        arrays = ", ".join(given.name for given in fed_inputs(graph))
+        network.assumed.append(
+            f"{path} has {count(len(by_data), 'layer')} that only a run can size, so much of its work may be "
+            f"missing. Save a typical input with numpy.savez ({arrays}), and add --input SAMPLE.npz."
+        )
+    return network
+
+
+def _from_run(path: str, model: onnx.ModelProto, opset: int, source: Path) -> Network:
+    if not has_runtime():
+        raise MlgoError(f"--input needs the onnxruntime extra to run {path}: {_INSTALL}")
+    from mlgo.shapes.onnx.sample import check_sample, read_sample, steps_on
+
+    check_sample(sample := read_sample(source), source, path, model.graph)
+    network = Network(assumed=[f"{path} has the shapes of one run on {source}."], ran=True)
+    whole = _inlined(path, model, keep_weights=True)
+    _add_steps(network, path, list(steps_on(sample, path, whole, opset, inlined=whole is not model)))
+    if unused := sorted(set(sample) - {given.name for given in fed_inputs(model.graph)}):
+        network.assumed.append(f"{source} also holds {', '.join(unused)}, which {path} does not take.")
+    network.axes = set(_name_free_axes(model.graph))
+    return network
+
+
+def _add_steps(network: Network, path: str, steps: list[Step]) -> None:
+    for layer, times in fused_layers(steps):
+        if len(network.layers) + times > MAX_LAYERS:
+            raise MlgoError(f"{path} runs more than the limit of {MAX_LAYERS:,} layers: give smaller sizes")
+        network.layers += [layer] * (1 if isinstance(layer, LeftOut) else times)
+    guessed = {step.node.op_type: step.unknown_operator for step in steps if step.unknown_operator}
+    for operator, why in guessed.items():
+        network.assumed.append(f"{path}: {operator} is taken to keep the shape of its first input ({why}).")
+
+
 def _name_free_axes(graph: onnx.GraphProto) -> list[str]:
     """The symbolic axes of the inputs. A nameless one becomes `batch` if it is first, else `input:axis`."""
-    weights = {tensor.name for tensor in graph.initializer}
     names = []
-    for given in graph.input:
-        for i, axis in enumerate(() if given.name in weights else given.type.tensor_type.shape.dim):
+    for given in fed_inputs(graph):
+        for i, axis in enumerate(given.type.tensor_type.shape.dim):
             if not axis.HasField("dim_value") or axis.dim_value < 0:
                 axis.dim_param = axis.dim_param.strip("?") or (f"{given.name}:{i}" if i else "batch")
                 names.append(axis.dim_param)
     return list(dict.fromkeys(names))
 
 
-def _inlined(path: str, model: onnx.ModelProto) -> onnx.ModelProto:
+def _inlined(path: str, model: onnx.ModelProto, *, keep_weights: bool) -> onnx.ModelProto:
     if not model.functions:
         return model
     bodies = {(f.domain, f.name, f.overload): f.node for f in model.functions}
@@ -87,6 +125,6 @@ def _inlined(path: str, model: onnx.ModelProto) -> onnx.ModelProto:
     if size(None) > MAX_NODES:
         raise MlgoError(f"{path} has functions that expand past the limit of {MAX_NODES} nodes")
     for tensor in model.graph.initializer:  # the inliner copies the model, twice
-        if math.prod(tensor.dims) > MAX_VALUES:
+        if math.prod(tensor.dims) > MAX_VALUES and not keep_weights:
             tensor.ClearField("raw_data")
     return inliner.inline_local_functions(model)

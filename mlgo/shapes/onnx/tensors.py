@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from mlgo.gemm.layers import Sizes
+from mlgo.shapes.network import layer_dtype
 
 MAX_VALUES = 1024  # a larger tensor holds weights or activations, and no shape depends on its values
 
@@ -21,6 +22,7 @@ class Tensor:
     quantized: int | None = None  # the element type that it was dequantised from
     per_channel: bool = False
     lost: str = ""  # why there is no shape
+    guess: str = ""  # why the shape is only a guess, if it is
 
     @property
     def is_small(self) -> bool:
@@ -29,6 +31,13 @@ class Tensor:
     @property
     def type(self) -> onnx.TypeProto:
         return helper.make_tensor_type_proto(self.element, self.shape)
+
+    @property
+    def number(self) -> int | None:
+        """Its value, if that is known and is a single one."""
+        if self.value is None or math.prod(self.value.dims) != 1:
+            return None
+        return int(numpy_helper.to_array(self.value).item())
 
 
 def stored(proto: onnx.TensorProto) -> Tensor:
@@ -46,3 +55,9 @@ def typed(proto: onnx.TypeProto, binding: Mapping[str, int]) -> Tensor:
     ]
     known = tensor.HasField("shape") and min(sizes, default=0) >= 0
     return Tensor(tensor.elem_type, tuple(sizes) if known else None)
+
+
+def dtype_of(source: Tensor, weights: Tensor) -> str:
+    """A product runs in 8 bits if both operands were just dequantised. Narrow weights alone are widened."""
+    element = source.quantized if source.quantized and weights.quantized else source.element
+    return layer_dtype(onnx.TensorProto.DataType.Name(element))
