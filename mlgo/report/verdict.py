@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mlgo.gemm.candidate import ACL_DEFAULT
 from mlgo.timings.setup import Setup
-from mlgo.timings.verdicts import Gain, RacedProblem, RaceResult, Verdict
+from mlgo.timings.verdicts import NO_GEMM, Gain, RacedProblem, RaceResult, Verdict
 from mlgo.wording import OWN_CHOICE, count, duration, ratio, shape
 
 KEEP = "Keep what you have: this file is not shown to be faster."
@@ -33,7 +33,7 @@ def worth_installing(verdicts: Iterable[Verdict]) -> bool:
 
 def state(verdict: Verdict, setup: Setup) -> Statement:
     cautions, context = list(_cautions(verdict)), list(_context(verdict, setup))
-    headline = f"For {verdict.network} in {verdict.dtype}, {_claim(verdict)}."
+    headline = f"For {verdict.network} in {verdict.dtype}, {_claim(verdict)}.{_coverage(verdict)}"
     return Statement(headline, _times(verdict), cautions, context)
 
 
@@ -112,14 +112,35 @@ def _times(verdict: Verdict) -> str:
     )
 
 
-def _cautions(verdict: Verdict) -> Iterator[str]:
-    race, by_reason = verdict.race, defaultdict(list)
-    for name, reason in verdict.left_out:
-        by_reason[reason].append(name)
-    for raced in race.problems:
+def _left_out(verdict: Verdict) -> dict[str, list[str]]:
+    """The names of the layers, by reason. One that runs at several sizes is still one layer."""
+    layers = list(verdict.left_out)
+    for raced in verdict.race.problems:
         if raced.baseline_failure:
-            by_reason[f"the baseline gave {raced.baseline_failure}"] += raced.names or [shape(raced.problem)]
-    for reason, names in by_reason.items():
+            reason = f"the baseline gave {raced.baseline_failure}"
+            layers += ((name, reason) for name in raced.names or [shape(raced.problem)])
+    by_reason = defaultdict(list)
+    for name, reason in dict.fromkeys(layers):
+        by_reason[reason].append(name)
+    return by_reason
+
+
+def _coverage(verdict: Verdict) -> str:
+    """A GEMM that is missing could change the gain. A layer that runs as none is beyond any file."""
+    by_reason = _left_out(verdict)
+    layers = sum(map(len, by_reason.values()))
+    gemms = sum(len(names) for reason, names in by_reason.items() if not reason.endswith(NO_GEMM))
+    if not (layers and verdict.race.gain):
+        return ""
+    if not gemms:
+        return f" That leaves out {count(layers, 'layer')} with no GEMM."
+    others = f", and {layers - gemms:,} with none" if layers > gemms else ""
+    return f" That is only part of the network: it leaves out {count(gemms, 'layer')} with a GEMM{others}."
+
+
+def _cautions(verdict: Verdict) -> Iterator[str]:
+    race = verdict.race
+    for reason, names in _left_out(verdict).items():
         more = f" and {len(names) - _NAMED:,} more" if names[_NAMED:] else ""
         yield f"Left out: {count(len(names), 'layer')} ({', '.join(names[:_NAMED])}{more}): {reason}."
     if surprises := verdict.surprises:

@@ -190,4 +190,4 @@ def _losers(result: RaceResult) -> set[Problem]:
 
 
 def _printable(layers: Iterable[tuple[str, str]]) -> tuple[tuple[str, str], ...]:
-    return tuple((printable(name), printable(reason)) for name, reason in layers)
+    return tuple((printable(name), printable(reason)) for name, reason in dict.fromkeys(layers))

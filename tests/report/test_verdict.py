@@ -12,6 +12,7 @@ from mlgo.heuristics.export import export
 from mlgo.opencl.driver.discovery import describe, find_device
 from mlgo.opencl.plan.variant import setup_of
 from mlgo.report.verdict import state
+from mlgo.shapes.network import DEPTHWISE
 from mlgo.timings.records import Usage
 from mlgo.timings.verdicts import Gain, RaceResult, Verdict
 from tests.report.made import DEFAULT, FAILED, FAST, GPU, MALI, THIRD, A, B, C, entry, raced, report
@@ -79,6 +80,20 @@ def test_a_problem_whose_baseline_fails_is_left_out_by_name(tmp_path):
     sentences = report(tmp_path, times, usage={A: Usage(), C: Usage(1, ("stem",))})
     assert "100 us with the default config, 50.0 us with the file" in sentences[1]
     assert sentences[2].startswith("Left out: 1 layer (stem): the baseline gave run-failed")
+
+
+@pytest.mark.parametrize(
+    ("left_out", "ending"),
+    [
+        ((), "config: 1.50x."),
+        ((("a", DEPTHWISE), ("b", DEPTHWISE), ("a", DEPTHWISE)), "That leaves out 2 layers with no GEMM."),
+        ((("a", "too large"), ("b", "of unknown shape")), "network: it leaves out 2 layers with a GEMM."),
+        ((("a", DEPTHWISE), ("b", "of unknown shape")), "leaves out 1 layer with a GEMM, and 1 with none."),
+    ],
+)
+def test_the_headline_says_how_many_layers_are_left_out(left_out, ending):
+    verdict = Verdict(network="net", dtype="f32", race=RaceResult(gain=Gain(1.5)), left_out=left_out)
+    assert state(verdict, GPU).headline.endswith(ending)
 
 
 def test_an_unseen_shape_that_loses_is_a_caution():
