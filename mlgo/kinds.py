@@ -3,6 +3,7 @@
 A kind takes in more than its reader accepts, so that a damaged file is still known.
 """
 
+import json
 import re
 from enum import StrEnum
 
@@ -11,6 +12,8 @@ class Kind(StrEnum):
     STORE = "a store"
     TIMINGS = "a timing table"
     SHAPES = "a shape CSV"
+    TUNABLEOP = "one of TunableOp's files"
+    BLAS_LOG = "a log of hipBLASLt or rocBLAS"
     MODEL = "a model"
     CARD = "a card"
     DOTMLGO = "a .mlgo file"
@@ -29,7 +32,9 @@ class Kind(StrEnum):
 
 CODE_OPENING = "Written by mlgo export."
 PROFILE_OPENING = r'"ArmNN"\s*:\s*\{|"Graph"\s*:\s*\[|"Name"\s*:\s*"\w+Workload_Construct"\s*\{'
-WORK_GROUP_ROW = r'"?(\w[\w .]*_MP\d+)"?\s*[;,\t]'
+BLAS_SPEED = r"(roc|hip)blas(lt)?[- _]gflops"  # a column that their benches print, in lower case
+_WORK_GROUP_ROW = r'"?\w[\w .]*_MP\d+"?\s*[;,\t]'
+_OLD_WORK_GROUP_ROW = r'"?[a-z]\w*(_\d+){3}"?(\s*[;,\t]\s*"?\d+"?){3}$'  # no GPU, and no header above it
 
 _START, _MOST = 4096, 256 << 20  # bytes. A profile may stand anywhere in a log, and no longer log is read.
 _HEAD = 1000  # lines, in which a table's header may stand
@@ -44,10 +49,17 @@ _STARTS_WITH = {
     Kind.VOTES: rb'\{"\d+,\d+,\d+,\d+,\w+": |M,N,K,B,Strategy,GEMMConfig,',
 }
 _HOLDS = {
-    Kind.MODEL: rb'"format"\s*:\s*"mlgo-model"',
-    Kind.CARD: rb'"format"\s*:\s*"mlgo-card"',
-    Kind.PROFILE: PROFILE_OPENING.encode(),
-    Kind.BENCHMARK: rb'"CommandLine"\s*:\s*"',
+    Kind.MODEL: r'"format"\s*:\s*"mlgo-model"',
+    Kind.CARD: r'"format"\s*:\s*"mlgo-card"',
+    Kind.PROFILE: PROFILE_OPENING,
+    Kind.BENCHMARK: r'"CommandLine"\s*:\s*"',
+}
+_NEAR_THE_START = {  # in lower case
+    r"tunableop_\S{1,200}?_[ntc]{2}\W{1,5}[ntc]{2}_\d": Kind.TUNABLEOP,
+    r'\n"?validator\W{1,5}pt_version': Kind.TUNABLEOP,
+    rf"trans.?a\W.{{0,2000}}{BLAS_SPEED}": Kind.BLAS_LOG,
+    rf"{BLAS_SPEED}.{{0,2000}}trans.?a\b": Kind.BLAS_LOG,
+    r"\n[\w./-]{0,200}blas(lt)?-bench +-": Kind.BLAS_LOG,
 }
 
 
@@ -58,7 +70,7 @@ def kind_of_file(path: str) -> Kind | None:
 
 
 def kind_of(content: bytes) -> Kind | None:
-    """Gzip changes no kind. None for an empty file, and for text of no known kind."""
+    """Gzip and UTF-16 change no kind. None for an empty file, and for text of no known kind."""
     if content.startswith(b"\x1f\x8b"):
         import zlib  # a prediction imports this module, and has no use for that one
 
@@ -66,27 +78,39 @@ def kind_of(content: bytes) -> Kind | None:
             content = zlib.decompressobj(wbits=31).decompress(content, _MOST)
         except zlib.error:
             return Kind.OTHER_BINARY
+    if kind := _kind_by_start(content):
+        return kind
+    text = lenient_text(content)
     return (
-        _kind_by_start(content)
-        or next((kind for kind, pattern in _HOLDS.items() if re.search(pattern, content)), None)
-        or _kind_of_table(content)
+        next((kind for kind, pattern in _HOLDS.items() if re.search(pattern, text)), None)
+        or _kind_of_table(text[: _HEAD * _START])
         or (Kind.OTHER_BINARY if b"\0" in content[:_START] else None)
     )
+
+
+def lenient_text(content: bytes) -> str:
+    """The text of what a program printed, in which a stray byte does no harm."""
+    return content.decode(json.detect_encoding(content), "replace")
 
 
 def _kind_by_start(content: bytes) -> Kind | None:
     return next((kind for kind, pattern in _STARTS_WITH.items() if re.match(pattern, content)), None)
 
 
-def _kind_of_table(content: bytes) -> Kind | None:
-    start = [line.strip() for line in _lines(content[:_START])]
-    if any(re.match(WORK_GROUP_ROW, line) for line in start) or re.match(r'(?i)"?lws\b', "".join(start[:1])):
+def _kind_of_table(text: str) -> Kind | None:
+    lower = "\n" + text.lower()
+    if kind := next((kind for pattern, kind in _NEAR_THE_START.items() if re.search(pattern, lower)), None):
+        return kind
+    start = [line.strip() for line in text[:_START].splitlines()]
+    if any(re.match(_WORK_GROUP_ROW, line) for line in start) or re.match(r'(?i)"?lws\b', "".join(start[:1])):
         return Kind.WORK_GROUPS
-    lines = _lines(content[: _HEAD * _START])[:_HEAD]
+    lines = text.splitlines()[:_HEAD]
     words = (set(re.findall(r"[^\W_]+", line.lower())) for line in lines if not line[:1].isdigit())
     if headers := [header for header in words if header >= {"m", "n", "k"}]:
-        timed = any(header & {"candidate", "time", "timeus"} for header in headers)
+        timed = any(header & {"candidate", "time", "timeus", "us"} for header in headers)
         return Kind.TIMINGS if timed else Kind.SHAPES
+    if any(re.match(_OLD_WORK_GROUP_ROW, line) for line in start):
+        return Kind.WORK_GROUPS
     if any(re.fullmatch(r'[\s"|]*\d+([\s",;|]+\d+){2,3}[\s",;|]*', line) for line in lines):
         return Kind.SHAPES  # ACL's own have no header
     return Kind.OTHER_TABLE if any(map(_is_row, lines)) else None
@@ -95,7 +119,3 @@ def _kind_of_table(content: bytes) -> Kind | None:
 def _is_row(line: str) -> bool:
     cells = re.split(r"[,;\t|]", line)
     return len(cells) >= 3 and any(re.fullmatch(r'[\s"]*\d[\d.]*[\s"]*', cell) for cell in cells)
-
-
-def _lines(content: bytes) -> list[str]:
-    return content.decode("utf-8-sig", "replace").splitlines()

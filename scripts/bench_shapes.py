@@ -1,4 +1,4 @@
-"""Time and peak memory of reading a large model and a large timing table, each in a fresh process.
+"""Time and peak memory of reading a large model, timing table and list of shapes, each in a fresh process.
 
 Usage: python scripts/bench_shapes.py [--dim NAME=N]... [MODEL]...
 
@@ -16,7 +16,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-RUNS = 5
+RUNS = 3
 READ_TABLE = "import sys; from mlgo.tables.timings import read_table; read_table(sys.argv[1:])"
 
 # As an exporter writes a block: the shape that splits the heads is computed from the tensor's own.
@@ -57,12 +57,23 @@ def write_table(path: Path, problems: int = 1000, candidates: int = 500) -> None
                 )
 
 
-def measure(path: Path, arguments: list[str]) -> None:
+def write_shapes(path: Path, named: bool, rows: int = 1_000_000) -> None:
+    """All but a few rows differ, so nothing merges."""
+    chance = random.Random(0)
+    with path.open("w") as file:
+        file.write("m,n,k,b,dtype,count,name\n" if named else "m,n,k\n")
+        for row in range(rows):
+            m, n, k = (chance.randint(1, 8192) for _ in range(3))
+            rest = f",{chance.randint(1, 64)},f16,{chance.randint(1, 9)},layer{row}" if named else ""
+            file.write(f"{m},{n},{k}{rest}\n")
+
+
+def measure(path: Path, arguments: list[str], *flags: str) -> None:
     walls, cpus, peaks = [], [], []
     for _ in range(RUNS):
         with tempfile.TemporaryFile() as log:
             start = time.perf_counter()
-            child = subprocess.Popen([sys.executable, *arguments], stdout=log, stderr=log)
+            child = subprocess.Popen([sys.executable, *arguments, *flags], stdout=log, stderr=log)
             _, status, usage = os.wait4(child.pid, 0)
             walls.append(time.perf_counter() - start)
             if status:
@@ -70,8 +81,9 @@ def measure(path: Path, arguments: list[str]) -> None:
                 sys.exit(log.read().decode())
         cpus.append(usage.ru_utime + usage.ru_stime)
         peaks.append(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+    name = " ".join((path.name, *flags[:1]))
     print(
-        f"{path.name:24} {path.stat().st_size / 1e6:6.0f} MB  wall {statistics.median(walls):5.2f} s  "
+        f"{name:28} {path.stat().st_size / 1e6:6.0f} MB  wall {statistics.median(walls):5.2f} s  "
         f"CPU {statistics.median(cpus):5.2f} s  peak {max(peaks) / 1e6:4.0f} MB"
     )
 
@@ -92,6 +104,12 @@ def main() -> None:
         for model in models:
             measure(model, ["-m", "mlgo", "shapes", str(model), *(f"--dim={dim}" for dim in given.dim)])
         measure(table, ["-c", READ_TABLE, str(table)])
+        plain, named = Path(folder, "million-shapes.csv"), Path(folder, "million-named.csv")
+        write_shapes(plain, named=False)
+        write_shapes(named, named=True)
+        measure(plain, ["-m", "mlgo", "shapes", str(plain)])
+        for flags in (), ("--json",), ("--dtype", "f32"), ("-o", str(Path(folder, "out.csv"))):
+            measure(named, ["-m", "mlgo", "shapes", str(named)], *flags)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,19 @@
 """`mlgo shapes`: the GEMMs of a network."""
 
+import gc
+import heapq
 import shlex
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from mlgo.cli.output import next_step, note, print_json, print_table
+from mlgo.cli.output import next_step, note, print_table
 from mlgo.errors import MlgoError
 from mlgo.files import require_outputs
 from mlgo.gemm.problem import DTYPES
@@ -19,7 +23,20 @@ from mlgo.options import Json, ShapeOptions
 if TYPE_CHECKING:
     from mlgo.shapes.sources import Workload
 
+MAX_ROWS = 10_000  # of the printed table
 
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Problems hold no cycles, and looking for some takes a third of a long list's time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_no_garbage_collection()
 def command(
     options: ShapeOptions,
     output: Annotated[
@@ -46,7 +63,7 @@ def command(
     if output:
         write_content(output, format_shapes(workload.problems))
     if json:
-        print_json([asdict(problem) | {"count": usage.count} for problem, usage in workload.problems.items()])
+        _print_json_list(workload)
     else:
         _print_problems(workload)
     print_assumptions(workload)
@@ -78,14 +95,31 @@ def print_assumptions(workload: "Workload") -> None:
 
 
 def _print_problems(workload: "Workload") -> None:
-    flops = {problem: problem.flops * usage.count for problem, usage in workload.problems.items()}
-    total = sum(flops.values())
+    problems = workload.problems
+    flops = [problem.flops * usage.count for problem, usage in problems.items()]
+    total = sum(flops)
+    heaviest = heapq.nlargest(MAX_ROWS, zip(flops, problems.items(), strict=True), key=itemgetter(0))
     rows = (
-        (*p.shape, p.dtype, usage.count, f"{flops[p] / total:.1%}", _few(usage.names, 60))
-        for p, usage in sorted(workload.problems.items(), key=lambda item: -flops[item[0]])
+        (*p.shape, p.dtype, usage.count, f"{own / total:.1%}", _few(usage.names, 60))
+        for own, (p, usage) in heaviest
     )
     print_table(("m", "n", "k", "b", "dtype", "count", "share", "layers"), rows, align=">>>><>>")
+    if len(problems) > MAX_ROWS:
+        print(f"and {len(problems) - MAX_ROWS:,} lighter ones, which -o and --json also give")
     print(f"{len(flops)} problem{'s' * (len(flops) > 1)}, {total // 2:,} multiply-adds")
+
+
+def _print_json_list(workload: "Workload") -> None:
+    """A part at a time: `print_json` takes over a gigabyte for a million problems."""
+    objects = (
+        f'  {{"m": {p.m}, "n": {p.n}, "k": {p.k}, "b": {p.b}, "dtype": "{p.dtype}", "count": {usage.count}}}'
+        for p, usage in workload.problems.items()
+    )
+    before = "["
+    while part := ",\n".join(islice(objects, MAX_ROWS)):
+        print(before, part, sep="\n", end="")
+        before = ","
+    print("\n]")
 
 
 def _few(names: Sequence[str], width: int) -> str:

@@ -41,12 +41,18 @@ class Problem(Value):
     dtype: str = "f32"
 
     def __post_init__(self) -> None:
+        m, n, k, b = self.m, self.n, self.k, self.b
+        if type(m) is type(n) is type(k) is type(b) is int and 0 <= m | n | k | b <= MAX_DIMENSION:
+            return  # the usual case, and a list may have a million
         for name in "mnkb":
             size = getattr(self, name)
             if type(size) is not int and hasattr(size, "__index__"):  # numpy's integers
                 object.__setattr__(self, name, size := operator.index(size))
             if type(size) is not int or not 0 <= size <= MAX_DIMENSION:
                 raise ValueError(_bad_dimension(name, size))
+
+    def __hash__(self) -> int:
+        return hash((self.m, self.n, self.k, self.b, self.dtype))
 
     def __lt__(self, other: "Problem") -> bool:
         return (*self.shape, self.dtype) < (*other.shape, other.dtype)

@@ -2,11 +2,12 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
-from mlgo.errors import MlgoError
+from mlgo.errors import FormatError, MlgoError
 from mlgo.gemm.ip import ACL_IPS
 from mlgo.gemm.layers import SIGNED, Layer, Lowered
 from mlgo.gemm.problem import DTYPES, MAX_DIMENSION, Problem
@@ -14,6 +15,7 @@ from mlgo.options import ShapeOptions
 from mlgo.shapes.acl_lowering import Target, as_acl_runs_it, lower_for_acl
 from mlgo.shapes.dims import parse_dims
 from mlgo.shapes.formats import read_source
+from mlgo.shapes.lists import UntypedList
 from mlgo.shapes.lowering import Shape, lower_plainly
 from mlgo.shapes.network import LeftOut, Network
 from mlgo.shapes.suites import GENERAL
@@ -51,14 +53,17 @@ def load_workload(options: ShapeOptions) -> Workload:
     rules = partial(lower_for_acl, target=target) if target else lower_plainly
     networks = {source: read_source(source, sizes, options.input) for source in options.sources}
 
-    uses: list[tuple[Problem, Usage]] = []
+    uses: list[Iterable[tuple[Problem, Usage]]] = []
     left_out: list[LeftOut] = []
     for source, network in networks.items():
+        if isinstance(network, UntypedList) and not wanted:
+            raise FormatError(f"{network.why}. Mend it, or name the type with --dtype")
         found = list(_lower(network, wanted, rules))
-        if all(isinstance(item, LeftOut) for item in found):
+        if not network.problems and all(isinstance(item, LeftOut) for item in found):
             raise MlgoError(_no_gemm(source, [item for item in found if isinstance(item, LeftOut)], target))
-        uses += (item for item in found if not isinstance(item, LeftOut))
+        uses += [item for item in found if not isinstance(item, LeftOut)], _take_listed(network, wanted)
         left_out += (item for item in found if isinstance(item, LeftOut))
+    problems = merge(chain.from_iterable(uses))
 
     assumed = [line for network in networks.values() for line in network.assumed]
     assumed += (line for network in networks.values() for line in network.assumed_for.get(reader, ()))
@@ -67,6 +72,8 @@ def load_workload(options: ShapeOptions) -> Workload:
         assumed.insert(0, _describe(target) if target else _PLAIN)
     if layers and not target and (fast_math or layout != "nhwc"):
         assumed.append("--layout and --fast-math change nothing without --for acl.")
+    if wanted:
+        assumed.append(f"--dtype makes every type {' and '.join(wanted)}, whatever the source's own.")
     if not wanted and any(layer.dtype == SIGNED for layer in layers):
         assumed.append(_SIGNED)
     axes = {axis for network in networks.values() for axis in network.axes}
@@ -74,7 +81,7 @@ def load_workload(options: ShapeOptions) -> Workload:
     name = ", ".join(map(os.path.basename, options.sources))
     is_network = GENERAL not in options.sources
     lowered = list(_acl_layers(layers, wanted, target)) if target and is_network else []
-    return Workload(name, merge(uses), list(dict.fromkeys(assumed)), left_out, lowered, is_network)
+    return Workload(name, problems, list(dict.fromkeys(assumed)), left_out, lowered, is_network)
 
 
 def _acl_layers(layers: list[Layer], dtypes: list[str], target: Target) -> Iterator[Lowered]:
@@ -91,9 +98,15 @@ def _lower(network: Network, dtypes: list[str], rules: _Rules) -> Iterator[tuple
         else:
             for dtype in dtypes or [layer.dtype]:
                 yield _lower_layer(replace(layer, dtype=dtype), rules, dtypes)
-    for problem, usage in network.problems:
-        for typed in [replace(problem, dtype=dtype) for dtype in dtypes] or [problem]:
-            yield typed, usage
+
+
+def _take_listed(network: Network, dtypes: list[str]) -> Iterator[tuple[Problem, Usage]]:
+    """The problems that a source gives outright. They leave it, so that a long list is never held twice."""
+    network.problems.reverse()
+    while network.problems:
+        p, usage = network.problems.pop()
+        for dtype in dtypes or [p.dtype]:
+            yield p if dtype == p.dtype else Problem(p.m, p.n, p.k, b=p.b, dtype=dtype), usage
 
 
 def _lower_layer(layer: Layer, rules: _Rules, wanted: Sequence[str] = ()) -> tuple[Problem, Usage] | LeftOut:

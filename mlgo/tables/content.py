@@ -1,7 +1,8 @@
-"""The bytes of a table or a log, gzipped or not."""
+"""The bytes of a table or a log, gzipped or not, and their encoding."""
 
 import gzip
 import io
+import json
 import os
 import zlib
 
@@ -22,6 +23,20 @@ def read_content(path: StrPath) -> bytes:
     if len(content) > LIMIT:
         raise FormatError(f"{path} expands past the limit of {LIMIT >> 20} MiB for a table or a log")
     return content
+
+
+def require_text(path: StrPath, content: bytes) -> str:
+    """The encoding, which is UTF-8, UTF-16 or UTF-32. Any other could only be guessed, so it is refused."""
+    encoding = json.detect_encoding(content)
+    try:
+        content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line, byte = error.object.count(b"\n", 0, error.start) + 1, error.object[error.start]
+        raise FormatError(
+            f"{path}, line {line}: the byte 0x{byte:02X} is not {error.encoding.upper()}, so the file has "
+            "another encoding, such as Windows-1252, or is damaged. Save it as UTF-8 (in Excel, CSV UTF-8)"
+        ) from None
+    return encoding
 
 
 def write_content(path: StrPath, text: str) -> None:

@@ -18,6 +18,10 @@ _DTYPE = {spelling: dtype for dtype, spellings in _SPELLINGS.items() for spellin
 _LIBRARY = re.compile(r"\A((torch|numpy|np|jax|jnp|tf|tl|cupy|cp|at|c10|datatype)(\.|::))+")
 
 
+class DtypeWordError(FormatError):
+    """What stands for a data type is not a word."""
+
+
 @lru_cache(maxsize=256)
 def parse_dtype(text: str) -> str:
     """One word for all the usual spellings of a type, such as `f16` for `torch.float16` and `HALF`.
@@ -28,5 +32,11 @@ def parse_dtype(text: str) -> str:
     if dtype := _DTYPE.get(re.sub(r"_r\Z|[\s_-]", "", word)):  # rocBLAS marks a real type with _r
         return dtype
     if not is_dtype(word):
-        raise FormatError(f"the dtype is {text.strip()[:60]!r}, but must be {DTYPE_RULE}")
+        raise DtypeWordError(f"the dtype is {text.strip()[:60]!r}, but must be {DTYPE_RULE}")
     return word
+
+
+def holds_usual_dtype(text: str) -> bool:
+    """Whether `text` is surely a data type, as `FP16`, `f16-nt` and `int4` are and `conv` is not."""
+    word = _LIBRARY.sub("", text.strip().lower())
+    return re.sub(r"[\W_]", "", word) in _DTYPE or bool(re.match(r"([bt]?fp?|b?float|u?int|[isu])\d", word))

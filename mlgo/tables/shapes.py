@@ -1,13 +1,16 @@
 """Shape CSVs: `m,n,k` and optionally `b`, `dtype`, `count` and `name`; with no header, ACL's `M,N,K,B`."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+import io
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 
 from mlgo.errors import FormatError
 from mlgo.files import StrPath
 from mlgo.gemm.problem import Problem
 from mlgo.tables.content import read_content
-from mlgo.tables.sheet import Columns, Sheet
+from mlgo.tables.header import Columns, heading_key
+from mlgo.tables.sheet import Sheet
 from mlgo.tables.text import format_text, parse_text
 from mlgo.timings.records import Usage
 
@@ -23,45 +26,70 @@ _MAX_CELL = 32_000  # characters; a spreadsheet's cell holds little more
 
 def read_shapes(path: StrPath) -> dict[Problem, Usage]:
     """Problems in the order first seen. Equal rows merge."""
-    return parse_shapes(path, read_content(path))
+    return parse_shapes(path, read_content(path))[0]
 
 
-def parse_shapes(path: StrPath, content: bytes) -> dict[Problem, Usage]:
+def parse_shapes(
+    path: StrPath, content: bytes, *, typed: bool = True
+) -> tuple[dict[Problem, Usage], list[str]]:
+    """The problems, and what was assumed. Unless `typed`, the cells of `dtype` are not read."""
     sheet = Sheet(path, content, _COLUMNS)
+    empty = dict.fromkeys(("b", "dtype", "count"), 0)
+
+    @lru_cache(maxsize=1024)  # so that the rows of a long list share their usages
+    def usage(count: str, names: str) -> Usage:
+        named = parse_text(names).split(_BETWEEN_NAMES)
+        return Usage(sheet.whole("count", count.strip() or "1"), tuple(filter(None, named)))
+
+    def uses(rows: Iterable[tuple[str, ...]]) -> Iterator[tuple[Problem, Usage]]:
+        for m, n, k, b, dtype, count, names in rows:
+            if not b:
+                empty["b"] += 1
+            if not dtype:
+                empty["dtype"] += 1
+            if not count:
+                empty["count"] += 1
+            yield sheet.problem(m, n, k, b, dtype if typed else ""), usage(count, names)
+
     with sheet.rows() as rows:
-        problems = merge(
-            (
-                sheet.problem(m, n, k, b, dtype),
-                Usage(
-                    sheet.numbers.whole("count", count.strip() or "1"),
-                    tuple(filter(None, parse_text(names).split(_BETWEEN_NAMES))),
-                ),
-            )
-            for m, n, k, b, dtype, count, names in rows
-        )
+        problems = merge(uses(rows))
     if not problems:
         raise FormatError(f"{path} has a header but no shapes")
-    return problems
+    assumed = [*sheet.remarks(), *sheet.default_remarks(empty)]
+    if any(heading_key(heading) in ("transa", "lda") for heading in sheet.ignored):
+        assumed.append(
+            f"{path}: m and n are taken as written. If it is column-major, swap those two headings."
+        )
+    return problems, assumed
 
 
 def format_shapes(problems: Mapping[Problem, Usage]) -> str:
-    lines = [",".join(_COLUMNS.names)]
+    text = io.StringIO()
+    text.write(",".join(_COLUMNS.names) + "\n")
     for p, usage in problems.items():
-        names = format_text(_BETWEEN_NAMES.join(usage.names)[:_MAX_CELL])
-        lines.append(f"{p.m},{p.n},{p.k},{p.b},{p.dtype},{usage.count},{names}")
-    return "\n".join(lines) + "\n"
+        names = format_text(_BETWEEN_NAMES.join(usage.names)[:_MAX_CELL]) if usage.names else ""
+        text.write(f"{p.m},{p.n},{p.k},{p.b},{p.dtype},{usage.count},{names}\n")
+    return text.getvalue()
 
 
 def merge(uses: Iterable[tuple[Problem, Usage]]) -> dict[Problem, Usage]:
     """Equal problems become one, with the sum of their counts and each of their names once."""
-    groups: defaultdict[Problem, list[Usage]] = defaultdict(list)
+    problems: dict[Problem, Usage] = {}
+    counts: Counter[Problem] = Counter()  # only of those that need merging, which in a long list are few
+    names: dict[Problem, dict[str, None]] = {}
     for problem, usage in uses:
-        groups[problem].append(usage)
-    return {problem: _combined(group) for problem, group in groups.items()}
-
-
-def _combined(usages: list[Usage]) -> Usage:
-    if len(usages) == 1 and len(usages[0].names) <= 1:  # as most rows of a long file are
-        return usages[0]
-    names = dict.fromkeys(name for usage in usages for name in usage.names)
-    return Usage(sum(usage.count for usage in usages), tuple(names))
+        known = len(problems)
+        first = problems.setdefault(problem, usage)
+        if len(problems) > known:
+            if len(usage.names) > 1:
+                problems[problem] = Usage(usage.count, tuple(dict.fromkeys(usage.names)))
+            continue
+        counts[problem] += usage.count
+        if usage.names:
+            if problem not in names:
+                names[problem] = dict.fromkeys(first.names)
+            names[problem].update(dict.fromkeys(usage.names))
+    for problem, count in counts.items():
+        first = problems[problem]
+        problems[problem] = Usage(first.count + count, tuple(names.get(problem, first.names)))
+    return problems

@@ -3,83 +3,144 @@
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import islice
 from operator import itemgetter
 
 from mlgo.errors import FormatError
 from mlgo.files import StrPath
 from mlgo.gemm.problem import Problem
-from mlgo.tables.dtypes import parse_dtype
+from mlgo.tables.content import require_text
+from mlgo.tables.dtypes import holds_usual_dtype, parse_dtype
+from mlgo.tables.header import VAGUE, Columns, heading_key
 from mlgo.tables.numbers import Numbers, is_number
+from mlgo.tables.text import line_numbers
+from mlgo.wording import count
 
 MAX_LINE = 1 << 17  # characters; the csv module's own limit for a cell
 _SEPARATORS = ",;\t| "
-_REMARK = re.compile(r"\s*(#(?!N/A|[A-Z/0]+[!?])|```)")  # but #N/A and #REF! are broken cells
+_COMMENT = re.compile(r"\s*(#(?!N/A|[A-Z/0]+[!?])|```)")  # but #N/A and #REF! are broken cells
+_BLANK = re.compile(r"[\s:=-]*")  # or a rule, as under a header in Markdown
+_TOTAL = frozenset({"Total", "TOTAL", "total", "Grand Total"})
 _HEAD = 1000  # lines searched for the header, and rows searched for the decimal mark
+_MOST_KNOWN = 1 << 16
 _NUMERIC = ("m", "n", "k", "b", "count", "time_us", "acl_default_us")
-_ALIASES = {"batch": "b", "batch_size": "b", "data_type": "dtype", "timeus": "time_us"}
-
-
-@dataclass(frozen=True, slots=True)
-class Columns:
-    kind: str  # what to call the table in a message
-    names: tuple[str, ...]
-    required: tuple[str, ...]
-    headerless: tuple[str, ...] = ()  # the order in a file that has no header, if one may lack it
+_DEFAULTS = {"b": "1", "dtype": "f32", "count": "1"}
+_WORKBOOKS = b"PK\3\4", b"\xd0\xcf\x11\xe0"
 
 
 class Sheet:
     """Use as `with sheet.rows() as rows`: an error raised in the block gains the file's name and line."""
 
     def __init__(self, path: StrPath, content: bytes, columns: Columns) -> None:
+        if content.startswith(_WORKBOOKS):
+            raise FormatError(f"{path} is a workbook or another archive: save the {columns.kind} as CSV")
         self.path, self._content, self._columns = path, content, columns
-        self._separator, self._header, self._skip = self._find_header()
+        self._encoding = require_text(path, content)
+        self._separator, self._headings, self._skip, self._titles = self._find_header()
         self.line = 0
-        numeric = [i for i, name in enumerate(columns.names) if name in _NUMERIC]
+        self._not_dtypes: Collection[str] = ()
         with self.rows() as rows:
-            self.numbers = Numbers(self._separator, (row[i] for row in islice(rows, _HEAD) for i in numeric))
+            sample = [dict(zip(columns.names, row, strict=True)) for row in islice(rows, _HEAD)]
+        if not any(holds_usual_dtype(row["dtype"]) for row in sample):
+            self._not_dtypes = VAGUE
+        self.numbers = Numbers(self._separator, (row.get(name, "") for row in sample for name in _NUMERIC))
+        self._known: dict[str, int] = {}  # sizes by their text, which a long list repeats
 
     @contextmanager
     def rows(self, *extra: str) -> Iterator[Iterator[tuple[str, ...]]]:
         """Each row's cells in the order of `Columns.names` and then `extra`. A missing column is empty."""
+        self._names: dict[str, str] = {}  # of each heading met so far
+        self._skipped = list(self._titles)
+        self._new_headers: list[int] = []
         try:
             yield self._rows((*self._columns.names, *extra))
         except FormatError as error:
-            raise FormatError(f"{self.path}, line {self.line}: {error}") from None
+            raise type(error)(f"{self.path}, line {self.line}: {error}") from None
         except csv.Error as error:
             raise FormatError(f"{self.path}, after line {self.line}: unbalanced quotes ({error})") from None
 
     @property
     def ignored(self) -> list[str]:
-        """The names of the file's other columns."""
-        return [name for name in self._header if name and name not in self._columns.names]
+        """The headings of the file's other columns."""
+        return [heading for heading, name in self._names.items() if name not in self._columns.names]
+
+    def remarks(self) -> list[str]:
+        """How the columns were taken and which lines were skipped, once the rows have been read."""
+        renamed = [
+            f"{old} as {new}" for old, new in self._names.items() if heading_key(old) != heading_key(new)
+        ]
+        remarks = []
+        if renamed:
+            remarks.append(f"read {', '.join(renamed)}")
+        if ignored := self.ignored:
+            remarks.append(f"ignored the column{'s' * (len(ignored) > 1)} {', '.join(ignored):.1000}")
+        if self._new_headers:
+            remarks.append(f"read on under another header at {line_numbers(self._new_headers)}")
+        if self._skipped:
+            remarks.append(
+                f"skipped {line_numbers(self._skipped)}, as a title, comment, total or row with no shape"
+            )
+        return [f"{self.path}: {remark}." for remark in remarks]
+
+    def default_remarks(self, empty: Mapping[str, int]) -> list[str]:
+        """The defaults that were taken. `empty` counts the rows that have no value, by column."""
+        missing = [
+            name for name in _DEFAULTS if name in self._columns.names and name not in self._names.values()
+        ]
+        taken = ", ".join(f"{name} = {_DEFAULTS[name]}" for name in missing)
+        remarks = [f"{self.path}: took {taken}, for want of a column."] if missing else []
+        remarks += (
+            f"{self.path}: took {name} = {_DEFAULTS[name]} in {count(rows, 'row')} with none."
+            for name, rows in empty.items()
+            if rows and name not in missing
+        )
+        return remarks
 
     def problem(self, m: str, n: str, k: str, b: str, dtype: str) -> Problem:
-        whole = self.numbers.whole
+        known = self._known.get
         return Problem(
-            whole("m", m),
-            whole("n", n),
-            whole("k", k),
-            b=whole("b", b.strip() or "1"),
+            known(m) or self.whole("m", m),
+            known(n) or self.whole("n", n),
+            known(k) or self.whole("k", k),
+            b=known(b) or self.whole("b", b.strip() or "1"),
             dtype=parse_dtype(dtype.strip() or "f32"),
         )
 
+    def whole(self, column: str, cell: str) -> int:
+        if size := self._known.get(cell):
+            return size
+        size = self.numbers.whole(column, cell)
+        if len(self._known) < _MOST_KNOWN:
+            self._known[cell] = size
+        return size
+
     def _rows(self, names: Sequence[str]) -> Iterator[tuple[str, ...]]:
-        header, width = self._header, len(self._header)
-        pick = itemgetter(*(header.index(name) if name in header else -1 for name in names))
-        m = header.index("m")
+        self.line = self._skip
+        header = self._header(self._headings)
+        width, m, pick = _layout(header, names)
         lines = islice(self._lines(), self._skip, None)
         reader = csv.reader(lines, delimiter=self._separator, skipinitialspace=True, strict=True)
-        self.line = self._skip
         for row in reader:
             self.line = self._skip + reader.line_num
+            if row and row[0] in _TOTAL:
+                self._skipped.append(self.line)
+                continue
             if len(row) != width or not row[m].isdigit():
-                # Tables that were joined end to end repeat their header.
-                if not any(map(is_number, row[m : m + 1])) and (_is_remark(row) or _names(row) == header):
-                    continue
+                if not any(map(is_number, row[m : m + 1])):
+                    if _BLANK.fullmatch("".join(row)):
+                        continue
+                    # Tables that were joined end to end each have a header.
+                    if set(self._columns.required) <= set(self._columns.name(row)):
+                        previous, header = header, self._header(row)
+                        width, m, pick = _layout(header, names)
+                        if header != previous:
+                            self._new_headers.append(self.line)
+                        continue
+                    if _COMMENT.match(row[0]) or self._is_caption(row, header):
+                        self._skipped.append(self.line)
+                        continue
                 if any(map(str.strip, row[width:])):
                     raise FormatError(
                         f"{len(row)} cells under {width} columns ({', '.join(header)[:200]}): "
@@ -89,15 +150,28 @@ class Sheet:
             row.append("")
             yield pick(row)
 
+    def _header(self, headings: Sequence[str]) -> list[str]:
+        header = self._columns.name(headings, self._not_dtypes)
+        if twice := [name for name in self._columns.names if header.count(name) > 1]:
+            raise FormatError(f"two columns are named {twice[0]}")
+        self._names |= {old.strip(): new for old, new in zip(headings, header, strict=True) if new}
+        return header
+
+    def _is_caption(self, row: Sequence[str], header: Sequence[str]) -> bool:
+        """Whether a row is a title between tables, or a layer that has no shape."""
+        needed = (cell for cell, name in zip(row, header, strict=False) if name in self._columns.required)
+        filled = [cell.strip() for cell in needed if cell.strip()]
+        return len(filled) <= 1 and not any(cell[0].isdigit() for cell in filled)
+
     def _lines(self) -> Iterator[str]:
-        text = io.TextIOWrapper(io.BytesIO(self._content), "utf-8-sig", "backslashreplace", newline="")
+        text = io.TextIOWrapper(io.BytesIO(self._content), self._encoding, newline="")
         while line := text.readline(MAX_LINE):
             if len(line) == MAX_LINE:
                 raise FormatError(f"a line is longer than the limit of {MAX_LINE} characters")
             yield line
 
-    def _find_header(self) -> tuple[str, list[str], int]:
-        """The separator, the name of each column, and how many lines come before the first row."""
+    def _find_header(self) -> tuple[str, Sequence[str], int, list[int]]:
+        """The separator, the headings, how many lines come before the first row, and which are titles."""
         columns = self._columns
         try:
             head = list(islice(self._lines(), _HEAD))
@@ -105,32 +179,41 @@ class Sheet:
             raise FormatError(f"{self.path} is not a {columns.kind}: {error}") from None
         nearest: list[str] = []
         for number, separator, row in _splits(head, _SEPARATORS):
-            names = _names(row)
+            names = columns.name(row)
             # A title may well hold the words M, N and K, so spaces part only a line of nothing else.
-            if separator == " " and not set(names) <= {*columns.names, ""}:
+            if separator == " " and not all(name in columns.names for name in names if heading_key(name)):
                 continue
             found = [name for name in columns.required if name in names]
             if len(found) == len(columns.required):
-                if twice := [name for name in columns.names if names.count(name) > 1]:
-                    raise FormatError(f"{self.path}, line {number}: two columns are named {twice[0]}")
-                return separator, names, number
+                return separator, row, number, _with_words(head[: number - 1])
             nearest = max(nearest, found, key=len)
         if columns.headerless and not nearest and (start := _headerless_start(head)):
-            return start[0], list(columns.headerless), start[1]
-        raise FormatError(f"{self.path} {self._why_no_header(nearest)}")
+            separator, skip = start
+            return separator, columns.headerless, skip, _with_words(head[:skip])
+        raise FormatError(f"{self.path} {self._why_no_header(head, nearest)}")
 
-    def _why_no_header(self, found: list[str]) -> str:
+    def _why_no_header(self, head: Sequence[str], found: list[str]) -> str:
         kind, required = self._columns.kind, self._columns.required
         needs = f"a {kind} needs a header with {', '.join(required)}"
-        if not self._content.strip():
+        if not any(map(str.strip, head)):
             return f"is empty: {needs}"
-        if self._content.startswith(b"PK\3\4"):
-            return f"is a workbook or another zip archive: save the {kind} as CSV"
-        if b"\0" in self._content[:4096]:
+        if any("\0" in line for line in head):
             return f"is not UTF-8 text: save the {kind} as CSV UTF-8"
         if found:
             return f"has no column {', '.join(name for name in required if name not in found)}: {needs}"
         return f"has no header: {needs}"
+
+
+def _layout(
+    header: list[str], names: Sequence[str]
+) -> tuple[int, int, Callable[[list[str]], tuple[str, ...]]]:
+    """The width, the place of m, and what picks `names` from a row that ends in a spare empty cell."""
+    places = (header.index(name) if name in header else -1 for name in names)
+    return len(header), header.index("m"), itemgetter(*places)
+
+
+def _with_words(lines: Sequence[str]) -> list[int]:
+    return [number for number, line in enumerate(lines, 1) if heading_key(line) not in ("", "sep")]
 
 
 def _splits(lines: Sequence[str], separators: str) -> Iterator[tuple[int, str, list[str]]]:
@@ -141,14 +224,8 @@ def _splits(lines: Sequence[str], separators: str) -> Iterator[tuple[int, str, l
                 yield number, separator, next(cells, [])
 
 
-def _names(row: Sequence[str]) -> list[str]:
-    """`Time (µs)` is `time_us`."""
-    names = ["_".join(re.findall(r"[^\W_]+", re.sub("[µμ]", "u", cell.lower()))) for cell in row]
-    return [name if _ALIASES.get(name) in names else _ALIASES.get(name, name) for name in names]
-
-
 def _is_remark(row: Sequence[str]) -> bool:
-    return not any(map(str.strip, row)) or bool(_REMARK.match(row[0]))
+    return not any(map(str.strip, row)) or bool(_COMMENT.match(row[0]))
 
 
 def _headerless_start(head: Sequence[str]) -> tuple[str, int] | None:

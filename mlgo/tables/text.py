@@ -1,6 +1,7 @@
 """Free text in a cell. It stays text in a spreadsheet, and comes back as it was."""
 
 import re
+from collections.abc import Sequence
 
 # A spreadsheet runs what starts with one of =+-@, and a reader trims spaces. An apostrophe stops both.
 _FRAGILE = re.compile(r"\A'*[=+\-@\s]|\s\Z")
@@ -14,3 +15,9 @@ def format_text(text: str) -> str:
 
 def parse_text(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _FRAGILE.search(cell[1:]) else cell.strip()
+
+
+def line_numbers(lines: Sequence[int]) -> str:
+    """`line 3`, or `lines 3, 4, 5, 6, 7 and 2 more`."""
+    more = f" and {len(lines) - 5:,} more" if len(lines) > 5 else ""
+    return f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:5]))}{more}"

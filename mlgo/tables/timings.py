@@ -13,8 +13,9 @@ from mlgo.files import StrPath
 from mlgo.gemm.candidate import ACL_DEFAULT
 from mlgo.gemm.problem import Problem
 from mlgo.tables.content import read_content
-from mlgo.tables.sheet import Columns, Sheet
-from mlgo.tables.text import format_text, parse_text
+from mlgo.tables.header import Columns
+from mlgo.tables.sheet import Sheet
+from mlgo.tables.text import format_text, line_numbers, parse_text
 from mlgo.timings.noise import repeat_noise
 from mlgo.timings.records import Cell, Failure, Fault, Table, Timing
 from mlgo.timings.setup import Setup
@@ -86,8 +87,10 @@ def _read(paths: Iterable[StrPath]) -> tuple[_RawCells, list[str]]:
             remarks.append(_discord_remark(sheet, news))
             discordant |= news
         for failure, lines in doubts.items():
-            shown = ", ".join(map(str, lines[:5])) + (f" and {len(lines) - 5} more" if lines[5:] else "")
-            remarks.append(f"{path}, line{'s' * (len(lines) > 1)} {shown}: taken as failed: {failure.detail}")
+            remarks.append(f"{path}, {line_numbers(lines)}: taken as failed: {failure.detail}")
+        remarks += sheet.remarks()
+        if sheet.ignored:  # one of them may hold the batch or the type. Else a warning would be only noise.
+            remarks += sheet.default_remarks({})
     return entries, remarks
 
 

@@ -15,7 +15,7 @@ BOTH = [Problem(3136, 64, 576), Problem(1, 1024, 64, b=12)]
 
 
 def parse(text):
-    return parse_shapes("shapes.csv", text.encode() if isinstance(text, str) else text)
+    return parse_shapes("shapes.csv", text.encode() if isinstance(text, str) else text)[0]
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,8 @@ def parse(text):
         'm,n,k,b\n"3,136",64,576,1\n1,"1,024",64,12\n',
         "3136,64,576,1\n1,1024,64,12\n",
         "My shapes\n#64,64,64,1\n3136;64;576\n1;1024;64;12\n",
-        "m,n,k,b,name\n3136,64,576,1,café\n1,1024,64,12,\n".encode("cp1252"),
+        "m\tn\tk\tb\tname\r\n3136\t64\t576\t1\tcafé\r\n1\t1024\t64\t12\t\r\n".encode("utf-16"),
+        "| m | n | k | b |\n| ---: | ---: | --- | --- |\n| 3136 | 64 | 576 | 1 |\n| 1 | 1024 | 64 | 12 |\n",
     ],
 )
 def test_a_file_as_people_save_it(text):
@@ -72,7 +73,8 @@ def test_a_bad_dimension_names_its_row(size, above, line):
         ("m;n;k\n64.000;2;3\n", "decimals or thousands"),
         ('m,n,k,name\n1,2,3,"a\n4,5,6,b\n', "unbalanced quotes"),
         ("m,n,k,dtype\n1,2,3,16\n", "line 2: the dtype is '16', but must be one word"),
-        ("m,n,k\n1,2,3\n".encode("utf-16"), "CSV UTF-8"),
+        ("m,n,k\n1,2,3\n".encode("utf-16")[:-1], "not UTF-16.*CSV UTF-8"),
+        ("m,n,k,name\n1,2,3,层\n".encode("gbk"), "line 2: .* another encoding"),
         (b"PK\3\4...", "workbook"),
         pytest.param("m,n,k\n" + "," * 200_000, "longer than the limit", id="long line"),
     ],

@@ -41,7 +41,18 @@ def saved(tmp_path_factory):
 )
 def test_a_table_as_people_save_it(saved, text):
     table, remarks = read_table([saved(text)])
-    assert (table.times, remarks) == ({P: {"a": 1.808, "b": 1234.5}}, [])
+    assert table.times == {P: {"a": 1.808, "b": 1234.5}}
+    assert ["skipped line 1," in remark for remark in remarks] == [True] * ("Run 4" in text)
+
+
+def test_other_columns_are_named_with_the_defaults_that_they_may_hide(saved):
+    table, remarks = read_table([saved("m,n,k,Heads,config,us\n1,2,3,8,a,5\n")])
+    assert table.times == {P: {"a": 5}}
+    assert [remark.partition(": ")[2] for remark in remarks] == [
+        "read config as candidate, us as time_us.",
+        "ignored the column Heads.",
+        "took b = 1, dtype = f32, for want of a column.",
+    ]
 
 
 @pytest.mark.parametrize(

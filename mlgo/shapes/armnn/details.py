@@ -56,6 +56,10 @@ def read_profile(path: str, content: bytes) -> Network:
             name = event.name or f"{workload[2]} {event.guid}".strip()
             network.layers.append(LeftOut(name, "its backend prints no details for it: profile on GpuAcc"))
 
+    if any("\N{REPLACEMENT CHARACTER}" in layer.name for layer in network.layers):
+        network.assumed.append(
+            f"{path} has layer names that are not UTF-8: save it in that encoding to keep them."
+        )
     if any(isinstance(layer, Conv) and layer.method for layer in network.layers):
         network.assumed_for["mlgo"] = [f"{path} shows the method of each convolution; --for acl follows it."]
         network.assumed_for["acl"] = [f"{path} shows each convolution's layout and method, and they prevail."]

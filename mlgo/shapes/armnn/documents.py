@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from mlgo.errors import FormatError
-from mlgo.kinds import PROFILE_OPENING
+from mlgo.kinds import PROFILE_OPENING, lenient_text
 
 MAX_DEPTH = 100
 
@@ -44,7 +44,7 @@ class Element:
 
 def documents(path: str, content: bytes) -> Iterator[tuple[Element, list[Element]]]:
     """Each document, with the nodes that were still open if the text ended inside it."""
-    text, position = content.decode(errors="replace"), 0
+    text, position = lenient_text(content), 0
     while start := _START.search(text, position):
         stack, key, position = [root := Element()], "", len(text)
         for token in _TOKEN.finditer(text, start.start()):

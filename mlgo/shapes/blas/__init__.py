@@ -1,0 +1,1 @@
+"""What column-major libraries record of their calls: TunableOp, hipBLASLt and rocBLAS."""
