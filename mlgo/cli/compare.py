@@ -1,10 +1,11 @@
-"""`mlgo compare`: what a heuristics file did to a network."""
+"""`mlgo compare`: what a heuristics file can do for a network, and what it did."""
 
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
 from mlgo import options
+from mlgo.cli.breakdown import print_breakdown
 from mlgo.cli.output import next_step, print_json, print_table, warn
 
 if TYPE_CHECKING:
@@ -12,16 +13,22 @@ if TYPE_CHECKING:
 
 
 def command(
-    before: Annotated[str, Argument(metavar="BEFORE", help="An Arm NN profile taken without the file.")],
-    after: Annotated[str, Argument(metavar="AFTER", help="One of the same network, taken with it.")],
+    before: Annotated[str, Argument(metavar="PROFILE", help="An Arm NN profile taken without the file.")],
+    after: Annotated[
+        str | None, Argument(metavar="[AFTER]", help="One of the same network, taken with it.")
+    ] = None,
     json: options.Json = False,
 ) -> None:
-    """Compare two Arm NN profiles of one network, layer by layer: the time, and the GEMM kernels.
+    """Show what share of an Arm NN profile a .mlgo file can touch, or compare two, layer by layer.
 
     Example: mlgo compare without.txt with.txt
     """
+    from mlgo.shapes.armnn.breakdown import break_down
     from mlgo.shapes.armnn.comparison import compare
 
+    if after is None:
+        print_breakdown(break_down(before), json=json)
+        return
     comparison = compare(before, after)
     verdict = _verdict(comparison)
     if json:
