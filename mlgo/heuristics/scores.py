@@ -61,7 +61,7 @@ class Scores(Value):
 
 def score(times: Times, choices: Choices, baselines: Choices | None = None) -> Score | None:
     """None if no choice can be scored."""
-    scored: list[Shortfall] = []
+    scored: list[tuple[float, Problem]] = []
     floors: list[float] = []
     gains: list[float] = []
     failed = 0
@@ -71,16 +71,16 @@ def score(times: Times, choices: Choices, baselines: Choices | None = None) -> S
             continue
         floors.append(share)
         if chosen in row:
-            fastest, best = min((time, label) for label, time in row.items())
+            fastest = min(row.values())
             failed += row[chosen] == math.inf
-            scored.append(Shortfall(problem, chosen, best, share))
+            scored.append((share, problem))
             if baselines and (before := row.get(baselines.get(problem, ""), math.inf)) < math.inf:
                 gains.append(before / fastest * share)
     if not scored:
         return None
-    scored.sort(key=lambda s: (s.share, s.problem))
-    shares = [s.share for s in scored]
-    named = [Shortfall(s.problem, s.chosen, s.best, round(s.share, _DIGITS)) for s in scored[:WORST_NAMED]]
+    scored.sort()
+    shares = [share for share, _ in scored]
+    named = [Shortfall(p, choices[p], _best(times[p]), round(x, _DIGITS)) for x, p in scored[:WORST_NAMED]]
     below, part = divmod(0.05 * (len(shares) - 1), 1)
     low, high = shares[int(below)], shares[min(int(below) + 1, len(shares) - 1)]
     return Score(
@@ -101,6 +101,10 @@ def share_of_best(row: Mapping[str, float], chosen: str) -> float | None:
     if len(row) < 2 or not (ran := [time for time in row.values() if time < math.inf]):
         return None
     return min(ran) / min(row.get(chosen, max(ran)), _failure_time(min(ran), max(ran)))
+
+
+def _best(row: Mapping[str, float]) -> str:
+    return min(row, key=lambda label: (row[label], label))
 
 
 def _failure_time(fastest: float, slowest: float) -> float:

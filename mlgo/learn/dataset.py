@@ -62,7 +62,8 @@ def _matrix(
     table: Table, problems: list[Problem], candidates: list[Candidate], baselines: Choices
 ) -> TimeMatrix:
     shapes = np.array([problem.shape for problem in problems])
-    times = np.array([[table.times[p].get(label, math.nan) for label in candidates] for p in problems])
+    measured = (table.times[problem] for problem in problems)
+    times = np.array([[row.get(label, math.nan) for label in candidates] for row in measured])
     weights = np.array([table.usage.get(problem, Usage()).count for problem in problems], dtype=float)
     errors = np.full(times.shape, apparent_noise(shapes, times) if table.noise is None else table.noise)
     rows = {problem: row for row, problem in enumerate(problems)}

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from mlgo.errors import MlgoError
 from mlgo.gemm.features import FEATURES
@@ -57,11 +56,10 @@ class TimeMatrix:
 
 def fit_tree(matrix: TimeMatrix, max_leaves: int | None, seed: int) -> Tree[int]:
     """A failure counts against a candidate in its region, and is left to a pin where there is room."""
-    with threadpool_limits(1):  # on matrices this small, more threads only wait for each other
-        regret = complete(matrix.shapes, matrix.times)
-        if matrix.defers:
-            return _deferring_tree(matrix, regret, max_leaves, seed)
-        tree = distil(matrix.shapes, regret, matrix.weights, matrix.noise, max_leaves, seed)
+    regret = complete(matrix.shapes, matrix.times)
+    if matrix.defers:
+        return _deferring_tree(matrix, regret, max_leaves, seed)
+    tree = distil(matrix.shapes, regret, matrix.weights, matrix.noise, max_leaves, seed)
     if matrix.default is not None:
         tree = defer_to_default(tree, feature_matrix(matrix.shapes), regret, matrix.errors, matrix.default)
     if max_leaves is None or not _overflows(tree, matrix, max_leaves):

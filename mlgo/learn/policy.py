@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from mlgo.heuristics.guards import Guard, first_admitted
 from mlgo.heuristics.scores import FAILURE_REGRET
@@ -76,8 +75,7 @@ def fit_unpinned(matrix: TimeMatrix, max_leaves: int | None, seed: int, guardabl
     base = relabel(fit_tree(matrix.only(basic), max_leaves, seed), basic.__getitem__)
     tree: Tree[Columns] = relabel(base, lambda column: (column,))
     if guards:
-        with threadpool_limits(1):
-            tree = _with_guarded(matrix, base, guards, skipped, max_leaves, seed)
+        tree = _with_guarded(matrix, base, guards, skipped, max_leaves, seed)
     tree = replace_leaves(
         tree,
         feature_matrix(matrix.shapes),

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_consistent_length, check_is_fitted
+from threadpoolctl import threadpool_limits
 
 from mlgo.gemm.problem import MAX_DIMENSION
 from mlgo.heuristics.guards import possible_answers
@@ -70,7 +71,8 @@ class KernelSelector(BaseEstimator):  # type: ignore[misc]
         seed = int(seed if isinstance(seed, Integral) else check_random_state(seed).randint(2**31))
         errors = np.full(matrix.times.shape, apparent_noise(matrix.shapes, matrix.times))
         matrix = replace(matrix, errors=errors).columns(ran.tolist())
-        fitted = fit(matrix, self.max_leaves, seed, guardable=range(len(ran)))
+        with threadpool_limits(1):  # on matrices this small, more threads only wait for each other
+            fitted = fit(matrix, self.max_leaves, seed, guardable=range(len(ran)))
         self.candidates_ = np.asarray(getattr(y, "columns", range(times.shape[1])))
         self._policy, self._ran = fitted, ran
         self._pins = {tuple(matrix.shapes[row].tolist()): ran[column] for row, column in fitted.pins.items()}

@@ -19,7 +19,7 @@ from mlgo.learn.tree.projection import relabel
 from mlgo.timings.records import Table
 
 FOLDS = 5
-_MOST_THREADS = 4  # more would only queue for the interpreter
+_PROBLEMS_PER_THREAD = 64  # on fewer, the arrays are so small that threads only queue for the interpreter
 
 
 def train(
@@ -35,7 +35,8 @@ def train(
     if not table.times:
         raise MlgoError("there are no timings to learn from: run `mlgo collect` or `mlgo import` first")
     datasets = [dataset(table, dtype, reader, images) for dtype in dtypes_of(table.times)]
-    return [_entry(table, data, max_leaves, seed % 2**32) for data in datasets]
+    with threadpool_limits(1):  # on matrices this small, BLAS's own threads only wait for each other
+        return [_entry(table, data, max_leaves, seed % 2**32) for data in datasets]
 
 
 def _entry(table: Table, data: Dataset, max_leaves: int | None, seed: int) -> Entry:
@@ -47,9 +48,8 @@ def _entry(table: Table, data: Dataset, max_leaves: int | None, seed: int) -> En
         *(delayed(_guess)(data, rest, held, max_leaves, seed) for rest, held in splits),
         *(delayed(fit_within)(data, strategy, max_leaves, seed) for strategy in strategies(data)),
     ]
-    # The limit is the whole process's, so the first job to end would otherwise lift it for the others.
-    with threadpool_limits(1):
-        joint, *others = Parallel(min(cpu_count(), _MOST_THREADS), backend="threading")(jobs)
+    threads = min(cpu_count(), len(jobs), 1 + len(problems) // _PROBLEMS_PER_THREAD)
+    joint, *others = Parallel(threads, backend="threading")(jobs)
     unseen = {
         problems[row]: labels[column] for guess in others[: len(splits)] for row, column in guess.items()
     }

@@ -88,5 +88,6 @@ def _extra_trees(points: Array, losses: Array, queries: Array, rng: np.random.Ra
     total = np.zeros((len(queries), losses.shape[1]))
     with config_context(skip_parameter_validation=True):
         for _ in range(_TREES):
-            total += tree.fit(points, losses, check_input=False).predict(queries, check_input=False)
+            fitted = tree.fit(points, losses, check_input=False).tree_
+            total += fitted.value[:, :, 0].take(fitted.apply(queries), axis=0)
     return total / _TREES
