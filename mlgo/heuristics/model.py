@@ -25,6 +25,7 @@ from mlgo.heuristics.tree import (
     leaves,
     nodes,
 )
+from mlgo.kinds import Kind, kind_of
 from mlgo.value import Value
 
 T = TypeVar("T")
@@ -95,9 +96,14 @@ class _StoredModel(_StoredModel1):
 
 
 def is_model(path: StrPath) -> bool:
-    """Whether a file is to be read as a model, not as DotMLGO."""
+    """Whether a file is to be read as a model, not as DotMLGO. Raises for exported code, which is neither."""
     with open(path, "rb") as file:
-        return b"{" in file.read(64).partition(b"<")[0]
+        start = file.read(64)
+    if kind_of(start) is Kind.CODE:
+        raise MlgoError(
+            f"{path} is exported code, which mlgo does not read: give the model that it came from"
+        )
+    return b"{" in start.partition(b"<")[0]
 
 
 def write_model(path: StrPath, entries: Iterable[Entry]) -> None:
