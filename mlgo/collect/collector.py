@@ -13,6 +13,7 @@ from mlgo.collect.plan.budget import Budget
 from mlgo.collect.recorder import Recorder
 from mlgo.collect.search import GridCollector
 from mlgo.collect.summary import OnProgress, Progress, Summary
+from mlgo.collect.validity import recording_validity
 from mlgo.collect.writer import BackgroundWriter
 from mlgo.gemm.problem import Problem
 from mlgo.options import Level
@@ -62,7 +63,10 @@ def collect(
     fill = level == "exhaustive" and not budget.limited
     reporter, tallies = _ProgressReporter(summary, budget, progress), Tallies(store, summary.setup_id)
 
-    with BackgroundWriter(store, summary.setup_id) as writer:
+    with (
+        recording_validity(bench, store, summary, level),
+        BackgroundWriter(store, summary.setup_id) as writer,
+    ):
         recorder = Recorder(bench.monitored(DriftMonitor), store, writer, summary, reporter.tick)
 
         def parts_of(usage: Mapping[Problem, Usage], is_network: bool) -> Iterator[Part]:

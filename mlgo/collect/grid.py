@@ -71,8 +71,9 @@ class Grid:
         for problem, known in times.items():
             self.times[self.rows[problem]] = [known.get(label, math.nan) for label in self.candidates]
         if self.traits.has_holes:
-            for row in np.flatnonzero(self.unmeasured.any(axis=1)).tolist():
+            for row in np.flatnonzero(~np.isfinite(self.times).all(axis=1)).tolist():
                 self.twins(row)
+            self.times[self.absent] = np.nan  # the store has those that were ruled out as failures
 
     def settle(self, finalists: Mapping[Problem, set[str]]) -> None:
         for problem, labels in finalists.items():
