@@ -17,6 +17,7 @@ import time
 import traceback
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from mlgo import interrupts
@@ -38,7 +39,7 @@ class Child:
     def __init__(self, module: str, subject: str, environment: Mapping[str, str]) -> None:
         """`subject` is what a message blames for a crash or a hang: "the driver"."""
         self._subject = subject
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", module],
             stdin=subprocess.PIPE,
@@ -56,6 +57,8 @@ class Child:
     def send(self, method: str, *arguments: object) -> None:
         """Start a call. Its reply must be received before the next is sent."""
         assert self._process.stdin
+        self._log.seek(0)  # only this call's words can explain a crash, and the disk must not fill
+        self._log.truncate()
         with suppress(BrokenPipeError):  # `receive` finds the child gone
             pickle.dump((method, arguments), self._process.stdin)
             self._process.stdin.flush()
@@ -79,17 +82,21 @@ class Child:
 
     def kill(self) -> None:
         if self._process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)  # with any compiler or linker that it started
+            self._kill_group()
 
     def close(self) -> None:
         self.kill()
         with suppress(BrokenPipeError), self._log, self._process:
             pass  # leaving closes the pipes and reaps the process
 
+    def _kill_group(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)  # with any compiler or linker that it started
+
     def _last_words(self) -> str:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
+            self._kill_group()  # what it started must not outlive it
         code = self._process.returncode or 0
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 300))
         words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
@@ -99,17 +106,20 @@ class Child:
 
 def serve(service: object) -> None:
     """In the child: answer the parent's calls with the methods of `service`, until the parent ends."""
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # drivers print, and must not do so into the replies
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    nothing = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nothing, 0)  # the service must not read the calls,
+    os.dup2(2, 1)  # nor print into the replies,
+    os.register_at_fork(after_in_child=partial(os.dup2, nothing, replies.fileno()))  # nor keep them open
     calls: queue.SimpleQueue[tuple[str, tuple[Any, ...]]] = queue.SimpleQueue()
 
     def listen() -> None:
-        """End with the parent, even while a kernel hangs, and without a driver's own exit code."""
+        """End with the parent, even while a kernel hangs, and take along whatever was started here."""
         try:
             while True:
-                calls.put(pickle.load(sys.stdin.buffer))
+                calls.put(pickle.load(requests))
         finally:
-            os._exit(0)
+            os.killpg(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=listen, daemon=True).start()
     while True:
