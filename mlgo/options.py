@@ -6,6 +6,7 @@ A workflow takes one of these classes, and the command line shows each field as 
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -17,6 +18,7 @@ Level = Literal["rapid", "normal", "exhaustive"]
 STORE = Path("timings.db")
 MODEL = Path("model.json")
 HEURISTICS = Path("heuristics.mlgo")
+CODE = Path("pick.py")  # in its place, for a bench file
 REPORT = Path("report.html")
 WORK_GROUPS = "acl_tuner.csv"  # beside the .mlgo file
 BUDGET_S, RACE_S = 90.0, 20.0  # where no budget is given, unless the bench needs longer
@@ -103,6 +105,9 @@ class BenchOptions(ReaderOptions):
     replay: Annotated[
         Path | None, Flag("--replay TABLE", "Reveal cells of a timing table; use no device.")
     ] = None
+    bench: Annotated[
+        Path | None, Flag("--bench FILE.py", "Time your own kernels: a file with `candidates` and `measure`.")
+    ] = None
     acl: Annotated[
         str | None,
         Flag(
@@ -119,12 +124,14 @@ class BenchOptions(ReaderOptions):
     no_images: NoImages = False
 
     def require_one_bench(self) -> None:
-        for one, other in ("replay", "acl"), ("replay", "device"), ("acl", "device"), ("ssh", "adb"):
+        for one, other in (*combinations(("bench", "replay", "acl", "device"), 2), ("ssh", "adb")):
             if getattr(self, one) and getattr(self, other):
                 raise MlgoError(f"--{one} and --{other} each say what to measure on: give one of them")
         if (self.ssh or self.adb) and not self.acl:
             flag = "--ssh" if self.ssh else "--adb"
             raise MlgoError(f"{flag} runs ACL on another device: name its folder there with --acl DIR")
+        if self.bench and self.reader == "acl":
+            raise MlgoError("--bench times your own kernels, which ACL cannot run: leave out --for acl")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,6 +18,10 @@ def open_bench(options: BenchOptions, *, threads: int | None = None) -> Bench:
         from mlgo.benches.replay import open_replay
 
         return open_replay(options.replay, options)
+    if options.bench:
+        from mlgo.benches.custom.bench import CustomBench
+
+        return CustomBench(options.bench, options)
     if options.acl:
         from mlgo.benches.acl.opening import open_acl_bench
 
@@ -49,11 +53,16 @@ class BenchOpener:
     """What a farm sends to its workers, so that each can open a bench of its own."""
 
     def __init__(self, options: BenchOptions) -> None:
+        from mlgo.benches.custom.parcel import Parcel
+
         self._options = options
-        # A table is read here and travels whole, since a worker may not share this machine's files.
+        # A table or a bench file travels whole, since a worker may not share this machine's files.
         self._table = open_bench(options) if options.replay else None
+        self._parcel = Parcel(options.bench) if options.bench else None
 
     def open(self, **own_flags: Any) -> Bench:
+        if self._parcel:
+            return self._parcel.open(self._options)
         return self._table or open_bench(replace(self._options, **own_flags))
 
     def open_as_worker(self) -> Bench:

@@ -2,8 +2,9 @@
 
 import shlex
 
-from mlgo.cli.output import next_step
+from mlgo.cli.output import next_step, warn
 from mlgo.options import STORE, CollectOptions
+from mlgo.wording import count
 
 
 def command(options: CollectOptions) -> None:
@@ -20,6 +21,11 @@ def command(options: CollectOptions) -> None:
         summaries = collect(options, printer)
     if not any(summary.timed for summary in summaries):
         return
+    if unlisted := sorted({label for summary in summaries for label in summary.unlisted}):
+        warn(
+            f"{options.store} has timings of {count(len(unlisted), 'candidate')} that the bench file no "
+            f"longer lists, first {unlisted[0]}, and `mlgo train` may choose them. `mlgo tune` does not"
+        )
     train = ["mlgo", "train"]
     train += ["--store", str(options.store)] if options.store != STORE else []
     train += ["--setup", str(summaries[0].setup_id)] if len(summaries) > 1 else []

@@ -48,7 +48,9 @@ def _describe(summary: Summary, options: CollectOptions) -> Iterator[str]:
     )
     if summary.background:
         yield f"{summary.background:,} of them are of `general`, since ACL applies the trees to every GEMM."
-    if summary.busy_s:
+    if summary.ruled_out:
+        yield f"`valid` turns down {count(summary.ruled_out, 'cell')}: those are never run, and not counted."
+    if summary.busy_s and not summary.setup.is_bench_file:  # whose `measure` may run any number of times
         yield (
             f"The device was busy {summary.busy_s / summary.devices / seconds:.1%} of the time; "
             f"choosing cells took {summary.thinking_s / seconds:.1%}."

@@ -10,14 +10,23 @@ from typer import Option
 from mlgo.cli.export import print_export, print_export_warnings, print_how_to_load
 from mlgo.cli.output import next_step, print_text
 from mlgo.cli.train import print_training
-from mlgo.options import HEURISTICS, MODEL, REPORT, CollectOptions, Json
+from mlgo.options import CODE, HEURISTICS, MODEL, REPORT, CollectOptions, Json
 
 
 def command(
     options: CollectOptions,
     output: Annotated[
-        Path, Option("-o", "--output", metavar="FILE", help="The .mlgo file to write.")
-    ] = HEURISTICS,
+        Path | None,
+        Option(
+            "-o",
+            "--output",
+            metavar="FILE",
+            help=f"A .mlgo file, or code: .py or .h. By default {HEURISTICS}, or {CODE} with --bench.",
+        ),
+    ] = None,
+    name: Annotated[
+        str | None, Option("--name", metavar="NAME", help="The function's name in code; pick by default.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Collect, train, race, export and report, for the problems of each SOURCE, `general` by default.
@@ -29,10 +38,11 @@ def command(
     from mlgo.cli.collecting import CollectionPrinter
     from mlgo.cli.verdicts import print_verdicts, print_verdicts_as_json
     from mlgo.report.verdict import worth_installing
-    from mlgo.workflows.tune import beside, tune
+    from mlgo.workflows.tune import beside, default_output, tune
 
+    output = output or default_output(options)
     with CollectionPrinter(options, json=json) as printer:
-        tuned = tune(options, output, printer)
+        tuned = tune(options, output, printer, name=name)
     report = beside(output, REPORT)
     if json:
         print_export_warnings(tuned.entries)
@@ -50,7 +60,7 @@ def command(
         print()
         print_verdicts(tuned.verdicts)
         if worth_installing(verdict for _, verdict in tuned.verdicts):
-            print_how_to_load(output, tuned.entries, tuned.work_groups)
+            print_how_to_load(output, tuned.entries, tuned.work_groups, name=name)
         print_text(f"\nWrote {report}, and a copy as {REPORT}.")
     if any(verdict.race.out_of_time for _, verdict in tuned.verdicts):
         next_step("the same command with a larger --budget: it resumes, and races again")

@@ -4,6 +4,7 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -13,8 +14,9 @@ from mlgo.acl.advice import how_to_load
 from mlgo.acl.cautions import export_warnings
 from mlgo.files import StrPath, write_file
 from mlgo.gemm.config import FIELDS
+from mlgo.heuristics.export import how_to_call, is_code
 from mlgo.heuristics.model import Entry
-from mlgo.options import HEURISTICS, MODEL, STORE, WORK_GROUPS
+from mlgo.options import CODE, HEURISTICS, MODEL, STORE, WORK_GROUPS
 from mlgo.report import evidence, plots, trees, winners
 from mlgo.report.matching import matching, notices
 from mlgo.report.snippet import snippet
@@ -49,11 +51,13 @@ def write_report(
     entries: Sequence[Entry],
     *,
     model: StrPath = MODEL,
-    heuristics: StrPath = HEURISTICS,
+    heuristics: StrPath | None = None,
+    name: str | None = None,
 ) -> list[str]:
     """Write the page, and return its verdict as plain sentences. That is the latest race of these trees.
 
-    `model` and `heuristics` are what the instructions call the files, which need not exist yet.
+    `model` and `heuristics` are what the instructions call the files, which need not exist yet. `name` is
+    that of the function, if the trees are exported as code.
     """
     table, origin = store.table_with_noise(setup), store.setups()[setup]
     matched = matching(entries, store, setup, table)
@@ -65,6 +69,8 @@ def write_report(
     raced = [part.verdict for part in parts if part.verdict]
     keep = KEEP if raced and not worth_installing(raced) else None
     remarks = list(notices(entries, matched, table))
+    fits_dotmlgo = not origin.is_bench_file and all(entry.forest for entry in matched)
+    heuristics = heuristics or (HEURISTICS if fits_dotmlgo else CODE)
     slowdowns = [slowdown for _, slowdown in store.drift(setup)]
     page = _TEMPLATES.get_template("page.html").render(
         parts=parts,
@@ -80,11 +86,13 @@ def write_report(
         drift=plots.drift_plot(slowdowns) if len(slowdowns) > 1 else None,
         model=os.fspath(model),
         heuristics=os.fspath(heuristics),
+        name=name,
+        how_to_call=how_to_call(heuristics, matched, name=name) if is_code(heuristics) else None,
         acl_may_read=any(entry.acl_may_read for entry in matched),
         how_to_load=how_to_load(
             heuristics, WORK_GROUPS if any(verdict.programs for verdict in raced) else None
         ),
-        snippet=snippet(os.fspath(heuristics), matched[0].ip, origin, parts[0].layers[0].problem),
+        snippet=partial(snippet, os.fspath(heuristics), matched[0].ip, origin, parts[0].layers[0].problem),
     )
     write_file(path, page.encode(errors="backslashreplace"))  # a name may hold half a surrogate pair
     sentences = [sentence for part in parts for sentence in part.statement.sentences]

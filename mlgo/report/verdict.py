@@ -46,14 +46,14 @@ def not_raced(dtype: str, command: str) -> Statement:
 
 def verify_command(file: str, setup: Setup, flags: Sequence[str] = ()) -> str:
     """With the flags that open the bench of `setup` again, as far as a store records them."""
-    ip = ["--ip", setup.ip] if setup.ip else []
-    bench = (
-        ["--replay", setup.device]
-        if setup.is_table
-        else []
-        if setup.times_our_kernels
-        else ["--acl", "DIR", *ip]
-    )
+    if setup.is_table:
+        bench = ["--replay", setup.device]
+    elif setup.is_bench_file:
+        bench = ["--bench", "FILE.py"]
+    elif setup.times_our_kernels:
+        bench = []
+    else:
+        bench = ["--acl", "DIR", *(["--ip", setup.ip] if setup.ip else [])]
     return shlex.join(["mlgo", "verify", file, *bench, *flags])
 
 
@@ -184,6 +184,9 @@ def _context(verdict: Verdict, setup: Setup) -> Iterator[str]:
     elif _against_acl(verdict):
         deferred = sum(raced.candidate == ACL_DEFAULT for raced in race.problems)
         yield f"The file keeps {OWN_CHOICE} on {deferred} of {count(len(race.problems), 'problem')}."
+    elif setup.is_bench_file:
+        only = "" if len(baselines) > 1 else f": {baselines.pop()}"
+        yield f"The default is the first valid candidate of the bench file{only}."
     elif len(baselines) == 1:
         stand_in = setup.times_our_kernels and setup.reader == "acl"
         kernels = ", and these kernels are only a stand-in for its own" if stand_in else ""

@@ -3,11 +3,13 @@
 from mlgo.gemm.ip import Reader
 from mlgo.value import Value
 
+BENCH_FILE = "file"
+
 
 class Setup(Value, ignore="ip"):
     """What made a timing. Timings of different setups never mix."""
 
-    bench: str  # "mlgo" (our kernels), "acl" (ACL's programs) or "table" (a replayed or imported table)
+    bench: str  # "mlgo" (our kernels), "acl" (ACL's programs), "file" (a bench file) or "table"
     kernels: str  # their version
     launch: str  # "derived" or "acl"; empty for a table
     device: str
@@ -15,7 +17,8 @@ class Setup(Value, ignore="ip"):
     ip: str = ""  # only a name for the device, and empty if unknown
 
     def __str__(self) -> str:
-        parts = f"{self.bench} {self.kernels}".strip(), self.launch and f"{self.launch} launch", self.driver
+        bench = "your kernels, version" if self.is_bench_file else self.bench
+        parts = f"{bench} {self.kernels}".strip(), self.launch and f"{self.launch} launch", self.driver
         return f"{self.device} ({'; '.join(filter(None, parts))})"
 
     @property
@@ -31,6 +34,11 @@ class Setup(Value, ignore="ip"):
     def times_our_kernels(self) -> bool:
         """Such timings are only a stand-in for ACL's."""
         return self.bench == "mlgo"
+
+    @property
+    def is_bench_file(self) -> bool:
+        """Its kernels are the user's own, which neither ACL nor `Predictor` can run."""
+        return self.bench == BENCH_FILE
 
     def differences(self, other: "Setup") -> list[str]:
         names = (name for name in self._types if name != "ip")

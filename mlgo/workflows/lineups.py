@@ -33,7 +33,8 @@ def lineups_of(
             choice = bench.choice(problem, choice)
         elif not (choice and _runs(choice, problem, bench)):
             choice = baseline
-        if all(bench.form(problem, candidate) is not None for candidate in (baseline, choice)):
+        # A choice that the bench rules out does race, and fails: exported code would give it too.
+        if bench.traits.rules_out or all(bench.form(problem, c) is not None for c in (baseline, choice)):
             lineups.append(Lineup(problem, use, baseline, choice))
     return lineups
 

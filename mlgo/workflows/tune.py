@@ -2,23 +2,24 @@
 
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mlgo.acl.work_groups import add_work_groups
 from mlgo.collect.summary import Summary
 from mlgo.errors import MlgoError
-from mlgo.files import require_outputs, write_file
+from mlgo.files import StrPath, require_outputs, write_file
 from mlgo.gemm.candidate import Candidate
-from mlgo.gemm.problem import DTYPES
+from mlgo.gemm.problem import DTYPES, dtypes_of
 from mlgo.heuristics.choosers import Chooser
-from mlgo.heuristics.export import exported_files, require_named
+from mlgo.heuristics.code.common import NAME, require_name
+from mlgo.heuristics.export import exported_files, is_code, require_named
 from mlgo.heuristics.model import Entry, write_model
 from mlgo.kinds import Kind
 from mlgo.learn.dataset import dataset
 from mlgo.learn.overrule import overrule
-from mlgo.options import HEURISTICS, MODEL, REPORT, CollectOptions
+from mlgo.options import CODE, HEURISTICS, MODEL, REPORT, CollectOptions
 from mlgo.shapes.sources import Workload
 from mlgo.shapes.suites import SUITES
 from mlgo.timings.bench import Bench, WorkGroups
@@ -40,78 +41,131 @@ _LEAST_RACE_S = 2.0  # even if training has used up a short budget
 
 
 @dataclass(frozen=True, slots=True)
-class Tuned:
-    entries: list[Entry]  # as exported
-    verdicts: list[tuple[Setup, Verdict]]
-    work_groups: Path | None  # ACL's table, if real layers were raced
-
-
-@dataclass(frozen=True, slots=True)
-class _SetupResult:
+class SetupResult:
     summary: Summary
     entries: Sequence[Entry] = ()
     verdicts: Sequence[Verdict] = ()
     work_groups: WorkGroups = field(default_factory=dict)
 
 
-def tune(options: CollectOptions, output: Path = HEURISTICS, listener: Listener = SILENT) -> Tuned:
-    """Writes `output`, and beside it its card, model and report. The working folder gets a copy of those two.
+@dataclass(frozen=True, slots=True)
+class Tuned:
+    entries: list[Entry]  # as exported
+    results: list[SetupResult]
+    work_groups: Path | None  # ACL's table, if real layers were raced
 
-    Where real layers are raced, ACL's work-group table goes beside `output` too.
+    @property
+    def verdicts(self) -> list[tuple[Setup, Verdict]]:
+        return [(result.summary.setup, verdict) for result in self.results for verdict in result.verdicts]
+
+
+def default_output(options: CollectOptions) -> Path:
+    return CODE if options.bench else HEURISTICS
+
+
+def tune(
+    options: CollectOptions,
+    output: Path | None = None,
+    listener: Listener = SILENT,
+    *,
+    name: str | None = None,
+) -> Tuned:
+    """Writes `output`, and beside it its model and report. The working folder gets a copy of those two.
+
+    A .mlgo file also gets its card and, where real layers are raced, ACL's work-group table. `name` is that
+    of the function in code.
     """
-    started = time.monotonic()
+    output = output or default_output(options)
+    require_exportable(options, output, name)
     _check_outputs(options, output)
+    results = train_and_race(options, output, listener)
+
+    from mlgo.report.page import write_report  # matplotlib takes a second, so mistakes are told first
+
+    entries = [entry for result in results for entry in result.entries]
+    model, report = beside(output, MODEL), beside(output, REPORT)
+    write_model(MODEL, entries)
+    exported, table = export_results(output, results, name)
+    write_model(model, entries)  # only now, so that a file that could not be replaced keeps its own
+    if len(exported) < len(entries):
+        listener.say(f"Code is for one device, so {output} has only the trees of {results[0].summary.setup}.")
+        listener.say(f"For another, run `mlgo export` with --ip: {model} has them all.")
+    with Store(options.store) as store:
+        setup_id = results[0].summary.setup_id
+        write_report(report, store, setup_id, entries, model=model, heuristics=output, name=name)
+    write_file(REPORT, report.read_bytes())  # not a link, through which `mlgo report` would replace it
+    return Tuned(exported, results, table)
+
+
+def train_and_race(options: CollectOptions, output: Path | None, listener: Listener) -> list[SetupResult]:
+    """One result for each model of device. Only the store is written. `output` is where the trees will go."""
+    started = time.monotonic()
     results = on_each_bench(
         options, lambda bench: _tune_on(bench, options, output, started, listener), listener
     )
     require_a_success([result.summary for result in results], options)
     # A farm has a setup for each model of GPU. If one comes with two drivers, the first has its say.
     trained = {result.summary.setup.ip: result for result in reversed(results) if result.entries}
-    if not (kept := list(reversed(trained.values()))):
+    if not trained:
         raise MlgoError("no problem has a time, so there is nothing to train on")
+    return list(reversed(trained.values()))
 
-    from mlgo.report.page import write_report  # matplotlib takes a second, so mistakes are told first
 
-    entries = [entry for result in kept for entry in result.entries]
-    model, report = beside(output, MODEL), beside(output, REPORT)
-    write_model(MODEL, entries)
-    exported = export_with_warnings(output, entries)
-    write_model(model, entries)  # only now, so that a file that could not be replaced keeps its own
-    table = work_groups_path(output) if kept[0].work_groups else None
-    if table:
-        add_work_groups(table, kept[0].work_groups)
-    with Store(options.store) as store:
-        write_report(report, store, kept[0].summary.setup_id, entries, model=model, heuristics=output)
-    write_file(REPORT, report.read_bytes())  # not a link, through which `mlgo report` would replace it
-    return Tuned(
-        exported, [(result.summary.setup, verdict) for result in kept for verdict in result.verdicts], table
-    )
+def export_results(
+    output: Path, results: Sequence[SetupResult], name: str | None
+) -> tuple[list[Entry], Path | None]:
+    """The entries as exported, and ACL's work-group table if one was written. Code takes the first device."""
+    entries = [entry for result in (results[:1] if is_code(output) else results) for entry in result.entries]
+    exported = export_with_warnings(output, entries, name=name)
+    if is_code(output) or not results[0].work_groups:
+        return exported, None
+    add_work_groups(work_groups_path(output), results[0].work_groups)
+    return exported, work_groups_path(output)
+
+
+def require_exportable(options: CollectOptions, output: Path, name: str | None) -> None:
+    """Raise if the flags alone show that `output` could not hold the trees."""
+    require_outputs(*exported_files(output), inputs=_inputs(options))
+    if is_code(output):
+        require_name(NAME if name is None else name)
+    elif options.bench:
+        raise MlgoError(
+            f"cannot write {output}: a .mlgo file holds only mlgo's own configs, and not the candidates of "
+            f"{options.bench.name}. Give a name that ends in .py for Python, or in .h for C"
+        )
+    elif name is not None:
+        raise MlgoError(f"--name names a function, but {output} is not code: leave it out, or use -o {CODE}")
 
 
 def beside(output: Path, name: Path) -> Path:
-    """Where a .mlgo file keeps its own model or report, so that networks can share a folder."""
+    """Where a file keeps its own model or report, so that networks can share a folder."""
     return Path(f"{output}.{name}")
 
 
 def _tune_on(
-    bench: Bench, options: CollectOptions, output: Path, started: float, listener: Listener
-) -> _SetupResult:
-    require_named(bench.setup.ip)
+    bench: Bench, options: CollectOptions, output: Path | None, started: float, listener: Listener
+) -> SetupResult:
     workload = named_workload(options, bench, listener)
-    work_groups = deployed_work_groups(bench, workload, output, adding=True)
+    work_groups: WorkGroups = {}
+    if output and not is_code(output):
+        _require_dotmlgo(bench, workload, options, output)
+        work_groups = deployed_work_groups(bench, workload, output, adding=True)
     seconds = seconds_left(bench, options, started)
     end = math.inf if seconds is None else time.monotonic() + seconds
     if seconds and bench.traits.on_device:
         seconds -= min(bench.traits.race_s + _RACE_SHARE * seconds, _MOST_RACE_SHARE * seconds)
     summary = collect_on(bench, workload, options, seconds, listener)
     if not summary.timed:
-        return _SetupResult(summary)
+        return SetupResult(summary)
 
     from mlgo.learn.training import train  # scikit-learn takes a second too
 
     with Store(options.store, write=True) as store:
-        table = store.table_with_noise(summary.setup_id)
+        table = _without(store.table_with_noise(summary.setup_id), summary.unlisted)
         entries = train(table, reader=options.reader, images=not options.no_images, seed=options.seed)
+        if summary.unlisted:
+            unlisted = {"are no longer listed": len(summary.unlisted)}
+            entries = [replace(entry, left_out=entry.left_out | unlisted) for entry in entries]
         listener.say(f"Racing the file on {workload.name}.")
         referee = Referee(bench, options, options.seed, _race_window(bench, end), listener)
         verdicts = list(
@@ -121,7 +175,26 @@ def _tune_on(
         verdicts, work_groups = deploy(bench, _choosers(workload, entries), verdicts)
         for verdict in verdicts:
             add_verdict(store, summary.setup_id, verdict)
-    return _SetupResult(summary, entries, verdicts, work_groups)
+    return SetupResult(summary, entries, verdicts, work_groups)
+
+
+def _require_dotmlgo(bench: Bench, workload: Workload, options: CollectOptions, output: Path) -> None:
+    """Raise unless a .mlgo file could hold what this bench will choose."""
+    for dtype in dtypes_of(p for p in workload.problems if p.dtype in DTYPES or not bench.obstacle(p)):
+        candidates = bench.candidates(dtype, options.level) if dtype in DTYPES else []
+        if not any(candidate.config for candidate in candidates) and (candidates or dtype not in DTYPES):
+            raise MlgoError(
+                f"cannot write {output}: a .mlgo file holds only configs for {', '.join(DTYPES)}, and not "
+                f"these {dtype} candidates. Give -o {CODE} for Python, or -o pick.h for C"
+            )
+    require_named(bench.setup.ip)
+
+
+def _without(table: Table, labels: Collection[str]) -> Table:
+    if not labels:
+        return table
+    rows = ((p, {c: time for c, time in row.items() if c not in labels}) for p, row in table.times.items())
+    return replace(table, times={problem: row for problem, row in rows if row})
 
 
 def _race_window(bench: Bench, end: float) -> Window:
@@ -135,10 +208,8 @@ def _race_window(bench: Bench, end: float) -> Window:
 
 def _choosers(workload: Workload, entries: Sequence[Entry]) -> dict[str, Chooser | str]:
     trained = {entry.dtype: Chooser.of(entry) for entry in entries}
-    named = {problem.dtype for problem in workload.problems}
-    return {
-        dtype: trained.get(dtype, f"no {dtype} problem has a time yet") for dtype in DTYPES if dtype in named
-    }
+    named = dtypes_of(workload.problems)
+    return {dtype: trained.get(dtype, f"no {dtype} problem has a time yet") for dtype in named}
 
 
 def _as_raced(entry: Entry, verdicts: Sequence[Verdict], table: Table, options: CollectOptions) -> Entry:
@@ -162,5 +233,9 @@ def _check_outputs(options: CollectOptions, output: Path) -> None:
         *exported_files(output),
         (beside(output, MODEL), Kind.MODEL),
         (beside(output, REPORT), Kind.PAGE),
-        inputs=[path for path in (*options.sources, options.replay) if path and path not in SUITES],
+        inputs=_inputs(options),
     )
+
+
+def _inputs(options: CollectOptions) -> list[StrPath]:
+    return [path for path in (*options.sources, options.replay, options.bench) if path and path not in SUITES]

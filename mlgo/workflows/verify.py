@@ -7,10 +7,11 @@ from pathlib import Path
 
 from mlgo.acl.work_groups import add_work_groups
 from mlgo.errors import MlgoError
-from mlgo.gemm.problem import DTYPES
+from mlgo.gemm.problem import dtypes_of
 from mlgo.heuristics.choosers import Chooser, read_choosers
+from mlgo.heuristics.export import is_code
 from mlgo.heuristics.model import is_model
-from mlgo.options import VerifyOptions
+from mlgo.options import MODEL, VerifyOptions
 from mlgo.shapes.network import LeftOut
 from mlgo.shapes.sources import Workload
 from mlgo.timings.bench import Bench
@@ -22,6 +23,7 @@ from mlgo.workflows.benches import introduce, on_each_bench
 from mlgo.workflows.deploying import deploy, deployed_work_groups, work_groups_path
 from mlgo.workflows.listener import SILENT, Listener
 from mlgo.workflows.racing import ALL_LEFT_OUT, Referee, Window
+from mlgo.workflows.tune import beside
 from mlgo.workflows.workload import named_workload
 
 
@@ -31,14 +33,21 @@ def verify(file: Path, options: VerifyOptions, listener: Listener = SILENT) -> l
     Where real layers are raced, ACL's work-group table beside a .mlgo file gains the rows that it lacks.
     """
     started = time.monotonic()
+    if is_code(file):
+        raise MlgoError(
+            f"{file} is code, which is not read back: verify its model, which makes the same choices. "
+            f"`mlgo tune` wrote that as {beside(file, MODEL)}, and `mlgo train` as {MODEL}"
+        )
     choosers, is_deployed = read_choosers(file), not is_model(file)
+    if not (options.bench or options.replay) and any(map(_is_for_a_bench_file, choosers)):
+        raise MlgoError(f"{file} chooses among your own kernels: name their file with --bench FILE.py")
     if {chooser.facts and chooser.facts.reader for chooser in choosers} == {"acl"}:
         options = replace(options, reader=options.reader or "acl")
 
     def work(bench: Bench) -> list[tuple[Setup, Verdict]]:
         setup_id, table, earlier = _stored(options.store, bench.setup)
         workload = _workload(options, bench, choosers, table, earlier, listener)
-        dtypes = [dtype for dtype in DTYPES if any(problem.dtype == dtype for problem in workload.problems)]
+        dtypes = dtypes_of(workload.problems)
         listener.say(f"Racing {file} on {workload.name}, on {bench.setup}.")
         introduce(bench, listener)
         deadline = started + (options.budget or bench.traits.race_s)
@@ -64,6 +73,10 @@ def require_a_race(found: Sequence[Verdict]) -> None:
     races = [verdict.race for verdict in found]
     if any(race.reason == ALL_LEFT_OUT for race in races) and not any(race.problems for race in races):
         raise MlgoError("every problem was left out, so nothing was raced: name some that can run here")
+
+
+def _is_for_a_bench_file(chooser: Chooser) -> bool:
+    return bool(chooser.facts and chooser.facts.setup and chooser.facts.setup.is_bench_file)
 
 
 def _stored(path: Path, setup: Setup) -> tuple[int | None, Table, list[Verdict]]:

@@ -17,7 +17,7 @@ def test_a_replayed_table_goes_from_collect_to_report(tmp_path, mlgo_cli):
     done = mlgo_cli("report")
     assert "400 us with the best single candidate, 203 us with the file" in done.stdout
     assert "Next: " in done.stderr
-    assert "no .mlgo file can hold it" in (tmp_path / "report.html").read_text()
+    assert "mlgo export pick.py --model model.json" in (tmp_path / "report.html").read_text()
 
 
 def test_our_kernels_are_called_a_stand_in_only_for_acl(tmp_path, mlgo_cli):

@@ -1,0 +1,1 @@
+"""The user's own kernels, as a bench file describes them."""

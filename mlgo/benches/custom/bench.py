@@ -1,0 +1,219 @@
+"""A bench file as a Bench."""
+
+import math
+import os
+import platform
+import re
+import time
+from collections import Counter, deque
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from statistics import fmean, median, median_low
+
+from mlgo.benches.custom.process import BenchProcess, Raised
+from mlgo.benches.process import ProcessLostError
+from mlgo.errors import MlgoError
+from mlgo.gemm.candidate import Candidate
+from mlgo.gemm.ip import device_ip
+from mlgo.gemm.problem import Problem
+from mlgo.options import BUDGET_S, BenchOptions, Level
+from mlgo.timings.bench import Bench, DeviceLostError, Request, Traits
+from mlgo.timings.records import Cell, Failure, Fault, Timing
+from mlgo.timings.setup import BENCH_FILE, Setup
+
+LEAST_IMPORT_S = 15.0  # however short the budget: PyTorch takes most of that from a cold disk
+LEAST_PATIENCE_S = 5.0  # for a call of `measure`, beside its runs
+FIRST_CALL_S = 60.0  # and for a candidate's first call, which may compile it
+_PATIENCE = 5  # times the longest call so far, beside its runs
+_LONGEST_RUN_S, _SLOWEST_FLOPS = 60.0, 2e8  # a run may take this long, plus its arithmetic at this speed
+_GRACE_S = 1.0  # that a call may run past the deadline
+_MOST_HANGS = 3  # of a candidate that has never answered; each costs the whole wait
+_MOST_CALLS, _QUICK_S = 3, 0.002  # a cell that is quicker than this gets them all
+_REPEATS = 3  # a call that lasts this many times its answer has repeated the run by itself
+_PRICED_RUNS = 6  # of a cell, which collection prices apart from its overhead
+_REMEMBERED = 32  # cells, by which the next are priced
+_CELLS_A_CALL = 20_000  # that `valid` is asked about at once
+
+
+class CustomBench(Bench):
+    """Every level holds all of the file's candidates. A cell that `valid` turns down has no form."""
+
+    def __init__(self, path: Path, options: BenchOptions) -> None:
+        self._path = Path(os.path.abspath(path))
+        self._import_s = max(getattr(options, "budget", None) or BUDGET_S, LEAST_IMPORT_S)
+        self._process = BenchProcess(self._path, self._import_s)
+        self._listing = listing = self._process.listing
+        self._columns = {Candidate(label): column for column, label in enumerate(listing.labels)}
+        self._validity: dict[Problem, bytes] = {}
+        self._warm: set[str] = set()  # the candidates that this process has been asked for
+        self._worked: set[str] = set()
+        self._hangs = Counter[str]()
+        self._witness: Request | None = None  # the quickest cell that has worked
+        self._witness_s, self._longest_s = math.inf, 0.0
+        self._cells_s: deque[float] = deque(maxlen=_REMEMBERED)
+        self._builds_s: deque[float] = deque(maxlen=_REMEMBERED)
+        self._cell_s = self._build_s = 0.0
+
+        device = listing.device or _processor()
+        ip = options.ip or device_ip(device.lower())  # in lower case, so that no Mali gets ACL's name
+        self.setup = Setup(BENCH_FILE, self._process.version, "", device, "", ip)
+        self.traits = Traits(ranked=False, has_holes=listing.has_valid, rules_out=True)
+        if not listing.device:
+            self.remarks = [f"{path.name} sets no `device`, so the setup is named after this processor."]
+
+    def candidates(self, dtype: str, level: Level) -> list[Candidate]:
+        return list(self._columns)
+
+    def baseline(self, problem: Problem) -> Candidate | None:
+        """The first that is valid, as a caller with no tree would take."""
+        return next((candidate for candidate in self._columns if self.form(problem, candidate)), None)
+
+    def obstacle(self, problem: Problem) -> str | None:
+        return None if self.baseline(problem) else f"`valid` in {self._path.name} turns down every candidate"
+
+    def form(self, problem: Problem, candidate: Candidate) -> Candidate | None:
+        if candidate not in self._columns:
+            return None
+        if self._listing.has_valid and problem not in self._validity:
+            self.expect([problem], "normal")
+        valid = not self._listing.has_valid or self._validity[problem][self._columns[candidate]]
+        return candidate if valid else None
+
+    def overhead(self, problem: Problem, candidate: Candidate) -> float:
+        return self._cell_s + (0 if candidate in self._warm else self._build_s)
+
+    def expect(self, problems: Sequence[Problem], level: Level) -> None:
+        new = [problem for problem in problems if self._listing.has_valid and problem not in self._validity]
+        size = _CELLS_A_CALL // len(self._columns)
+        for page in (new[start : start + size] for start in range(0, len(new), size)):
+            try:
+                rows = self._running().call("valid", page, self._listing.labels, timeout=self._import_s)
+            except ProcessLostError as lost:
+                raise MlgoError(f"{lost}, while `valid` was asked") from None
+            self._validity.update(zip(page, rows, strict=True))
+
+    def measure(self, requests: Sequence[Request], deadline: float) -> Generator[Cell, None, None]:
+        for request in requests:
+            if not (result := self._result(request, deadline)):
+                return
+            yield request.answered(result)
+
+    def close(self) -> None:
+        self._process.close()
+
+    def _running(self) -> BenchProcess:
+        """A process that was lost is replaced, unless the file is no longer the one of this setup."""
+        if not self._process.alive:
+            before = self._process.version
+            try:
+                self._process = BenchProcess(self._path, self._import_s)
+            except (MlgoError, OSError) as error:
+                raise DeviceLostError(f"{self._path.name} could not be imported again: {error}") from None
+            self._warm.clear()
+            if self._process.version != before or set(self._columns) - set(self._process.listing.labels):
+                self._process.close()
+                raise DeviceLostError(
+                    f"{self._path.name} has changed since this run began, so its times would not be "
+                    "comparable: run the command again"
+                )
+        return self._process
+
+    def _result(self, request: Request, deadline: float) -> Timing | Failure | None:
+        """None if the deadline came first, which says nothing of the cell."""
+        candidate = request.candidate
+        if not self.form(request.problem, candidate):
+            return Failure(Fault.INVALID, f"{self._path.name} does not list it, or `valid` turns it down")
+        if self._hangs[candidate] >= _MOST_HANGS and candidate not in self._worked:
+            return Failure(Fault.STALLED, f"not run: it hung on each of the {_MOST_HANGS} problems tried")
+        # An earlier cell may have done the harm, so a fault gets a second try, alone in a new process.
+        while time.monotonic() < deadline:
+            self._running()
+            alone, result = not self._warm, self._time(request, deadline)
+            if isinstance(result, Raised):
+                harmless = self._still_works(result, deadline)
+                result = Failure(Fault.RUN, result.detail)
+                if harmless:
+                    return result
+                self._process.close()
+            if alone or not isinstance(result, Failure) or result.fault not in (Fault.RUN, Fault.CRASH):
+                return result
+        return None
+
+    def _still_works(self, raised: Raised, deadline: float) -> bool:
+        """After some errors, such as CUDA's, every later call fails. A new process may take seconds."""
+        if not self._witness:
+            return raised.is_slip
+        with suppress(ProcessLostError):
+            return isinstance(self._call(self._witness, self._allowed_s(self._witness, deadline)), float)
+        return False
+
+    def _time(self, request: Request, deadline: float) -> Timing | Failure | Raised | None:
+        """The middle one of up to three calls. A slow cell gets two, or one if that was surely warm."""
+        is_first = request.candidate not in self._warm
+        times_us: list[float] = []
+        calls_s: list[float] = []
+        while len(times_us) < _MOST_CALLS:
+            allowed_s = self._allowed_s(request, deadline)
+            started = time.monotonic()
+            try:
+                answer = self._call(request, allowed_s)
+            except ProcessLostError as lost:
+                return self._stall(request, allowed_s, lost.failure) if lost.failure.hung else lost.failure
+            if not isinstance(answer, float):
+                return answer
+            times_us.append(answer)
+            calls_s.append(time.monotonic() - started)
+            repeated = not is_first and calls_s[0] > _REPEATS * times_us[0] / 1e6
+            if sum(calls_s) > _QUICK_S and (len(calls_s) > 1 or repeated):
+                break
+        time_us = median_low(times_us)
+        self._note(request, time_us / 1e6, calls_s, is_first)
+        return Timing(time_us, (time_us,))  # the store takes a finalist's rounds to have equal samples
+
+    def _call(self, request: Request, allowed_s: float) -> float | Raised | Failure:
+        self._warm.add(request.candidate)
+        answer: float | Raised | Failure = self._process.call(
+            "measure", request.problem, str(request.candidate), timeout=allowed_s
+        )
+        return answer
+
+    def _allowed_s(self, request: Request, deadline: float) -> float:
+        """How long one call is waited for."""
+        left_s, patience_s = max(deadline - time.monotonic(), 0), self._patience_s(request)
+        if request.candidate not in self._warm:
+            # A compile looks like a hang. Its first try must leave time for the others, if any has worked.
+            sparing = self._worked and not self._hangs[request.candidate]
+            patience_s = max(patience_s, min(FIRST_CALL_S, left_s / 2 if sparing else math.inf))
+        return min(patience_s, left_s + _GRACE_S)
+
+    def _patience_s(self, request: Request) -> float:
+        run_s = min(request.slowest_s, _LONGEST_RUN_S + request.problem.flops / _SLOWEST_FLOPS)
+        return max(LEAST_PATIENCE_S, _PATIENCE * self._longest_s) + run_s
+
+    def _stall(self, request: Request, waited_s: float, failure: Failure) -> Failure | None:
+        if waited_s < self._patience_s(request):
+            return None
+        self._hangs[request.candidate] += 1
+        return Failure(Fault.STALLED, failure.detail)
+
+    def _note(self, request: Request, run_s: float, calls_s: Sequence[float], is_first: bool) -> None:
+        """Learn from a cell that worked what the next will cost."""
+        self._worked.add(request.candidate)
+        self._longest_s = max(self._longest_s, max(calls_s) - run_s)
+        if calls_s[-1] < self._witness_s:
+            self._witness, self._witness_s = request, calls_s[-1]
+        build_s = max(calls_s[0] - calls_s[-1], 0) if is_first else 0
+        if is_first:
+            self._builds_s.append(build_s)
+            self._build_s = fmean(self._builds_s)
+        self._cells_s.append(max(sum(calls_s) - build_s - _PRICED_RUNS * run_s, 0))
+        self._cell_s = median(self._cells_s)
+
+
+def _processor() -> str:
+    """Not the host's name, which a container changes on every start and a farm on every worker."""
+    with suppress(OSError):
+        if model := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return " ".join(model[1].split())
+    return f"{platform.system()} {platform.machine()}"
