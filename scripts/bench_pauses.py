@@ -29,7 +29,7 @@ from mlgo.opencl.driver.discovery import find_device
 if TYPE_CHECKING:
     from encoder import Encoder, Parameters
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[1] / "examples/minilm"
 WIDTH, HIDDEN, LAYERS, WORDS = 384, 1536, 6, 1000  # as MiniLM, but for the vocabulary, which no product sees
 LENGTHS = range(1, 513)
 COLD_LENGTHS = random.Random(0).sample(range(3, 129), 30)  # its tokenizer cuts a sentence at 128

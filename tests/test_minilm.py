@@ -109,7 +109,7 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def minilm(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples/minilm")
     return importlib.import_module("minilm")
 
 
