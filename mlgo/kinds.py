@@ -57,8 +57,7 @@ _HOLDS = {
 _NEAR_THE_START = {  # in lower case
     r'tunableop_\S{1,200}?_[ntc]{2}[ "]*[,;\t][ "]*[ntc]{2}_\d': Kind.TUNABLEOP,
     r'\n"?validator\W{1,5}pt_version': Kind.TUNABLEOP,
-    rf"trans.?a\W.{{0,2000}}{BLAS_SPEED}": Kind.BLAS_LOG,
-    rf"{BLAS_SPEED}.{{0,2000}}trans.?a\b": Kind.BLAS_LOG,
+    rf"\n(?=.*trans.?a\b).*{BLAS_SPEED}": Kind.BLAS_LOG,
     r"\n[\w./-]{0,200}blas(lt)?-bench +-": Kind.BLAS_LOG,
 }
 
