@@ -56,11 +56,6 @@ def exported_files(path: StrPath) -> list[Output]:
     return [(path, Kind.CODE)] if is_code(path) else [(path, Kind.DOTMLGO), (card_path(path), Kind.CARD)]
 
 
-def require_dotmlgo_dtype(dtype: str) -> None:
-    if dtype not in DTYPES:
-        raise MlgoError(f"DotMLGO holds only the data types {', '.join(DTYPES)}, not {dtype}. {_USE_CODE}")
-
-
 def _extension(path: StrPath) -> str:
     return os.path.splitext(path)[1].lower()
 
@@ -103,7 +98,10 @@ def require_named(ip: str) -> None:
 
 
 def _forest(entry: Entry) -> Forest:
-    require_dotmlgo_dtype(entry.dtype)
+    if entry.dtype not in DTYPES:
+        raise MlgoError(
+            f"DotMLGO holds only the data types {', '.join(DTYPES)}, not {entry.dtype}. {_USE_CODE}"
+        )
     if entry.forest:
         return entry.forest
     labels = sorted(entry.answers)

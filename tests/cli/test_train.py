@@ -4,14 +4,17 @@ import gzip
 import json
 import os
 import random
+import runpy
 from pathlib import Path
 
 import pytest
 
 from mlgo import Heuristics, Problem
+from mlgo.errors import MlgoError
 from mlgo.timings.records import Cell, Timing
 from mlgo.timings.setup import Setup
 from mlgo.timings.store import Store
+from mlgo.workflows.predict import predict
 
 THIN, WIDE = "reshaped-only-rhs[1 4 4 8 1 1 0]", "reshaped[4 4 4 2 2 1 1 1 0]"
 
@@ -101,3 +104,24 @@ def test_the_bytes_depend_on_neither_the_threads_nor_the_blas_kernels(mlgo_cli, 
 def test_bad_input_gets_one_message(mlgo_cli, tmp_path, arguments, message):
     write_table(tmp_path / "t.csv", [1])
     assert message in mlgo_cli(*arguments.split(), fails=True).stderr
+
+
+def test_a_table_of_other_types_and_labels_becomes_code(mlgo_cli, tmp_path):
+    cells = ("bf16", "a", 1), ("bf16", "b", 2), ("f16-nt", "a", 2), ("f16-nt", "b", 1)
+    rows = "".join(f"8,8,8,{dtype},{label},{time}\n" for dtype, label, time in cells)
+    (tmp_path / "t.csv").write_text("m,n,k,dtype,candidate,time_us\n" + rows)
+    assert "Next: mlgo export pick.py" in mlgo_cli("train", "t.csv").stderr
+    done = mlgo_cli("export", "pick.py", "--name", "choose")
+    assert "from pick import choose" in done.stdout
+    assert "Predictor" not in done.stdout + done.stderr
+    choose = runpy.run_path(tmp_path / "pick.py")["choose"]
+    assert [choose(9, 9, 9, dtype=dtype) for dtype in ("bf16", "f16-nt")] == ["a", "b"]
+
+    problem = Problem(9, 9, 9, dtype="f16-nt")
+    assert predict(tmp_path / "model.json", [problem], ip=None, tune=False)[0].candidate == "b"
+    for file, message in (
+        ("model.json", "no f32 trees: name one of bf16, f16-nt"),
+        ("pick.py", "give the model"),
+    ):
+        with pytest.raises(MlgoError, match=message):
+            predict(tmp_path / file, [Problem(9, 9, 9)], ip=None, tune=False)

@@ -3,6 +3,7 @@
 import gzip
 import json
 import math
+import runpy
 import shutil
 import sqlite3
 from contextlib import closing
@@ -13,6 +14,7 @@ import pytest
 
 import mlgo
 from mlgo.heuristics.card import read_card
+from mlgo.heuristics.export import export
 from mlgo.heuristics.model import read_model
 from mlgo.timings.searches import outcomes
 from mlgo.timings.store import Store
@@ -45,6 +47,19 @@ def test_a_model_a_card_and_a_file_of_version_1():
     assert card.describes((FIRST / "heuristics.mlgo").read_bytes())
     assert card.facts("example-gpu", "f32").ranges["m"] == (1, 512)
     assert mlgo.Heuristics.load(FIRST / "heuristics.mlgo").leaf("example-gpu", WIDE, "native") == (4, 4, 4)
+
+
+def test_a_model_of_version_1_can_be_exported_as_code(tmp_path):
+    export(tmp_path / "pick.py", read_model(FIRST / "model.json"))
+    pick = runpy.run_path(tmp_path / "pick.py")["pick"]
+    assert [pick(*problem.shape) for problem in (THIN, WIDE)] == ["native[1 4 4]", "native[4 4 4]"]
+
+
+def test_a_model_of_version_2():
+    (entry,) = read_model(FIRST.with_name("2") / "model.json")
+    chosen = [entry.choose(mlgo.Problem(8, n, 8, dtype="f16-nt")) for n in (64, 65)]
+    assert chosen == ["py:{'vector': 16}", "generic"]
+    assert entry.tree.value == ("py:{'vector': 16}", "generic", "slow")
 
 
 def test_every_command_takes_the_files_of_version_1(mlgo_cli, tmp_path):

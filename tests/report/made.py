@@ -58,7 +58,7 @@ def entry(times, choice=FAST, *, setup=GPU, dtype="f32", **fields):
             baselines=dict.fromkeys(own, DEFAULT),
         ),
         "tree": Leaf((choice,)),
-        "candidates": (choice,),
+        "candidates": (*dict.fromkeys((choice, *(label for row in own.values() for label in row))),),
         "pins": {},
         "forest": config and Forest(Leaf(config.strategy), {config.strategy: Leaf(config.leaf)}),
         "problems": tuple(own),

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from mlgo.gemm.problem import Problem
+from mlgo.heuristics.guards import Guard
 from mlgo.heuristics.tree import Branch, Leaf
 from mlgo.timings.records import Usage
 from tests.report.browser import Browser
@@ -140,6 +141,13 @@ def test_names_and_labels_stay_text_and_fit_a_phone(browser, tmp_path):
     assert sorted(texts(browser, ".legend code")) == sorted(HOSTILE)
     assert texts(browser, ".tree code") == [HOSTILE[2]]
     assert browser.ask("document.documentElement.scrollWidth") <= 360
+
+
+def test_a_leaf_shows_its_guarded_kernels_and_what_stands_in(browser, tmp_path):
+    ranked = {"tree": Leaf((THIRD, FAST, DEFAULT)), "guards": {THIRD: Guard({"n": 16})}, "forest": None}
+    report(tmp_path, TIMES, [entry(TIMES, **ranked)])
+    browser.open(tmp_path / "report.html")
+    assert texts(browser, ".tree td")[1] == f"{THIRD} if n % 16 == 0, else\n{FAST}"
 
 
 def test_thousands_of_problems_make_a_small_page_and_all_count(tmp_path):
