@@ -5,6 +5,7 @@ import random
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from mlgo import KernelSelector
@@ -13,6 +14,7 @@ from mlgo.heuristics.choosers import Chooser
 from mlgo.heuristics.export import export
 from mlgo.heuristics.tree import leaves
 from mlgo.learn.training import train
+from mlgo.learn.tree.ranking import with_harmless
 from mlgo.tables.timings import read_table
 from mlgo.timings.records import Table
 
@@ -63,6 +65,17 @@ def test_scant_evidence_gives_the_narrowest_rule():
     entry = trained(lambda p: p.n % 16 == 0, [Problem(64, n, 64) for n in (96, 100, 128)])
     chosen = [entry.choose(Problem(64, n, 64)) for n in (104, 108, 160)]
     assert chosen == ["generic", "generic", "fast"]
+
+
+def test_a_failure_that_is_both_odd_and_the_largest_is_taken_both_ways():
+    entry = trained(lambda p: p.k < 5000, [Problem(64, 64, k) for k in (256, 512, 1024, 5000)])
+    assert [entry.choose(Problem(64, 64, k)) for k in (768, 700, 8192)] == ["fast", "generic", "generic"]
+
+
+def test_a_leaf_borrows_a_kernel_unless_it_loses_there_or_would_get_no_turn():
+    skipped = math.nan
+    costs = np.array([[0, 0, skipped, skipped], [skipped, skipped, 2, 0], [skipped, skipped, 0, 0]])
+    assert with_harmless((0,), (1, 2, 3), costs, np.ones(3), rows=np.array([0, 1])) == (0, 3)
 
 
 def test_one_crash_costs_a_pin_and_not_the_kernel():
