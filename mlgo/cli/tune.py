@@ -32,6 +32,7 @@ def command(
     """Collect, train, race, export and report, for the problems of each SOURCE, `general` by default.
 
     The race times the file afresh against no file, within the budget. A layer that loses gets the baseline.
+    With --bench, it times your own kernels, and writes a function that picks among them.
 
     Example: mlgo tune model.tflite --budget 5m
     """

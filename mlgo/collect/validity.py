@@ -48,6 +48,7 @@ def _record(bench: Bench, store: Store, summary: Summary, level: Level) -> None:
             (RULED_OUT.fault, RULED_OUT.detail, setup),
         )
         store.add(setup, cells)
+        store.set_baselines(setup, {p: baseline for p in times if (baseline := bench.baseline(p))})
     known = {(problem.dtype, label) for problem, row in times.items() for label in row}
     summary.ruled_out = len(cells)
     summary.unlisted = {label for dtype, label in known if label not in listed(dtype)}

@@ -9,9 +9,8 @@ from mlgo.acl.work_groups import add_work_groups
 from mlgo.errors import MlgoError
 from mlgo.gemm.problem import dtypes_of
 from mlgo.heuristics.choosers import Chooser, read_choosers
-from mlgo.heuristics.export import is_code
 from mlgo.heuristics.model import is_model
-from mlgo.options import MODEL, VerifyOptions
+from mlgo.options import VerifyOptions
 from mlgo.shapes.network import LeftOut
 from mlgo.shapes.sources import Workload
 from mlgo.timings.bench import Bench
@@ -23,7 +22,6 @@ from mlgo.workflows.benches import introduce, on_each_bench
 from mlgo.workflows.deploying import deploy, deployed_work_groups, work_groups_path
 from mlgo.workflows.listener import SILENT, Listener
 from mlgo.workflows.racing import ALL_LEFT_OUT, Referee, Window
-from mlgo.workflows.tune import beside
 from mlgo.workflows.workload import named_workload
 
 
@@ -33,11 +31,6 @@ def verify(file: Path, options: VerifyOptions, listener: Listener = SILENT) -> l
     Where real layers are raced, ACL's work-group table beside a .mlgo file gains the rows that it lacks.
     """
     started = time.monotonic()
-    if is_code(file):
-        raise MlgoError(
-            f"{file} is code, which is not read back: verify its model, which makes the same choices. "
-            f"`mlgo tune` wrote that as {beside(file, MODEL)}, and `mlgo train` as {MODEL}"
-        )
     choosers, is_deployed = read_choosers(file), not is_model(file)
     if not (options.bench or options.replay) and any(map(_is_for_a_bench_file, choosers)):
         raise MlgoError(f"{file} chooses among your own kernels: name their file with --bench FILE.py")

@@ -5,7 +5,7 @@ import os
 import platform
 import re
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -43,23 +43,23 @@ class CustomBench(Bench):
         self._path = Path(os.path.abspath(path))
         self._import_s = max(getattr(options, "budget", None) or BUDGET_S, LEAST_IMPORT_S)
         self._process = BenchProcess(self._path, self._import_s)
-        self._listing = listing = self._process.listing
-        self._columns = {Candidate(label): column for column, label in enumerate(listing.labels)}
+        self._declared = declared = self._process.declared
+        self._columns = {Candidate(label): column for column, label in enumerate(declared.labels)}
         self._validity: dict[Problem, bytes] = {}
         self._warm: set[str] = set()  # the candidates that this process has been asked for
         self._worked: set[str] = set()
-        self._hangs = Counter[str]()
+        self._hangs: dict[str, list[float]] = defaultdict(list)  # how long each was waited for
         self._witness: Request | None = None  # the quickest cell that has worked
         self._witness_s, self._longest_s = math.inf, 0.0
         self._cells_s: deque[float] = deque(maxlen=_REMEMBERED)
         self._builds_s: deque[float] = deque(maxlen=_REMEMBERED)
         self._cell_s = self._build_s = 0.0
 
-        device = listing.device or _processor()
+        device = declared.device or _processor()
         ip = options.ip or device_ip(device.lower())  # in lower case, so that no Mali gets ACL's name
         self.setup = Setup(BENCH_FILE, self._process.version, "", device, "", ip)
-        self.traits = Traits(ranked=False, has_holes=listing.has_valid, rules_out=True)
-        if not listing.device:
+        self.traits = Traits(ranked=False, has_holes=declared.has_valid, rules_out=True)
+        if not declared.device:
             self.remarks = [f"{path.name} sets no `device`, so the setup is named after this processor."]
 
     def candidates(self, dtype: str, level: Level) -> list[Candidate]:
@@ -75,20 +75,20 @@ class CustomBench(Bench):
     def form(self, problem: Problem, candidate: Candidate) -> Candidate | None:
         if candidate not in self._columns:
             return None
-        if self._listing.has_valid and problem not in self._validity:
+        if self._declared.has_valid and problem not in self._validity:
             self.expect([problem], "normal")
-        valid = not self._listing.has_valid or self._validity[problem][self._columns[candidate]]
+        valid = not self._declared.has_valid or self._validity[problem][self._columns[candidate]]
         return candidate if valid else None
 
     def overhead(self, problem: Problem, candidate: Candidate) -> float:
         return self._cell_s + (0 if candidate in self._warm else self._build_s)
 
     def expect(self, problems: Sequence[Problem], level: Level) -> None:
-        new = [problem for problem in problems if self._listing.has_valid and problem not in self._validity]
+        new = [problem for problem in problems if self._declared.has_valid and problem not in self._validity]
         size = _CELLS_A_CALL // len(self._columns)
         for page in (new[start : start + size] for start in range(0, len(new), size)):
             try:
-                rows = self._running().call("valid", page, self._listing.labels, timeout=self._import_s)
+                rows = self._running().call("valid", page, self._declared.labels, timeout=self._import_s)
             except ProcessLostError as lost:
                 raise MlgoError(f"{lost}, while `valid` was asked") from None
             self._validity.update(zip(page, rows, strict=True))
@@ -111,7 +111,7 @@ class CustomBench(Bench):
             except (MlgoError, OSError) as error:
                 raise DeviceLostError(f"{self._path.name} could not be imported again: {error}") from None
             self._warm.clear()
-            if self._process.version != before or set(self._columns) - set(self._process.listing.labels):
+            if self._process.version != before or set(self._columns) - set(self._process.declared.labels):
                 self._process.close()
                 raise DeviceLostError(
                     f"{self._path.name} has changed since this run began, so its times would not be "
@@ -124,7 +124,7 @@ class CustomBench(Bench):
         candidate = request.candidate
         if not self.form(request.problem, candidate):
             return Failure(Fault.INVALID, f"{self._path.name} does not list it, or `valid` turns it down")
-        if self._hangs[candidate] >= _MOST_HANGS and candidate not in self._worked:
+        if len(self._hangs[candidate]) >= _MOST_HANGS and candidate not in self._worked:
             return Failure(Fault.STALLED, f"not run: it hung on each of the {_MOST_HANGS} problems tried")
         # An earlier cell may have done the harm, so a fault gets a second try, alone in a new process.
         while time.monotonic() < deadline:
@@ -181,10 +181,11 @@ class CustomBench(Bench):
     def _allowed_s(self, request: Request, deadline: float) -> float:
         """How long one call is waited for."""
         left_s, patience_s = max(deadline - time.monotonic(), 0), self._patience_s(request)
-        if request.candidate not in self._warm:
-            # A compile looks like a hang. Its first try must leave time for the others, if any has worked.
-            sparing = self._worked and not self._hangs[request.candidate]
-            patience_s = max(patience_s, min(FIRST_CALL_S, left_s / 2 if sparing else math.inf))
+        hangs_s = self._hangs[request.candidate]
+        if request.candidate not in self._worked and max(hangs_s, default=0) < FIRST_CALL_S:
+            # A compile looks like a hang, so its first try must leave time for the other candidates.
+            spare_s = left_s if hangs_s else left_s / 2
+            patience_s = max(patience_s, min(FIRST_CALL_S, spare_s))
         return min(patience_s, left_s + _GRACE_S)
 
     def _patience_s(self, request: Request) -> float:
@@ -194,7 +195,7 @@ class CustomBench(Bench):
     def _stall(self, request: Request, waited_s: float, failure: Failure) -> Failure | None:
         if waited_s < self._patience_s(request):
             return None
-        self._hangs[request.candidate] += 1
+        self._hangs[request.candidate].append(waited_s)
         return Failure(Fault.STALLED, failure.detail)
 
     def _note(self, request: Request, run_s: float, calls_s: Sequence[float], is_first: bool) -> None:

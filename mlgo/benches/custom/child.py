@@ -14,7 +14,7 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
-from mlgo.benches.custom.process import Listing, Raised
+from mlgo.benches.custom.process import Declarations, Raised
 from mlgo.benches.custom.source import parse
 from mlgo.benches.process import serve
 from mlgo.errors import MlgoError
@@ -36,7 +36,7 @@ _NEEDED = {
 class BenchFileService:
     """The calls that a parent can make."""
 
-    def open(self, path: Path, stack_file: str, limit_s: float) -> Listing:
+    def open(self, path: Path, stack_file: str, limit_s: float) -> Declarations:
         """Import the file. If the process dies, or that takes `limit_s`, `stack_file` says where it was."""
         self._path, self._tree = path, parse(path)
         stack = os.open(stack_file, os.O_WRONLY)
@@ -51,7 +51,7 @@ class BenchFileService:
         self._candidates = self._labelled(self._names["candidates"])
         self._measure = self._function("measure")
         self._valid = None if self._names.get("valid") is None else self._function("valid")
-        return Listing(list(self._candidates), self._device(), has_valid=bool(self._valid))
+        return Declarations(list(self._candidates), self._device(), has_valid=bool(self._valid))
 
     def valid(self, problems: Sequence[Problem], labels: Sequence[str]) -> list[bytes]:
         """For each problem, a 1 or a 0 for each label."""

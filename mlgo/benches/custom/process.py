@@ -19,7 +19,7 @@ _FINISHING_S = 0.5
 
 
 @dataclass(frozen=True, slots=True)
-class Listing:
+class Declarations:
     """What a bench file declares."""
 
     labels: Sequence[str]
@@ -42,9 +42,9 @@ class BenchProcess:
         """`path` is absolute, since the file may change its folder."""
         self.version, self.alive, self._path = version(path), True, path
         self._stack = tempfile.NamedTemporaryFile(prefix="mlgo-")  # noqa: SIM115
-        self._child = Child("mlgo.benches.custom.child", "it", {})
+        self._child = Child("mlgo.benches.custom.child", "your code", {})
         try:
-            self.listing: Listing = self.call(
+            self.declared: Declarations = self.call(
                 "open", path, self._stack.name, limit_s, timeout=limit_s + _STARTING_S
             )
         except ProcessLostError as lost:

@@ -5,6 +5,7 @@ import dis
 import hashlib
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,12 +18,14 @@ _MOST_BYTES = 16 << 20
 # A file that `measure` names may as well be its log or a program that it builds, so only these are code.
 _KERNEL_SUFFIXES = {".c", ".cc", ".cpp", ".cxx", ".h", ".hpp", ".cl", ".cu", ".cuh", ".hip", ".ptx", ".s"}
 _KERNEL_SUFFIXES |= {".comp", ".glsl", ".metal", ".wgsl", ".f90", ".go", ".jl", ".rs", ".zig"}
+_ROOTS = frozenset({"measure"})
+_ASKED_FOR = "candidates", "measure", "valid", "device"
 _LOOK_UPS = {"globals", "eval", "exec"}  # code that has these may use any name
 _DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 
 
 @dataclass(frozen=True, slots=True)
-class _Statement:
+class _ModuleStatement:
     """One at the top level of a module."""
 
     node: ast.stmt
@@ -32,7 +35,7 @@ class _Statement:
 
 def version(path: Path) -> str:
     """A digest of `measure` and of all that it uses: in the file, and in the code beside it."""
-    parts = _code(path, frozenset({"measure"}), path.parent, set())
+    parts = _code(path, _ROOTS, path.parent, set())
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:8]
 
 
@@ -69,7 +72,7 @@ def _code(path: Path, names: frozenset[str] | None, folder: Path, seen: set[obje
     if (path, names) in seen:
         return
     seen.add((path, names))
-    for node in _used(parse(path), names):
+    for node in _used(parse(path), names, is_bench=names == _ROOTS):
         yield ast.unparse(node).encode(errors="backslashreplace")
         for module, imported in _imported(node, path, folder):
             yield from _code(module, imported, folder, seen)
@@ -85,11 +88,11 @@ def _kernel_code(path: Path, folder: Path, seen: set[object]) -> Iterator[bytes]
             yield from _kernel_code(header, folder, seen)
 
 
-def _used(tree: ast.Module, names: frozenset[str] | None) -> list[ast.stmt]:
+def _used(tree: ast.Module, names: frozenset[str] | None, is_bench: bool) -> list[ast.stmt]:
     """The statements that `names` depend on. `candidates` is left out, so that it can grow."""
-    statements = list(_statements(tree))
+    statements = list(_statements(tree, is_bench))
     every_name = {name for statement in statements for name in statement.changes}
-    changed_by: dict[str, list[_Statement]] = {}
+    changed_by: dict[str, list[_ModuleStatement]] = {}
     for statement in statements:
         for name in statement.changes:
             changed_by.setdefault(name, []).append(statement)
@@ -104,7 +107,7 @@ def _used(tree: ast.Module, names: frozenset[str] | None) -> list[ast.stmt]:
     return [statement.node for statement in statements if statement.changes & used or not statement.changes]
 
 
-def _statements(tree: ast.Module) -> Iterator[_Statement]:
+def _statements(tree: ast.Module, is_bench: bool) -> Iterator[_ModuleStatement]:
     for node in ast.walk(tree):
         if isinstance(node, (ast.Module, *_DEFINITIONS)) and ast.get_docstring(node) is not None:
             del node.body[0]
@@ -117,11 +120,16 @@ def _statements(tree: ast.Module) -> Iterator[_Statement]:
         if not isinstance(node, ast.Import | ast.ImportFrom)
         for name in bound
     }
+    readers = Counter([*_ASKED_FOR, *(name for reads, _ in names for name in reads)])
     for node, (reads, bound) in zip(nodes, names, strict=True):
+        changes = bound | (set(_altered(node)) & own)
         # A decorator of the file's own may enter a kernel in a table, whose name this does not show.
         decorators = {_root(decorator) for decorator in getattr(node, "decorator_list", ())}
-        changes = set() if decorators & own else bound | (set(_altered(node)) & own)
-        yield _Statement(node, reads, changes)
+        # A call whose result no other statement reads is there for its effect, such as a build.
+        # In a module beside the bench file, its reader may be elsewhere.
+        calls = not isinstance(node, _DEFINITIONS) and any(isinstance(x, ast.Call) for x in ast.walk(node))
+        unread = is_bench and all(readers[name] == (name in reads) for name in changes)
+        yield _ModuleStatement(node, reads, set() if decorators & own or (calls and unread) else changes)
 
 
 def _is_idle(node: ast.stmt) -> bool:
