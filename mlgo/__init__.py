@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from mlgo.learn.selector import KernelSelector
     from mlgo.runtime.predictor import Predictor
     from mlgo.runtime.quantized import Quantized
+    from mlgo.workflows.tuning import tune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "Problem",
     "Quantized",
     "Strategy",
+    "tune",
 ]
 
 # Imported on first use, so that nobody waits for numpy who does not need it.
@@ -35,6 +37,7 @@ _LAZY = {
     "KernelSelector": "mlgo.learn.selector",
     "Predictor": "mlgo.runtime.predictor",
     "Quantized": "mlgo.runtime.quantized",
+    "tune": "mlgo.workflows.tuning",
 }
 
 if not TYPE_CHECKING:  # a checker would take any misspelt name for one of these

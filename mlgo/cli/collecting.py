@@ -1,6 +1,5 @@
 """What `collect` and `tune` print of a collection: a summary, and warnings of what went wrong."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 import typer
@@ -9,10 +8,9 @@ from mlgo.cli.output import note, print_text, warn
 from mlgo.cli.progress import ProgressPrinter
 from mlgo.collect.summary import Summary
 from mlgo.options import CollectOptions
+from mlgo.report.collection import collection_warnings
 from mlgo.timings.records import Failure, Fault
 from mlgo.wording import count, elapsed
-
-_LISTED = 5
 
 
 class CollectionPrinter(ProgressPrinter):
@@ -73,20 +71,12 @@ def _describe(summary: Summary, options: CollectOptions) -> Iterator[str]:
 
 
 def _print_warnings(summary: Summary) -> None:
-    for problem, reason in list(summary.skipped.items())[:_LISTED]:
-        warn(f"skipped {problem}: {reason}")
-    if len(summary.skipped) > _LISTED:
-        warn(f"skipped {count(len(summary.skipped) - _LISTED, 'more problem')}")
-    if summary.measured and not (summary.timed or summary.complete):
-        warn("no problem has a time yet: give a larger --budget, or smaller problems")
-    failures = [(cell, cell.result) for cell in summary.failures if isinstance(cell.result, Failure)]
-    for fault, number in Counter(failure.fault for _, failure in failures).most_common():
-        cell, failure = next(pair for pair in failures if pair[1].fault is fault)
-        detail = f": {failure.detail.splitlines()[0][:200]}" if failure.detail else ""
-        warn(f"{count(number, 'cell')} {fault}, first {cell.candidate} on {cell.problem}{detail}")
+    for warning in collection_warnings(summary):
+        warn(warning)
+    failures = [cell.result for cell in summary.failures if isinstance(cell.result, Failure)]
     if failures:
         note("Failures are stored, never win, and are skipped next time; --retry-failed measures them again.")
-    if any(failure.fault is Fault.STALLED for _, failure in failures):
+    if any(failure.fault is Fault.STALLED for failure in failures):
         note("Only a stalled cell gets one more try without that, since other load may have been the cause.")
 
 

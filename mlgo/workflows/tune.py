@@ -85,11 +85,8 @@ def tune(
     entries = [entry for result in results for entry in result.entries]
     model, report = beside(output, MODEL), beside(output, REPORT)
     write_model(MODEL, entries)
-    exported, table = export_results(output, results, name)
+    exported, table = export_results(output, results, name, listener)
     write_model(model, entries)  # only now, so that a file that could not be replaced keeps its own
-    if len(exported) < len(entries):
-        listener.say(f"Code is for one device, so {output} has only the trees of {results[0].summary.setup}.")
-        listener.say(f"For another, run `mlgo export` with --ip: {model} has them all.")
     with Store(options.store) as store:
         setup_id = results[0].summary.setup_id
         write_report(report, store, setup_id, entries, model=model, heuristics=output, name=name)
@@ -112,11 +109,16 @@ def train_and_race(options: CollectOptions, output: Path | None, listener: Liste
 
 
 def export_results(
-    output: Path, results: Sequence[SetupResult], name: str | None
+    output: Path, results: Sequence[SetupResult], name: str | None, listener: Listener
 ) -> tuple[list[Entry], Path | None]:
     """The entries as exported, and ACL's work-group table if one was written. Code takes the first device."""
-    entries = [entry for result in (results[:1] if is_code(output) else results) for entry in result.entries]
-    exported = export_with_warnings(output, entries, name=name)
+    if is_code(output) and results[1:]:
+        results = results[:1]
+        listener.say(
+            f"warning: code is for one device, so {output} has only the trees of {results[0].summary.setup}. "
+            "The model has them all: `mlgo export` chooses with --ip"
+        )
+    exported = export_with_warnings(output, [e for result in results for e in result.entries], name=name)
     if is_code(output) or not results[0].work_groups:
         return exported, None
     add_work_groups(work_groups_path(output), results[0].work_groups)

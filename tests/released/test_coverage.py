@@ -41,6 +41,7 @@ def test_every_name_and_argument_is_used(name):
         for function in (public, *functions)
         if inspect.isfunction(function) or inspect.ismethod(function)
         for parameter in inspect.signature(function).parameters.values()
-        if parameter.kind is not parameter.VAR_KEYWORD and parameter.name != "self"
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        and parameter.name != "self"
     }
     assert arguments - {node.arg for node in nodes("test_python.py", ast.keyword)} == set()

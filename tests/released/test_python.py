@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import json
 import pickle
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -152,3 +153,34 @@ def test_a_fused_layer_and_binding():
         assert out.get().tolist() == [[0, 6]] * 2
         run = predictor.bind(a=x, b=w, bias=bias, activation=None, out=out, output=np.float32, name="dense")
         assert run().get().tolist() == run.out.get().tolist() == [[-5, 9]] * 2
+
+
+def test_tune():
+    Path("kernels.py").write_text(
+        "candidates = ['thin', 'wide', 'broken']\n"
+        "def measure(problem, candidate):\n"
+        "    return {'thin': problem.m, 'wide': 100}[candidate]\n"
+    )
+    Path("shapes.csv").write_text("m,n,k\n2,256,256\n900,256,256\n")
+    with pytest.warns(mlgo.MlgoWarning, match="4 cells run-failed"):
+        tuned = mlgo.tune(
+            "shapes.csv",
+            [THIN, WIDE],
+            bench="kernels.py",
+            level="exhaustive",
+            dtype="bf16",
+            budget=60,
+            output=None,
+            name=None,
+        )
+    (verdict,) = json.loads(json.dumps(tuned.verdicts))
+    assert (verdict["dtype"], verdict["verdict"]) == ("bf16", "faster")
+    assert verdict["gain"] == pytest.approx((1 + 2 + 512 + 900) / (1 + 2 + 100 + 100))
+    timed = tuned.timings[tuned.timings.status == "ok"]
+    assert timed.groupby("candidate").time_us.sum().to_dict() == {"thin": 1415, "wide": 400}
+    assert {"m", "n", "k", "b", "dtype"} < set(tuned.timings)
+    assert not Path("pick.py").exists()
+    tuned.export("pick.py", name="choose")
+    assert runpy.run_path("pick.py")["choose"](900, 256, 256, dtype="bf16") == "wide"
+    tuned.export("model.json")
+    assert json.loads(Path("model.json").read_text())["format"] == "mlgo-model"

@@ -1,0 +1,127 @@
+"""`mlgo.tune`: the command, for Python."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mlgo.collect.summary import Summary
+from mlgo.errors import warn
+from mlgo.files import StrPath, require_outputs
+from mlgo.gemm.problem import Problem
+from mlgo.heuristics.model import write_model
+from mlgo.kinds import Kind
+from mlgo.options import CollectOptions
+from mlgo.report.collection import collection_warnings
+from mlgo.report.plain import plain_verdict
+from mlgo.timings.records import Cell, Timing
+from mlgo.timings.store import Store
+from mlgo.workflows import tune as command
+from mlgo.workflows.keywords import collect_options
+from mlgo.workflows.listener import Listener
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Source = StrPath | Problem
+
+_COLUMNS = "m", "n", "k", "b", "dtype", "candidate", "time_us", "status", "device"
+
+
+class Tuning:
+    """What `mlgo.tune` found. `verdicts` is the list that `mlgo tune --json` prints."""
+
+    def __init__(self, options: CollectOptions, results: Sequence[command.SetupResult]) -> None:
+        self._options, self._results, self._store = options, results, options.store.absolute()
+        self.verdicts: list[dict[str, Any]] = [
+            plain_verdict(result.summary.setup, verdict) for result in results for verdict in result.verdicts
+        ]
+        with Store(self._store) as store:
+            summaries = [result.summary for result in results]
+            self._rows = [_row(cell, s.setup.device) for s in summaries for cell in store.cells(s.setup_id)]
+
+    @cached_property
+    def timings(self) -> "pd.DataFrame":
+        """A row for each stored cell, as `mlgo dump` has them. A failure has no time, and its `status`."""
+        import pandas as pd
+
+        return pd.DataFrame(self._rows, columns=_COLUMNS).astype({"time_us": float})
+
+    def export(self, path: StrPath, *, name: str | None = None) -> None:
+        """By its extension: code (.py or .h), the model (.json), the report (.html), or else a .mlgo file.
+
+        `name` is that of the function in code.
+        """
+        path, entries = Path(path), [entry for result in self._results for entry in result.entries]
+        if path.suffix.lower() == ".json":
+            write_model(path, entries)
+        elif path.suffix.lower() == ".html":
+            from mlgo.report.page import write_report
+
+            with Store(self._store) as store:
+                write_report(path, store, self._results[0].summary.setup_id, entries, name=name)
+        else:
+            command.require_exportable(self._options, path, name)
+            exported, _ = command.export_results(path, self._results, name, _Logger())
+            for warning in dict.fromkeys(warning for entry in exported for warning in entry.warnings):
+                warn(warning)
+
+
+def tune(
+    *sources: Source | Iterable[Source], output: StrPath | None = None, name: str | None = None, **flags: Any
+) -> Tuning:
+    """Collect, train and race, as `mlgo tune` does. Its flags are keywords: `bench="kernels.py", budget=60`.
+
+    A source is a suite's name, a file or a `Problem`, or a list of those. Only the store is written, unless
+    there is an `output`. Remarks go to the logger `mlgo`, and what went wrong is an `MlgoWarning`.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        options = collect_options(_as_files(list(_flattened(sources)), Path(folder)), flags)
+        if output is not None:
+            return Tuning(options, command.tune(options, Path(output), _Logger(), name=name).results)
+        if name is not None:
+            raise TypeError("`name` names the function in `output`: give both, or give it to `export`")
+        require_outputs((options.store, Kind.STORE))
+        return Tuning(options, command.train_and_race(options, None, _Logger()))
+
+
+class _Logger(Listener):
+    def say(self, remark: str) -> None:
+        if remark.startswith("warning: "):
+            warn(remark.removeprefix("warning: "))
+        else:
+            logging.getLogger("mlgo").info("%s", remark)
+
+    def collected(self, summary: Summary) -> None:
+        for warning in collection_warnings(summary):
+            warn(warning)
+
+
+def _flattened(sources: Iterable[Source | Iterable[Source]]) -> Iterator[Source]:
+    for source in sources:
+        if isinstance(source, str | os.PathLike | Problem):
+            yield source
+        elif not isinstance(source, Iterable):
+            raise TypeError(f"{source!r:.60} is no source: give a suite, a file or an mlgo.Problem(m, n, k)")
+        elif found := list(_flattened(source)):
+            yield from found
+        else:
+            raise ValueError("a list of sources is empty: name some, or leave it out to tune `general`")
+
+
+def _as_files(sources: Sequence[Source], folder: Path) -> list[str]:
+    """The problems among them go into a shape CSV."""
+    files = [os.fspath(source) for source in sources if not isinstance(source, Problem)]
+    if rows := [f"{p.m},{p.n},{p.k},{p.b},{p.dtype},1\n" for p in sources if isinstance(p, Problem)]:
+        (path := folder / "the problems given").write_text("".join(("m,n,k,b,dtype,count\n", *rows)))
+        files.append(str(path))
+    return files
+
+
+def _row(cell: Cell, device: str) -> tuple[object, ...]:
+    result = cell.result
+    outcome = (result.time_us, "ok") if isinstance(result, Timing) else (None, str(result.fault))
+    return *cell.problem.shape, cell.problem.dtype, cell.candidate, *outcome, device
