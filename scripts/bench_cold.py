@@ -25,13 +25,14 @@ ROUNDS = 5
 
 def build(context: Context, name: str | None, plans: list[Plan]) -> None:
     with closing(Builds(context.device, name, None)) as builds:
-        started = {(variant := variant_of(plan)): builds.of(variant, plan) for plan in plans}
-        for variant, built in started.items():
-            context.kernels(variant, built.result())
+        variants = {variant_of(plan): plan for plan in plans}
+        builds.start(variants, needed=True)
+        builds.wait_for(variants, math.inf, every=True)
+        context.binaries |= builds.finished(variants)
 
 
 def time_us(timer: Timer, plan: Plan) -> float:
-    return timer.time(plan, math.inf, b"").time_us
+    return timer.time([(plan, math.inf)], {})[0].time_us
 
 
 def main() -> None:

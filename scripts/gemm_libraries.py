@@ -5,7 +5,6 @@ their input and output. Operands are random, and stay on the device.
 """
 
 import ctypes
-import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -114,8 +113,7 @@ class OpenCL:
         return Entrant(wall if on_cpu else partial(self._gated_us, calls), wall)
 
     def _gated_us(self, calls: Sequence[Call]) -> float:
-        sequence = itertools.cycle([*calls, partial(self._mark, self.queue, (1,), (1,))])
-        gate, results = self._gate.burst(lambda: next(sequence)(), len(calls) + 1)
+        gate, results = self._gate.burst([*calls, partial(self._mark, self.queue, (1,), (1,))])
         return (results[-1].profile.start - gate.profile.end) * self.context.tick_ns / 1000
 
     def _operand(self, values: np.ndarray) -> Any:

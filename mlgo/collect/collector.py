@@ -77,6 +77,7 @@ def collect(
                     summary.setup_id, {p: c for p, c in baselines if c and c != defaults.get(p.dtype)}
                 )
                 grid = Grid(bench, {p: usage[p] for p in some}, level, is_network=is_network)
+                bench.prepare(grid.problems, grid.candidates)
                 return GridCollector(recorder, grid, summary, seed, retry_failed)
 
             for dtype in sorted({problem.dtype for problem in usage}):

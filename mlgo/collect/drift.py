@@ -19,7 +19,7 @@ from mlgo.timings.records import Cell, Drift, Failure, Fault, Timing
 
 WITNESSES = 3  # readings that must agree on a change of speed
 _STRETCH_S = 0.5  # of device time between readings
-_FEWEST, _MOST = 32, 1024  # cells a stretch: enough to keep parallel builds busy
+_FEWEST, _MOST = 32, 4096  # cells a stretch: enough to keep parallel builds busy
 _SHIFT = 0.06  # a smaller change of speed is taken for noise
 _SCATTERS = 3  # and so is one within this many times the reference's usual scatter
 _REMEMBERED_READINGS = 9  # from which that scatter is taken

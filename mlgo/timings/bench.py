@@ -128,6 +128,9 @@ class Bench(ABC):
     def expect(self, problems: Sequence[Problem], level: Level) -> None:  # noqa: B027
         """Be told what is coming, so that a remote bench can answer many questions in one trip."""
 
+    def prepare(self, problems: Sequence[Problem], candidates: Sequence[Candidate]) -> None:  # noqa: B027
+        """Start on what these cells will need, the first candidates first, if that holds up no timing."""
+
     def expect_end(self, deadline: float) -> None:  # noqa: B027
         """Be told when the run ends, so that a remote bench waits no longer than that for a lost device."""
 

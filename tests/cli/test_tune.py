@@ -17,7 +17,7 @@ def child_hook(folder, source):
     hook = "import sys\nif 'mlgo.benches.opencl.child' in sys.orig_argv:\n"
     hook += "    from mlgo.opencl.timing.timer import *\n"
     (folder / "sitecustomize.py").write_text(hook + textwrap.indent(textwrap.dedent(source), "    "))
-    return os.environ | {"PYTHONPATH": str(folder)}
+    return os.environ | {"PYTHONPATH": os.pathsep.join((str(folder), os.environ.get("PYTHONPATH", "")))}
 
 
 def test_tune_times_trains_exports_and_reports(mlgo_cli, tmp_path):
@@ -56,11 +56,12 @@ def test_a_clock_that_drops_in_the_child_leaves_the_winners(mlgo_cli, tmp_path):
     slowing = """
         import itertools
         calls = itertools.count()
-        def time(self, plan, *_):
+        def time(plan):
             true_us = plan.problem.m * (1 + abs(plan.config.m0 - 6) / 50 + abs(plan.config.n0 - 16) / 99)
             true_us *= 1.1 if plan.lhs.packed else 1
             return Timing(seen := true_us / (0.7 if next(calls) > 70 else 1), (seen,))
-        Timer.time, Timer.build = time, lambda *_: b""
+        Timer.time = lambda _, trials, binaries: [time(plan) for plan, _ in trials]
+        Timer.build = lambda *_: b""
     """
     (tmp_path / "shapes.csv").write_text("".join(f"{m},64,64,1\n" for m in range(100, 400, 10)))
     done = mlgo_cli(
@@ -73,7 +74,7 @@ def test_a_clock_that_drops_in_the_child_leaves_the_winners(mlgo_cli, tmp_path):
 
 
 def test_when_the_child_fails_every_cell_the_run_stops(mlgo_cli, tmp_path):
-    failing = 'Timer.time, Timer.build = lambda *_: Failure(Fault.WRONG, "all zeros"), lambda *_: b""'
+    failing = 'Timer.time, Timer.build = lambda *_: [Failure(Fault.WRONG, "all zeros")], lambda *_: b""'
     done = mlgo_cli("collect", "resnet50", fails=True, env=child_hook(tmp_path, failing))
     assert "all zeros" in done.stderr
     with Store(tmp_path / "timings.db") as store:

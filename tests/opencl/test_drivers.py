@@ -49,7 +49,7 @@ def report_times(monkeypatch, time_us):
 def test_a_compile_inside_the_first_launch_is_not_timed(context, monkeypatch):
     times_us = [3e6]
     report_times(monkeypatch, lambda _: times_us.pop() if times_us else 10)
-    timing = Timer(context).time(make_plan(context.device, Problem(16, 16, 16), CONFIG), math.inf, b"")
+    (timing,) = Timer(context).time([(make_plan(context.device, Problem(16, 16, 16), CONFIG), math.inf)], {})
     assert set(timing.samples_us) == {10}
 
 
@@ -64,7 +64,7 @@ def test_a_launch_that_would_trip_the_watchdog_is_not_made(context, monkeypatch,
     )
     device = replace(context.device, name=name, kind="integrated GPU")
     launch = make_plan(context.device, problem, CONFIG).launch
-    result = Timer(context).time(make_plan(device, problem, CONFIG, launch), math.inf, b"")
+    (result,) = Timer(context).time([(make_plan(device, problem, CONFIG, launch), math.inf)], {})
     assert (problem in launched) == runs
     assert isinstance(result, Timing) if runs else (result.fault, result.hung) == (Fault.TIMEOUT, False)
 

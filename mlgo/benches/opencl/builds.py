@@ -1,21 +1,24 @@
 """Builds variants in parallel processes. A build takes 0.2 s or more, and threads do not speed it up."""
 
 import queue
+import threading
 import time
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from mlgo import interrupts
 from mlgo.benches.opencl.process import DriverProcess
 from mlgo.benches.process import ProcessLostError
 from mlgo.cores import usable_cores
+from mlgo.opencl.binaries import keep_binary, kept_binary
 from mlgo.opencl.plan.device import Device
 from mlgo.opencl.plan.plan import Plan
-from mlgo.opencl.plan.variant import Variant
+from mlgo.opencl.plan.variant import Variant, source
 from mlgo.timings.records import Failure, Fault
 
 TIMEOUT_S = 60.0
-Build = Future[bytes | Failure]
+Built = bytes | Failure
 
 _MOST_PROCESSES = 16
 _BYTES_PER_PROCESS = 1 << 31  # each holds a context, which takes some hundreds of MiB of a GPU's memory
@@ -24,40 +27,57 @@ _REMEMBERED_BUILDS = 8  # in the running mean of their time
 
 
 class Builds:
-    """Futures and their executor have locks, so the methods that touch them defer interrupts."""
+    """Threads share its lock, so its methods defer interrupts. No process starts until one is needed."""
 
     def __init__(self, device: Device, name: str | None, threads: int | None) -> None:
         self.width = max(1, min(usable_cores(), _MOST_PROCESSES, device.memory_bytes // _BYTES_PER_PROCESS))
         self.seconds = _CPU_BUILD_S if device.kind == "CPU" else _GPU_BUILD_S  # of a recent build
+        self._device = device
         self._processes = [DriverProcess(name, threads) for _ in range(self.width)]
         self._idle: queue.LifoQueue[DriverProcess] = queue.LifoQueue()
         for process in self._processes:
             self._idle.put(process)
         self._threads = ThreadPoolExecutor(self.width)
-        self._builds: dict[Variant, Build] = {}
+        self._change = threading.Condition()
+        self._needed: dict[Variant, Plan] = {}  # waiting for a process, in order
+        self._foreseen: dict[Variant, Plan] = {}  # which wait behind those
         self._started: dict[Variant, float] = {}
+        self._built: dict[Variant, Built] = {}
+        self._errors: dict[Variant, Exception] = {}  # for the thread that waits for the build to raise
+
+    def result(self, variant: Variant) -> Built | None:
+        """None unless it is built, in this run or in an earlier one."""
+        if variant not in self._built and (binary := kept_binary(self._device, source(variant))):
+            self._built[variant] = binary
+        return self._built.get(variant)
+
+    def finished(self, variants: Iterable[Variant]) -> dict[Variant, Built]:
+        """Those of some started builds that have ended."""
+        return {variant: self._built[variant] for variant in variants if variant in self._built}
 
     @interrupts.deferred()
-    def of(self, variant: Variant, plan: Plan) -> Build:
-        """The build of a plan's variant, which starts now if it is new."""
-        if variant not in self._builds:
-            self._builds[variant] = self._threads.submit(self._build, variant, plan)
-        return self._builds[variant]
+    def start(self, plans: Mapping[Variant, Plan], *, needed: bool) -> None:
+        """Those that are not `needed` yet are built when no others are waiting."""
+        with self._change:
+            for variant, plan in plans.items():
+                if any(variant in some for some in (self._built, self._errors, self._started, self._needed)):
+                    continue
+                if self._foreseen.pop(variant, None) is None:
+                    self._threads.submit(self._build_next)
+                (self._needed if needed else self._foreseen)[variant] = plan
 
     @interrupts.deferred()
-    def finished(self, variants: Iterable[Variant]) -> dict[Variant, bytes | Failure]:
-        builds = ((variant, self._builds.get(variant)) for variant in variants)
-        return {variant: build.result() for variant, build in builds if build and build.done()}
-
-    @interrupts.deferred()
-    def wait_for(self, builds: Sequence[Build], deadline: float, *, every: bool) -> None:
+    def wait_for(self, variants: Collection[Variant], deadline: float, *, every: bool) -> None:
         """Until one of them has finished, or `every` one."""
 
-        def ready(timeout: float) -> bool:
-            done, running = wait(builds, timeout, ALL_COMPLETED if every else FIRST_COMPLETED)
-            return not running if every else bool(done)
+        def ready() -> bool:
+            return (all if every else any)(v in self._built or v in self._errors for v in variants)
 
-        interrupts.wait_until(ready, deadline)
+        with self._change:
+            interrupts.wait_until(partial(self._change.wait_for, ready), deadline)
+        for variant in variants:
+            if variant in self._errors:
+                raise self._errors.pop(variant)
 
     def running_s(self, variant: Variant) -> float:
         """How long its build has been running; zero if it is not."""
@@ -65,30 +85,50 @@ class Builds:
         return now - self._started.get(variant, now)
 
     @interrupts.deferred()
-    def drop_waiting(self) -> None:
-        self._builds = {variant: build for variant, build in self._builds.items() if not build.cancel()}
+    def drop_needed(self) -> None:
+        with self._change:
+            self._needed.clear()
 
     @interrupts.deferred()
     def close(self) -> None:
-        self.drop_waiting()
+        with self._change:
+            self._needed.clear()
+            self._foreseen.clear()
         for process in self._processes:
             process.kill()
         self._threads.shutdown()
         for process in self._processes:
             process.close()
 
-    def _build(self, variant: Variant, plan: Plan, *, again: bool = True) -> bytes | Failure:
+    def _build_next(self) -> None:
+        with self._change:
+            if not (waiting := self._needed or self._foreseen):
+                return
+            plan = waiting.pop(variant := next(iter(waiting)))
+            self._started[variant] = time.monotonic()
         process = self._idle.get()
-        self._started[variant] = time.monotonic()
         try:
-            built: bytes | Failure = process.call("build", plan, timeout=TIMEOUT_S)
-            self.seconds += (self.running_s(variant) - self.seconds) / _REMEMBERED_BUILDS
+            built = self._build(process, plan)
+            # The process may have been harmed by an earlier build, so a crash gets a second try in a new one.
+            if isinstance(built, Failure) and built.fault is Fault.CRASH:
+                built = self._build(process, plan)
+            if isinstance(built, bytes) and built:
+                keep_binary(self._device, source(variant), built)
+            self._built[variant] = built
+        except Exception as error:
+            self._errors[variant] = error
+        finally:
+            self._idle.put(process)
+            with self._change:
+                del self._started[variant]
+                self._change.notify_all()
+
+    def _build(self, process: DriverProcess, plan: Plan) -> Built:
+        started = time.monotonic()
+        try:
+            built: Built = process.call("build", plan, timeout=TIMEOUT_S)
         except ProcessLostError as lost:
             # A compiler shares the cores with whatever else runs, so its time-out may not be its fault.
-            built = Failure(Fault.STALLED, f"its build gave {lost}") if lost.failure.hung else lost.failure
-        finally:
-            del self._started[variant]
-            self._idle.put(process)
-        # The process may have been harmed by an earlier build, so a crash gets a second try in a new one.
-        crashed = isinstance(built, Failure) and built.fault is Fault.CRASH
-        return self._build(variant, plan, again=False) if crashed and again else built
+            return Failure(Fault.STALLED, f"its build gave {lost}") if lost.failure.hung else lost.failure
+        self.seconds += (time.monotonic() - started - self.seconds) / _REMEMBERED_BUILDS
+        return built

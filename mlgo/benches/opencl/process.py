@@ -1,6 +1,8 @@
 """The driver is not trusted, so it runs in child processes."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from mlgo.benches.process import Child, ProcessLostError
@@ -30,11 +32,21 @@ class DriverProcess:
         self._killed = False
 
     def call(self, method: str, *arguments: object, timeout: float) -> Any:
-        try:
-            return (self._child or self._open()).call(method, *arguments, timeout=timeout)
-        except BaseException:
-            self.close()  # its reply, if one came now, would be taken for the next call's
-            raise
+        self.send(method, *arguments)
+        return self.receive(timeout)
+
+    @property
+    def is_open(self) -> bool:
+        return self._child is not None
+
+    def send(self, method: str, *arguments: object) -> None:
+        with self._closed_on_error():
+            (self._child or self._open()).send(method, *arguments)
+
+    def receive(self, timeout: float) -> Any:
+        assert self._child
+        with self._closed_on_error():
+            return self._child.receive(timeout)
 
     def kill(self) -> None:
         """For good, and from any thread."""
@@ -46,6 +58,14 @@ class DriverProcess:
         if child := self._child:
             self._child = None
             child.close()
+
+    @contextmanager
+    def _closed_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()  # its reply, if one came now, would be taken for the next call's
+            raise
 
     def _open(self) -> Child:
         self._child = child = start_child()

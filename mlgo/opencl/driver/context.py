@@ -27,6 +27,7 @@ class Context:
         self.queue = self.new_queue(profiling=True)
         self.rehearsed: set[tuple[Variant, Launch]] = set()
         self.device = replace(describe(device), image_pitch=self._find_image_pitch())
+        self.binaries: dict[Variant, bytes] = {}  # from other processes
         self._probed: dict[str, Device] = {}
         self._kernels: dict[Variant, dict[str, SharedKernel]] = {}
 
@@ -45,12 +46,12 @@ class Context:
             self._probed[dtype] = Prober(self.device, self.queue, self.build).device_for(dtype)
         return self._probed[dtype]
 
-    def kernels(self, variant: Variant, binary: bytes = b"") -> dict[str, SharedKernel]:
-        """By name. They are built on first use, from `binary` if there is one."""
+    def kernels(self, variant: Variant) -> dict[str, SharedKernel]:
+        """By name. They are built on first use, from `binaries` if they are there."""
         if variant not in self._kernels:
             with _building:
                 if variant not in self._kernels:
-                    program = self.build(binary or source(variant))
+                    program = self._load(variant)
                     names = program.kernel_names.split(";")
                     self._kernels[variant] = {
                         name: SharedKernel(program, name, self.cl_device) for name in names
@@ -90,6 +91,12 @@ class Context:
         descriptor.array_size = descriptor.num_mip_levels = descriptor.num_samples = 0
         descriptor.buffer, descriptor.pitches = buffer, (pitch if buffer else 0, 0)
         return cl.Image(self.cl, cl.mem_flags.READ_ONLY, pixel, desc=descriptor)
+
+    def _load(self, variant: Variant) -> cl.Program:
+        if binary := self.binaries.pop(variant, None):
+            with suppress(cl.Error):  # it was kept by an earlier run, and the driver no longer takes it
+                return self.build(binary)
+        return self.build(source(variant))
 
     def _find_image_pitch(self) -> int | None:
         """pyopencl cannot query the alignment, so find the least at which the driver makes a view."""

@@ -40,11 +40,11 @@ class Destination(NamedTuple):
 
 class Gemm:
     def __init__(self, context: Context, plan: Plan) -> None:
-        self.plan, self._context = plan, context
-        self.kernels = context.kernels(variant_of(plan))
+        self.plan, self.variant, self._context = plan, variant_of(plan), context
+        self.kernels = context.kernels(self.variant)
         self._item = ITEM_SIZE[plan.problem.dtype]
         self._lhs_bytes = plan.lhs.values * plan.problem.b * self._item
-        self._rhs_bytes = plan.rhs.values * plan.rhs_batches * self._item
+        self.rhs_bytes = plan.rhs.values * plan.rhs_batches * self._item
         self._encode = lru_cache(_JOBS)(plan.encode)
         multiply, group = self.kernels["multiply"], plan.launch.group
         self._scratch = (cl.LocalMemory(plan.local_bytes),) if multiply.takes_scratch else ()
@@ -61,7 +61,7 @@ class Gemm:
         layout = self.plan.rhs
         if not layout.packed:
             return Packed(rhs, [])
-        packed = allocate(self._rhs_bytes)
+        packed = allocate(self.rhs_bytes)
         pack = self._pack("pack_rhs", rhs, packed, job)
         if not layout.image:
             return Packed(packed, [pack])
@@ -93,9 +93,10 @@ class Gemm:
         return cl.ImageFormat(cl.channel_order.RGBA, channel)
 
 
-def rehearse(context: Context, queue: cl.CommandQueue, plan: Plan) -> None:
-    """Run the plan's kernels on one tile of zeros, once. Some drivers compile at a kernel's first launch."""
-    if (key := (variant_of(plan), plan.launch)) in context.rehearsed:
+def rehearse(context: Context, queue: cl.CommandQueue, operator: Gemm) -> None:
+    """Run its kernels on one tile of zeros, once. Some drivers compile at a kernel's first launch."""
+    plan = operator.plan
+    if (key := (operator.variant, plan.launch)) in context.rehearsed:
         return
     problem = Problem(plan.config.m0, 1, 1, dtype=plan.problem.dtype)
     gemm = Gemm(context, make_plan(plan.device, problem, plan.config, plan.launch))

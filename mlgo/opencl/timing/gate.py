@@ -4,7 +4,7 @@ A short kernel that starts on an idle GPU is timed some 2 us longer, and by an a
 the host. Behind a gate, calls run back to back and repeat to a few hundredths of a microsecond.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import pyopencl as cl
@@ -22,12 +22,12 @@ class Gate:
         self._spin = context.spinner()
         self._turns_per_call = 2000.0
 
-    def burst(self, call: Callable[[], T], count: int) -> tuple[cl.Event, list[T]]:
-        """The gate's own event and what `count` calls returned, once they have all run."""
+    def burst(self, calls: Sequence[Callable[[], T]]) -> tuple[cl.Event, list[T]]:
+        """The gate's own event and what the calls returned, once they have all run."""
         for _ in range(_ATTEMPTS):
-            gate = self._spin(min(self._turns_per_call * (count + 2), 1e7))
+            gate = self._spin(min(self._turns_per_call * (len(calls) + 2), 1e7))
             self._queue.flush()
-            results = [call() for _ in range(count)]
+            results = [call() for call in calls]
             self._queue.flush()
             held = gate.command_execution_status != cl.command_execution_status.COMPLETE
             self._queue.finish()

@@ -108,7 +108,7 @@ class Engine:
         sign = signature((b, m, k), (b, k, n), dtype, dtype, problem.dtype == "qasymm8")
         stream = self._stream(queue)
         with stream.lock:
-            rehearse(stream.context, stream.queue, decide(stream.context, sign, choice).gemm.plan)
+            rehearse(stream.context, stream.queue, decide(stream.context, sign, choice).gemm)
 
     def close(self) -> None:
         for lent in list(self._lent):
@@ -135,7 +135,7 @@ class Engine:
     def _steps(self, call: Call, predict: Predict) -> tuple[list[Callable[[], int]], Encoded]:
         call, stream, decision = self._decide(call, predict)
         with stream.lock:
-            rehearse(stream.context, stream.queue, decision.gemm.plan)
+            rehearse(stream.context, stream.queue, decision.gemm)
             encoded = encode(stream, decision.gemm, call, stream.fresh, reuse=True)
             if pending := _pending(call):
                 cl.enqueue_barrier(stream.queue, pending)
