@@ -45,7 +45,9 @@ def _describe(summary: Summary, options: CollectOptions) -> Iterator[str]:
         f"{_rate(summary.measured / seconds)} cells a second."
     )
     if summary.background:
-        yield f"{summary.background:,} of them are of `general`, since ACL applies the trees to every GEMM."
+        yield f"{summary.background:,} of them are of `general`, so that the trees are safe on other shapes."
+    if summary.grown:
+        yield f"Since the budget lasted, `general` grew by {count(summary.grown, 'problem')}."
     if summary.ruled_out:
         yield f"`valid` turns down {count(summary.ruled_out, 'cell')}: those are never run, and not counted."
     if summary.busy_s and not summary.setup.is_bench_file:  # whose `measure` may run any number of times

@@ -1,7 +1,8 @@
 """Collection from start to end: what is asked for, in which parts, and when to stop."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from mlgo.collect.search import GridCollector
 from mlgo.collect.summary import OnProgress, Progress, Summary
 from mlgo.collect.validity import recording_validity
 from mlgo.collect.writer import BackgroundWriter
+from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.problem import Problem
 from mlgo.options import Level
 from mlgo.timings.bench import Bench
@@ -22,7 +24,14 @@ from mlgo.timings.records import Usage
 from mlgo.timings.store import Store
 from mlgo.timings.tallies import Tallies
 
+Problems = Mapping[Problem, Usage]
+Growth = Callable[[str, float], Problems]
+"""Further problems of a data type, for a device whose best rate is so many flops a microsecond."""
+_Offer = Callable[[str], Sequence[Candidate]]  # by data type
+
 _BACKGROUND_SHARE = 0.2  # of the budget
+_WAVE = 257  # further problems of each data type
+_LEAST_WAVE_SHARE = 0.1  # of the budget, that must be left to start one
 _PROGRESS_S = 0.1  # between reports
 _LEAST_MEASURING_S = 1.0  # that is left of a budget, however long very many problems take to enter
 
@@ -31,7 +40,7 @@ _LEAST_MEASURING_S = 1.0  # that is left of a budget, however long very many pro
 def collect(
     bench: Bench,
     store: Store,
-    problems: Mapping[Problem, Usage],
+    problems: Problems,
     *,
     level: Level = "normal",
     seconds: float | None = None,
@@ -39,12 +48,14 @@ def collect(
     seed: int = 0,
     retry_failed: bool = False,
     progress: OnProgress | None = None,
-    background: Mapping[Problem, Usage] | None = None,
+    background: Problems | None = None,
+    growth: Growth | None = None,
     is_network: bool = False,
 ) -> Summary:
     """Measure what `store` lacks of `problems`, within `seconds` and `max_measurements` cells.
 
     `background` problems get a fifth of what may be spent or, with no limit, of the cells measured.
+    Once `problems` are done, `growth` adds to them while the budget lasts.
     Those of a network get time by their shares of it.
     """
     budget = Budget(*(math.inf if limit is None else limit for limit in (seconds, max_measurements)))
@@ -52,9 +63,7 @@ def collect(
     bench.expect([*problems, *(background or {})], level)
     skipped = {problem: reason for problem in problems if (reason := bench.obstacle(problem))}
     asked = {problem: usage for problem, usage in problems.items() if problem not in skipped}
-    extra = {
-        p: usage for p, usage in (background or {}).items() if p not in problems and not bench.obstacle(p)
-    }
+    extra = _runnable(bench, background or {}, besides=problems)
     defaults = {
         dtype: label for dtype in {p.dtype for p in (*asked, *extra)} if (label := bench.default(dtype))
     }
@@ -69,33 +78,52 @@ def collect(
     ):
         recorder = Recorder(bench.monitored(DriftMonitor), store, writer, summary, reporter.tick)
 
-        def parts_of(usage: Mapping[Problem, Usage], is_network: bool) -> Iterator[Part]:
+        def parts_of(usage: Problems, offer: _Offer, is_network: bool = False) -> list[Part]:
             def opener(some: list[Problem]) -> GridCollector:
                 store.set_usage(summary.setup_id, {p: asked[p] for p in some if p in asked})
                 baselines = ((problem, bench.baseline(problem)) for problem in some)
                 store.set_baselines(
                     summary.setup_id, {p: c for p, c in baselines if c and c != defaults.get(p.dtype)}
                 )
-                grid = Grid(bench, {p: usage[p] for p in some}, level, is_network=is_network)
-                bench.prepare(grid.problems, grid.candidates)
-                return GridCollector(recorder, grid, summary, seed, retry_failed)
+                grid = Grid(bench, {p: usage[p] for p in some}, offer(some[0].dtype), is_network=is_network)
+                collector = GridCollector(recorder, grid, summary, seed, retry_failed)
+                bench.prepare([grid.problems[row] for row in grid.unfinished_rows], grid.candidates)
+                return collector
 
-            for dtype in sorted({problem.dtype for problem in usage}):
-                alike = [problem for problem in usage if problem.dtype == dtype]
-                yield from split(alike, len(bench.candidates(dtype, level)), tallies, opener)
+            by_type = ([p for p in usage if p.dtype == t] for t in sorted({p.dtype for p in usage}))
+            return [
+                part
+                for alike in by_type
+                for part in split(alike, len(offer(alike[0].dtype)), tallies, opener)
+            ]
 
-        parts = list(parts_of(asked, is_network))
+        of_level = partial(bench.candidates, level=level)
+        parts = parts_of(asked, of_level, is_network)
         reporter.start([part.open().grid for part in parts] if fill else [])
         budget.leave_at_least(_LEAST_MEASURING_S)
         summary.complete = run_parts(parts, budget.part(1 - _BACKGROUND_SHARE * bool(extra)), fill)
+
+        if growth and summary.complete:
+            grids = [part.open().grid for part in parts]
+            for wave in _waves(bench, growth, grids, level):
+                if not (summary.complete and budget.seconds_left > _LEAST_WAVE_SHARE * budget.seconds):
+                    summary.complete = False
+                    break
+                asked |= wave
+                summary.grown += len(wave)
+                parts = parts_of(asked, of_level)
+                summary.complete = run_parts(parts, budget, fill)
+
         # Once the problems asked for are done, the same command again must measure nothing.
         if extra and (summary.measured or not store.table(summary.setup_id, extra).times):
             own, cells = summary.measured, budget.cells_left
+            grids = [part.open().grid for part in parts if part.is_open]
             if not budget.limited:
-                known = sum(int((~np.isnan(part.open().grid.times)).sum()) for part in parts)
+                known = sum(int((~np.isnan(grid.times)).sum()) for grid in grids)
                 cells = round(known * _BACKGROUND_SHARE / (1 - _BACKGROUND_SHARE))
             share_s = min(budget.seconds * _BACKGROUND_SHARE, budget.seconds_left)
-            run_parts(list(parts_of(extra, False)), Budget(share_s, cells, within=budget), fill=False)
+            others = parts_of(extra, partial(_shortlist, bench, grids))
+            run_parts(others, Budget(share_s, cells, within=budget), fill=False)
             summary.background = summary.measured - own
 
     for part in parts:
@@ -104,6 +132,30 @@ def collect(
     summary.devices = bench.devices
     summary.seconds = budget.elapsed
     return summary
+
+
+def _runnable(bench: Bench, problems: Problems, besides: Container[Problem]) -> dict[Problem, Usage]:
+    return {p: usage for p, usage in problems.items() if p not in besides and not bench.obstacle(p)}
+
+
+def _waves(bench: Bench, growth: Growth, grids: Sequence[Grid], level: Level) -> Iterator[Problems]:
+    """The further problems, a part at a time, so that a budget that ends leaves few of them half known."""
+    rates: dict[str, float] = {}
+    for grid in grids:
+        rate = float(np.max([problem.flops for problem in grid.problems] / grid.best))
+        rates[grid.problems[0].dtype] = max(rate, rates.get(grid.problems[0].dtype, 0))
+    further = [list(growth(dtype, rate).items()) for dtype, rate in rates.items()]
+    known = {problem for grid in grids for problem in grid.problems}
+    for start in range(0, max(map(len, further), default=0), _WAVE):
+        wave = {problem: usage for alike in further for problem, usage in alike[start : start + _WAVE]}
+        bench.expect(list(wave), level)
+        yield _runnable(bench, wave, besides=known)
+
+
+def _shortlist(bench: Bench, grids: Sequence[Grid], dtype: str) -> list[Candidate]:
+    """For other shapes: the usual candidates, and those that the trees might carry there from `grids`."""
+    winners = (winner for grid in grids if grid.problems[0].dtype == dtype for winner in grid.winners)
+    return list(dict.fromkeys((*bench.candidates(dtype, "rapid"), *winners)))
 
 
 class _ProgressReporter:

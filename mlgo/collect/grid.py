@@ -1,14 +1,14 @@
 """What is known of some problems of one data type, as arrays of (problems, candidates)."""
 
 import math
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.problem import Problem
-from mlgo.options import Level
 from mlgo.timings.bench import Bench
 from mlgo.timings.records import Cell, Timing, Usage
 
@@ -19,7 +19,12 @@ class Grid:
     """Rows go from the least work to the most; columns from the default to the least promising."""
 
     def __init__(
-        self, bench: Bench, usage: Mapping[Problem, Usage], level: Level, *, is_network: bool = False
+        self,
+        bench: Bench,
+        usage: Mapping[Problem, Usage],
+        candidates: Sequence[Candidate],
+        *,
+        is_network: bool = False,
     ) -> None:
         """The goal for a network is its total time. For any other problems, it is to learn of them all."""
         self.bench, self.traits, self.is_network = bench, bench.traits, is_network
@@ -27,7 +32,7 @@ class Grid:
         self.counts = np.array([usage[problem].count for problem in self.problems], dtype=float)
         dtype, baselines = self.problems[0].dtype, list(map(bench.baseline, self.problems))
         leads = list(map(bench.leads, self.problems))
-        offered = bench.default(dtype), *baselines, *bench.candidates(dtype, level), *chain(*leads)
+        offered = bench.default(dtype), *baselines, *candidates, *chain(*leads)
         self.candidates = list(dict.fromkeys(filter(None, offered)))
         self.rows = {problem: row for row, problem in enumerate(self.problems)}
         self.columns: dict[str, int] = {label: column for column, label in enumerate(self.candidates)}
@@ -59,6 +64,17 @@ class Grid:
     def best(self) -> NDArray[np.float64]:
         """Each row's least time; infinite if it has none."""
         return np.fmin.reduce(self.times, axis=1, initial=math.inf)  # type: ignore[no-any-return]
+
+    @property
+    def unfinished_rows(self) -> list[int]:
+        """Those with a baseline still to time, which a run that had ended by itself would not leave."""
+        return np.flatnonzero((self.missing & self.is_baseline).any(axis=1)).tolist()
+
+    @property
+    def winners(self) -> list[Candidate]:
+        """The candidates that are fastest in some row."""
+        wins = np.isfinite(self.times) & (self.times == self.best[:, None])
+        return [self.candidates[column] for column in np.unique(wins.argmax(axis=1)[wins.any(axis=1)])]
 
     def overhead(self, row: int, column: int) -> float:
         return self.bench.overhead(self.problems[row], self.candidates[column])

@@ -26,6 +26,10 @@ class Part:
         self._candidates, self._opener = candidates, opener
         self._collector: GridCollector | None = None
 
+    @property
+    def is_open(self) -> bool:
+        return self._collector is not None
+
     def open(self) -> GridCollector:
         self._collector = self._collector or self._opener(self.problems)
         return self._collector

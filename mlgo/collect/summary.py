@@ -16,6 +16,7 @@ class Summary:
     setup_id: int
     measured: int = 0  # failures included
     background: int = 0  # of those, on problems that were not asked for
+    grown: int = 0  # problems added to those asked for, since the budget lasted
     retimed: int = 0  # further timings: of finalists, and of cells that a drift put in doubt
     failures: list[Cell] = field(default_factory=list)
     skipped: dict[Problem, str] = field(default_factory=dict)  # with the reason

@@ -1,100 +1,103 @@
-"""The pictures. Legends and captions are the page's, so no user's text reaches matplotlib."""
+"""The pictures, as SVG. Legends and captions are the page's, so no user's text reaches them.
+
+They are only dots and a line, and a plotting library would add seconds to each `tune`.
+"""
 
 import base64
-import io
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
-
-from matplotlib import style
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from mlgo.report.winners import Territory
 
 PLANES = ("mn", "mk", "nk")
 
 _INK = "#7d8590"  # legible on a light page and on a dark one
-_STYLE = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "mlgo",  # the same store gives the same page
-    "font.size": 9,
-    "font.sans-serif": ["Helvetica", "Arial", "DejaVu Sans"],
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "grid.alpha": 0.18,
-    **dict.fromkeys(("axes.labelcolor", "xtick.color", "ytick.color", "grid.color"), _INK),
-    **dict.fromkeys(("xtick.major.size", "ytick.major.size"), 0),
-    **{f"axes.spines.{side}": False for side in ("left", "right", "top", "bottom")},
-}
-_MOST_SHAPES = 400  # more points than this are drawn as pixels, whose size does not grow with their number
+_LEFT, _BOTTOM, _MARGIN = 52, 40, 10  # pixels around the plotted area
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
 
 
-@style.context(["default", _STYLE])
+@dataclass(frozen=True, slots=True)
+class _Axis:
+    title: str
+    low: float
+    high: float
+    ticks: Mapping[float, str]
+    pixels: int
+
+    def offset(self, value: float) -> float:
+        return (value - self.low) / (self.high - self.low) * self.pixels
+
+
 def winner_map(territories: Sequence[Territory], plane: str) -> str:
     """The problems on two of their dimensions, as a data URL."""
-    axes = _axes(3.7, 3.3)
-    points = [[tuple(math.log2(getattr(p, name)) for name in plane) for p in t.problems] for t in territories]
-    number = sum(map(len, points))
-    limits = [_limits(side) for side in zip(*(point for some in points for point in some), strict=True)]
-    size = min(42, max(5, 330 / math.sqrt(number)))
-    steps = [math.sqrt(size) / 330 * (high - low) for low, high in limits]
-    taken: Counter[tuple[float, ...]] = Counter()
-    for territory, some in zip(territories, points, strict=True):
-        placed = []
-        for point in some:
+    points = [[[math.log2(getattr(p, name)) for name in plane] for p in t.problems] for t in territories]
+    sides = zip(*(point for some in points for point in some), strict=True)
+    across, up = map(_size_axis, plane, sides, (292, 266))
+    radius = min(4.6, max(1.6, 13 / sum(map(len, points)) ** 0.25))
+    taken: Counter[tuple[float, float]] = Counter()
+    groups = []
+    for number, (territory, some) in enumerate(zip(territories, points, strict=True)):
+        placed = {}  # points in one place are drawn once, which bounds the picture's size
+        for x, y in ((across.offset(x), up.offset(y)) for x, y in some):
             # Problems that differ only in the other dimensions fan out, so that none hides another.
-            radius, angle = min(1.3 * math.sqrt(taken[point]), 5), taken[point] * _GOLDEN_ANGLE
-            offsets = steps[0] * radius * math.cos(angle), steps[1] * radius * math.sin(angle)
-            placed.append((point[0] + offsets[0], point[1] + offsets[1]))
-            taken[point] += 1
-        mark = territory.mark
-        xs, ys = zip(*placed, strict=True)
-        area = size * {"s": 0.85, "D": 0.7, ".": 1.4}.get(mark.marker, 1)  # so that they look alike in weight
-        dots = axes.scatter(xs, ys, area, mark.colour, marker=mark.marker, lw=0)
-        dots.set(rasterized=number > _MOST_SHAPES, zorder=2 if territory.label else 1)
-    for axis, name, (low, high) in zip((axes.xaxis, axes.yaxis), plane, limits, strict=True):
-        powers = range(max(0, math.ceil(low)), math.floor(high) + 1, math.ceil((high - low) / 7))
-        axis.set_ticks(powers, [_size(power) for power in powers])
-        axis.set_label_text(name.upper(), weight="bold")
-    axes.set(xlim=limits[0], ylim=limits[1])
-    return _url(axes)
+            reach, angle = radius * min(1.8 * math.sqrt(taken[x, y]), 7), taken[x, y] * _GOLDEN_ANGLE
+            taken[x, y] += 1
+            x, y = x + reach * math.cos(angle), y + reach * math.sin(angle)
+            placed[round(x / radius / 2), round(y / radius / 2)] = x / radius, -y / radius
+        uses = "".join(f'<use href="#m{number}" x="{x:.1f}" y="{y:.1f}"/>' for x, y in placed.values())
+        groups.append(
+            f'<defs><path id="m{number}" d="{territory.mark.path}" fill="{territory.mark.colour}"/></defs>'
+            f'<g transform="scale({radius:.3f})">{uses}</g>'
+        )
+    return _url(across, up, "".join(reversed(groups)))  # the largest territory on top
 
 
-@style.context(["default", _STYLE])
 def drift_plot(slowdowns: Sequence[float]) -> str:
     """By reading and not by the clock, since a store's runs may lie days apart."""
-    axes = _axes(4.6, 2.0)
-    axes.axhline(1, color=_INK, lw=0.8)
-    marker = "o" if len(slowdowns) <= 60 else None
-    axes.plot(range(1, len(slowdowns) + 1), slowdowns, color="#2f7fd0", lw=1, marker=marker, markersize=3)
-    low, high = axes.get_ylim()
+    readings = range(1, len(slowdowns) + 1)
+    ticks = {float(reading): str(reading) for reading in readings[:: math.ceil(len(readings) / 6)]}
+    across = _Axis("reading", 0.5, len(readings) + 0.5, ticks, 380)
     # A steady device should look steady.
-    axes.set(ylim=(min(low, 0.9), max(high, 1.1)), xlabel="reading", ylabel="time ÷ first time")
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    return _url(axes)
+    tenths = range(min(math.floor(10 * min(slowdowns)), 9), max(math.ceil(10 * max(slowdowns)), 11) + 1)
+    ticks = {tenth / 10: f"{tenth / 10:.1f}" for tenth in tenths[:: math.ceil(len(tenths) / 5)]}
+    up = _Axis("time ÷ first time", tenths[0] / 10, tenths[-1] / 10, ticks, 140)
+    line = " ".join(f"{across.offset(x):.1f},{-up.offset(y):.1f}" for x, y in enumerate(slowdowns, 1))
+    return _url(
+        across,
+        up,
+        f'<path d="M0 {-up.offset(1):.1f}h{across.pixels}" stroke="{_INK}"/>'
+        f'<polyline points="{line}" fill="none" stroke="#2f7fd0" stroke-width="1.4"/>',
+    )
 
 
-def _axes(width: float, height: float) -> Axes:
-    return Figure((width, height), layout="constrained").add_subplot()
-
-
-def _limits(powers: Iterable[float]) -> tuple[float, float]:
+def _size_axis(name: str, powers: Iterable[float], pixels: int) -> _Axis:
     low, *_, high = sorted([*powers] * 2)
     margin = max(0.06 * (high - low), (3 - (high - low)) / 2, 0.3)
-    return low - margin, high + margin
+    low, high = low - margin, high + margin
+    marked = range(max(0, math.ceil(low)), math.floor(high) + 1, math.ceil((high - low) / 7))
+    ticks = {float(power): f"{1 << power % 10}{('', 'k', 'M', 'G')[power // 10]}" for power in marked}
+    return _Axis(name.upper(), low, high, ticks, pixels)
 
 
-def _size(power: int) -> str:
-    return f"{1 << power % 10}{('', 'k', 'M', 'G')[power // 10]}"
-
-
-def _url(axes: Axes) -> str:
-    svg = io.BytesIO()
-    assert isinstance(axes.figure, Figure)
-    axes.figure.savefig(
-        svg, format="svg", dpi=160, transparent=True, metadata={"Date": None, "Creator": None}
+def _url(across: _Axis, up: _Axis, marks: str) -> str:
+    """`marks` are placed from the lower left corner of the plotted area, so their y is negative."""
+    width, height = _LEFT + across.pixels + _MARGIN, _MARGIN + up.pixels + _BOTTOM
+    xs = {round(across.offset(value), 1): label for value, label in across.ticks.items()}
+    ys = {round(-up.offset(value), 1): label for value, label in up.ticks.items()}
+    grid = "".join([*(f"M{x} 0v{-up.pixels}" for x in xs), *(f"M0 {y}h{across.pixels}" for y in ys)])
+    labels = [
+        *(f'<text x="{x}" y="16">{label}</text>' for x, label in xs.items()),
+        *(f'<text x="-6" y="{y}" dy="4" text-anchor="end">{label}</text>' for y, label in ys.items()),
+        f'<text x="{across.pixels / 2}" y="34">{across.title}</text>',
+        f'<text transform="rotate(-90)" x="{up.pixels / 2}" y="-38">{up.title}</text>',
+    ]
+    svg = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        f'viewBox="{-_LEFT} {-up.pixels - _MARGIN} {width} {height}">'
+        f'<path d="{grid}" stroke="{_INK}" opacity=".18"/>'
+        f'<g fill="{_INK}" font-family="Helvetica, Arial, sans-serif" font-size="12" text-anchor="middle">'
+        f"{''.join(labels)}</g>{marks}</svg>"
     )
-    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()

@@ -10,28 +10,27 @@ from mlgo.heuristics.scores import Times
 
 TIE = 0.02
 # Each differs in colour and in shape, for readers who cannot tell the colours apart.
-# A shape is given twice: as matplotlib's marker, and as SVG's path in a box from -1 to 1.
-_CIRCLE, _SQUARE = ("o", "M-.9 0a.9.9 0 0 0 1.8 0a.9.9 0 0 0-1.8 0"), ("s", "M-.8-.8h1.6v1.6h-1.6z")
-_TRIANGLE, _DIAMOND = ("^", "M0-.9L1 .9H-1z"), ("D", "M0-1L1 0 0 1-1 0z")
+# A shape is SVG's path in a box from -1 to 1.
+_CIRCLE, _SQUARE = "M-.9 0a.9.9 0 0 0 1.8 0a.9.9 0 0 0-1.8 0", "M-.8-.8h1.6v1.6h-1.6z"
+_TRIANGLE, _DIAMOND = "M0-.9L1 .9H-1z", "M0-1L1 0 0 1-1 0z"
 
 
 @dataclass(frozen=True, slots=True)
 class Mark:
     colour: str
-    marker: str
     path: str
 
 
-OTHER = Mark("#9aa1ab", ".", "M-.5 0a.5.5 0 0 0 1 0a.5.5 0 0 0-1 0")
+OTHER = Mark("#9aa1ab", "M-.5 0a.5.5 0 0 0 1 0a.5.5 0 0 0-1 0")
 MARKS = (
-    Mark("#2f7fd0", *_CIRCLE),
-    Mark("#e8862a", *_SQUARE),
-    Mark("#1fa37a", *_TRIANGLE),
-    Mark("#cf5a9d", *_DIAMOND),
-    Mark("#8566d6", *_SQUARE),
-    Mark("#c9ab1c", *_CIRCLE),
-    Mark("#46b9d8", *_DIAMOND),
-    Mark("#d6493d", *_TRIANGLE),
+    Mark("#2f7fd0", _CIRCLE),
+    Mark("#e8862a", _SQUARE),
+    Mark("#1fa37a", _TRIANGLE),
+    Mark("#cf5a9d", _DIAMOND),
+    Mark("#8566d6", _SQUARE),
+    Mark("#c9ab1c", _CIRCLE),
+    Mark("#46b9d8", _DIAMOND),
+    Mark("#d6493d", _TRIANGLE),
 )
 
 

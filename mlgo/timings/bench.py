@@ -54,6 +54,7 @@ class Traits:
     ranked: bool = True  # the most promising candidates come first
     has_holes: bool = False  # many cells do not exist, so they must be found before any are counted
     rules_out: bool = False  # a cell with no form is known not to run, and no unlisted candidate can
+    runs_any_shape: bool = False  # so it may be given shapes that the user did not name
     runs_layers: bool = False  # it has an `application`
     budget_s: float = BUDGET_S  # for a collection, where the user gives none
     race_s: float = RACE_S  # and for a race

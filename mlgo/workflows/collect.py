@@ -16,7 +16,7 @@ from mlgo.timings.store import Store
 from mlgo.wording import count
 from mlgo.workflows.benches import introduce, on_each_bench
 from mlgo.workflows.listener import SILENT, Listener
-from mlgo.workflows.workload import background_problems, named_workload
+from mlgo.workflows.workload import background_problems, growth, named_workload
 
 _LEAST_BUDGET_S = 1.0  # starting up counts, but must not leave a short budget with nothing
 
@@ -44,7 +44,13 @@ def seconds_left(bench: Bench, options: CollectOptions, started: float) -> float
 
 
 def collect_on(
-    bench: Bench, workload: Workload, options: CollectOptions, seconds: float | None, listener: Listener
+    bench: Bench,
+    workload: Workload,
+    options: CollectOptions,
+    seconds: float | None,
+    listener: Listener,
+    *,
+    for_file: bool = False,
 ) -> Summary:
     with Store(options.store, write=True) as store:
         listener.say(f"Collecting {count(len(workload.problems), 'problem')} on {bench.setup}.")
@@ -62,7 +68,8 @@ def collect_on(
             seed=options.seed,
             retry_failed=options.retry_failed,
             progress=listener.progress,
-            background=background_problems(options, bench, workload),
+            background=background_problems(options, bench, workload, for_file=for_file),
+            growth=growth(options, bench, workload),
             is_network=workload.is_network,
         )
     listener.collected(summary)

@@ -156,7 +156,7 @@ def _tune_on(
     end = math.inf if seconds is None else time.monotonic() + seconds
     if seconds and bench.traits.on_device:
         seconds -= min(bench.traits.race_s + _RACE_SHARE * seconds, _MOST_RACE_SHARE * seconds)
-    summary = collect_on(bench, workload, options, seconds, listener)
+    summary = collect_on(bench, workload, options, seconds, listener, for_file=True)
     if not summary.timed:
         return SetupResult(summary)
 

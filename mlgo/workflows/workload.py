@@ -2,16 +2,19 @@
 
 from dataclasses import replace
 
+from mlgo.collect.collector import Growth
 from mlgo.errors import MlgoError
 from mlgo.gemm.candidate import ACL_DEFAULT
-from mlgo.gemm.problem import Problem
-from mlgo.options import ShapeOptions
+from mlgo.gemm.problem import DTYPES, Problem
+from mlgo.options import CollectOptions, ShapeOptions
 from mlgo.shapes.sources import Workload, load_workload
-from mlgo.shapes.suites import GENERAL
+from mlgo.shapes.suites import GENERAL, RANDOM, further_problems
 from mlgo.tables.dtypes import parse_dtype
 from mlgo.timings.bench import Bench
 from mlgo.timings.records import Usage
 from mlgo.workflows.listener import Listener
+
+_SAMPLE_STEP = 3  # every third problem of `general`, by work
 
 
 def named_workload(options: ShapeOptions, bench: Bench, listener: Listener) -> Workload:
@@ -31,19 +34,40 @@ def named_workload(options: ShapeOptions, bench: Bench, listener: Listener) -> W
     return Workload(bench.setup.device, problems, [], [])
 
 
-def background_problems(options: ShapeOptions, bench: Bench, named: Workload) -> dict[Problem, Usage]:
-    """ACL applies the trees to every GEMM in the process, so for ACL `general` is measured too.
+def background_problems(
+    options: CollectOptions, bench: Bench, named: Workload, *, for_file: bool
+) -> dict[Problem, Usage]:
+    """Shapes of `general`, which keep a network's trees from harming others.
 
-    There is no need where the file can leave other shapes to ACL's own choice.
+    ACL applies the trees to every GEMM in the process, so it gets them all, unless the file can leave other
+    shapes to ACL's own choice. Any other file gets a sample, if it is made now and time is its only limit.
     """
-    options = _for_bench(options, bench)
-    if options.reader != "acl" or bench.problems is not None:
-        return {}
+    lowered = _for_bench(options, bench)
     dtypes = sorted({problem.dtype for problem in named.problems})
-    if ACL_DEFAULT in map(bench.default, dtypes):
+    if bench.problems is not None or ACL_DEFAULT in map(bench.default, set(dtypes) & set(DTYPES)):
         return {}
-    general = ShapeOptions(sources=[GENERAL], dtypes=dtypes, reader=options.reader, ip=options.ip)
-    return load_workload(general).problems
+    general = ShapeOptions(sources=[GENERAL], dtypes=dtypes, reader=lowered.reader, ip=lowered.ip)
+    if lowered.reader == "acl":
+        return load_workload(general).problems
+    if not (for_file and bench.traits.runs_any_shape and _limited_by_time_alone(options)):
+        return {}
+    problems = load_workload(general).problems
+    by_work = sorted(problems, key=lambda problem: (problem.dtype, -problem.flops))
+    return {problem: problems[problem] for problem in by_work[::_SAMPLE_STEP]}
+
+
+def growth(options: CollectOptions, bench: Bench, named: Workload) -> Growth | None:
+    """`general` grows while the budget lasts."""
+
+    def further(dtype: str, flops_per_us: float) -> dict[Problem, Usage]:
+        return {replace(problem, dtype=dtype): RANDOM for problem in further_problems(flops_per_us)}
+
+    grows = not named.is_network and bench.traits.on_device and _limited_by_time_alone(options)
+    return further if grows else None
+
+
+def _limited_by_time_alone(options: CollectOptions) -> bool:
+    return options.max_measurements is None and (options.budget is not None or options.level != "exhaustive")
 
 
 def _for_bench(options: ShapeOptions, bench: Bench) -> ShapeOptions:

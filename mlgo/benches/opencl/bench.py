@@ -32,7 +32,7 @@ from mlgo.opencl.plan.plan import (
 from mlgo.opencl.plan.variant import setup_of, variant_of
 from mlgo.opencl.plan.work_groups import rivals
 from mlgo.options import BenchOptions, Level
-from mlgo.timings.bench import Bench, DeviceLostError, Request
+from mlgo.timings.bench import Bench, DeviceLostError, Request, Traits
 from mlgo.timings.records import Cell, Timing
 
 _PROBING_S = 60.0
@@ -52,6 +52,8 @@ def matching_devices(device: str) -> list[str]:
 
 class KernelBench(Bench):
     """For ACL, the default reader on a Mali, it times ACL's configs under ACL's launch."""
+
+    traits = Traits(runs_any_shape=True)
 
     def __init__(self, options: BenchOptions, threads: int | None = None) -> None:
         self._timer = DriverProcess(options.device, threads)
