@@ -7,8 +7,8 @@ general  `collect general` with programs cached: cells a second, and how busy th
 runtime  a Predictor tuning one new shape after another, from cold caches
 unseen   `tune general` from cold caches, scored on the shapes of each CSV that it never saw
 
-For a score, every candidate of the `normal` level is timed once to find the leaders. Those and the trees' pick
-are then timed afresh to choose the best, and the best and the pick afresh again to compare them.
+For a score, each candidate is timed once to find the leaders. Those and the pick are then timed afresh to
+choose the best, and the best and the pick afresh again to compare them.
 """
 
 import argparse
@@ -23,11 +23,13 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import mlgo
 from mlgo.benches.opening import open_bench
 from mlgo.gemm.candidate import Candidate
+from mlgo.opencl.plan import space
 from mlgo.options import BenchOptions, ShapeOptions
 from mlgo.shapes.sources import load_workload
 from mlgo.timings.bench import Bench, Request
@@ -102,9 +104,7 @@ def network(root: Path, _: argparse.Namespace) -> None:
     with kernels() as bench:
         found = times(bench, {p: [chosen[p] for chosen in both] for p in usage}, 3 * ROUNDS)
     first, second = (sum(use.count * found[p][chosen[p]] for p, use in usage.items()) for chosen in both)
-    print(
-        f"the cold runs' picks take {first:.1f} and {second:.1f} us: {abs(first / second - 1):.1%} (target 2 %)"
-    )
+    print(f"their picks take {first:.1f} and {second:.1f} us: {abs(first / second - 1):.1%} (target 2 %)")
 
 
 def general(root: Path, _: argparse.Namespace) -> None:
@@ -142,6 +142,9 @@ def score(chosen: Mapping[mlgo.Problem, str]) -> str:
     with kernels() as bench:
         problems = [problem for problem in chosen if not bench.obstacle(problem)]
         default, candidates = bench.default("f32"), bench.candidates("f32", "normal")
+        # With the large tiles that `normal` leaves out where there are matrix units.
+        plain = replace(bench.device("f32"), matrix=None)
+        candidates = [*candidates, *map(str, space.candidates(plain, "f32", "normal", images=True))]
         first = times(bench, dict.fromkeys(problems, candidates), 1)
         leaders = {p: [chosen[p], *sorted(row, key=row.get)[:LEADERS]] for p, row in first.items()}
         best = {p: min(row, key=row.get) for p, row in times(bench, leaders, ROUNDS).items()}

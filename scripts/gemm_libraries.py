@@ -114,6 +114,7 @@ class OpenCL:
 
     def _gated_us(self, calls: Sequence[Call]) -> float:
         gate, results = self._gate.burst([*calls, partial(self._mark, self.queue, (1,), (1,))])
+        self.queue.finish()
         return (results[-1].profile.start - gate.profile.end) * self.context.tick_ns / 1000
 
     def _operand(self, values: np.ndarray) -> Any:

@@ -29,7 +29,6 @@ Growth = Callable[[str, float], Problems]
 """Further problems of a data type, for a device whose best rate is so many flops a microsecond."""
 _Offer = Callable[[str], Sequence[Candidate]]  # by data type
 
-_BACKGROUND_SHARE = 0.2  # of the budget
 _WAVE = 257  # further problems of each data type
 _LEAST_WAVE_SHARE = 0.1  # of the budget, that must be left to start one
 _PROGRESS_S = 0.1  # between reports
@@ -49,12 +48,13 @@ def collect(
     retry_failed: bool = False,
     progress: OnProgress | None = None,
     background: Problems | None = None,
+    background_share: float = 0.2,
     growth: Growth | None = None,
     is_network: bool = False,
 ) -> Summary:
     """Measure what `store` lacks of `problems`, within `seconds` and `max_measurements` cells.
 
-    `background` problems get a fifth of what may be spent or, with no limit, of the cells measured.
+    `background` problems get their share of what may be spent or, with no limit, of the cells measured.
     Once `problems` are done, `growth` adds to them while the budget lasts.
     Those of a network get time by their shares of it.
     """
@@ -101,7 +101,8 @@ def collect(
         parts = parts_of(asked, of_level, is_network)
         reporter.start([part.open().grid for part in parts] if fill else [])
         budget.leave_at_least(_LEAST_MEASURING_S)
-        summary.complete = run_parts(parts, budget.part(1 - _BACKGROUND_SHARE * bool(extra)), fill)
+        share = background_share if extra else 0
+        summary.complete = run_parts(parts, budget.part(1 - share), fill)
 
         if growth and summary.complete:
             grids = [part.open().grid for part in parts]
@@ -120,14 +121,15 @@ def collect(
             grids = [part.open().grid for part in parts if part.is_open]
             if not budget.limited:
                 known = sum(int((~np.isnan(grid.times)).sum()) for grid in grids)
-                cells = round(known * _BACKGROUND_SHARE / (1 - _BACKGROUND_SHARE))
-            share_s = min(budget.seconds * _BACKGROUND_SHARE, budget.seconds_left)
+                cells = round(known * share / (1 - share))
+            share_s = min(budget.seconds * share, budget.seconds_left)
             others = parts_of(extra, partial(_shortlist, bench, grids))
             run_parts(others, Budget(share_s, cells, within=budget), fill=False)
             summary.background = summary.measured - own
 
     for part in parts:
         part.count_into(summary, tallies)
+    bench.rest()
     bench.expect_end(math.inf)
     summary.devices = bench.devices
     summary.seconds = budget.elapsed

@@ -13,6 +13,7 @@ from mlgo.errors import MlgoError
 from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.problem import Problem
 from mlgo.options import Level
+from mlgo.shapes.suites import assorted_problems
 from mlgo.timings.bench import CLEAR_LOSER, SLOWEST, Bench, Request
 from mlgo.timings.hangs import hung_candidates
 from mlgo.timings.records import Cell, Timing
@@ -24,6 +25,8 @@ _CONTENDER = 1.25  # times a neighbour's best; a config that was slower there is
 _FINALIST, _FINALISTS = 1.15, 4  # times the best, and how many at most
 _FINALS_SHARE = 0.2  # of the time
 _WORTH_A_BUILD = 1.05  # a config in use stays unless it takes this many times as long as a new one
+_REPAYING_RUNS = 2000  # a build that takes longer than so many runs is made only for the usual configs
+_COMMIT_S = 0.2  # between commits, each of which costs as much as many GPU cells
 _BUILD_MARGIN = 2  # a bench shares a build's price among parallel builds, yet each takes its whole time
 
 
@@ -37,6 +40,11 @@ class Hints:
     close: Sequence[Problem] = ()  # those of them on which a loss stands for a loss here
 
 
+def worth_building(bench: Bench, request: Request, best_us: float) -> bool:
+    """A quick product would have to run too often for a slightly better kernel to repay its build."""
+    return bench.build_s <= _REPAYING_RUNS * best_us / 1e6 or bench.is_built(request)
+
+
 class ConfigSearch:
     """What an earlier search of the problem left in the store is not measured again, but for finalists."""
 
@@ -45,10 +53,14 @@ class ConfigSearch:
     ) -> None:
         self._bench, self._store, self._setup, self._problem = bench, store, setup, problem
         self._in_use, self._hung = hints.in_use, hung_candidates(store, setup)
+        self._is_first = not hints.neighbours
         leads = [Candidate(label) for label in (*hints.leads, bench.default(problem.dtype)) if label]
         self._leads = [lead for lead in leads if lead not in self._hung] or leads
+        self._foreseen = bench.candidates(problem.dtype, "rapid" if level == "rapid" else "normal")
         self._offered = bench.candidates(problem.dtype, level)
         self._held: list[Cell] = []  # failures, kept from the store until the device is seen to work
+        self._due: list[Cell] = []  # for the next commit
+        self._committed_at = time.monotonic()
 
         known = store.table(setup, [problem, *hints.neighbours]).times
         self.times = {Candidate(label): time_us for label, time_us in known.get(problem, {}).items()}
@@ -76,6 +88,9 @@ class ConfigSearch:
         """
         unlimited, now = math.isinf(deadline), time.monotonic()
         finals_at = now + (deadline - now) * (1 - _FINALS_SHARE)
+        if self._is_first:  # so that later searches find their kernels built
+            problems = [self._problem, *assorted_problems(self._problem.dtype)]
+            self._bench.prepare(problems, self._foreseen, (now + finals_at) / 2)
         while waiting := self._untimed(self._by_promise(self._offered) if unlimited else self._likely()):
             # The leads go alone, since a first time lets clear losers stop at one run.
             leads = [candidate for candidate in waiting if candidate in self._leads]
@@ -102,7 +117,13 @@ class ConfigSearch:
         similar = sorted(self._offered, key=lambda candidate: _differences(candidate, best))[:count]
         contenders = sorted(candidate for candidate, ratio in self._ratios.items() if ratio <= _CONTENDER)
         usual = self._bench.candidates(self._problem.dtype, "rapid")
-        return self._by_promise(c for c in (*contenders, *usual, *similar) if c not in self._lost)
+        others = filter(self._pays, similar)
+        return self._by_promise(c for c in (*contenders, *usual, *others) if c not in self._lost)
+
+    def _pays(self, candidate: Candidate) -> bool:
+        """The first search's builds serve all later ones too."""
+        best_us = min(self.times.values(), default=0)
+        return self._is_first or worth_building(self._bench, Request(self._problem, candidate), best_us)
 
     def _by_promise(self, candidates: Iterable[Candidate]) -> list[Candidate]:
         """The leads; those that ran on neighbours, and so are built; new ones; and last those that failed."""
@@ -142,8 +163,11 @@ class ConfigSearch:
     def _time(self, candidates: Sequence[Candidate], deadline: float) -> bool:
         """Whether there was time for any."""
         before, cutoff_us = len(self.times), CLEAR_LOSER * min(self.times.values(), default=math.inf)
-        for cell in self._measure(candidates, deadline, cutoff_us):
-            self._enter(cell)
+        try:
+            for cell in self._measure(candidates, deadline, cutoff_us):
+                self._enter(cell)
+        finally:
+            self._commit()
         return len(self.times) > before
 
     def _finals(self, deadline: float) -> list[Candidate]:
@@ -159,6 +183,7 @@ class ConfigSearch:
             return []
         for cells in rounds.values():
             self._enter(finals.combine(cells))
+        self._commit()
         return [candidate for candidate in self._ranked() if candidate in close]
 
     def _measure(
@@ -174,8 +199,15 @@ class ConfigSearch:
             self.times[twin] = cell.time_us
             self._held.append(Cell(self._problem, twin, cell.result))
         if isinstance(cell.result, Timing) or cell.result.hung:  # a hang may leave no time for another cell
-            self._store.add(self._setup, self._held)
+            self._due += self._held
             self._held = []
+        if time.monotonic() > self._committed_at + _COMMIT_S:
+            self._commit()
+
+    def _commit(self) -> None:
+        if self._due:
+            self._store.add(self._setup, self._due)
+            self._due, self._committed_at = [], time.monotonic()
 
 
 def _differences(a: Candidate, b: Candidate) -> int:

@@ -9,10 +9,10 @@ from mlgo.errors import MlgoError
 from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.problem import Problem
 from mlgo.options import Level
-from mlgo.runtime.config_search import ConfigSearch, Hints
+from mlgo.runtime.config_search import ConfigSearch, Hints, worth_building
 from mlgo.timings.bench import Bench, Request
 from mlgo.timings.records import Usage
-from mlgo.timings.searches import SearchResult, add_outcome, add_work_group, work_groups
+from mlgo.timings.searches import SearchResult, add_outcome, add_work_groups, work_groups
 from mlgo.timings.store import Store
 
 _CONFIG_SHARE = 0.75  # of the budget
@@ -20,7 +20,8 @@ _SWEEP_SHARE = 0.8  # of the time for work-groups; the rest is for their final
 _FINALISTS, _ROUNDS = 3, 3
 _CLEAR_WIN = 0.98  # another launch must take less than this share of the derived one's time
 # With a budget, a sweep stops once this many launches in a row have lost, unless they cost next to nothing.
-_PATIENCE, _PATIENCE_S = 8, 1.0
+_PATIENCE, _PATIENCE_S = 8, 0.15
+_MOST_LAUNCHES = 256  # likewise
 
 
 class ProblemTuner:
@@ -62,6 +63,10 @@ class ProblemTuner:
         if not (launches := self._bench.launches(self._problem, candidate, self._level)):
             return None, 1.0, True
         derived, now = launches[0], time.monotonic()
+        if deadline < math.inf:
+            requests = (Request(self._problem, candidate, launch=x) for x in launches[:_MOST_LAUNCHES])
+            best_us = self._configs.times[candidate]
+            launches = [r.launch for r in requests if r.launch and worth_building(self._bench, r, best_us)]
         known = work_groups(self._store, self._setup, self._problem, candidate)
         swept = self._sweep(candidate, list(launches), known, now + (deadline - now) * _SWEEP_SHARE)
 
@@ -83,15 +88,15 @@ class ProblemTuner:
     ) -> bool:
         """Add the times of `launches` to `known`. False if the deadline came while they might still win."""
         untried, won_at = [launch for launch in launches if launch not in known], time.monotonic()
-        losses = 0
+        losses, timed = 0, {}
         for launch, time_us in self._time(candidate, untried, deadline):
-            add_work_group(self._store, self._setup, self._problem, candidate, launch, time_us)
             losses += 1
             if time_us < _CLEAR_WIN * min(known.values(), default=math.inf):
                 losses, won_at = 0, time.monotonic()
-            known[launch] = time_us
+            known[launch] = timed[launch] = time_us
             if deadline < math.inf and losses >= _PATIENCE and time.monotonic() > won_at + _PATIENCE_S:
                 break
+        add_work_groups(self._store, self._setup, self._problem, candidate, timed)
         return losses >= _PATIENCE or all(launch in known for launch in launches)
 
     def _time(

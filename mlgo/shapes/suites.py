@@ -153,6 +153,11 @@ def further_problems(flops_per_us: float) -> list[Problem]:
     return _drawn(_FURTHER_PROBLEMS, _FURTHER_RANGES, scale, seed=1)
 
 
+def assorted_problems(dtype: str) -> list[Problem]:
+    """A few unlike problems, whose launches are most of those that any will need."""
+    return [replace(problem, dtype=dtype) for problem in _drawn(40, _FURTHER_RANGES, scale=4, seed=2)]
+
+
 def _drawn(count: int, ranges: Sequence[_Ranges], scale: int, seed: int) -> list[Problem]:
     """The same on every machine: of a seeded generator, Python keeps only `random()` stable."""
     chance = random.Random(seed).random

@@ -15,7 +15,7 @@ from mlgo.timings.records import Cell, Drift, Failure, Fault, Timing
 from mlgo.timings.setup import Setup
 
 # A search sets each request's limits from the best time that it has seen, or expects, of the problem.
-CLEAR_LOSER = 1.6  # times that; a first run this slow is not repeated
+CLEAR_LOSER = 1.6  # times that; a first run this slow is not worth several samples
 SLOWEST = 200  # times that; a run that takes longer may have hung
 
 Events = Generator[Cell | Drift, None, None]
@@ -31,7 +31,7 @@ class DeviceLostError(MlgoError):
 class Request:
     problem: Problem
     candidate: Candidate
-    cutoff_us: float = math.inf  # a first run slower than this is a clear loser, and is not repeated
+    cutoff_us: float = math.inf  # a first run slower than this is a clear loser
     launch: str | None = None  # one of `Bench.launches`, in place of the bench's own
     slowest_s: float = math.inf  # by the times seen so far, no working candidate takes longer for one run
 
@@ -129,8 +129,25 @@ class Bench(ABC):
     def expect(self, problems: Sequence[Problem], level: Level) -> None:  # noqa: B027
         """Be told what is coming, so that a remote bench can answer many questions in one trip."""
 
-    def prepare(self, problems: Sequence[Problem], candidates: Sequence[Candidate]) -> None:  # noqa: B027
-        """Start on what these cells will need, the first candidates first, if that holds up no timing."""
+    @property
+    def build_s(self) -> float:
+        """How long one build makes a caller wait."""
+        return 0.0
+
+    def is_built(self, request: Request) -> bool:
+        """Whether this cell could be timed with no build."""
+        return True
+
+    def prepare(  # noqa: B027
+        self, problems: Sequence[Problem], candidates: Sequence[Candidate], until: float = 0
+    ) -> None:
+        """Start on the builds of these cells, the first candidates first, if that holds up no timing.
+
+        It waits for them `until` then, by `time.monotonic`.
+        """
+
+    def rest(self) -> None:  # noqa: B027
+        """Be told that a search is over, and that few new cells will follow."""
 
     def expect_end(self, deadline: float) -> None:  # noqa: B027
         """Be told when the run ends, so that a remote bench waits no longer than that for a lost device."""

@@ -1,6 +1,7 @@
 """What the runtime's tuner keeps in a store beside its cells: work-group timings and searches."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import get_args
 
@@ -76,9 +77,11 @@ def work_groups(store: Store, setup: int, problem: Problem, candidate: str) -> d
         return dict(sql.execute(select, (problem_id(sql, setup, problem), candidate)))
 
 
-def add_work_group(
-    store: Store, setup: int, problem: Problem, candidate: str, launch: str, time_us: float
+def add_work_groups(
+    store: Store, setup: int, problem: Problem, candidate: str, times_us: Mapping[str, float]
 ) -> None:
+    """By launch."""
     with store.database.transaction(write=True) as sql:
-        row = problem_id(sql, setup, problem), candidate, launch, time_us if time_us < math.inf else None
-        sql.execute("INSERT OR REPLACE INTO work_groups VALUES (?, ?, ?, ?)", row)
+        number = problem_id(sql, setup, problem)
+        rows = ((number, candidate, launch, us if us < math.inf else None) for launch, us in times_us.items())
+        sql.executemany("INSERT OR REPLACE INTO work_groups VALUES (?, ?, ?, ?)", rows)

@@ -19,6 +19,7 @@ from mlgo.workflows.listener import SILENT, Listener
 from mlgo.workflows.workload import background_problems, growth, named_workload
 
 _LEAST_BUDGET_S = 1.0  # starting up counts, but must not leave a short budget with nothing
+_BACKGROUND_SHARE, _ACL_BACKGROUND_SHARE = 0.1, 0.2  # of the budget, for shapes of `general`
 
 
 def collect(options: CollectOptions, listener: Listener = SILENT) -> list[Summary]:
@@ -57,6 +58,7 @@ def collect_on(
         introduce(bench, listener)
         for remark in _remarks_on_setup(bench.setup, store, options):
             listener.say(remark)
+        for_acl = (options.reader or bench.setup.reader) == "acl"
         bench.expect_layers(workload.layers)
         summary = collector.collect(
             bench,
@@ -69,6 +71,7 @@ def collect_on(
             retry_failed=options.retry_failed,
             progress=listener.progress,
             background=background_problems(options, bench, workload, for_file=for_file),
+            background_share=_ACL_BACKGROUND_SHARE if for_acl else _BACKGROUND_SHARE,
             growth=growth(options, bench, workload),
             is_network=workload.is_network,
         )

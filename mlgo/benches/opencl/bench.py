@@ -29,15 +29,16 @@ from mlgo.opencl.plan.plan import (
     on_matrix_units,
     output_item_size,
 )
-from mlgo.opencl.plan.variant import setup_of, variant_of
+from mlgo.opencl.plan.variant import Variant, setup_of, variant_of
 from mlgo.opencl.plan.work_groups import rivals
 from mlgo.options import BenchOptions, Level
 from mlgo.timings.bench import Bench, DeviceLostError, Request, Traits
 from mlgo.timings.records import Cell, Timing
 
 _PROBING_S = 60.0
+_QUICK_LOAD_S = 0.1
 _EXCHANGE_S = 0.0004  # a cell's share of planning a batch, sending it and reading its results
-_MOST_FORESEEN_CELLS = 2400  # that are planned to find their builds: the others' are much the same
+_MOST_FORESEEN_CELLS = 1200  # that are planned to find their builds: the others' are much the same
 
 
 def matching_devices(device: str) -> list[str]:
@@ -64,6 +65,7 @@ class KernelBench(Bench):
         self._builds = Builds(device, options.device, threads)
         self._batches = Batches(self._timer, self._builds)
         self._on_cpu = device.kind == "CPU"
+        self._tried_kept = False
         self._seen: set[str] = set()  # candidates that have been built in some variant
         self._candidates: dict[tuple[str, Level], list[Candidate]] = {}
         setup = setup_of(device, self._reader)
@@ -120,18 +122,36 @@ class KernelBench(Bench):
         plan = self._plan(Request(problem, candidate))
         return [str(launch) for launch in (plan.launch, *rivals(plan, level))]
 
-    def prepare(self, problems: Sequence[Problem], candidates: Sequence[Candidate]) -> None:
+    @property
+    def build_s(self) -> float:
+        return self._builds.seconds
+
+    def is_built(self, request: Request) -> bool:
+        try:
+            return self._builds.result(variant_of(self._plan(request))) is not None
+        except Unrunnable:
+            return True
+
+    def prepare(self, problems: Sequence[Problem], candidates: Sequence[Candidate], until: float = 0) -> None:
         if self._on_cpu:  # whose cores cannot build while they are timed
             return
         some = problems[:: len(problems) * len(candidates) // _MOST_FORESEEN_CELLS + 1]
+        unbuilt: dict[Variant, Plan] = {}
         for candidate in candidates:
-            plans = []
+            plans = {}
             for problem in some:
                 with suppress(Unrunnable):
-                    plans.append(self._plan(Request(problem, candidate)))
-            by_variant = {variant_of(plan): plan for plan in plans}
-            unbuilt = {v: plan for v, plan in by_variant.items() if self._builds.result(v) is None}
-            self._builds.start(unbuilt, needed=False)
+                    plan = self._plan(Request(problem, candidate))
+                    plans[variant_of(plan)] = plan
+            if not self._tried_kept and (binary := next(filter(None, map(self._builds.kept, plans)), None)):
+                self._try_kept(binary)
+            plans = {variant: plan for variant, plan in plans.items() if self._builds.result(variant) is None}
+            self._builds.start(plans, needed=False)
+            unbuilt |= plans
+        self._builds.wait_for(unbuilt, until, every=True)
+
+    def rest(self) -> None:
+        self._builds.rest()
 
     def measure(self, requests: Sequence[Request], deadline: float) -> Generator[Cell, None, None]:
         for dtype in {request.problem.dtype for request in requests}:
@@ -167,6 +187,11 @@ class KernelBench(Bench):
             return self._timer.call(method, *arguments, timeout=_PROBING_S)
         except ProcessLostError as error:
             raise DeviceLostError(f"cannot probe the device: {error}") from None
+
+    def _try_kept(self, binary: bytes) -> None:
+        """NVIDIA compiles a binary again if its own cache has lost it, which is best done in parallel."""
+        self._tried_kept = True
+        self._builds.trusts_kept = self._probe("load", binary) < _QUICK_LOAD_S
 
     def _plan(self, request: Request) -> Plan:
         device, config = self.device(request.problem.dtype), _config(request.candidate)

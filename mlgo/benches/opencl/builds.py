@@ -1,6 +1,5 @@
 """Builds variants in parallel processes. A build takes 0.2 s or more, and threads do not speed it up."""
 
-import queue
 import threading
 import time
 from collections.abc import Collection, Iterable, Mapping
@@ -20,7 +19,7 @@ from mlgo.timings.records import Failure, Fault
 TIMEOUT_S = 60.0
 Built = bytes | Failure
 
-_MOST_PROCESSES = 16
+_MOST_PROCESSES, _RESTING_PROCESSES = 16, 4
 _BYTES_PER_PROCESS = 1 << 31  # each holds a context, which takes some hundreds of MiB of a GPU's memory
 _CPU_BUILD_S, _GPU_BUILD_S = 2.0, 0.5  # guesses, until a build has been timed
 _REMEMBERED_BUILDS = 8  # in the running mean of their time
@@ -33,10 +32,11 @@ class Builds:
         self.width = max(1, min(usable_cores(), _MOST_PROCESSES, device.memory_bytes // _BYTES_PER_PROCESS))
         self.seconds = _CPU_BUILD_S if device.kind == "CPU" else _GPU_BUILD_S  # of a recent build
         self._device = device
-        self._processes = [DriverProcess(name, threads) for _ in range(self.width)]
-        self._idle: queue.LifoQueue[DriverProcess] = queue.LifoQueue()
-        for process in self._processes:
-            self._idle.put(process)
+        self.trusts_kept = True  # whether a binary from an earlier run counts as built
+        # A GPU's driver makes contexts one at a time. In turn, the first can build while the rest wait.
+        opening = threading.Semaphore(2)
+        self._processes = [DriverProcess(name, threads, opening) for _ in range(self.width)]
+        self._idle = self._processes[:]  # the last was used last
         self._threads = ThreadPoolExecutor(self.width)
         self._change = threading.Condition()
         self._needed: dict[Variant, Plan] = {}  # waiting for a process, in order
@@ -47,9 +47,12 @@ class Builds:
 
     def result(self, variant: Variant) -> Built | None:
         """None unless it is built, in this run or in an earlier one."""
-        if variant not in self._built and (binary := kept_binary(self._device, source(variant))):
+        if self.trusts_kept and variant not in self._built and (binary := self.kept(variant)):
             self._built[variant] = binary
         return self._built.get(variant)
+
+    def kept(self, variant: Variant) -> bytes | None:
+        return kept_binary(self._device, source(variant))
 
     def finished(self, variants: Iterable[Variant]) -> dict[Variant, Built]:
         """Those of some started builds that have ended."""
@@ -90,6 +93,14 @@ class Builds:
             self._needed.clear()
 
     @interrupts.deferred()
+    def rest(self) -> None:
+        """Few builds are still to come. Ending a process that holds a GPU is slow, so most end now."""
+        with self._change:
+            self._foreseen.clear()
+            for process in self._idle[:-_RESTING_PROCESSES]:
+                process.retire()
+
+    @interrupts.deferred()
     def close(self) -> None:
         with self._change:
             self._needed.clear()
@@ -106,7 +117,7 @@ class Builds:
                 return
             plan = waiting.pop(variant := next(iter(waiting)))
             self._started[variant] = time.monotonic()
-        process = self._idle.get()
+            process = self._idle.pop()
         try:
             built = self._build(process, plan)
             # The process may have been harmed by an earlier build, so a crash gets a second try in a new one.
@@ -118,8 +129,8 @@ class Builds:
         except Exception as error:
             self._errors[variant] = error
         finally:
-            self._idle.put(process)
             with self._change:
+                self._idle.append(process)
                 del self._started[variant]
                 self._change.notify_all()
 

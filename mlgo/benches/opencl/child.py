@@ -1,5 +1,8 @@
 """The child process in which a driver runs: `python -m mlgo.benches.opencl.child`."""
 
+import time
+from contextlib import suppress
+
 from mlgo.benches.process import serve
 
 
@@ -23,7 +26,17 @@ class Service:
 
         timer = Timer(Context.on(find_device(wanted, threads)))
         self.build, self.time, self.device_for = timer.build, timer.time, timer.context.device_for
+        self._context = timer.context
         return timer.context.device
+
+    def load(self, binary: bytes) -> float:
+        """The seconds that the driver takes over it."""
+        import pyopencl as cl
+
+        started = time.monotonic()
+        with suppress(cl.Error):
+            self._context.build(binary)
+        return time.monotonic() - started
 
 
 if __name__ == "__main__":

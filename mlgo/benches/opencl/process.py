@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from mlgo.benches.process import Child, ProcessLostError
@@ -11,7 +11,10 @@ from mlgo.errors import MlgoError
 from mlgo.opencl.cache_folders import give_pocl_a_cache
 from mlgo.timings.bench import DeviceLostError
 
+Lock = AbstractContextManager[object]
+
 _OPENING_S = 60
+_NO_LOCK = nullcontext()
 
 
 def start_child() -> Child:
@@ -26,10 +29,11 @@ def start_child() -> Child:
 class DriverProcess:
     """A child with a device open. One that is lost is replaced at the next call."""
 
-    def __init__(self, device: str | None, threads: int | None) -> None:
-        self._device, self._threads = device, threads
+    def __init__(self, device: str | None, threads: int | None, opening: Lock = _NO_LOCK) -> None:
+        """`opening` is held while the device is opened."""
+        self._device, self._threads, self._opening = device, threads, opening
         self._child: Child | None = None
-        self._killed = False
+        self._killed = self._retired = False
 
     def call(self, method: str, *arguments: object, timeout: float) -> Any:
         self.send(method, *arguments)
@@ -40,6 +44,8 @@ class DriverProcess:
         return self._child is not None
 
     def send(self, method: str, *arguments: object) -> None:
+        if self._retired:
+            self.close()
         with self._closed_on_error():
             (self._child or self._open()).send(method, *arguments)
 
@@ -54,9 +60,15 @@ class DriverProcess:
         if child := self._child:
             child.kill()
 
+    def retire(self) -> None:
+        """Start to end the child, and do not wait for that."""
+        if self._child and not self._retired:
+            self._retired = True
+            self._child.kill()
+
     def close(self) -> None:
         if child := self._child:
-            self._child = None
+            self._child, self._retired = None, False
             child.close()
 
     @contextmanager
@@ -72,7 +84,9 @@ class DriverProcess:
         if self._killed:
             child.kill()
         try:
-            child.call("open", self._device, self._threads, timeout=_OPENING_S)
+            child.call("skipped_platforms", timeout=_OPENING_S)  # which loads the driver
+            with self._opening:
+                child.call("open", self._device, self._threads, timeout=_OPENING_S)
         except (ProcessLostError, MlgoError) as error:
             raise DeviceLostError(f"cannot open the OpenCL device: {error}") from None
         return child

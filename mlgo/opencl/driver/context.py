@@ -28,6 +28,7 @@ class Context:
         self.rehearsed: set[tuple[Variant, Launch]] = set()
         self.device = replace(describe(device), image_pitch=self._find_image_pitch())
         self.binaries: dict[Variant, bytes] = {}  # from other processes
+        self._zeros: dict[tuple[int, int], cl.Buffer] = {}
         self._probed: dict[str, Device] = {}
         self._kernels: dict[Variant, dict[str, SharedKernel]] = {}
 
@@ -68,6 +69,12 @@ class Context:
             if isinstance(code, str):
                 return programs.from_source(self.cl, self.cl_device, code)
             return programs.from_binary(self.cl, self.cl_device, code)
+
+    def zeros(self, size: int, number: int) -> cl.Buffer:
+        """One of some small buffers that are kept, and to which nothing but zeros may be written."""
+        if (size, number) not in self._zeros:
+            self._zeros[size, number] = cl.Buffer(self.cl, cl.mem_flags.COPY_HOST_PTR, hostbuf=bytes(size))
+        return self._zeros[size, number]
 
     def spinner(self) -> Spinner:
         return Spinner(self.queue, self.build(SPIN_SOURCE))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import count
 from typing import NamedTuple
 
 import pyopencl as cl
@@ -101,8 +102,10 @@ def rehearse(context: Context, queue: cl.CommandQueue, operator: Gemm) -> None:
     problem = Problem(plan.config.m0, 1, 1, dtype=plan.problem.dtype)
     gemm = Gemm(context, make_plan(plan.device, problem, plan.config, plan.launch))
 
+    places = count()
+
     def zeros(size: int = _TILE_BYTES) -> cl.Buffer:
-        return cl.Buffer(context.cl, cl.mem_flags.COPY_HOST_PTR, hostbuf=bytes(size))
+        return context.zeros(size, next(places))
 
     packed = gemm.pack_rhs(zeros(), KernelJob(), zeros)
     commands = packed.commands + gemm.multiply(zeros(), packed, Destination(zeros()), KernelJob(), zeros)

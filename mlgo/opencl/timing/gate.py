@@ -13,7 +13,7 @@ from mlgo.opencl.driver.context import Context
 
 T = TypeVar("T")
 
-_ATTEMPTS = 4
+_ATTEMPTS = 8
 
 
 class Gate:
@@ -23,16 +23,15 @@ class Gate:
         self._turns_per_call = 2000.0
 
     def burst(self, calls: Sequence[Callable[[], T]]) -> tuple[cl.Event, list[T]]:
-        """The gate's own event and what the calls returned, once they have all run."""
+        """The gate's own event and what the calls returned, once they are all queued."""
         for _ in range(_ATTEMPTS):
             gate = self._spin(min(self._turns_per_call * (len(calls) + 2), 1e7))
             self._queue.flush()
             results = [call() for call in calls]
             self._queue.flush()
             held = gate.command_execution_status != cl.command_execution_status.COMPLETE
-            self._queue.finish()
             # It settles just above the time that this host takes to enqueue a call.
-            self._turns_per_call = min(1e5, self._turns_per_call * (0.998 if held else 1.6))
+            self._turns_per_call = min(1e5, self._turns_per_call * (0.99 if held else 1.4))
             if held:
                 break
         return gate, results

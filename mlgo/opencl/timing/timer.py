@@ -23,17 +23,18 @@ from mlgo.opencl.timing.runner import Call, PlanRunner
 from mlgo.opencl.timing.watchdog import SAFE_FLOPS_PER_US, too_long
 from mlgo.timings.records import Failure, Fault, Timing
 
-_SAMPLES = 5
+_GPU_SAMPLES, _CPU_SAMPLES = 3, 5
 _SAMPLING_US = 20_000  # a slow cell gets fewer samples, so that they take about this long
-_SHORT_US = 200  # a run so short that repeating it costs less than its bookkeeping
+_SHORT_US = 200  # a run so short that an idle GPU, or a warm cache, shows in it
+_HICCUP_US = 5000  # a first run that lost by no more may have met other work, and so gets one sample
 _LONG_US = 200_000  # a run so long that warming up does not show in it
 
 _BATCH_US = 5000  # of arithmetic at the best rate seen: short of a watchdog at a twentieth of that rate
 _ADMITTING_S = 0.25  # a batch is closed after this long, since loading a program can be slow
-_BURST_CELLS = 32  # behind one gate: at most 40 ms of short runs
+_BURST_CELLS = 32  # behind one gate: at most 26 ms of short runs
 
 Trial = tuple[Plan, float]
-"""With its cutoff: a first run of more microseconds than that is not repeated."""
+"""With its cutoff: a first run of more microseconds than that is a clear loser."""
 
 
 @dataclass(slots=True)
@@ -43,6 +44,7 @@ class _Entry:
     runner: PlanRunner
     cutoff_us: float
     failure: Failure | None = None
+    samples: int = 0  # wanted
     packing: list[cl.Event] = field(default_factory=list)
     runs: list[list[cl.Event]] = field(default_factory=list)  # the checked one, until samples replace it
 
@@ -132,47 +134,51 @@ class Timer:
         """In the order asked for. Short runs on a GPU line up behind a gate."""
         short = []
         for entry in entries:
-            first_us = self.context.duration_us(entry.runs[0])
-            if first_us < _SHORT_US and entry.runner.plan.device.kind != "CPU":
+            runner, first_us = entry.runner, self.context.duration_us(entry.runs[0])
+            on_cpu = runner.plan.device.kind == "CPU"
+            if first_us > min(entry.cutoff_us, _LONG_US):
+                entry.samples = 1 if first_us < _HICCUP_US else 0
+            else:
+                most = _CPU_SAMPLES if on_cpu else _GPU_SAMPLES
+                entry.samples = min(most, math.ceil(_SAMPLING_US / max(first_us, 1)))
+            if first_us < _SHORT_US and not on_cpu:
                 short.append(entry)
-            elif first_us <= max(min(entry.cutoff_us, _LONG_US), _SHORT_US):
-                call = entry.runner.call(entry.runner.any_weights())
-                entry.runs = [
-                    call() for _ in range(min(_SAMPLES, math.ceil(_SAMPLING_US / max(first_us, 1))))
-                ]
+            elif entry.samples:
+                call = runner.call(runner.any_weights())
+                entry.runs = [call() for _ in range(entry.samples)]
                 self.context.queue.flush()
         while short:
             short = short[self._burst(short[:_BURST_CELLS]) :]
 
     def _burst(self, entries: list[_Entry]) -> int:
-        """Sample the first of `entries` behind one gate, each after a run to warm up. Returns how many."""
-        opening: list[Call] = []
-        calls: list[list[Call]] = []
+        """Queue the samples of the first of `entries` behind one gate. Returns how many had room."""
+        calls: list[Call] = []
         if self._cold_weights:
             self._cold.renew(entries[0].runner.problem.dtype)
-            opening.append(self._cold.sweep)
+            calls.append(self._cold.sweep)
+        ends = []
         for entry in entries:
-            if (own := self._calls(entry, first=not calls)) is None:
+            # The run to warm up brings back all that the sweep took, but for the weights.
+            warm_up = entry.runner.call(entry.runner.any_weights())
+            if not (samples := self._samples(entry, warm_up)):
                 break
-            calls.append(own)
-        events = self._gate.burst([*opening, *(call for own in calls for call in own)])[1]
-        end = len(opening)
-        for entry, own in zip(entries, calls, strict=False):
-            end += len(own)
-            entry.runs = events[end - _SAMPLES : end]
-        return len(calls)
+            calls += warm_up, *samples
+            ends.append(len(calls))
+            if entry.runner.plan.rhs.image:
+                break  # the next one's might view the same memory
+        events = self._gate.burst(calls)[1]
+        for entry, end in zip(entries, ends, strict=False):
+            entry.runs = events[end - entry.samples : end]
+        return len(ends)
 
-    def _calls(self, entry: _Entry, first: bool) -> list[Call] | None:
-        """An entry's part of a burst, which ends with its samples. None if it must wait for the next."""
-        runner, size, runs = entry.runner, entry.runner.gemm.rhs_bytes, _SAMPLES + 1
+    def _samples(self, entry: _Entry, warm: Call) -> list[Call]:
+        """Each has weights of its own, if they are to be cold. Empty if this burst has no more of those."""
+        runner, size = entry.runner, entry.runner.gemm.rhs_bytes
         if not self._cold_weights or size > self._cold.cache_bytes:
-            return [runner.call(runner.any_weights())] * runs
-        if runner.plan.rhs.image:  # each has memory of its own, and is packed before the sweep
-            copies = (runner.pack(f"image {copy}")[0] for copy in range(runs))
-            return list(map(runner.call, copies)) if first else None
-        if not self._cold.has_room(size, runs):
-            return None
-        return [runner.call(Packed(self._cold.take(size), [])) for _ in range(runs)]
+            return [warm] * entry.samples
+        if runner.plan.rhs.image:
+            return [runner.call(runner.pack(f"image {copy}")[0]) for copy in range(entry.samples)]
+        return [runner.call(Packed(buffer, [])) for buffer in self._cold.take(size, entry.samples)]
 
     def _result(self, entry: _Entry) -> Timing | Failure:
         if entry.failure:
@@ -196,7 +202,7 @@ class Timer:
 
     @cached_property
     def _cold(self) -> ColdWeights:
-        return ColdWeights(self.context, self._operands, _SAMPLES + 1)
+        return ColdWeights(self.context, self._operands)
 
 
 def _cause(error: cl.Error) -> str:
