@@ -39,11 +39,10 @@ class Value:
         parameters = (
             "*" if name == "_" else f"{name}=cls.{name}" if hasattr(cls, name) else name for name in marked
         )
-        fields = ", ".join(f"{name}={name}" for name in cls._types)
-        source = (
-            f"lambda self, {', '.join(parameters)}: self.__dict__.update({fields}) or self.__post_init__()"
-        )
-        cls.__init__ = eval(source, {"cls": cls})  # type: ignore[method-assign]
+        # Set one by one, instances share their keys, which saves a third of a long list of problems.
+        fields = " or ".join(f"put(self, {name!r}, {name})" for name in cls._types)
+        source = f"lambda self, {', '.join(parameters)}: {fields} or self.__post_init__()"
+        cls.__init__ = eval(source, {"cls": cls, "put": object.__setattr__})  # type: ignore[method-assign]
         cls.__init__.__qualname__ = cls.__name__
 
     def __post_init__(self) -> None:

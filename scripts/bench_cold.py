@@ -32,7 +32,7 @@ def build(context: Context, name: str | None, plans: list[Plan]) -> None:
 
 
 def time_us(timer: Timer, plan: Plan) -> float:
-    return timer.time([(plan, math.inf)], {})[0].time_us
+    return timer.time([(plan, variant_of(plan), math.inf)], {})[0].time_us
 
 
 def main() -> None:

@@ -99,6 +99,8 @@ def collect(
 
         of_level = partial(bench.candidates, level=level)
         parts = parts_of(asked, of_level, is_network)
+        for dtype in {problem.dtype for problem in extra}:  # whose builds then follow on without a pause
+            bench.prepare([p for p in extra if p.dtype == dtype], bench.candidates(dtype, "rapid"))
         reporter.start([part.open().grid for part in parts] if fill else [])
         budget.leave_at_least(_LEAST_MEASURING_S)
         share = background_share if extra else 0

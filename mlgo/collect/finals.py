@@ -1,6 +1,6 @@
 """Close finalists, timed again in turn: the fastest of many single timings is mostly the luckiest."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
 from statistics import median
@@ -8,10 +8,13 @@ from statistics import median
 import numpy as np
 
 from mlgo.collect.grid import Grid
+from mlgo.timings.noise import repeat_noise
 from mlgo.timings.records import Cell, Timing
 
 ROUNDS = 3
 MOST_ROUNDS = 8  # where time allows: at 5 % noise, three cannot show a win of 10 % on one problem
+# The standard errors at which rounds may stop: for a network's pins, and for a sample of shapes.
+_NETWORK_ERROR, _SAMPLE_ERROR = 0.006, 0.015
 _CLOSE = 1.15  # times the row's best; noise could hide a winner up to about here
 _FINALISTS = 4  # of one problem, beside its baseline
 
@@ -38,6 +41,15 @@ def choose(grid: Grid) -> dict[int, list[int]]:
         if fresh and len(columns) > 1:
             found[row] = [column for column in columns if settled[column]][:1] + fresh
     return found
+
+
+def precise_enough(grid: Grid, timed: Iterable[Sequence[Cell]], rounds: int) -> bool:
+    """Whether more rounds would tell nothing of use, given each finalist's so far."""
+    if rounds < (ROUNDS if grid.is_network else 2):
+        return False
+    times = ([cell.time_us for cell in cells if isinstance(cell.result, Timing)] for cells in timed)
+    noise = repeat_noise(times)
+    return noise is not None and noise / rounds**0.5 <= (_NETWORK_ERROR if grid.is_network else _SAMPLE_ERROR)
 
 
 def combine(rounds: Sequence[Cell], scale: float = 1.0) -> Cell:

@@ -106,12 +106,14 @@ class Recorder:
     def settle(
         self, grid: Grid, finalists: Mapping[int, list[int]], rounds: int, budget: Budget, seed: int
     ) -> None:
-        """Time each row's columns in shuffled rounds, so that a warming device favours none."""
+        """Time each row's columns in up to so many shuffled rounds, so that a warming device favours none."""
         rng = np.random.default_rng([seed, self._summary.retimed])
         results: dict[CellIndex, list[Cell]] = {
             (row, c): [] for row, columns in finalists.items() for c in columns
         }
         for number in range(rounds):
+            if finals.precise_enough(grid, results.values(), number):
+                break
             requests = [
                 Request(grid.problems[row], grid.candidates[column])
                 for row, columns in finalists.items()

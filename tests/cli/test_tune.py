@@ -60,7 +60,7 @@ def test_a_clock_that_drops_in_the_child_leaves_the_winners(mlgo_cli, tmp_path):
             true_us = plan.problem.m * (1 + abs(plan.config.m0 - 6) / 50 + abs(plan.config.n0 - 16) / 99)
             true_us *= 1.1 if plan.lhs.packed else 1
             return Timing(seen := true_us / (0.7 if next(calls) > 70 else 1), (seen,))
-        Timer.time = lambda _, trials, binaries: [time(plan) for plan, _ in trials]
+        Timer.time = lambda _, trials, binaries: [time(plan) for plan, *_ in trials]
         Timer.build = lambda *_: b""
     """
     (tmp_path / "shapes.csv").write_text("".join(f"{m},64,64,1\n" for m in range(100, 400, 10)))

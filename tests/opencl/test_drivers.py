@@ -18,6 +18,7 @@ from mlgo.opencl.driver.commands import enqueue
 from mlgo.opencl.driver.context import Context
 from mlgo.opencl.driver.operator import Gemm
 from mlgo.opencl.plan.plan import make_plan
+from mlgo.opencl.plan.variant import variant_of
 from mlgo.opencl.timing.timer import Timer
 from mlgo.timings.records import Fault, Timing
 from tests.opencl import products
@@ -31,6 +32,17 @@ def context():
     return Context.on(products.context().cl_device)
 
 
+def time_plans(context, *plans):
+    return Timer(context).time([(plan, variant_of(plan), math.inf) for plan in plans], {})
+
+
+def event(ticks, wait=lambda: None):
+    times = {cl.profiling_info.START: 0, cl.profiling_info.END: ticks}
+    return SimpleNamespace(
+        wait=wait, profile=SimpleNamespace(start=0, end=ticks), get_profiling_info=times.get
+    )
+
+
 def report_times(monkeypatch, time_us):
     """Every product is run, and its event says that it took `time_us(problem)`."""
 
@@ -38,8 +50,7 @@ def report_times(monkeypatch, time_us):
         commands = real(gemm, *arguments)
 
         def run(queue, _):
-            times = SimpleNamespace(start=0, end=time_us(gemm.plan.problem) * 1000)
-            return SimpleNamespace(wait=enqueue(queue, commands)[-1].wait, profile=times)
+            return event(time_us(gemm.plan.problem) * 1000, enqueue(queue, commands)[-1].wait)
 
         return [SimpleNamespace(enqueue=run)]
 
@@ -49,7 +60,7 @@ def report_times(monkeypatch, time_us):
 def test_a_compile_inside_the_first_launch_is_not_timed(context, monkeypatch):
     times_us = [3e6]
     report_times(monkeypatch, lambda _: times_us.pop() if times_us else 10)
-    (timing,) = Timer(context).time([(make_plan(context.device, Problem(16, 16, 16), CONFIG), math.inf)], {})
+    (timing,) = time_plans(context, make_plan(context.device, Problem(16, 16, 16), CONFIG))
     assert set(timing.samples_us) == {10}
 
 
@@ -64,7 +75,7 @@ def test_a_launch_that_would_trip_the_watchdog_is_not_made(context, monkeypatch,
     )
     device = replace(context.device, name=name, kind="integrated GPU")
     launch = make_plan(context.device, problem, CONFIG).launch
-    (result,) = Timer(context).time([(make_plan(device, problem, CONFIG, launch), math.inf)], {})
+    (result,) = time_plans(context, make_plan(device, problem, CONFIG, launch))
     assert (problem in launched) == runs
     assert isinstance(result, Timing) if runs else (result.fault, result.hung) == (Fault.TIMEOUT, False)
 
@@ -76,7 +87,7 @@ def test_event_ticks_are_checked_against_the_hosts_clock(context, monkeypatch, t
     def spin(turns):
         nonlocal now_ns
         now_ns += 200_000 + turns * 3
-        return SimpleNamespace(wait=lambda: None, profile=SimpleNamespace(start=0, end=turns * 3 / tick_ns))
+        return event(turns * 3 / tick_ns)
 
     monkeypatch.setattr(time, "perf_counter_ns", lambda: now_ns)
     context.spinner = lambda: spin

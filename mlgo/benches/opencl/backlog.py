@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from mlgo.benches.opencl.builds import Builds, Built
 from mlgo.opencl.plan.plan import Plan, Unrunnable
-from mlgo.opencl.plan.variant import Variant, variant_of
+from mlgo.opencl.plan.variant import Variant
 from mlgo.timings.bench import Request
 from mlgo.timings.records import Cell, Failure, Fault
+
+Planned = tuple[Plan, Variant]
 
 _PLANNING_S = 0.05  # at a stretch, if some are ready for the device
 
@@ -27,7 +29,7 @@ class Backlog:
     """Those that are built come first, so that a deadline does not find them waiting for others."""
 
     def __init__(
-        self, requests: Sequence[Request], plan: Callable[[Request], Plan], builds: Builds, *, on_cpu: bool
+        self, requests: Sequence[Request], plan: Callable[[Request], Planned], builds: Builds, *, on_cpu: bool
     ) -> None:
         """A GPU is timed while the cores build. A CPU device is those cores, so there the two alternate."""
         self.ready: deque[Ready] = deque()
@@ -68,11 +70,11 @@ class Backlog:
 
     def _admit(self, request: Request) -> None:
         try:
-            plan = self._plan(request)
+            plan, variant = self._plan(request)
         except Unrunnable as reason:
             self._failed.append(request.answered(Failure(Fault.INVALID, str(reason))))
             return
-        if (variant := variant_of(plan)) in self._unbuilt:
+        if variant in self._unbuilt:
             self._unbuilt[variant].append((request, plan))
         elif (built := self._builds.result(variant)) is not None:
             self._pass_on(request, plan, variant, built)

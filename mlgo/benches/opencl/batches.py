@@ -53,7 +53,8 @@ class Batches:
         if not self._process.is_open:
             self._loaded.clear()
         binaries = {item.variant: item.binary for item in batch if item.variant not in self._loaded}
-        self._process.send("time", [(item.plan, item.request.cutoff_us) for item in batch], binaries)
+        trials = [(item.plan, item.variant, item.request.cutoff_us) for item in batch]
+        self._process.send("time", trials, binaries)
         self._loaded.update(binaries)
         self._running = batch
 

@@ -4,11 +4,12 @@ import time
 from collections.abc import Generator, Hashable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from mlgo.acl import advice
 from mlgo.acl import space as acl_space
-from mlgo.benches.opencl.backlog import Backlog
+from mlgo.benches.opencl.backlog import Backlog, Planned
 from mlgo.benches.opencl.batches import PATIENCE, Batches
 from mlgo.benches.opencl.builds import Builds
 from mlgo.benches.opencl.process import DriverProcess, start_child
@@ -36,6 +37,7 @@ from mlgo.timings.bench import Bench, DeviceLostError, Request, Traits
 from mlgo.timings.records import Cell, Timing
 
 _PROBING_S = 60.0
+_KEPT_PLANS = 1 << 14  # for finals and races, which time a cell again
 _QUICK_LOAD_S = 0.1
 _EXCHANGE_S = 0.0004  # a cell's share of planning a batch, sending it and reading its results
 _MOST_FORESEEN_CELLS = 1200  # that are planned to find their builds: the others' are much the same
@@ -65,6 +67,8 @@ class KernelBench(Bench):
         self._builds = Builds(device, options.device, threads)
         self._batches = Batches(self._timer, self._builds)
         self._on_cpu = device.kind == "CPU"
+        self._planned = lru_cache(_KEPT_PLANS)(self._plan_anew)
+        self._variants: dict[Variant, Variant] = {}
         self._tried_kept = False
         self._seen: set[str] = set()  # candidates that have been built in some variant
         self._candidates: dict[tuple[str, Level], list[Candidate]] = {}
@@ -119,7 +123,7 @@ class KernelBench(Bench):
         return _EXCHANGE_S + (0 if candidate in self._seen else self._builds.seconds / self._builds.width)
 
     def launches(self, problem: Problem, candidate: Candidate, level: Level) -> list[str]:
-        plan = self._plan(Request(problem, candidate))
+        plan, _ = self._plan(Request(problem, candidate))
         return [str(launch) for launch in (plan.launch, *rivals(plan, level))]
 
     @property
@@ -128,7 +132,7 @@ class KernelBench(Bench):
 
     def is_built(self, request: Request) -> bool:
         try:
-            return self._builds.result(variant_of(self._plan(request))) is not None
+            return self._builds.result(self._plan(request)[1]) is not None
         except Unrunnable:
             return True
 
@@ -141,8 +145,8 @@ class KernelBench(Bench):
             plans = {}
             for problem in some:
                 with suppress(Unrunnable):
-                    plan = self._plan(Request(problem, candidate))
-                    plans[variant_of(plan)] = plan
+                    plan, variant = self._plan(Request(problem, candidate))
+                    plans[variant] = plan
             if not self._tried_kept and (binary := next(filter(None, map(self._builds.kept, plans)), None)):
                 self._try_kept(binary)
             plans = {variant: plan for variant, plan in plans.items() if self._builds.result(variant) is None}
@@ -193,10 +197,16 @@ class KernelBench(Bench):
         self._tried_kept = True
         self._builds.trusts_kept = self._probe("load", binary) < _QUICK_LOAD_S
 
-    def _plan(self, request: Request) -> Plan:
-        device, config = self.device(request.problem.dtype), _config(request.candidate)
-        launch = parse_launch(request.launch) if request.launch else None
-        return make_plan(device, request.problem, config, launch, reader=self._reader)
+    def _plan(self, request: Request) -> Planned:
+        return self._planned(request.problem, request.candidate, request.launch)
+
+    def _plan_anew(self, problem: Problem, candidate: Candidate, launch: str | None) -> Planned:
+        device, config = self.device(problem.dtype), _config(candidate)
+        plan = make_plan(
+            device, problem, config, parse_launch(launch) if launch else None, reader=self._reader
+        )
+        variant = variant_of(plan)
+        return plan, self._variants.setdefault(variant, variant)  # one object, which a batch pickles once
 
 
 def _config(candidate: Candidate) -> Config:

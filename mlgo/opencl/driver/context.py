@@ -18,6 +18,7 @@ from mlgo.opencl.plan.launch import Launch
 from mlgo.opencl.plan.variant import Variant, kernel_file, source
 
 _GATHER_BYTES = 160  # of the View in kernels/gather.cl
+_START, _END = cl.profiling_info.START, cl.profiling_info.END
 _building = threading.RLock()  # threads gain nothing by building together, and warning filters are global
 
 
@@ -85,9 +86,11 @@ class Context:
         return find_tick_ns(self.spinner())
 
     def duration_us(self, events: list[cl.Event]) -> float:
-        """The device time of some commands of one profiling queue, once they have run."""
-        events[-1].wait()
-        return sum(event.profile.end - event.profile.start for event in events) * self.tick_ns / 1000
+        """The device time of some commands of a profiling queue, which must have run."""
+        ticks = 0
+        for event in events:
+            ticks += event.get_profiling_info(_END) - event.get_profiling_info(_START)  # type: ignore[operator]
+        return ticks * self.tick_ns / 1000
 
     def image(
         self, pixel: cl.ImageFormat, size: tuple[int, int], buffer: cl.Buffer | None, pitch: int

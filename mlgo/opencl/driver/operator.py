@@ -13,7 +13,7 @@ from mlgo.opencl.driver.context import Context
 from mlgo.opencl.plan.job import KernelJob
 from mlgo.opencl.plan.layout import round_up
 from mlgo.opencl.plan.plan import Plan, make_plan
-from mlgo.opencl.plan.variant import variant_of
+from mlgo.opencl.plan.variant import Variant, variant_of
 
 Allocator = Callable[[int], cl.Buffer]
 
@@ -40,8 +40,9 @@ class Destination(NamedTuple):
 
 
 class Gemm:
-    def __init__(self, context: Context, plan: Plan) -> None:
-        self.plan, self.variant, self._context = plan, variant_of(plan), context
+    def __init__(self, context: Context, plan: Plan, variant: Variant | None = None) -> None:
+        """`variant` spares finding the plan's."""
+        self.plan, self.variant, self._context = plan, variant or variant_of(plan), context
         self.kernels = context.kernels(self.variant)
         self._item = ITEM_SIZE[plan.problem.dtype]
         self._lhs_bytes = plan.lhs.values * plan.problem.b * self._item

@@ -10,7 +10,7 @@ HALF_RUN = 32  # products summed in half before the sum is carried into float
 _GPU_LOAD_BYTES = 16
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Lanes:
     size: int  # bytes
     fold: int  # values of K in each

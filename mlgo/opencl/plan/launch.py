@@ -76,7 +76,10 @@ class Launch(ABC):
     @classmethod
     @abstractmethod
     def options(cls, device: Device, tiling: Tiling) -> Iterator["Launch"]:
-        """The family's launches that suit this device; none if it does not take the config."""
+        """The family's launches that suit this device; none if it does not take the config.
+
+        `tiling` counts its tiles and steps only roughly: see `families.options`.
+        """
 
     def cycles(self, device: Device, tiling: Tiling) -> float:
         """A rough cost, good only for ranking the options of one config. A sole option needs none."""

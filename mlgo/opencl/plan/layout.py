@@ -20,7 +20,7 @@ def power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class OperandLayout:
     """Equal layouts hold equal bytes, so a packing can be reused wherever the layout is the same."""
 

@@ -19,7 +19,7 @@ class Unrunnable(Exception):  # noqa: N818
     """This device cannot run this config on this problem. The message says why."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)  # with slots, it would take ten times as long to pickle
 class Plan:
     device: Device
     problem: Problem

@@ -33,7 +33,7 @@ _BATCH_US = 5000  # of arithmetic at the best rate seen: short of a watchdog at 
 _ADMITTING_S = 0.25  # a batch is closed after this long, since loading a program can be slow
 _BURST_CELLS = 32  # behind one gate: at most 26 ms of short runs
 
-Trial = tuple[Plan, float]
+Trial = tuple[Plan, Variant, float]
 """With its cutoff: a first run of more microseconds than that is a clear loser."""
 
 
@@ -79,23 +79,24 @@ class Timer:
             if entries:
                 self._check(entries)
                 self._sample([entry for entry in entries if not entry.failure])
+                self.context.queue.finish()
             return [self._result(entry) if isinstance(entry, _Entry) else entry for entry in admitted]
         except cl.Error as error:  # which may come from any of them
             return [Failure(Fault.RUN, _cause(error))] * len(admitted)
 
     def _admit(self, trials: Sequence[Trial]) -> Iterator[_Entry | Failure]:
         started, flops = time.monotonic(), 0
-        for number, (plan, cutoff_us) in enumerate(trials):
+        for number, (plan, variant, cutoff_us) in enumerate(trials):
             flops += plan.problem.flops
             full = flops > _BATCH_US * self._flops_per_us or time.monotonic() > started + _ADMITTING_S
             if number and (full or plan.problem.dtype != trials[0][0].problem.dtype):
                 return
-            yield self._enter(plan, cutoff_us)
+            yield self._enter(plan, variant, cutoff_us)
 
-    def _enter(self, plan: Plan, cutoff_us: float) -> _Entry | Failure:
+    def _enter(self, plan: Plan, variant: Variant, cutoff_us: float) -> _Entry | Failure:
         limit = math.inf
         try:
-            gemm = Gemm(self.context, plan)
+            gemm = Gemm(self.context, plan, variant)
             limit = gemm.kernels["multiply"].max_group
             rehearse(self.context, self.context.queue, gemm)
             refusal = too_long(plan, self._flops_per_us, self._time_once)
@@ -108,7 +109,9 @@ class Timer:
 
     def _time_once(self, plan: Plan) -> float:
         runner = PlanRunner(self.context, self._operands, Gemm(self.context, plan))
-        return self.context.duration_us(runner.call(runner.any_weights())())
+        events = runner.call(runner.any_weights())()
+        self.context.queue.finish()
+        return self.context.duration_us(events)
 
     def _check(self, entries: list[_Entry]) -> None:
         """Run each once. Those with one layout of a problem's weights run together, on one packing."""

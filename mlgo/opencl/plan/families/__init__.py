@@ -7,6 +7,7 @@ from mlgo.opencl.plan.families.direct import AclLaunch, PlainLaunch, SplitLaunch
 from mlgo.opencl.plan.families.matrix import MatrixDirectLaunch, MatrixStagedLaunch
 from mlgo.opencl.plan.families.staged import StagedLaunch
 from mlgo.opencl.plan.launch import Launch, Tiling
+from mlgo.opencl.plan.layout import ceil_div, power_of_two
 
 FAMILIES: tuple[type[Launch], ...] = (
     PlainLaunch,
@@ -18,9 +19,20 @@ FAMILIES: tuple[type[Launch], ...] = (
 )
 
 
-def options(device: Device, tiling: Tiling) -> list[Launch]:
+_MANY = 64  # tiles along a side, or steps of K: no group has more
+
+
+def options(device: Device, tiling: Tiling) -> tuple[Launch, ...]:
+    """They depend on a problem only through these rough counts, so most are found again."""
+    counts = tiling.across, tiling.down, ceil_div(tiling.k, tiling.step)
+    across, down, steps = (min(power_of_two(count), _MANY) for count in counts)
+    return _options(device, tiling._replace(across=across, down=down, batches=1, k=steps * tiling.step))
+
+
+@lru_cache(maxsize=4096)
+def _options(device: Device, tiling: Tiling) -> tuple[Launch, ...]:
     families = (family for family in FAMILIES if family.on_matrix_units == tiling.on_matrix_units)
-    return [launch for family in families for launch in family.options(device, tiling)]
+    return tuple(launch for family in families for launch in family.options(device, tiling))
 
 
 @lru_cache(maxsize=1024)

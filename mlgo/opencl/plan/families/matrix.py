@@ -6,6 +6,7 @@ The costs are round figures, fitted to half of a sweep of launches on an NVIDIA 
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
+from functools import cache
 
 from mlgo.gemm.config import Config, Strategy
 from mlgo.gemm.problem import ITEM_SIZE, Problem
@@ -36,6 +37,7 @@ _LOAD_WAIT_CYCLES, _BARRIER_CYCLES = 520, 260
 _FINISH_WAIT_CYCLES = 160  # for each of m0 × n0, which the slices share out
 
 
+@cache
 def matrix_config(dtype: str, m0: int, n0: int) -> Config:
     """The config of a warp's tile of 8·m0 rows and 8·n0 columns. It spells what a warp reads at once: 16
     bytes along K from each of 8 columns. A device without matrix units runs it like any other.
