@@ -15,9 +15,7 @@ def test_a_burst_is_all_queued_before_any_of_it_runs():
         return event
 
     gate = Gate(context)
-    bursts = []
-    for _ in range(30):
-        bursts.append(gate.burst([call] * 90)[1])
-        context.queue.finish()
+    bursts = [gate.burst([call] * 90)[1] for _ in range(30)]
+    context.queue.finish()
     held = [calls[-1].profile.queued < calls[0].profile.start for calls in bursts]
     assert sum(held[10:]) >= 12  # it grows to suit the host, and a busy one can still miss it

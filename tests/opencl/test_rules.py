@@ -62,7 +62,7 @@ def test_the_other_families_take_what_matrix_units_cannot():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_matrix_units_only_add_candidates(dtype):
-    with_units, without = (set(candidates(d, dtype, "normal", images=True)) for d in (MATRIX, DESKTOP))
+    with_units, without = (set(candidates(d, dtype, "exhaustive", images=True)) for d in (MATRIX, DESKTOP))
     assert without < with_units
     assert all(
         make_plan(MATRIX, Problem(9, 9, 99, dtype=dtype), c).launch.on_matrix_units

@@ -25,6 +25,7 @@ class Gate:
     def burst(self, calls: Sequence[Callable[[], T]]) -> tuple[cl.Event, list[T]]:
         """The gate's own event and what the calls returned, once they are all queued."""
         for _ in range(_ATTEMPTS):
+            self._queue.finish()
             gate = self._spin(min(self._turns_per_call * (len(calls) + 2), 1e7))
             self._queue.flush()
             results = [call() for call in calls]

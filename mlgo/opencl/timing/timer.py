@@ -31,7 +31,8 @@ _LONG_US = 200_000  # a run so long that warming up does not show in it
 
 _BATCH_US = 5000  # of arithmetic at the best rate seen: short of a watchdog at a twentieth of that rate
 _ADMITTING_S = 0.25  # a batch is closed after this long, since loading a program can be slow
-_BURST_CELLS = 32  # behind one gate: at most 26 ms of short runs
+# With more than about ten runs queued, an H200's events read 0.8 us longer, and scatter three times as much.
+_BURST_RUNS = 8
 
 Trial = tuple[Plan, Variant, float]
 """With its cutoff: a first run of more microseconds than that is a clear loser."""
@@ -151,7 +152,7 @@ class Timer:
                 entry.runs = [call() for _ in range(entry.samples)]
                 self.context.queue.flush()
         while short:
-            short = short[self._burst(short[:_BURST_CELLS]) :]
+            short = short[self._burst(short) :]
 
     def _burst(self, entries: list[_Entry]) -> int:
         """Queue the samples of the first of `entries` behind one gate. Returns how many had room."""
@@ -159,13 +160,13 @@ class Timer:
         if self._cold_weights:
             self._cold.renew(entries[0].runner.problem.dtype)
             calls.append(self._cold.sweep)
-        ends = []
+        ends, runs = [], 0
         for entry in entries:
+            if (runs := runs + 1 + entry.samples) > _BURST_RUNS:
+                break
             # The run to warm up brings back all that the sweep took, but for the weights.
             warm_up = entry.runner.call(entry.runner.any_weights())
-            if not (samples := self._samples(entry, warm_up)):
-                break
-            calls += warm_up, *samples
+            calls += warm_up, *self._samples(entry, warm_up)
             ends.append(len(calls))
             if entry.runner.plan.rhs.image:
                 break  # the next one's might view the same memory
@@ -175,13 +176,13 @@ class Timer:
         return len(ends)
 
     def _samples(self, entry: _Entry, warm: Call) -> list[Call]:
-        """Each has weights of its own, if they are to be cold. Empty if this burst has no more of those."""
+        """Each has weights of its own, if they are to be cold."""
         runner, size = entry.runner, entry.runner.gemm.rhs_bytes
         if not self._cold_weights or size > self._cold.cache_bytes:
             return [warm] * entry.samples
         if runner.plan.rhs.image:
             return [runner.call(runner.pack(f"image {copy}")[0]) for copy in range(entry.samples)]
-        return [runner.call(Packed(buffer, [])) for buffer in self._cold.take(size, entry.samples)]
+        return [runner.call(Packed(self._cold.take(), [])) for _ in range(entry.samples)]
 
     def _result(self, entry: _Entry) -> Timing | Failure:
         if entry.failure:
