@@ -39,7 +39,7 @@ def command(
             raise MlgoError(f"there is no model {model}: run `mlgo train` first, or name one with --model")
         entries, chosen = read_model(model), choose_setup(timings, setup)
 
-        from mlgo.report.page import write_report  # matplotlib takes a second, so mistakes are told first
+        from mlgo.report.page import write_report
 
         sentences = write_report(output, timings, chosen, entries, model=model)
     print_text("\n".join(sentences))

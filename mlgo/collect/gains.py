@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy.special import stdtrit
 
 from mlgo.timings.verdicts import Gain
 
@@ -33,7 +33,7 @@ def gain(rival: Rounds, file: Rounds) -> Gain:
     if rounds == 1:
         return Gain(ratio)
     error = (_log_totals(rival) - _log_totals(file)).std(ddof=1) / np.sqrt(rounds)
-    factor = float(np.exp(stdtrit(rounds - 1, (1 + _CONFIDENCE) / 2) * error))
+    factor = float(np.exp(scipy.special.stdtrit(rounds - 1, (1 + _CONFIDENCE) / 2) * error))
     return Gain(ratio, ratio / factor, ratio * factor)
 
 

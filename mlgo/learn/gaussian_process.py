@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
-from scipy.sparse.linalg import LinearOperator, cg
+import scipy
 
 from mlgo.learn.geometry import Array
 
@@ -25,8 +24,19 @@ class Posterior:
         return (self.misfit + prior_cells * prior_std**2) / (self.degrees_of_freedom + prior_cells)
 
 
+@dataclass(frozen=True, slots=True)
+class LowRank:
+    """The matrix `factor @ factor.T` plus a diagonal, which is never written out. Only `fill` takes one."""
+
+    factor: Array
+    diagonal: Array
+
+    def __matmul__(self, table: Array) -> Array:
+        return self.factor @ (self.factor.T @ table) + self.diagonal[:, None] * table  # type: ignore[no-any-return]
+
+
 class GaussianProcess:
-    def __init__(self, shape_covariance: Array, noise: float) -> None:
+    def __init__(self, shape_covariance: Array | LowRank, noise: float) -> None:
         """`noise` is the variance of one timing, on the scale of `shape_covariance`."""
         self._shapes, self._noise = shape_covariance, noise
 
@@ -56,12 +66,12 @@ class GaussianProcess:
         def spread(weights: Array) -> Array:
             return self._shapes @ weights.reshape(values.shape) @ candidate_covariance  # type: ignore[no-any-return]
 
-        covariance = LinearOperator(
+        covariance = scipy.sparse.linalg.LinearOperator(
             (values.size, values.size),
             matvec=lambda weights: differences(spread(weights)) + self._noise * weights,
             dtype=values.dtype,
         )
-        weights, _ = cg(covariance, differences(values), rtol=tolerance, maxiter=steps)
+        weights, _ = scipy.sparse.linalg.cg(covariance, differences(values), rtol=tolerance, maxiter=steps)
         mean = spread(weights)
         misfit = abs(float(values.ravel() @ weights))
         return Posterior(mean + row_means(values - mean), misfit, int((counts - 1).sum()))
@@ -70,7 +80,7 @@ class GaussianProcess:
 
     def weights(self, values: Array) -> Array:
         """Multiplied by other shapes' covariance with the table's, these give the values expected there."""
-        return cho_solve(self._cholesky, values, check_finite=False)  # type: ignore[no-any-return]
+        return scipy.linalg.cho_solve(self._cholesky, values, check_finite=False)  # type: ignore[no-any-return]
 
     def leave_one_out(self, values: Array) -> Array:
         """What is expected of each row when it is left out."""
@@ -85,5 +95,6 @@ class GaussianProcess:
 
     @cached_property
     def _cholesky(self) -> tuple[Array, bool]:
+        assert not isinstance(self._shapes, LowRank)
         noisy = self._shapes + self._noise * np.eye(len(self._shapes))
-        return cho_factor(noisy, check_finite=False)  # type: ignore[no-any-return]
+        return scipy.linalg.cho_factor(noisy, check_finite=False)  # type: ignore[no-any-return]

@@ -6,8 +6,8 @@
 from typing import Any, TypeAlias
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy.spatial.distance import cdist
 
 Array: TypeAlias = NDArray[Any]
 
@@ -30,7 +30,7 @@ def coordinates(shapes: Array) -> Array:
 
 def likeness(points: Array, others: Array) -> Array:
     """A covariance that is rough and follows the axes, as tile edges and a tree's splits do."""
-    distances: Array = cdist(points, others, "cityblock")
+    distances: Array = scipy.spatial.distance.cdist(points, others, "cityblock")
     return np.exp(np.negative(distances, out=distances), out=distances)
 
 

@@ -1,6 +1,9 @@
 """From a table of times to a model: for each data type, a tree, its pins, DotMLGO's trees and scores."""
 
+import multiprocessing
+
 import numpy as np
+import sklearn.tree  # noqa: F401  # now, and scipy with it: the jobs must not each load them
 from joblib import Parallel, cpu_count, delayed
 from threadpoolctl import threadpool_limits
 
@@ -29,17 +32,21 @@ def train(
     images: bool = True,
     max_leaves: int | None = None,
     seed: int = 0,
+    fork: bool = False,
 ) -> list[Entry]:
-    """One entry for each data type. `reader` is acl or mlgo; by default, whom the timings are for."""
+    """One entry for each data type. `reader` is acl or mlgo; by default, whom the timings are for.
+
+    With `fork`, the fits run in copies of this process, and not in threads. It must not have used a driver.
+    """
     reader = reader or table.reader
     if not table.times:
         raise MlgoError("there are no timings to learn from: run `mlgo collect` or `mlgo import` first")
     datasets = [dataset(table, dtype, reader, images) for dtype in dtypes_of(table.times)]
     with threadpool_limits(1):  # on matrices this small, BLAS's own threads only wait for each other
-        return [_entry(table, data, max_leaves, seed % 2**32) for data in datasets]
+        return [_entry(table, data, max_leaves, seed % 2**32, fork) for data in datasets]
 
 
-def _entry(table: Table, data: Dataset, max_leaves: int | None, seed: int) -> Entry:
+def _entry(table: Table, data: Dataset, max_leaves: int | None, seed: int, fork: bool) -> Entry:
     matrix, problems, dtype = data.matrix, data.problems, data.dtype
     labels = list(map(str, data.candidates))
     splits = list(folds(len(problems), FOLDS, np.random.RandomState(seed)))
@@ -48,8 +55,8 @@ def _entry(table: Table, data: Dataset, max_leaves: int | None, seed: int) -> En
         *(delayed(_guess)(data, rest, held, max_leaves, seed) for rest, held in splits),
         *(delayed(fit_within)(data, strategy, max_leaves, seed) for strategy in strategies(data)),
     ]
-    threads = min(cpu_count(), len(jobs), 1 + len(problems) // _PROBLEMS_PER_THREAD)
-    joint, *others = Parallel(threads, backend="threading")(jobs)
+    workers = min(cpu_count(), len(jobs), len(jobs) if fork else 1 + len(problems) // _PROBLEMS_PER_THREAD)
+    joint, *others = Parallel(workers, multiprocessing.get_context("fork") if fork else "threading")(jobs)
     unseen = {
         problems[row]: labels[column] for guess in others[: len(splits)] for row, column in guess.items()
     }

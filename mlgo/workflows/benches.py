@@ -1,7 +1,9 @@
 """Runs a workflow's measuring on whatever the flags name: one device, or each setup of a farm."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from importlib import import_module
 from typing import TypeVar
 
 from mlgo.benches.opening import BenchOpener, local_devices, open_bench
@@ -25,7 +27,11 @@ def on_each_bench(options: BenchOptions, work: Callable[[Bench], T], listener: L
             DaskCluster(options.scheduler) if options.scheduler else LocalCluster(devices)
         ) as cluster:
             return run_farm(cluster, opener, work, listener.say)
-    with closing(open_bench(options)) as bench:
+    # Opening a device leaves this process idle for about as long as the planner's library takes to load.
+    with ThreadPoolExecutor(1) as background:
+        background.submit(import_module, "scipy.sparse.linalg")
+        bench = open_bench(options)
+    with closing(bench):
         return [work(bench)]
 
 

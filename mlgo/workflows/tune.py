@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Collection, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from mlgo.kinds import Kind
 from mlgo.learn.dataset import dataset
 from mlgo.learn.overrule import overrule
 from mlgo.options import CODE, HEURISTICS, MODEL, REPORT, CollectOptions
+from mlgo.report.page import write_report
 from mlgo.shapes.sources import Workload
 from mlgo.shapes.suites import SUITES
 from mlgo.timings.bench import Bench, WorkGroups
@@ -33,6 +35,7 @@ from mlgo.workflows.deploying import deploy, deployed_work_groups, work_groups_p
 from mlgo.workflows.export import export_with_warnings
 from mlgo.workflows.listener import SILENT, Listener
 from mlgo.workflows.racing import Referee, Window
+from mlgo.workflows.trainer import Trainer
 from mlgo.workflows.workload import named_workload
 
 # Collection leaves training and the race the usual time of a race and a fifth of the budget, or else a third.
@@ -80,8 +83,6 @@ def tune(
     _check_outputs(options, output)
     results = train_and_race(options, output, listener)
 
-    from mlgo.report.page import write_report  # matplotlib takes a second, so mistakes are told first
-
     entries = [entry for result in results for entry in result.entries]
     model, report = beside(output, MODEL), beside(output, REPORT)
     write_model(MODEL, entries)
@@ -97,9 +98,10 @@ def tune(
 def train_and_race(options: CollectOptions, output: Path | None, listener: Listener) -> list[SetupResult]:
     """One result for each model of device. Only the store is written. `output` is where the trees will go."""
     started = time.monotonic()
-    results = on_each_bench(
-        options, lambda bench: _tune_on(bench, options, output, started, listener), listener
-    )
+    with closing(Trainer()) as trainer:
+        results = on_each_bench(
+            options, lambda bench: _tune_on(bench, trainer, options, output, started, listener), listener
+        )
     require_a_success([result.summary for result in results], options)
     # A farm has a setup for each model of GPU. If one comes with two drivers, the first has its say.
     trained = {result.summary.setup.ip: result for result in reversed(results) if result.entries}
@@ -145,7 +147,12 @@ def beside(output: Path, name: Path) -> Path:
 
 
 def _tune_on(
-    bench: Bench, options: CollectOptions, output: Path | None, started: float, listener: Listener
+    bench: Bench,
+    trainer: Trainer,
+    options: CollectOptions,
+    output: Path | None,
+    started: float,
+    listener: Listener,
 ) -> SetupResult:
     workload = named_workload(options, bench, listener)
     work_groups: WorkGroups = {}
@@ -160,11 +167,9 @@ def _tune_on(
     if not summary.timed:
         return SetupResult(summary)
 
-    from mlgo.learn.training import train  # scikit-learn takes a second too
-
     with Store(options.store, write=True) as store:
         table = _without(store.table_with_noise(summary.setup_id), summary.unlisted)
-        entries = train(table, reader=options.reader, images=not options.no_images, seed=options.seed)
+        entries = trainer.train(table, reader=options.reader, images=not options.no_images, seed=options.seed)
         if summary.unlisted:
             unlisted = {"are no longer listed": len(summary.unlisted)}
             entries = [replace(entry, left_out=entry.left_out | unlisted) for entry in entries]

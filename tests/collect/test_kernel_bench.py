@@ -14,12 +14,10 @@ from pathlib import Path
 import pytest
 
 from mlgo import MlgoError, Problem
-from mlgo.benches.opencl import bench as kernels
-from mlgo.benches.opencl import builds
+from mlgo.benches.opencl import batches, builds
 from mlgo.benches.opencl.bench import KernelBench
 from mlgo.collect.collector import collect
 from mlgo.gemm.candidate import Candidate
-from mlgo.opencl.plan.variant import variant_of
 from mlgo.options import BenchOptions
 from mlgo.timings.bench import DeviceLostError, Request
 from mlgo.timings.records import Fault, Timing, Usage
@@ -33,6 +31,7 @@ def inject(tmp_path, monkeypatch):
     """Replaces a method of the timer in every child, for the problem BAD, through `sitecustomize`."""
 
     def inject(method, action, owner="timing.timer.Timer"):
+        method = {"time": "_enter"}.get(method, method)  # which each plan of a batch goes through
         module, _, name = owner.rpartition(".")
         source = f"""
             import os, signal, time
@@ -79,9 +78,9 @@ def test_a_gpu_is_timed_behind_a_gate_while_its_builds_run(tmp_path, monkeypatch
     (tmp_path / "sitecustomize.py").write_text(
         textwrap.dedent(f"""
         from mlgo.opencl.timing import gate, timer
-        def burst(self, call, count, real=gate.Gate.burst):
-            print(count, file=open({str(tmp_path / "bursts")!r}, "a"), flush=True)
-            return real(self, call, count)
+        def burst(self, calls, real=gate.Gate.burst):
+            print(len(calls), file=open({str(tmp_path / "bursts")!r}, "a"), flush=True)
+            return real(self, calls)
         gate.Gate.burst, timer._SHORT_US = burst, 1e9  # however busy this machine is, a run counts as short
     """)
     )
@@ -92,10 +91,12 @@ def test_a_gpu_is_timed_behind_a_gate_while_its_builds_run(tmp_path, monkeypatch
     requests = [Request(Problem(4, 4, k), label) for k in (2, 8) for label in labels]
     with closing(KernelBench(BenchOptions())) as bench:
         bench._devices["f32"] = replace(bench.device("f32"), kind="integrated GPU")
+        bench._on_cpu = False
         cells = list(bench.measure(requests, math.inf))
     assert sorted((c.problem, c.candidate) for c in cells) == [(r.problem, r.candidate) for r in requests]
     assert all(isinstance(cell.result, Timing) for cell in cells)
-    assert (tmp_path / "bursts").read_text().split() == [str(len(cell.result.samples_us)) for cell in cells]
+    runs = sum(1 + len(cell.result.samples_us) for cell in cells)  # the first warms up
+    assert sum(map(int, (tmp_path / "bursts").read_text().split())) == runs
 
 
 def test_a_clear_loser_is_run_once():
@@ -132,7 +133,7 @@ def test_a_single_crash_is_forgiven(inject):
 def test_a_hung_kernel_is_timed_out_and_the_run_goes_on(inject, monkeypatch):
     pids = inject("time", "time.sleep(1000)")
     measure(GOOD)  # so that the short limit below is not spent on a build
-    monkeypatch.setattr(kernels, "TIMEOUT_S", 5)
+    monkeypatch.setattr(batches, "TIMEOUT_S", 3)
     results = measure(BAD, AFTER)
     assert results[BAD].fault is Fault.TIMEOUT
     assert isinstance(results[AFTER], Timing)
@@ -165,8 +166,10 @@ def test_an_overdue_cell_stalls_whether_or_not_the_deadline_comes_first(inject, 
     request = Request(BAD, LABEL, slowest_s=0.01)
     with closing(KernelBench(BenchOptions())) as bench:
         if method == "time":
-            bench._builds.of(variant_of(plan := bench._plan(request)), plan).result()
-        bench._overhead_s = bench._builds.seconds = (
+            plan, variant = bench._plan(request)
+            bench._builds.start({variant: plan}, needed=True)
+            bench._builds.wait_for([variant], math.inf, every=True)
+        bench._batches._longest_s = bench._builds.seconds = (
             0.2 if seconds != 1 else 1
         )  # as if all had been that quick
         (cell,) = bench.measure([request], time.monotonic() + seconds)
@@ -187,7 +190,7 @@ def test_an_output_left_unwritten_is_wrong(inject):
 
 
 def test_a_time_of_zero_is_a_failure(inject):
-    inject("time", "self.context.duration_us = lambda events: events[-1].wait() or 0")
+    inject("time", "self.context.duration_us = lambda events: 0")
     assert measure(BAD)[BAD].fault is Fault.WRONG
 
 

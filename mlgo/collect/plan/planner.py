@@ -12,12 +12,12 @@ import heapq
 import math
 import time
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain, islice, zip_longest
 
 import numpy as np
 from numpy.typing import NDArray
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from mlgo.collect.grid import CellIndex, Grid
 from mlgo.collect.plan.budget import Budget
@@ -59,7 +59,7 @@ class Planner:
                 return cells
             self._surveying = False
         started = time.monotonic()
-        with threadpool_limits(1):  # idle BLAS threads spin, which would slow a CPU device
+        with _thread_pools().limit(limits=1):  # idle BLAS threads spin, which would slow a CPU device
             guess = estimate(grid.problems, grid.candidates, grid.times)
         least = min(prices.of_seconds(_MEASURING_PER_PLANNING * (time.monotonic() - started)), prices.left)
         amount = min(max(prices.total / _ROUNDS, least), prices.left)
@@ -171,6 +171,12 @@ class Planner:
 
         cells = ((row, c) for row in rows for c in islice(grid.distinct(row, choose(row)), lacking[row]))
         return prices.afford(cells, amount)
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    """Finding them scans every loaded library."""
+    return ThreadpoolController()
 
 
 def _far_apart(grid: Grid, rng: np.random.Generator) -> list[int]:

@@ -1,7 +1,7 @@
 """No evidence, no change: a pin or a leaf must win by more than the noise could explain."""
 
 import numpy as np
-from scipy.special import ndtr
+import scipy
 
 from mlgo.gemm.features import FEATURES
 from mlgo.heuristics.tree import Branch, Leaf, Tree
@@ -19,7 +19,7 @@ def beyond_noise(wins: Array, errors: Array, rivals: Array) -> Array:
 
     Where many rows have real wins, it asks less of each. Where none has, it rarely passes any.
     """
-    chance = rivals * ndtr(-wins / np.maximum(errors, _LEAST_ERROR))
+    chance = rivals * scipy.special.ndtr(-wins / np.maximum(errors, _LEAST_ERROR))
     ordered = np.sort(chance)
     passing = ordered[ordered <= _FALSE_PINS * np.arange(1, len(wins) + 1) / len(wins)]
     return chance <= passing.max(initial=-1)  # type: ignore[no-any-return]

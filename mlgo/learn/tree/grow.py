@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
-from scipy.sparse import csc_array
+import scipy
 
 from mlgo.gemm.features import float32
 from mlgo.learn.geometry import Array
@@ -74,7 +74,7 @@ def best_split(bins: Array, costs: Array, *, smallest: int, foresight: float) ->
     if not len(ends):
         return None
     counts[filled] = np.arange(len(filled))
-    members = csc_array(
+    members = scipy.sparse.csc_array(
         (np.ones(len(slots)), counts[slots], np.arange(size + 1) * len(bins)), (len(filled), size)
     )
     total = costs.sum(axis=0)[:, None]

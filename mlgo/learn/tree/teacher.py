@@ -6,8 +6,6 @@ It is the mean of a Gaussian process, which follows trends, and extra-trees, whi
 from dataclasses import dataclass
 
 import numpy as np
-from sklearn import config_context
-from sklearn.tree import ExtraTreeRegressor
 
 from mlgo.learn.completion import STEPS
 from mlgo.learn.gaussian_process import GaussianProcess
@@ -83,6 +81,9 @@ def teach(
 
 
 def _extra_trees(points: Array, losses: Array, queries: Array, rng: np.random.RandomState) -> Array:
+    from sklearn import config_context  # which takes a second, and only training needs
+    from sklearn.tree import ExtraTreeRegressor
+
     # One tree at a time and unchecked: at this size, scikit-learn's forest spends most of its time on checks.
     tree = ExtraTreeRegressor(min_samples_leaf=1 + len(points) // 2000, random_state=rng)
     total = np.zeros((len(queries), losses.shape[1]))
