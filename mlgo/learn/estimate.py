@@ -85,7 +85,8 @@ def _unexplained(known: Array, points: Array, alike: Array) -> Array:
 def _covariance(points: Array, of_nearness: Callable[[Array], Array], own: float = 0) -> Array | LowRank:
     """Between every two shapes, with a variance of each one's `own`. For many, it is Nyström's estimate."""
     if len(points) <= 2.5 * _LANDMARKS:
-        return of_nearness(_nearness(points, points)) + own * np.eye(len(points), dtype=np.float32)
+        exact: Array = of_nearness(_nearness(points, points)) + own * np.eye(len(points), dtype=np.float32)
+        return exact
     rows = np.linspace(0, len(points) - 1, _LANDMARKS).astype(int)
     across = of_nearness(_nearness(points, points[rows])).astype(float)
     lower = np.linalg.cholesky(across[rows] + _JITTER * np.eye(_LANDMARKS))

@@ -42,7 +42,7 @@ class Hints:
 
 def worth_building(bench: Bench, request: Request, best_us: float) -> bool:
     """A quick product would have to run too often for a slightly better kernel to repay its build."""
-    return bench.build_s <= _REPAYING_RUNS * best_us / 1e6 or bench.is_built(request)
+    return bench.build_wait_s(request) <= _REPAYING_RUNS * best_us / 1e6
 
 
 class ConfigSearch:

@@ -129,14 +129,9 @@ class Bench(ABC):
     def expect(self, problems: Sequence[Problem], level: Level) -> None:  # noqa: B027
         """Be told what is coming, so that a remote bench can answer many questions in one trip."""
 
-    @property
-    def build_s(self) -> float:
-        """How long one build makes a caller wait."""
+    def build_wait_s(self, request: Request) -> float:
+        """How long this cell would wait for a build of its own; zero if it needs none."""
         return 0.0
-
-    def is_built(self, request: Request) -> bool:
-        """Whether this cell could be timed with no build."""
-        return True
 
     def prepare(  # noqa: B027
         self, problems: Sequence[Problem], candidates: Sequence[Candidate], until: float = 0

@@ -126,15 +126,11 @@ class KernelBench(Bench):
         plan, _ = self._plan(Request(problem, candidate))
         return [str(launch) for launch in (plan.launch, *rivals(plan, level))]
 
-    @property
-    def build_s(self) -> float:
-        return self._builds.seconds
-
-    def is_built(self, request: Request) -> bool:
-        try:
-            return self._builds.result(self._plan(request)[1]) is not None
-        except Unrunnable:
-            return True
+    def build_wait_s(self, request: Request) -> float:
+        with suppress(Unrunnable):
+            if self._builds.result(self._plan(request)[1]) is None:
+                return self._builds.seconds
+        return 0.0
 
     def prepare(self, problems: Sequence[Problem], candidates: Sequence[Candidate], until: float = 0) -> None:
         if self._on_cpu:  # whose cores cannot build while they are timed
