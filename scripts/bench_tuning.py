@@ -36,6 +36,7 @@ from mlgo.timings.bench import Bench, Request
 from mlgo.timings.store import Store
 
 ROUNDS, LEADERS = 3, 3
+LARGE_FLOPS = 3e10  # on a larger product, small tiles are slow and never win
 NEW_SHAPES = [
     *((384, 384, 384), (200, 1536, 384), (3136, 64, 576), (1, 4096, 4096), (49, 512, 4608), (128, 768, 3072)),
     *(
@@ -145,7 +146,8 @@ def score(chosen: Mapping[mlgo.Problem, str]) -> str:
         # With the large tiles that `normal` leaves out where there are matrix units.
         plain = replace(bench.device("f32"), matrix=None)
         candidates = [*candidates, *map(str, space.candidates(plain, "f32", "normal", images=True))]
-        first = times(bench, dict.fromkeys(problems, candidates), 1)
+        roomy = [c for c in candidates if (tile := Candidate(c).config).m0 * tile.n0 >= 16]
+        first = times(bench, {p: roomy if p.flops > LARGE_FLOPS else candidates for p in problems}, 1)
         leaders = {p: [chosen[p], *sorted(row, key=row.get)[:LEADERS]] for p, row in first.items()}
         best = {p: min(row, key=row.get) for p, row in times(bench, leaders, ROUNDS).items()}
         final = times(bench, {p: [best[p], chosen[p], default] for p in problems}, ROUNDS)

@@ -108,7 +108,7 @@ def test_clear_losers_get_one_run_and_finalists_several_rounds(store):
         if len(cell.result.samples_us) == 1:
             assert cell.time_us > 1.5 * ranked[0]
         if cell.time_us == ranked[0] and ranked[1] < 1.1 * ranked[0]:
-            assert len(cell.result.samples_us) == 5 * cell.result.rounds >= 15
+            assert len(cell.result.samples_us) == 5 * cell.result.rounds >= 10
     assert any(len(cell.result.samples_us) == 1 for cell in store.cells(1))
 
 
@@ -142,13 +142,16 @@ def test_a_close_baseline_is_a_finalist_however_many_beat_it(store):
     close = type("Close", (Simulated,), {"true_us": staticmethod(lambda _, c: 110 - LABELS.index(c) / 2)})
     collect(close(noise=0.005), store, PROBLEMS, level="exhaustive")
     table = store.table_with_noise(1)
-    assert all(table.rounds[problem, DEFAULT] >= 3 for problem in PROBLEMS)
+    assert all(table.rounds[problem, DEFAULT] >= 2 for problem in PROBLEMS)
 
 
-@pytest.mark.parametrize(("time_us", "rounds"), [(100, 8), (100_000, 3)])
-def test_finals_get_more_rounds_where_they_are_cheap(store, time_us, rounds):
+@pytest.mark.parametrize(
+    ("time_us", "noise", "is_network", "rounds"),
+    [(100, 0.06, False, 8), (100_000, 0.06, False, 3), (100, 0.003, False, 2), (100, 0.003, True, 3)],
+)
+def test_finals_get_more_rounds_where_they_are_cheap_and_noisy(store, time_us, noise, is_network, rounds):
     equal = type("Equal", (Simulated,), {"true_us": staticmethod(lambda *_: time_us)})
-    collect(equal(noise=0.01), store, PROBLEMS, level="rapid")
+    collect(equal(noise=noise), store, PROBLEMS, level="rapid", is_network=is_network)
     assert max(store.table_with_noise(1).rounds.values()) == rounds
 
 

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from contextlib import closing
 from dataclasses import replace
@@ -16,11 +17,13 @@ import pytest
 from mlgo import MlgoError, Problem
 from mlgo.benches.opencl import batches, builds
 from mlgo.benches.opencl.bench import KernelBench
+from mlgo.benches.opencl.process import DriverProcess
 from mlgo.collect.collector import collect
 from mlgo.gemm.candidate import Candidate
 from mlgo.options import BenchOptions
 from mlgo.timings.bench import DeviceLostError, Request
 from mlgo.timings.records import Fault, Timing, Usage
+from tests.opencl.test_rules import DESKTOP
 
 LABEL = Candidate("reshaped-only-rhs[4 8 4 1 0 0 0]")
 GOOD, BAD, AFTER = Problem(16, 16, 16), Problem(13, 16, 16), Problem(32, 16, 16)
@@ -99,19 +102,61 @@ def test_a_gpu_is_timed_behind_a_gate_while_its_builds_run(tmp_path, monkeypatch
     assert sum(map(int, (tmp_path / "bursts").read_text().split())) == runs
 
 
+def test_many_cells_take_few_exchanges(monkeypatch):
+    sent, send = [], DriverProcess.send
+    monkeypatch.setattr(DriverProcess, "send", lambda self, *call: sent.append(call[0]) or send(self, *call))
+    results = measure(*(Problem(m, 16, 16) for m in range(2, 202)))
+    assert [isinstance(result, Timing) for result in results.values()] == [True] * 200
+    assert sent.count("time") < 40
+
+
+def test_a_later_run_needs_no_build_and_survives_a_binary_that_does_not_load(inject, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    pids = inject("build", "return b'no program'")
+    assert [isinstance(measure(BAD)[BAD], Timing) for _ in range(2)] == [True, True]
+    assert len(pids.read_text().split()) == 1
+
+
+@pytest.mark.parametrize(("load_s", "builds_needed"), [(0.001, 1), (0.5, 2)])
+def test_builds_start_ahead_unless_a_kept_one_loads_quickly(tmp_path, monkeypatch, load_s, builds_needed):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    built = []
+    monkeypatch.setattr(builds.Builds, "_build", lambda _, __, plan: built.append(plan) or b"binary")
+    for _ in range(2):
+        with closing(KernelBench(BenchOptions())) as bench:
+            bench._on_cpu, bench._probe = False, lambda *_: load_s
+            bench.prepare([GOOD, AFTER], [LABEL], math.inf)
+            assert bench.build_wait_s(Request(GOOD, LABEL)) == 0
+    assert len(built) == builds_needed
+
+
+def test_a_needed_build_goes_before_those_that_are_only_foreseen(monkeypatch):
+    order, queued = [], threading.Event()
+    monkeypatch.setattr(builds, "usable_cores", lambda: 1)
+    monkeypatch.setattr(
+        builds.Builds, "_build", lambda _, __, plan: (queued.wait() and order.append(plan)) or b""
+    )
+    with closing(builds.Builds(DESKTOP, None, None)) as some:
+        some.start({name: name for name in "abcd"}, needed=False)
+        some.start({"d": "d", "e": "e"}, needed=True)
+        queued.set()
+        some.wait_for("abcde", math.inf, every=True)
+    assert "".join(order) in ("adebc", "deabc")  # the first may have started at once
+
+
 def test_a_clear_loser_is_run_once():
     with closing(KernelBench(BenchOptions())) as bench:
         (cell,) = bench.measure([Request(Problem(512, 512, 512), LABEL, cutoff_us=1)], math.inf)
     assert len(cell.result.samples_us) == 1
 
 
-def test_a_crash_is_tried_once_more_and_the_run_goes_on(inject):
+def test_a_crash_in_a_batch_is_traced_to_its_cell_and_loses_no_other(inject):
     pids = inject("time", "import ctypes; ctypes.string_at(0)")
     results = measure(GOOD, BAD, AFTER)
     assert (results[BAD].fault, "Segmentation fault" in results[BAD].detail) == (Fault.CRASH, True)
     assert isinstance(results[GOOD], Timing)
     assert isinstance(results[AFTER], Timing)
-    assert len(set(pids.read_text().split())) == 2
+    assert len(set(pids.read_text().split())) == 3  # in the batch, and then twice alone
 
 
 @pytest.mark.parametrize("method", ["build", "time"])
@@ -220,6 +265,7 @@ def test_invalid_configs_and_huge_problems_have_reasons():
     with closing(KernelBench(BenchOptions())) as bench:
         assert bench.obstacle(Problem(32768, 65536, 384, dtype="f16"))
         assert bench.obstacle(GOOD) is None
+        assert "only f32, f16, qasymm8" in bench.obstacle(Problem(8, 8, 8, dtype="bf16"))
         row, taller = Problem(1, 8, 8), Candidate("reshaped-only-rhs[8 8 4 16 1 0 0]")
         assert bench.form(row, taller) == bench.form(row, LABEL)
         assert bench.form(GOOD, taller) != bench.form(GOOD, LABEL)

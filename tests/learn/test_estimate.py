@@ -3,6 +3,7 @@ import numpy as np
 from mlgo import Problem
 from mlgo.gemm.candidate import Candidate
 from mlgo.learn.estimate import estimate
+from tests.collect import simulated
 
 PROBLEMS = [Problem(2**power, 64, 64) for power in range(12)]
 LABELS = list(map(Candidate, ("thin", "wide", "poor")))
@@ -35,3 +36,14 @@ def test_failures_lose_and_nothing_known_is_no_error():
     times[:, 0], times[4], times[5] = np.inf, np.nan, np.inf
     assert estimate(PROBLEMS, LABELS, times).regret[4].argmax() == 0
     assert np.isfinite(estimate(PROBLEMS, LABELS, TIMES * np.nan).regret).all()
+
+
+def test_many_problems_are_estimated_through_a_few_much_as_they_are_exactly(monkeypatch):
+    problems = list(simulated.problems(500))
+    times = np.array([[simulated.true_us(p, label) for label in simulated.LABELS] for p in problems])
+    times[np.random.default_rng(0).random(times.shape) < 0.8] = np.nan
+    rough = estimate(problems, simulated.LABELS, times)
+    monkeypatch.setattr("mlgo.learn.estimate._LANDMARKS", 500)
+    exact = estimate(problems, simulated.LABELS, times)
+    assert 0 < np.abs(rough.regret - exact.regret).mean() < 0.01
+    assert np.abs(rough.std - exact.std).mean() < 0.1 * exact.std.mean()

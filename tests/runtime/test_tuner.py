@@ -115,3 +115,10 @@ def test_a_device_on_which_nothing_runs_leaves_no_mark_on_the_configs(tmp_path):
     with pytest.raises(MlgoError, match="no config ran"):
         tuned(Simulated(fault=lambda *_: True), tmp_path, budget=1000)
     assert tuned(Simulated(), tmp_path, budget=1000).candidate == WINNER
+
+
+@pytest.mark.parametrize(("size", "explores"), [(64, False), (2048, True)])
+def test_after_the_first_search_only_a_slow_product_is_worth_unusual_builds(tmp_path, size, explores):
+    bench = type("Unbuilt", (Simulated,), {"build_wait_s": lambda *_: 1.0})()
+    tuned(bench, tmp_path, Problem(size, size, size), 1000, Hints(neighbours=[Problem(1, 1, 1)]))
+    assert (set(configs_timed(bench)) > set(bench.candidates("f32", "rapid"))) == explores
