@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 TYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
-RUNS = 7  # of which `measure` takes the median
+RUNS = 5
 CACHE_BYTES = 256 << 20  # more than any GPU's L2
 ROWS_A_GROUP = tl.constexpr(8)
 
@@ -105,18 +105,21 @@ def scratch():
     return torch.empty(CACHE_BYTES // 4, dtype=torch.int32, device="cuda")
 
 
-def device_times(run, runs):
-    """In microseconds, each from a cold cache, as `triton.autotune` has them."""
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs)]
-    for _ in range(4):  # the GPU must be behind the host, or a time would include the launch
+def device_time(run, head_start=24):
+    """The median microseconds of some runs, each from a cold cache, as `triton.autotune` has them."""
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(RUNS)]
+    for _ in range(head_start):  # the GPU must stay behind the host, or a time would include the launch
         scratch().zero_()
     for start, end in events:
         scratch().zero_()
         start.record()
         run()
         end.record()
+    caught_up = events[0][0].query()
     torch.cuda.synchronize()
-    return [1000 * start.elapsed_time(end) for start, end in events]
+    if caught_up and head_start < 500:
+        return device_time(run, 2 * head_start)
+    return statistics.median(1000 * start.elapsed_time(end) for start, end in events)
 
 
 def measure(problem, candidate):
@@ -125,4 +128,4 @@ def measure(problem, candidate):
     error = (c - expected).abs_().max().item()
     if not error <= 16 * torch.finfo(c.dtype).eps:  # a few roundings of the largest element, which is near 6
         raise ArithmeticError(f"the product is wrong by {error}")
-    return statistics.median(device_times(lambda: matmul(a, b, candidate, out=c), RUNS))
+    return device_time(lambda: matmul(a, b, candidate, out=c))

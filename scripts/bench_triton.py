@@ -5,7 +5,7 @@
 `mlgo tune` gets a fifth of the grid of some shapes. On others, its pick, autotune's winner and the best
 single config are then timed afresh, side by side. m is anything up to 8,192, and n and k are the widths of
 transformers' layers. By default autotune spends 125 ms on each config, which would make 100 shapes take ten
-minutes. So it gets --autotune-ms to find the winners, and its default on a few shapes to show its pause.
+minutes. So it finds the winners with the example's timer, and has its own on a few shapes to show its pause.
 """
 
 import argparse
@@ -29,7 +29,6 @@ sys.path[:0] = str(ROOT), str(ROOT / "examples")
 
 import torch  # noqa: E402
 import triton  # noqa: E402
-import triton.testing  # noqa: E402
 import triton_matmul as example  # noqa: E402
 
 from mlgo import Problem  # noqa: E402
@@ -114,9 +113,14 @@ def show_pauses(problems: list[Problem], pick, default_shapes: int) -> None:
     say(f"FIRST CALL with triton.autotune as it comes, on {default_shapes} of those shapes: {theirs} ms.")
 
 
-def autotune_times(problems: list[Problem], milliseconds: float) -> dict[Problem, list[float]]:
+def autotune_times(problems: list[Problem]) -> dict[Problem, list[float]]:
     """The time that autotune saw for each config, in microseconds. Its winner has the least."""
-    tuner = autotuned(do_bench=partial(triton.testing.do_bench, warmup=milliseconds / 4, rep=milliseconds))
+
+    def do_bench(run, quantiles) -> list[float]:
+        run()
+        return [example.device_time(run) / 1000] * len(quantiles)
+
+    tuner = autotuned(do_bench=do_bench)
     times = {}
     for problem in problems:
         example.matmul(*example.operands(problem)[:2], {}, kernel=tuner)
@@ -141,7 +145,7 @@ def retime(problem: Problem, rivals: dict[str, int], rounds: int, rng: random.Ra
 
 
 def compare(problems: list[Problem], pick, folder: Path, arguments: argparse.Namespace) -> None:
-    seen = autotune_times(problems, arguments.autotune_ms)
+    seen = autotune_times(problems)
     with open(folder / "autotune.csv", "w", newline="") as file:
         cells = ((*p.shape, p.dtype, i, time_us) for p, row in seen.items() for i, time_us in enumerate(row))
         csv.writer(file).writerows([(*"mnkb", "dtype", "candidate", "time_us"), *cells])
@@ -169,7 +173,6 @@ def main() -> None:
     parser.add_argument("--unseen", type=int, default=100, help="shapes to compare on")
     parser.add_argument("--share", type=float, default=0.2, help="of the grid, that tune may measure")
     parser.add_argument("--budget", default="110s", help="for tune")
-    parser.add_argument("--autotune-ms", type=float, default=4, help="for each config on each shape")
     parser.add_argument("--pauses", type=int, default=2, help="shapes on which autotune has its default")
     parser.add_argument("--rounds", type=int, default=7, help="of the final timing")
     parser.add_argument("--dtype", default="f16")

@@ -99,6 +99,12 @@ def write_report(
     return [*sentences, *filter(None, [keep]), *remarks]
 
 
+def load_templates() -> None:
+    """Compile them ahead of the first page, which takes longer than filling them."""
+    for name in _TEMPLATES.list_templates(["html"]):
+        _TEMPLATES.get_template(name)
+
+
 def _part(
     entry: Entry, store: Store, setup: int, table: Table, verdict: Verdict | None, command: str
 ) -> _TypeSection:

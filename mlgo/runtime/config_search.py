@@ -117,6 +117,7 @@ class ConfigSearch:
         similar = sorted(self._offered, key=lambda candidate: _differences(candidate, best))[:count]
         contenders = sorted(candidate for candidate, ratio in self._ratios.items() if ratio <= _CONTENDER)
         usual = self._bench.candidates(self._problem.dtype, "rapid")
+        contenders = [c for c in contenders if c in self._foreseen or self._pays(c)]
         others = filter(self._pays, similar)
         return self._by_promise(c for c in (*contenders, *usual, *others) if c not in self._lost)
 

@@ -154,8 +154,8 @@ def further_problems(flops_per_us: float) -> list[Problem]:
 
 
 def assorted_problems(dtype: str) -> list[Problem]:
-    """A few unlike problems, whose launches are most of those that any will need."""
-    return [replace(problem, dtype=dtype) for problem in _drawn(40, _FURTHER_RANGES, scale=4, seed=2)]
+    """Unlike problems, whose launches are nearly all that any will need."""
+    return [replace(problem, dtype=dtype) for problem in _drawn(160, _FURTHER_RANGES, scale=4, seed=2)]
 
 
 def _drawn(count: int, ranges: Sequence[_Ranges], scale: int, seed: int) -> list[Problem]:

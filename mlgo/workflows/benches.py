@@ -16,7 +16,13 @@ from mlgo.workflows.listener import Listener
 T = TypeVar("T")
 
 
-def on_each_bench(options: BenchOptions, work: Callable[[Bench], T], listener: Listener) -> list[T]:
+def on_each_bench(
+    options: BenchOptions,
+    work: Callable[[Bench], T],
+    listener: Listener,
+    meanwhile: Callable[[], object] = lambda: None,
+) -> list[T]:
+    """Opening a device leaves this process idle for a second. `meanwhile` may load what `work` will need."""
     options.require_one_bench()
     if options.acl:
         listener.say(f"Opening {options.acl}. With an installation of ACL, the first run compiles the agent.")
@@ -27,9 +33,9 @@ def on_each_bench(options: BenchOptions, work: Callable[[Bench], T], listener: L
             DaskCluster(options.scheduler) if options.scheduler else LocalCluster(devices)
         ) as cluster:
             return run_farm(cluster, opener, work, listener.say)
-    # Opening a device leaves this process idle for about as long as the planner's library takes to load.
     with ThreadPoolExecutor(1) as background:
-        background.submit(import_module, "scipy.sparse.linalg")
+        background.submit(import_module, "scipy.sparse.linalg")  # for the planner
+        background.submit(meanwhile)
         bench = open_bench(options)
     with closing(bench):
         return [work(bench)]

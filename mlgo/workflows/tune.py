@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from pathlib import Path
 
 from mlgo.acl.work_groups import add_work_groups
@@ -21,7 +22,7 @@ from mlgo.kinds import Kind
 from mlgo.learn.dataset import dataset
 from mlgo.learn.overrule import overrule
 from mlgo.options import CODE, HEURISTICS, MODEL, REPORT, CollectOptions
-from mlgo.report.page import write_report
+from mlgo.report.page import load_templates, write_report
 from mlgo.shapes.sources import Workload
 from mlgo.shapes.suites import SUITES
 from mlgo.timings.bench import Bench, WorkGroups
@@ -100,7 +101,10 @@ def train_and_race(options: CollectOptions, output: Path | None, listener: Liste
     started = time.monotonic()
     with closing(Trainer()) as trainer:
         results = on_each_bench(
-            options, lambda bench: _tune_on(bench, trainer, options, output, started, listener), listener
+            options,
+            lambda bench: _tune_on(bench, trainer, options, output, started, listener),
+            listener,
+            _load_ahead,
         )
     require_a_success([result.summary for result in results], options)
     # A farm has a setup for each model of GPU. If one comes with two drivers, the first has its say.
@@ -144,6 +148,11 @@ def require_exportable(options: CollectOptions, output: Path, name: str | None) 
 def beside(output: Path, name: Path) -> Path:
     """Where a file keeps its own model or report, so that networks can share a folder."""
     return Path(f"{output}.{name}")
+
+
+def _load_ahead() -> None:
+    import_module("scipy.spatial.distance")  # for the race's single candidate, and its interval
+    load_templates()
 
 
 def _tune_on(

@@ -22,7 +22,6 @@ from mlgo.opencl.plan import space
 from mlgo.opencl.plan.device import Device
 from mlgo.opencl.plan.families import parse_launch
 from mlgo.opencl.plan.plan import (
-    Plan,
     Unrunnable,
     buffer_obstacle,
     fit,
@@ -40,7 +39,7 @@ _PROBING_S = 60.0
 _KEPT_PLANS = 1 << 14  # for finals and races, which time a cell again
 _QUICK_LOAD_S = 0.1
 _EXCHANGE_S = 0.0004  # a cell's share of planning a batch, sending it and reading its results
-_MOST_FORESEEN_CELLS = 1200  # that are planned to find their builds: the others' are much the same
+_SAMPLED_CELLS, _MOST_FORESEEN_CELLS = 300, 8000  # that are planned to find their builds
 
 
 def matching_devices(device: str) -> list[str]:
@@ -111,13 +110,12 @@ class KernelBench(Bench):
             return candidate
         if on_matrix_units(self.device(problem.dtype), problem, candidate.config, None, self._reader):
             return candidate  # which is never clamped
-        config = fit(candidate.config, problem, self._reader)
-        # A block that is alone in its row has nothing to interleave with.
-        return replace(
-            config,
-            interleave_lhs=config.interleave_lhs and config.v0 > 1,
-            interleave_rhs=config.interleave_rhs and config.h0 > 1,
-        )
+        fields = vars(config := fit(candidate.config, problem, self._reader)) | {
+            # A block that is alone in its row has nothing to interleave with.
+            "interleave_lhs": config.interleave_lhs and config.v0 > 1,
+            "interleave_rhs": config.interleave_rhs and config.h0 > 1,
+        }
+        return tuple(fields.values())
 
     def overhead(self, problem: Problem, candidate: Candidate) -> float:
         return _EXCHANGE_S + (0 if candidate in self._seen else self._builds.seconds / self._builds.width)
@@ -135,19 +133,11 @@ class KernelBench(Bench):
     def prepare(self, problems: Sequence[Problem], candidates: Sequence[Candidate], until: float = 0) -> None:
         if self._on_cpu:  # whose cores cannot build while they are timed
             return
-        some = problems[:: len(problems) * len(candidates) // _MOST_FORESEEN_CELLS + 1]
-        unbuilt: dict[Variant, Plan] = {}
-        for candidate in candidates:
-            plans = {}
-            for problem in some:
-                with suppress(Unrunnable):
-                    plan, variant = self._plan(Request(problem, candidate))
-                    plans[variant] = plan
-            if not self._tried_kept and (binary := next(filter(None, map(self._builds.kept, plans)), None)):
-                self._try_kept(binary)
-            plans = {variant: plan for variant, plan in plans.items() if self._builds.result(variant) is None}
-            self._builds.start(plans, needed=False)
-            unbuilt |= plans
+        # A sample shows whether an earlier run has built them, and spares the rest from being planned now.
+        for most_cells in _SAMPLED_CELLS, _MOST_FORESEEN_CELLS:
+            some = problems[:: len(problems) * len(candidates) // most_cells + 1]
+            if not (unbuilt := [v for candidate in candidates for v in self._build_ahead(some, candidate)]):
+                return
         self._builds.wait_for(unbuilt, until, every=True)
 
     def rest(self) -> None:
@@ -187,6 +177,19 @@ class KernelBench(Bench):
             return self._timer.call(method, *arguments, timeout=_PROBING_S)
         except ProcessLostError as error:
             raise DeviceLostError(f"cannot probe the device: {error}") from None
+
+    def _build_ahead(self, problems: Sequence[Problem], candidate: Candidate) -> list[Variant]:
+        """Returns the variants that are not built yet."""
+        plans = {}
+        for problem in problems:
+            with suppress(Unrunnable):
+                plan, variant = self._plan(Request(problem, candidate))
+                plans[variant] = plan
+        if not self._tried_kept and (binary := next(filter(None, map(self._builds.kept, plans)), None)):
+            self._try_kept(binary)
+        unbuilt = {variant: plan for variant, plan in plans.items() if self._builds.result(variant) is None}
+        self._builds.start(unbuilt, needed=False)
+        return list(unbuilt)
 
     def _try_kept(self, binary: bytes) -> None:
         """NVIDIA compiles a binary again if its own cache has lost it, which is best done in parallel."""

@@ -89,7 +89,8 @@ def on_matrix_units(
 def fit(config: Config, problem: Problem, reader: Reader) -> Config:
     """As ACL clamps it, but with m0 cut down for a single row alone, since each height is a build."""
     clamped = clamp(config, problem)
-    return clamped if reader == "acl" or problem.m == 1 else replace(clamped, m0=config.m0)
+    stands = reader == "acl" or problem.m == 1 or clamped.m0 == config.m0
+    return clamped if stands else replace(clamped, m0=config.m0)
 
 
 def buffer_obstacle(device: Device, values: int, item_size: int) -> str | None:

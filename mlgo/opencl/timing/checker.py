@@ -20,7 +20,7 @@ from mlgo.opencl.timing.runner import Call
 
 _ROWS, _COLUMNS = 48, 48
 _EDGE = 9  # the last of them, which straddle any work-item's tile
-_MOST_DRAWN = 1 << 20  # values of an operand that the host looks up; a very long K gets fewer lines
+_MOST_DRAWN = 1 << 18  # values of an operand that the host looks up; a very long K gets fewer lines
 _PLACES, _GROUP = _ROWS * _COLUMNS, 64
 _JOB = struct.Struct("4I")  # how many places; the first; where their values go; the bytes of one
 _SOURCE = """

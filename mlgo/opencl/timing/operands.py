@@ -51,7 +51,10 @@ class TestOperands:
 
     def fill(self, buffer: cl.Buffer, dtype: str, side: int = _RHS) -> None:
         """One period is uploaded, and the device copies it along."""
-        queue, period = self._context.queue, _period(side, dtype)[:_PERIOD].view(np.uint8)
+        queue, period = (
+            self._context.queue,
+            _period(side, dtype)[:_PERIOD].astype(INPUT_TYPES[dtype]).view(np.uint8),
+        )
         cl.enqueue_copy(queue, buffer, period[: buffer.size])
         done = len(period)
         while done < buffer.size:
@@ -85,4 +88,4 @@ def _values(side: int, dtype: str, starts: Indices, offsets: Indices) -> NDArray
 def _period(side: int, dtype: str) -> NDArray[Any]:
     """Twice over, so that the sum of two places in it needs no second remainder."""
     low, high = (0, 256) if dtype == "qasymm8" else (-3, 4)
-    return np.tile(np.random.default_rng(side).integers(low, high, _PERIOD).astype(INPUT_TYPES[dtype]), 2)
+    return np.tile(np.random.default_rng(side).integers(low, high, _PERIOD, np.int16), 2)
