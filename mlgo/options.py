@@ -73,7 +73,8 @@ class ShapeOptions(ReaderOptions):
         Sequence[str],
         Flag(
             "SOURCE",
-            "A built-in suite, a shape CSV, an ONNX or TFLite model, an Arm NN profile or an acl_tuner.csv.",
+            "A built-in suite, a shape CSV, an ONNX or TFLite model, an Arm NN profile, an acl_tuner.csv, "
+            "or a file of TunableOp, hipBLASLt or rocBLAS.",
         ),
     ] = ()
     dtypes: Annotated[
@@ -93,6 +94,10 @@ class ShapeOptions(ReaderOptions):
     fast_math: Annotated[bool, Flag("--fast-math", "ACL will run with fast math, so with more Winograd.")] = (
         False
     )
+
+    def __post_init__(self) -> None:
+        if self.input and not self.sources:
+            raise MlgoError("--input is a sample for an ONNX model: name that model as a SOURCE")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # Tests that move the user's cache folder still share the kernels that PoCL has compiled.
 os.environ.setdefault("POCL_CACHE_DIR", os.path.expanduser("~/.cache/pocl/kcache"))
 

@@ -1,9 +1,12 @@
 """Run MiniLM on an OpenCL device, in float and in 8-bit, and check both against onnxruntime."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or onnxruntime reports to Microsoft
 
 import numpy as np
 import onnx

@@ -14,6 +14,7 @@ from mlgo.errors import FormatError, MlgoError
 from mlgo.files import read_file
 from mlgo.gemm.config import FIELDS, Config, Strategy, from_leaf
 from mlgo.gemm.problem import Problem
+from mlgo.kinds import lenient_text
 from mlgo.timings.records import Failure, Fault, Timing
 
 # ACL's benchmark programs, by strategy, and whether it is quantized. Quantized native has none.
@@ -83,7 +84,7 @@ def read_runs(path: Path) -> tuple[list[BenchmarkRun], list[str]]:
         raise MlgoError(f"{path} holds no {', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]} file")
     for file in sorted(files):
         try:
-            runs.append(parse_run(read_file(file, limit=_MAX_BYTES).decode("utf-8-sig", "replace")))
+            runs.append(parse_run(lenient_text(read_file(file, limit=_MAX_BYTES))))
         except (MlgoError, OSError) as error:
             skipped.append(f"skipped {file}: {error.strerror if isinstance(error, OSError) else error}")
     if not runs:

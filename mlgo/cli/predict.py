@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from mlgo import options
-from mlgo.cli.output import next_step, print_json, print_table, warn
+from mlgo.cli.output import next_step, note, print_json, print_table, warn
 from mlgo.errors import MlgoError
 from mlgo.gemm.problem import MAX_DIMENSION, Problem
 from mlgo.wording import label
@@ -67,9 +67,13 @@ def _problems(sizes: list[str], shapes: Path | None, dtype: str | None) -> list[
     except (ValueError, MlgoError) as error:
         raise MlgoError(f"--dtype: {error}") from None
     if shapes:
-        from mlgo.tables.shapes import read_shapes
+        from mlgo.tables.content import read_content
+        from mlgo.tables.shapes import parse_shapes
 
-        return [Problem(p.m, p.n, p.k, b=p.b, dtype=dtype or p.dtype) for p in read_shapes(shapes)]
+        problems, assumed = parse_shapes(shapes, read_content(shapes), typed=not dtype)
+        for line in assumed:
+            note(line)
+        return [Problem(p.m, p.n, p.k, b=p.b, dtype=dtype or p.dtype) for p in problems]
     for name, size in zip("MNKB", sizes, strict=False):
         if not size.isdecimal() or len(size) > 10 or not 0 < int(size) <= MAX_DIMENSION:
             raise MlgoError(f"{name} is {size}, but a dimension is a whole number from 1 to {MAX_DIMENSION}")

@@ -80,6 +80,7 @@ def command(
         flags += ["--layout", "nchw"] * (options.layout == "nchw") + ["--fast-math"] * options.fast_math
         flags += (word for dtype in options.dtypes for word in ("--dtype", dtype))
         flags += (word for dim in options.dims for word in ("--dim", dim))
+        flags += ["--input", str(options.input)] if options.input else []
     next_step(shlex.join(["mlgo", "tune", *([str(output)] if output else sources), *flags]))
 
 

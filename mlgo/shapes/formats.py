@@ -49,10 +49,10 @@ def _read(source: str, dims: Dims, sample: Path | None) -> Network:
         return read_profile(source, content)
     if kind is Kind.WORK_GROUPS:
         return read_tuner_file(source, content)
-    if b"\0" in content[:4096] and not source.lower().endswith((".csv", ".tsv", ".txt", ".xlsx")):
+    if kind is Kind.OTHER_BINARY and not source.lower().endswith((".csv", ".tsv", ".txt", ".xlsx")):
         raise MlgoError(
             f"{source} is of no kind that mlgo reads: give an ONNX or TFLite model, a shape CSV, "
-            "an Arm NN profile or an acl_tuner.csv"
+            "an Arm NN profile, an acl_tuner.csv, or a file of TunableOp, hipBLASLt or rocBLAS"
         )
     return read_list(source, content)
 

@@ -25,7 +25,7 @@ from mlgo.timings.records import Usage
 
 _Rules = Callable[[Layer], Shape | str]
 
-_PLAIN = "Plain lowering: a convolution is one product (OH·OW, Cout, kh·kw·Cin); --for acl uses ACL's rules."
+_PLAIN = "Plain lowering: a convolution is one product (OH·OW, Cout, kh·kw·Cin)."
 _SIGNED = (
     "Signed 8-bit layers are tuned as qasymm8. ACL takes their configs from the qasymm8 trees but keeps its "
     "built-in strategy, since DotMLGO has no name for the type."
@@ -81,7 +81,9 @@ def load_workload(options: ShapeOptions) -> Workload:
     name = ", ".join(map(os.path.basename, options.sources))
     is_network = GENERAL not in options.sources
     lowered = list(_acl_layers(layers, wanted, target)) if target and is_network else []
-    return Workload(name, problems, list(dict.fromkeys(assumed)), left_out, lowered, is_network)
+    return Workload(
+        name, problems, list(dict.fromkeys(assumed)), list(dict.fromkeys(left_out)), lowered, is_network
+    )
 
 
 def _acl_layers(layers: list[Layer], dtypes: list[str], target: Target) -> Iterator[Lowered]:

@@ -43,8 +43,8 @@ def background_problems(
     shapes to ACL's own choice. Any other file gets a sample, if it is made now and time is its only limit.
     """
     lowered = _for_bench(options, bench)
-    dtypes = sorted({problem.dtype for problem in named.problems})
-    if bench.problems is not None or ACL_DEFAULT in map(bench.default, set(dtypes) & set(DTYPES)):
+    dtypes = sorted({problem.dtype for problem in named.problems} & set(DTYPES))
+    if not dtypes or bench.problems is not None or ACL_DEFAULT in map(bench.default, dtypes):
         return {}
     general = ShapeOptions(sources=[GENERAL], dtypes=dtypes, reader=lowered.reader, ip=lowered.ip)
     if lowered.reader == "acl":

@@ -1,9 +1,11 @@
 """Scripts written against the released command line. Add to them; never change what they expect."""
 
 import json
+import runpy
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 DATA = Path(__file__).parents[1] / "data"
@@ -199,3 +201,39 @@ def test_verify_and_the_verdict_of_tune(run, board, ssh, adb, dask, tmp_path):
 def test_agent(run, acl, tmp_path):
     run(f"mlgo agent --acl {acl} -o first --output agent")
     assert (tmp_path / "agent").read_bytes().startswith(b"\x7fELF")
+
+
+def test_compare_one_profile(run):
+    found = run("mlgo compare data/armnn/details.json --json")
+    assert found.keys() >= {
+        "clock",
+        "layers",
+        "kernels",
+        "total_us",
+        "tunable_us",
+        "tunable_share",
+        "verdict",
+    }
+
+
+def test_a_bench_file_a_sample_and_code(run, tmp_path):
+    (tmp_path / "kernels.py").write_text(
+        "candidates = ['slow', {'block': 8}]\n"
+        "def measure(problem, candidate): return 2.0 if candidate == 'slow' else 1.0"
+    )
+    model, sample = "data/networks/fused_norm.onnx", "sample.npz"
+    np.savez(tmp_path / sample, x=np.zeros((1, 8, 32), np.float32))
+    (problem,) = run(f"mlgo shapes {model} --input {sample} --dim seq=1..4 --json")
+    assert (problem["m"], problem["n"], problem["k"]) == (8, 4, 32)
+    run(f"mlgo collect {model} --input {sample} --bench kernels.py")
+    assert len(cells(run("mlgo dump"))) == 2
+    for (verdict,) in (
+        run(f"mlgo tune {model} --input {sample} --bench kernels.py -o best.py --name best --json"),
+        run(f"mlgo verify model.json {model} --input {sample} --bench kernels.py --json"),
+    ):
+        assert (verdict["verdict"], verdict["gain"]) == ("faster", 2)
+    assert runpy.run_path(tmp_path / "best.py")["best"](8, 4, 32, b=1, dtype="f32", valid=None) == {
+        "block": 8
+    }
+    run("mlgo export best.h --name best")
+    assert "best_labels[]" in (tmp_path / "best.h").read_text()

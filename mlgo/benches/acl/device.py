@@ -41,6 +41,8 @@ def cores(shell: Shell) -> int:
 
 
 def size_obstacle(problem: Problem, memory: int | None) -> str | None:
+    if problem.dtype not in ITEM_SIZE:
+        return f"ACL's trees are for {', '.join(ITEM_SIZE)} only: name one with --dtype"
     m, n, k, b = problem.shape
     lhs, rhs, product = (size * b * ITEM_SIZE[problem.dtype] for size in (m * k, k * n, m * n))
     if max(lhs, rhs, product) >= _MAX_TENSOR_BYTES:

@@ -24,7 +24,7 @@ _RESERVED = re.compile(
 )
 
 
-class Step(NamedTuple):
+class TreeLine(NamedTuple):
     """A line of a tree's code: a test whose block follows, or a leaf, which ends its block."""
 
     depth: int
@@ -41,7 +41,7 @@ def require_name(name: str) -> None:
         )
 
 
-def steps(tree: Tree[Ranking]) -> Iterator[Step]:
+def steps(tree: Tree[Ranking]) -> Iterator[TreeLine]:
     """The smaller side of a branch is its block, so blocks nest far less deep than a language allows."""
     sizes: dict[int, int] = {}
     for node in reversed(list(nodes(tree))):
@@ -50,12 +50,12 @@ def steps(tree: Tree[Ranking]) -> Iterator[Step]:
     while stack:
         node, depth = stack.pop()
         if isinstance(node, Leaf):
-            yield Step(depth, node)
+            yield TreeLine(depth, node)
         elif sizes[id(node.yes)] <= sizes[id(node.no)]:
-            yield Step(depth, node, node.op)
+            yield TreeLine(depth, node, node.op)
             stack += (node.no, depth), (node.yes, depth + 1)
         else:
-            yield Step(depth, node, _OPPOSITE[node.op])
+            yield TreeLine(depth, node, _OPPOSITE[node.op])
             stack += (node.yes, depth), (node.no, depth + 1)
 
 

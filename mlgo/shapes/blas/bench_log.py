@@ -29,7 +29,7 @@ _LETTERS = {"h": "f16", "s": "f32", "d": "f64", "c": "f32_c", "z": "f64_c"}
 
 
 @dataclass(frozen=True, slots=True)
-class _Call:
+class _LoggedCall:
     line: int
     fields: dict[str, str]  # by the `heading_key` of the bench's column
     is_result: bool  # else it is a command
@@ -93,14 +93,14 @@ def read_bench_log(path: str, content: bytes) -> Network:
     return network
 
 
-def _calls(path: str, lines: list[str]) -> Iterator[_Call]:
+def _calls(path: str, lines: list[str]) -> Iterator[_LoggedCall]:
     command: dict[str, str] = {}
     header: list[str] = []
     separator = ","
     for number, line in enumerate(lines, 1):
         if found := _COMMAND.search(line):
             command = _flags(line[found.end() :], default_type="f16" if found[1] else "f32")
-            yield _Call(number, command, is_result=False)
+            yield _LoggedCall(number, command, is_result=False)
         elif _HEADER.search(line):
             separator = max(",;\t", key=line.count)
             header = list(map(heading_key, _cells(line, separator)))
@@ -113,7 +113,7 @@ def _calls(path: str, lines: list[str]) -> Iterator[_Call]:
                 raise FormatError(f"{path}, line {number}: a truncated row, of {len(cells)} cells")
             if fields.keys().isdisjoint(_TYPES):
                 fields |= {name: command[name] for name in _TYPES if name in command}
-            yield _Call(number, fields, is_result=True)
+            yield _LoggedCall(number, fields, is_result=True)
 
 
 def _flags(text: str, default_type: str) -> dict[str, str]:
