@@ -77,8 +77,10 @@ def test_no_interrupt_leaves_a_lock_held(tmp_path, case):
     subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True, timeout=90)
 
 
-def test_a_deferred_interrupt_ends_a_wait_and_the_handler_is_put_back():
-    handler, reached = signal.getsignal(signal.SIGINT), []
+def test_a_deferred_interrupt_ends_a_wait_and_the_handler_is_put_back(request):
+    handler, reached = signal.default_int_handler, []
+    inherited = signal.signal(signal.SIGINT, handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
 
     @interrupts.deferred()
     def work():

@@ -116,7 +116,7 @@ def test_the_command_gives_the_leaf_as_written(mlgo_cli, one_leaf, tmp_path):
         ("one.mlgo -3 1 1", "M is -3"),
         ("one.mlgo 1 1", "M N K"),
         ("one.mlgo 1 1 1 --ip g52", "trees for g710"),
-        ("one.mlgo 1 1 1 --dtype f64", "kernels run only f32"),
+        ("one.mlgo 1 1 1 --dtype f64", "has no f64 trees: name one of"),
         ("none.mlgo 1 1 1", "none.mlgo is missing"),
     ],
 )

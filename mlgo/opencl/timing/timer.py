@@ -39,7 +39,7 @@ Trial = tuple[Plan, Variant, float]
 
 
 @dataclass(slots=True)
-class _Entry:
+class _Ticket:
     """A trial on its way through a batch."""
 
     runner: PlanRunner
@@ -75,17 +75,17 @@ class Timer:
         """The results of the first trials, as many as make one batch. `binaries` are kept for later ones."""
         self.context.binaries |= binaries
         admitted = list(self._admit(trials))
-        entries = [entry for entry in admitted if isinstance(entry, _Entry)]
+        tickets = [ticket for ticket in admitted if isinstance(ticket, _Ticket)]
         try:
-            if entries:
-                self._check(entries)
-                self._sample([entry for entry in entries if not entry.failure])
+            if tickets:
+                self._check(tickets)
+                self._sample([ticket for ticket in tickets if not ticket.failure])
                 self.context.queue.finish()
-            return [self._result(entry) if isinstance(entry, _Entry) else entry for entry in admitted]
+            return [self._result(ticket) if isinstance(ticket, _Ticket) else ticket for ticket in admitted]
         except cl.Error as error:  # which may come from any of them
             return [Failure(Fault.RUN, _cause(error))] * len(admitted)
 
-    def _admit(self, trials: Sequence[Trial]) -> Iterator[_Entry | Failure]:
+    def _admit(self, trials: Sequence[Trial]) -> Iterator[_Ticket | Failure]:
         started, flops = time.monotonic(), 0
         for number, (plan, variant, cutoff_us) in enumerate(trials):
             flops += plan.problem.flops
@@ -94,14 +94,14 @@ class Timer:
                 return
             yield self._enter(plan, variant, cutoff_us)
 
-    def _enter(self, plan: Plan, variant: Variant, cutoff_us: float) -> _Entry | Failure:
+    def _enter(self, plan: Plan, variant: Variant, cutoff_us: float) -> _Ticket | Failure:
         limit = math.inf
         try:
             gemm = Gemm(self.context, plan, variant)
             limit = gemm.kernels["multiply"].max_group
             rehearse(self.context, self.context.queue, gemm)
             refusal = too_long(plan, self._flops_per_us, self._time_once)
-            return refusal or _Entry(PlanRunner(self.context, self._operands, gemm), cutoff_us)
+            return refusal or _Ticket(PlanRunner(self.context, self._operands, gemm), cutoff_us)
         except cl.Error as error:
             # NVIDIA runs many groups above the limit that it reports, so it is asked only afterwards.
             if not plan.launch.group_is_optional and plan.launch.group_size > limit:
@@ -114,87 +114,87 @@ class Timer:
         self.context.queue.finish()
         return self.context.duration_us(events)
 
-    def _check(self, entries: list[_Entry]) -> None:
+    def _check(self, tickets: list[_Ticket]) -> None:
         """Run each once. Those with one layout of a problem's weights run together, on one packing."""
-        by_layout: dict[tuple[Problem, OperandLayout], list[_Entry]] = {}
-        for entry in entries:
-            by_layout.setdefault((entry.runner.problem, entry.runner.plan.rhs), []).append(entry)
-        ordered = [entry for alike in by_layout.values() for entry in alike]
-        self._checker.begin([entry.runner.problem for entry in ordered])
+        by_layout: dict[tuple[Problem, OperandLayout], list[_Ticket]] = {}
+        for ticket in tickets:
+            by_layout.setdefault((ticket.runner.problem, ticket.runner.plan.rhs), []).append(ticket)
+        ordered = [ticket for alike in by_layout.values() for ticket in alike]
+        self._checker.begin([ticket.runner.problem for ticket in ordered])
         for alike in by_layout.values():
-            for entry in alike:
-                runner = entry.runner
-                if entry is alike[0] or runner.gemm.variant not in self._proven:
+            for ticket in alike:
+                runner = ticket.runner
+                if ticket is alike[0] or runner.gemm.variant not in self._proven:
                     weights, packing = runner.pack()
-                entry.packing, entry.runs = packing, [self._checker.run(runner.call(weights), runner.out)]
+                ticket.packing, ticket.runs = packing, [self._checker.run(runner.call(weights), runner.out)]
                 self.context.queue.flush()  # a driver may make one job, for its watchdog, of all that waits
-        for entry, mistake in zip(ordered, self._checker.mistakes(), strict=True):
+        for ticket, mistake in zip(ordered, self._checker.mistakes(), strict=True):
             if mistake:
-                entry.failure = Failure(Fault.WRONG, mistake)
+                ticket.failure = Failure(Fault.WRONG, mistake)
             else:
-                self._proven.add(entry.runner.gemm.variant)
+                self._proven.add(ticket.runner.gemm.variant)
 
-    def _sample(self, entries: list[_Entry]) -> None:
+    def _sample(self, tickets: list[_Ticket]) -> None:
         """In the order asked for. Short runs on a GPU line up behind a gate."""
         short = []
-        for entry in entries:
-            runner, first_us = entry.runner, self.context.duration_us(entry.runs[0])
+        for ticket in tickets:
+            runner, first_us = ticket.runner, self.context.duration_us(ticket.runs[0])
             on_cpu = runner.plan.device.kind == "CPU"
-            if first_us > min(entry.cutoff_us, _LONG_US):
-                entry.samples = 1 if first_us < _HICCUP_US else 0
+            if first_us > min(ticket.cutoff_us, _LONG_US):
+                ticket.samples = 1 if first_us < _HICCUP_US else 0
             else:
                 most = _CPU_SAMPLES if on_cpu else _GPU_SAMPLES
-                entry.samples = min(most, math.ceil(_SAMPLING_US / max(first_us, 1)))
+                ticket.samples = min(most, math.ceil(_SAMPLING_US / max(first_us, 1)))
             if first_us < _SHORT_US and not on_cpu:
-                short.append(entry)
-            elif entry.samples:
+                short.append(ticket)
+            elif ticket.samples:
                 call = runner.call(runner.any_weights())
-                entry.runs = [call() for _ in range(entry.samples)]
+                ticket.runs = [call() for _ in range(ticket.samples)]
                 self.context.queue.flush()
         while short:
             short = short[self._burst(short) :]
 
-    def _burst(self, entries: list[_Entry]) -> int:
-        """Queue the samples of the first of `entries` behind one gate. Returns how many had room."""
+    def _burst(self, tickets: list[_Ticket]) -> int:
+        """Queue the samples of the first of `tickets` behind one gate. Returns how many had room."""
         calls: list[Call] = []
         if self._cold_weights:
-            self._cold.renew(entries[0].runner.problem.dtype)
+            self._cold.renew(tickets[0].runner.problem.dtype)
             calls.append(self._cold.sweep)
         ends, runs = [], 0
-        for entry in entries:
-            if (runs := runs + 1 + entry.samples) > _BURST_RUNS:
+        for ticket in tickets:
+            if (runs := runs + 1 + ticket.samples) > _BURST_RUNS:
                 break
             # The run to warm up brings back all that the sweep took, but for the weights.
-            warm_up = entry.runner.call(entry.runner.any_weights())
-            calls += warm_up, *self._samples(entry, warm_up)
+            warm_up = ticket.runner.call(ticket.runner.any_weights())
+            calls += warm_up, *self._samples(ticket, warm_up)
             ends.append(len(calls))
-            if entry.runner.plan.rhs.image:
+            if ticket.runner.plan.rhs.image:
                 break  # the next one's might view the same memory
         events = self._gate.burst(calls)[1]
-        for entry, end in zip(entries, ends, strict=False):
-            entry.runs = events[end - entry.samples : end]
+        for ticket, end in zip(tickets, ends, strict=False):
+            ticket.runs = events[end - ticket.samples : end]
         return len(ends)
 
-    def _samples(self, entry: _Entry, warm: Call) -> list[Call]:
+    def _samples(self, ticket: _Ticket, warm: Call) -> list[Call]:
         """Each has weights of its own, if they are to be cold."""
-        runner, size = entry.runner, entry.runner.gemm.rhs_bytes
+        runner, size = ticket.runner, ticket.runner.gemm.rhs_bytes
         if not self._cold_weights or size > self._cold.cache_bytes:
-            return [warm] * entry.samples
+            return [warm] * ticket.samples
         if runner.plan.rhs.image:
-            return [runner.call(runner.pack(f"image {copy}")[0]) for copy in range(entry.samples)]
-        return [runner.call(Packed(self._cold.take(), [])) for _ in range(entry.samples)]
+            return [runner.call(runner.pack(f"image {copy}")[0]) for copy in range(ticket.samples)]
+        return [runner.call(Packed(self._cold.take(), [])) for _ in range(ticket.samples)]
 
-    def _result(self, entry: _Entry) -> Timing | Failure:
-        if entry.failure:
-            return entry.failure
-        plan, duration_us = entry.runner.plan, self.context.duration_us
-        samples = tuple(map(duration_us, entry.runs))
+    def _result(self, ticket: _Ticket) -> Timing | Failure:
+        if ticket.failure:
+            return ticket.failure
+        plan, duration_us = ticket.runner.plan, self.context.duration_us
+        samples = tuple(map(duration_us, ticket.runs))
         # A CPU shares its cores with other work, which can only add to a time.
         time_us = min(samples) if plan.device.kind == "CPU" else statistics.median(samples)
         if time_us <= 0:
             return Failure(Fault.WRONG, "the driver reported a time of zero")
         self._flops_per_us = max(self._flops_per_us, plan.problem.flops / time_us)
-        return Timing(time_us, samples, duration_us(entry.packing) if entry.packing else None)
+        return Timing(time_us, samples, duration_us(ticket.packing) if ticket.packing else None)
 
     @cached_property
     def _checker(self) -> Checker:

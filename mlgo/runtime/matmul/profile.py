@@ -129,7 +129,6 @@ def _time_us(context: Context, event: cl.Event) -> float:
     event.wait()
     if not event.command_queue.properties & cl.command_queue_properties.PROFILING_ENABLE:
         return 0.0
-    event.wait()
     return context.duration_us([event])
 
 
