@@ -45,7 +45,7 @@ def _describe(summary: Summary, options: CollectOptions) -> Iterator[str]:
         f"{_rate(summary.measured / seconds)} cells a second."
     )
     if summary.background:
-        yield f"{summary.background:,} of them are of `general`, so that the trees are safe on other shapes."
+        yield f"{summary.background:,} of them are of `general`, so that the trees know other shapes too."
     if summary.grown:
         yield f"Since the budget lasted, `general` grew by {count(summary.grown, 'problem')}."
     if summary.ruled_out:
