@@ -22,8 +22,7 @@ class AnyShape(Simulated):
 
 def collected(folder, source, bench, *, for_file=False, **flags):
     options = CollectOptions(sources=[source], store=folder / "timings.db", **flags)
-    seconds = None if "max_measurements" in flags else 600
-    summary = collect_on(bench, load_workload(options), options, seconds, SILENT, for_file=for_file)
+    summary = collect_on(bench, load_workload(options), options, 600, SILENT, for_file=for_file)
     with Store(options.store) as store:
         return summary, store.table_with_noise(1)
 
