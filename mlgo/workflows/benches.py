@@ -1,11 +1,12 @@
 """Runs a workflow's measuring on whatever the flags name: one device, or each setup of a farm."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from importlib import import_module
 from typing import TypeVar
 
+from mlgo import interrupts
 from mlgo.benches.opening import BenchOpener, local_devices, open_bench
 from mlgo.collect.farm.cluster import DaskCluster, LocalCluster
 from mlgo.collect.farm.workers import run_farm
@@ -33,12 +34,19 @@ def on_each_bench(
             DaskCluster(options.scheduler) if options.scheduler else LocalCluster(devices)
         ) as cluster:
             return run_farm(cluster, opener, work, listener.say)
-    with ThreadPoolExecutor(1) as background:
-        background.submit(import_module, "scipy.sparse.linalg")  # for the planner
-        background.submit(meanwhile)
-        bench = open_bench(options)
-    with closing(bench):
+    with ExitStack() as stack:
+        # Reading a table leaves no idle time, and has no wait at which to notice an interrupt.
+        with nullcontext() if options.replay else _loading_ahead(meanwhile):
+            bench = stack.enter_context(closing(open_bench(options)))
         return [work(bench)]
+
+
+@contextmanager
+def _loading_ahead(load: Callable[[], object]) -> Iterator[None]:
+    with interrupts.deferred(), ThreadPoolExecutor(1) as background:  # whose thread shares the import lock
+        background.submit(import_module, "scipy.sparse.linalg")  # for the planner
+        background.submit(load)
+        yield
 
 
 def introduce(bench: Bench, listener: Listener) -> None:

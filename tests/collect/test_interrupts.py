@@ -3,6 +3,7 @@
 Each case runs in a process of its own, since a lock left held hangs it.
 """
 
+import _imp
 import math
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import sys
 import threading
 import time
 from contextlib import closing
+from importlib import import_module
 from itertools import count
 from pathlib import Path
 
@@ -24,6 +26,8 @@ from mlgo.gemm.candidate import Candidate
 from mlgo.options import BenchOptions
 from mlgo.timings.bench import Request
 from mlgo.timings.store import Store
+from mlgo.workflows import benches
+from mlgo.workflows.listener import SILENT
 from tests.collect.simulated import Simulated, problems
 from tests.collect.test_farm import Devices
 
@@ -71,7 +75,23 @@ def farm(_):
             assert interrupted(lambda: run_farm(cluster, Devices(), repr, print), moment)
 
 
-@pytest.mark.parametrize("case", ["collection", "builds", "farm"])
+def opening(_):
+    locked, closed = threading.Event(), []
+
+    def open_bench(_):
+        _imp.acquire_lock()  # as every import does
+        locked.set()
+        signal.raise_signal(signal.SIGINT)
+        _imp.release_lock()
+        return type("Closing", (Simulated,), {"close": lambda _: closed.append(True)})()
+
+    benches.open_bench = open_bench
+    with pytest.raises(KeyboardInterrupt):
+        benches.on_each_bench(BenchOptions(), repr, SILENT, lambda: locked.wait() and import_module("wave"))
+    assert closed
+
+
+@pytest.mark.parametrize("case", ["collection", "builds", "farm", "opening"])
 def test_no_interrupt_leaves_a_lock_held(tmp_path, case):
     script = f"import {__name__} as t; t.{case}({str(tmp_path)!r})"
     subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True, timeout=90)
