@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from mlgo.learn.selector import KernelSelector
     from mlgo.runtime.predictor import Predictor
     from mlgo.runtime.quantized import Quantized
-    from mlgo.workflows.tuning import tune
+    from mlgo.workflows.python_api import tune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,7 +37,7 @@ _LAZY = {
     "KernelSelector": "mlgo.learn.selector",
     "Predictor": "mlgo.runtime.predictor",
     "Quantized": "mlgo.runtime.quantized",
-    "tune": "mlgo.workflows.tuning",
+    "tune": "mlgo.workflows.python_api",
 }
 
 if not TYPE_CHECKING:  # a checker would take any misspelt name for one of these

@@ -100,6 +100,10 @@ def read_file(path: StrPath, *, limit: int) -> bytes:
     return content
 
 
+def user_cache() -> str:
+    return os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+
+
 def _rename_all(paths: Sequence[StrPath], drafts: Sequence[str]) -> None:
     """The last rename commits. If that is never made, the others are undone."""
     import shutil  # slow to load, and a prediction imports this module

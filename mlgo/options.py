@@ -54,6 +54,11 @@ For = Annotated[
     Reader | None, Flag("--for", "Who will read the file: acl for ACL's timings and Mali GPUs, else mlgo.")
 ]
 NoImages = Annotated[bool, Flag("--no-images", "Leave out configs that read the weights as an image.")]
+FunctionName = Annotated[str | None, Flag("--name NAME", "The function's name in code; pick by default.")]
+Layout = Annotated[Literal["nhwc", "nchw"], Flag("--layout", "The tensor layout that ACL will run.")]
+FastMath = Annotated[bool, Flag("--fast-math", "ACL will run with fast math, so with more Winograd.")]
+LevelFlag = Annotated[Level, Flag("--level", "How many candidates: each level holds the one before.")]
+RetryFailed = Annotated[bool, Flag("--retry-failed", "Measure again the cells that failed before.")]
 Seed = Annotated[int, Flag("--seed N", "Seeds every random choice.", least=0)]
 
 
@@ -88,12 +93,8 @@ class ShapeOptions(ReaderOptions):
     input: Annotated[
         Path | None, Flag("--input SAMPLE.npz", "Run an ONNX model once on this sample, to learn its shapes.")
     ] = None
-    layout: Annotated[Literal["nhwc", "nchw"], Flag("--layout", "The tensor layout that ACL will run.")] = (
-        "nhwc"
-    )
-    fast_math: Annotated[bool, Flag("--fast-math", "ACL will run with fast math, so with more Winograd.")] = (
-        False
-    )
+    layout: Layout = "nhwc"
+    fast_math: FastMath = False
 
     def __post_init__(self) -> None:
         if self.input and not self.sources:
@@ -144,9 +145,7 @@ class CollectOptions(BenchOptions, ShapeOptions):
     """The flags of `collect` and `tune`."""
 
     store: StorePath = STORE
-    level: Annotated[Level, Flag("--level", "How many candidates: each level holds the one before.")] = (
-        "normal"
-    )
+    level: LevelFlag = "normal"
     budget: Annotated[
         float | None,
         Flag(
@@ -159,9 +158,7 @@ class CollectOptions(BenchOptions, ShapeOptions):
     max_measurements: Annotated[
         int | None, Flag("--max-measurements N", "Measure this many new cells.", least=1)
     ] = None
-    retry_failed: Annotated[bool, Flag("--retry-failed", "Measure again the cells that failed before.")] = (
-        False
-    )
+    retry_failed: RetryFailed = False
     seed: Seed = 0
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 
 from mlgo.gemm.candidate import ACL_DEFAULT
 from mlgo.gemm.problem import Problem
@@ -33,6 +34,12 @@ def ratio(factor: float) -> str:
 
 def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def first_few(items: Sequence[object], most: int, separator: str = ", ") -> str:
+    """As in `a, b, c and 2 more`."""
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return separator.join(map(str, items[:most])) + more
 
 
 def label(candidate: str) -> str:

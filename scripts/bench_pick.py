@@ -19,8 +19,9 @@ from pathlib import Path
 
 from mlgo.cli.output import print_table
 from mlgo.gemm.problem import Problem
+from mlgo.heuristics.entry import Entry
 from mlgo.heuristics.export import export
-from mlgo.heuristics.model import Entry, read_model
+from mlgo.heuristics.model import read_model
 from mlgo.heuristics.tree import leaves
 
 CALLS, PASSES = 4096, 50

@@ -11,7 +11,7 @@ from mlgo.acl.obeys import crash, strategies
 from mlgo.gemm.config import Config, Strategy, config_obstacle, from_leaf
 from mlgo.gemm.ip import ACL_IPS
 from mlgo.heuristics.deferring import deferring_leaves
-from mlgo.heuristics.forest import Forest, Forests
+from mlgo.heuristics.forest import Forests
 from mlgo.heuristics.tree import COMPARISONS, MAX_BRANCHES_PASSED, Branch, Leaf, Tree, leaves
 from mlgo.wording import OWN_CHOICE
 
@@ -42,16 +42,17 @@ def findings(forests: Forests) -> list[Finding]:
     found = []
     for (ip, dtype), forest in forests.items():
         deferring = _deferring(dtype) if forest.may_defer(dtype) else ()
-        for strategy, tree in _trees(forest).items():
+        for strategy, tree in forest.trees.items():
             for leaf, depth, bounds in _reach(tree):
                 value = leaf.value if strategy is None else from_leaf(strategy, leaf.value)
-                if verdict := _verdict(value, ip, dtype, depth, bounds, deferring):
-                    found.append(Finding(leaf.line, verdict[0], ip, dtype, str(value), verdict[1]))
+                if outcome := _effect(value, ip, dtype, depth, bounds, deferring):
+                    effect, reason = outcome
+                    found.append(Finding(leaf.line, effect, ip, dtype, str(value), reason))
     return sorted(found, key=lambda finding: finding.line)
 
 
 def count_leaves(forests: Forests) -> int:
-    return sum(len(leaves(tree)) for forest in forests.values() for tree in _trees(forest).values())
+    return sum(len(leaves(tree)) for forest in forests.values() for tree in forest.trees.values())
 
 
 def warnings(forests: Forests) -> list[str]:
@@ -81,19 +82,12 @@ def warnings(forests: Forests) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
-def _trees(forest: Forest) -> dict[Strategy | None, Tree[Any]]:
-    """By the strategy whose config each gives; the strategy tree is under None."""
-    trees: dict[Strategy | None, Tree[Any]] = {None: forest.strategy} if forest.strategy else {}
-    trees.update(forest.configs.items())
-    return trees
-
-
 def _deferring(dtype: str) -> list[Strategy | Config]:
     strategy, configs = deferring_leaves(dtype)
     return [strategy, *(from_leaf(*leaf) for leaf in configs.items())]
 
 
-def _verdict(
+def _effect(
     value: Strategy | Config,
     ip: str,
     dtype: str,
@@ -110,12 +104,9 @@ def _verdict(
     if value in deferring:
         return Effect.DEFERRED, OWN_CHOICE
     if isinstance(value, Strategy):
-        taken = value in strategies(dtype)
-        return (
-            None
-            if taken
-            else (Effect.IGNORED, f"ACL discards it for {dtype}, and chooses the strategy itself")
-        )
+        if value in strategies(dtype):
+            return None
+        return Effect.IGNORED, f"ACL discards it for {dtype}, and chooses the strategy itself"
     if value.strategy not in strategies(dtype):
         return Effect.IGNORED, f"ACL never reads the {value.strategy} config tree for {dtype}"
     if how := crash(value, dtype):

@@ -13,19 +13,18 @@ from typing import Any
 from mlgo.errors import FormatError, MlgoError
 from mlgo.files import read_file
 from mlgo.gemm.config import FIELDS, Config, Strategy, from_leaf
+from mlgo.gemm.ip import version_in
 from mlgo.gemm.problem import Problem
 from mlgo.kinds import lenient_text
 from mlgo.timings.records import Failure, Fault, Timing
 
+_OUTPUT_STAGE = "fused_output_stage_fixedpoint"
 # ACL's benchmark programs, by strategy, and whether it is quantized. Quantized native has none.
 PROGRAMS = {
     (Strategy.NATIVE, False): "benchmark_cl_gemm_native",
     (Strategy.RESHAPED_ONLY_RHS, False): "benchmark_cl_gemm_reshaped_rhs_only",
     (Strategy.RESHAPED, False): "benchmark_cl_gemm_reshaped",
-    (
-        Strategy.RESHAPED_ONLY_RHS,
-        True,
-    ): "benchmark_cl_gemmlowp_reshaped_rhs_only_fused_output_stage_fixedpoint",
+    (Strategy.RESHAPED_ONLY_RHS, True): f"benchmark_cl_gemmlowp_reshaped_rhs_only_{_OUTPUT_STAGE}",
     (Strategy.RESHAPED, True): "benchmark_cl_gemmlowp_reshaped",
 }
 SUFFIXES = (".gemmtuner_benchmark", ".gemm_benchmark", ".mlgo_benchmark")
@@ -126,10 +125,9 @@ def _run(document: Any) -> BenchmarkRun:
         raise ValueError(f"{program[:80]!r} is not one of ACL's GEMM benchmark programs")
     kernels = _kernels(test.get("measurements", {}))
     problem, config = _arguments(document["CommandLine"], *_KIND_OF_PROGRAM[program], kernels)
-    version = re.search(r"arm_compute_version=(\S+)", document.get("Version", ""))
     driver = document.get("CL_DEVICE_VERSION", "").strip()
     error = " ".join(test.get("errors", ())).strip("; ")[:500]
-    return BenchmarkRun(version[1] if version else "", driver, problem, config, kernels, error)
+    return BenchmarkRun(version_in(document.get("Version", "")), driver, problem, config, kernels, error)
 
 
 def _kernels(measurements: Mapping[str, Any]) -> dict[str, list[float]]:

@@ -16,7 +16,7 @@ from mlgo.wording import OWN_CHOICE, count
 
 def command(
     file: Annotated[Path, typer.Argument(metavar="FILE.mlgo", help="The DotMLGO file.", show_default=False)],
-    as_json: options.Json = False,
+    json: options.Json = False,
 ) -> None:
     """Say whether ACL would load a file, and which leaves it would ignore, clamp or crash on.
 
@@ -31,12 +31,12 @@ def command(
     try:
         forests = read_forests(file)
     except FormatError as error:
-        if as_json:
+        if json:
             print_json({"loads": False, "error": str(error), "findings": [], "warnings": []})
         raise MlgoError(f"ACL would reject the whole file, and use its own heuristics.\n{error}") from None
     found, remarks = findings(forests), warnings(forests)
     counts = Counter(finding.effect for finding in found)
-    if as_json:
+    if json:
         print_json({"loads": True, "error": None, "findings": list(map(asdict, found)), "warnings": remarks})
     else:
         tally = {

@@ -53,7 +53,7 @@ def _describe(summary: Summary, options: CollectOptions) -> Iterator[str]:
     if summary.busy_s and not summary.setup.is_bench_file:  # whose `measure` may run any number of times
         yield (
             f"The device was busy {summary.busy_s / summary.devices / seconds:.1%} of the time; "
-            f"choosing cells took {summary.thinking_s / seconds:.1%}."
+            f"choosing cells took {summary.planning_s / seconds:.1%}."
         )
     if summary.slowdowns:
         span = f"{min(summary.slowdowns):.2f} to {max(summary.slowdowns):.2f} times its first time"

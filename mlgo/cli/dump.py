@@ -26,7 +26,7 @@ def command(
 
     Example: mlgo dump -o timings.csv.gz
     """
-    from mlgo.cli.setups import choose_setup
+    from mlgo.cli.inputs import choose_setup
     from mlgo.tables.content import write_content
     from mlgo.tables.timings import format_timings
     from mlgo.timings.store import Store

@@ -11,7 +11,6 @@ from typer import Argument
 from mlgo import options
 from mlgo.cli.output import next_step, print_json, print_text
 from mlgo.cli.scores import MEASURED, UNSEEN, print_scores, table_size
-from mlgo.cli.train import load_tables
 from mlgo.wording import count
 
 if TYPE_CHECKING:
@@ -27,6 +26,7 @@ def command(
 
     Example: mlgo evaluate model.json timings.csv
     """
+    from mlgo.cli.inputs import load_tables
     from mlgo.document import encode
     from mlgo.learn.evaluation import evaluate
 

@@ -12,11 +12,10 @@ from typer import Argument, Option
 
 from mlgo import options
 from mlgo.cli.output import next_step, print_table, print_text, warn
-from mlgo.errors import MlgoError
 from mlgo.files import require_outputs
 
 if TYPE_CHECKING:
-    from mlgo.heuristics.model import Entry
+    from mlgo.heuristics.entry import Entry
 
 
 def command(
@@ -28,9 +27,7 @@ def command(
         Option("--model", metavar="JSON", help="A trained model; model.json by default. May be repeated."),
     ] = None,
     ip: options.Ip = None,
-    name: Annotated[
-        str | None, Option("--name", metavar="NAME", help="The function's name in code; pick by default.")
-    ] = None,
+    name: options.FunctionName = None,
 ) -> None:
     """Write the trees as a .mlgo file and its card, or as Python or C. Several models merge into one file.
 
@@ -39,16 +36,13 @@ def command(
 
     Example: mlgo export heuristics.mlgo --model g610.json --model g710.json
     """
+    from mlgo.cli.inputs import load_model
     from mlgo.heuristics.export import exported_files, is_code
-    from mlgo.heuristics.model import read_model
     from mlgo.workflows.export import export_with_warnings
 
     models = models or [options.MODEL]
     require_outputs(*exported_files(file), inputs=models)
-    for model in models:
-        if not model.exists():
-            raise MlgoError(f"there is no model {model}: run `mlgo train` first, or name one with --model")
-    trained = [entry for model in models for entry in read_model(model)]
+    trained = [entry for model in models for entry in load_model(model)]
     entries = export_with_warnings(file, trained, ip, name=name)
     print_export(file, entries)
     print_how_to_load(file, entries, name=name)
@@ -100,7 +94,8 @@ def print_how_to_load(
     file: Path, entries: Sequence[Entry], work_groups: Path | None = None, *, name: str | None = None
 ) -> None:
     from mlgo.acl.advice import how_to_load
-    from mlgo.heuristics.export import how_to_call, is_code
+    from mlgo.heuristics.export import is_code
+    from mlgo.report.usage import how_to_call
 
     if is_code(file):
         print_text(f"\nTo call it:\n{indent(how_to_call(file, entries, name=name), '  ')}")

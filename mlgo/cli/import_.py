@@ -8,6 +8,7 @@ import typer
 
 from mlgo import options
 from mlgo.cli.output import next_step, note, print_text, warn
+from mlgo.wording import count
 
 
 def command(
@@ -34,7 +35,7 @@ def command(
     imported = import_paths(paths, store, ip=ip)
     for remark in imported.remarks:
         warn(remark)
-    print_text(f"Added {imported.added:,} new {'cell' if imported.added == 1 else 'cells'} to {store}.")
+    print_text(f"Added {count(imported.added, 'new cell')} to {store}.")
     for number, setup in imported.setups.items():
         print_text(f"  setup {number}: {setup}")
     if not all(setup.ip for setup in imported.setups.values()):

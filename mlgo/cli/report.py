@@ -8,7 +8,6 @@ from typer import Option
 
 from mlgo import options
 from mlgo.cli.output import next_step, print_text, warn
-from mlgo.errors import MlgoError
 from mlgo.files import require_outputs
 from mlgo.kinds import Kind
 
@@ -28,16 +27,13 @@ def command(
 
     Example: mlgo report -o resnet50.html
     """
-    from mlgo.acl.cautions import export_warnings
-    from mlgo.cli.setups import choose_setup
-    from mlgo.heuristics.model import read_model
+    from mlgo.acl.advice import export_warnings
+    from mlgo.cli.inputs import choose_setup, load_model
     from mlgo.timings.store import Store
 
     require_outputs((output, Kind.PAGE), inputs=[store, model])
     with Store(store) as timings:
-        if not model.exists():
-            raise MlgoError(f"there is no model {model}: run `mlgo train` first, or name one with --model")
-        entries, chosen = read_model(model), choose_setup(timings, setup)
+        entries, chosen = load_model(model), choose_setup(timings, setup)
 
         from mlgo.report.page import write_report
 

@@ -19,6 +19,7 @@ from mlgo.files import require_outputs
 from mlgo.gemm.problem import DTYPES
 from mlgo.kinds import Kind
 from mlgo.options import Json, ShapeOptions
+from mlgo.wording import count
 
 if TYPE_CHECKING:
     from mlgo.shapes.sources import Workload
@@ -66,7 +67,7 @@ def command(
         _print_json_list(workload)
     else:
         _print_problems(workload)
-    print_assumptions(workload)
+    _print_assumptions(workload)
     if foreign := sorted({problem.dtype for problem in workload.problems} - set(DTYPES)):
         note(
             f"mlgo's kernels and ACL run {', '.join(DTYPES)}, and not {_few(foreign, 200)}. Time kernels of "
@@ -84,15 +85,15 @@ def command(
     next_step(shlex.join(["mlgo", "tune", *([str(output)] if output else sources), *flags]))
 
 
-def print_assumptions(workload: "Workload") -> None:
-    """What was assumed, and which layers were left out and why. Every command that takes a SOURCE says so."""
+def _print_assumptions(workload: "Workload") -> None:
+    """What was assumed, and which layers were left out and why."""
     for line in workload.assumed:
         note(line)
     by_reason: defaultdict[str, dict[str, None]] = defaultdict(dict)
     for layer in workload.left_out:
         by_reason[layer.reason][layer.name] = None
     for reason, names in by_reason.items():
-        note(f"Left out {len(names)} layer{'s' * (len(names) > 1)}: {reason}\n  {_few(list(names), 200)}")
+        note(f"Left out {count(len(names), 'layer')}: {reason}\n  {_few(list(names), 200)}")
 
 
 def _print_problems(workload: "Workload") -> None:
@@ -107,7 +108,7 @@ def _print_problems(workload: "Workload") -> None:
     print_table(("m", "n", "k", "b", "dtype", "count", "share", "layers"), rows, align=">>>><>>")
     if len(problems) > MAX_ROWS:
         print(f"and {len(problems) - MAX_ROWS:,} lighter ones, which -o and --json also give")
-    print(f"{len(flops)} problem{'s' * (len(flops) > 1)}, {total // 2:,} multiply-adds")
+    print(f"{count(len(flops), 'problem')}, {total // 2:,} multiply-adds")
 
 
 def _print_json_list(workload: "Workload") -> None:

@@ -18,8 +18,7 @@ from mlgo.kinds import Kind
 from mlgo.wording import count
 
 if TYPE_CHECKING:
-    from mlgo.heuristics.model import Entry
-    from mlgo.timings.records import Table
+    from mlgo.heuristics.entry import Entry
 
 _MOST_GUARDS_SHOWN = 5
 
@@ -44,6 +43,8 @@ def command(
 
     Example: mlgo train --for acl
     """
+    from mlgo.cli.inputs import load_store, load_tables
+
     if tables and (store != options.STORE or setup is not None):
         raise MlgoError("--store and --setup choose timings from a store: leave them out, or the TABLE")
     require_outputs((model, Kind.MODEL), inputs=tables or [store])
@@ -60,23 +61,6 @@ def command(
         print_training(entries)
         print_text(f"Wrote {model}.")
     next_step(_next_command(entries, model))
-
-
-def load_tables(paths: Sequence[Path]) -> Table:
-    from mlgo.tables.timings import read_table
-
-    table, remarks = read_table(paths)
-    for remark in remarks:
-        warn(remark)
-    return table
-
-
-def load_store(path: Path, setup: int | None) -> Table:
-    from mlgo.cli.setups import choose_setup
-    from mlgo.timings.store import Store
-
-    with Store(path) as store:
-        return store.table_with_noise(choose_setup(store, setup))
 
 
 def describe(entry: Entry) -> dict[str, object]:

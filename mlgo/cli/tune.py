@@ -10,7 +10,7 @@ from typer import Option
 from mlgo.cli.export import print_export, print_export_warnings, print_how_to_load
 from mlgo.cli.output import next_step, print_text
 from mlgo.cli.train import print_training
-from mlgo.options import CODE, HEURISTICS, MODEL, REPORT, CollectOptions, Json
+from mlgo.options import CODE, HEURISTICS, MODEL, REPORT, CollectOptions, FunctionName, Json
 
 
 def command(
@@ -24,9 +24,7 @@ def command(
             help=f"A .mlgo file, or code: .py or .h. By default {HEURISTICS}, or {CODE} with --bench.",
         ),
     ] = None,
-    name: Annotated[
-        str | None, Option("--name", metavar="NAME", help="The function's name in code; pick by default.")
-    ] = None,
+    name: FunctionName = None,
     json: Json = False,
 ) -> None:
     """Collect, train, race, export and report, for the problems of each SOURCE, `general` by default.

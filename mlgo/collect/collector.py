@@ -11,9 +11,10 @@ from mlgo.collect.drift import DriftMonitor
 from mlgo.collect.grid import Grid
 from mlgo.collect.parts import Part, run_parts, split
 from mlgo.collect.plan.budget import Budget
+from mlgo.collect.progress import ProgressReporter
 from mlgo.collect.recorder import Recorder
 from mlgo.collect.search import GridCollector
-from mlgo.collect.summary import OnProgress, Progress, Summary
+from mlgo.collect.summary import OnProgress, Summary
 from mlgo.collect.validity import recording_validity
 from mlgo.collect.writer import BackgroundWriter
 from mlgo.gemm.candidate import Candidate
@@ -31,7 +32,6 @@ _Offer = Callable[[str], Sequence[Candidate]]  # by data type
 
 _WAVE = 257  # further problems of each data type
 _LEAST_WAVE_SHARE = 0.1  # of the budget, that must be left to start one
-_PROGRESS_S = 0.1  # between reports
 _LEAST_MEASURING_S = 1.0  # that is left of a budget, however long very many problems take to enter
 
 
@@ -70,72 +70,101 @@ def collect(
     summary = Summary(bench.setup, store.register(bench.setup, defaults), skipped=skipped)
     store.set_cautions(summary.setup_id, bench.cautions)
     fill = level == "exhaustive" and not budget.limited
-    reporter, tallies = _ProgressReporter(summary, budget, progress), Tallies(store, summary.setup_id)
+    reporter = ProgressReporter(summary, budget, progress)
 
     with (
         recording_validity(bench, store, summary, level),
         BackgroundWriter(store, summary.setup_id) as writer,
     ):
         recorder = Recorder(bench.monitored(DriftMonitor), store, writer, summary, reporter.tick)
-
-        def parts_of(usage: Problems, offer: _Offer, is_network: bool = False) -> list[Part]:
-            def opener(some: list[Problem]) -> GridCollector:
-                store.set_usage(summary.setup_id, {p: asked[p] for p in some if p in asked})
-                baselines = ((problem, bench.baseline(problem)) for problem in some)
-                store.set_baselines(
-                    summary.setup_id, {p: c for p, c in baselines if c and c != defaults.get(p.dtype)}
-                )
-                grid = Grid(bench, {p: usage[p] for p in some}, offer(some[0].dtype), is_network=is_network)
-                collector = GridCollector(recorder, grid, summary, seed, retry_failed)
-                bench.prepare([grid.problems[row] for row in grid.unfinished_rows], grid.candidates)
-                return collector
-
-            by_type = ([p for p in usage if p.dtype == t] for t in sorted({p.dtype for p in usage}))
-            return [
-                part
-                for alike in by_type
-                for part in split(alike, len(offer(alike[0].dtype)), tallies, opener)
-            ]
-
-        of_level = partial(bench.candidates, level=level)
-        parts = parts_of(asked, of_level, is_network)
+        collector_for = partial(
+            GridCollector, recorder, summary=summary, seed=seed, retry_failed=retry_failed
+        )
+        run = _Collection(bench, store, summary, budget, collector_for, asked, level, is_network)
         for dtype in {problem.dtype for problem in extra}:  # whose builds then follow on without a pause
             bench.prepare([p for p in extra if p.dtype == dtype], bench.candidates(dtype, "rapid"))
-        reporter.start([part.open().grid for part in parts] if fill else [])
+        reporter.start([part.open().grid for part in run.parts] if fill else [])
         budget.leave_at_least(_LEAST_MEASURING_S)
-        share = background_share if extra else 0
-        summary.complete = run_parts(parts, budget.part(1 - share), fill)
 
+        summary.complete = run_parts(run.parts, budget.part(1 - background_share if extra else 1), fill)
         if growth and summary.complete:
-            grids = [part.open().grid for part in parts]
-            for wave in _waves(bench, growth, grids, level):
-                if not (summary.complete and budget.seconds_left > _LEAST_WAVE_SHARE * budget.seconds):
-                    summary.complete = False
-                    break
-                asked |= wave
-                summary.grown += len(wave)
-                parts = parts_of(asked, of_level)
-                summary.complete = run_parts(parts, budget, fill)
-
+            run.grow(growth, fill)
         # Once the problems asked for are done, the same command again must measure nothing.
         if extra and (summary.measured or not store.table(summary.setup_id, extra).times):
-            own, cells = summary.measured, budget.cells_left
-            grids = [part.open().grid for part in parts if part.is_open]
-            if not budget.limited:
-                known = sum(int((~np.isnan(grid.times)).sum()) for grid in grids)
-                cells = round(known * share / (1 - share))
-            share_s = min(budget.seconds * share, budget.seconds_left)
-            others = parts_of(extra, partial(_shortlist, bench, grids))
-            run_parts(others, Budget(share_s, cells, within=budget), fill=False)
-            summary.background = summary.measured - own
+            run.measure_background(extra, background_share)
 
-    for part in parts:
-        part.count_into(summary, tallies)
+    for part in run.parts:
+        part.count_into(summary, run.tallies)
     bench.rest()
     bench.expect_end(math.inf)
     summary.devices = bench.devices
     summary.seconds = budget.elapsed
     return summary
+
+
+class _Collection:
+    """The parts of the problems asked for, and the two ways in which other problems join them."""
+
+    def __init__(
+        self,
+        bench: Bench,
+        store: Store,
+        summary: Summary,
+        budget: Budget,
+        collector_for: Callable[[Grid], GridCollector],
+        asked: Problems,
+        level: Level,
+        is_network: bool,
+    ) -> None:
+        self._bench, self._store, self._summary, self._budget = bench, store, summary, budget
+        self._collector_for, self._asked, self._level = collector_for, dict(asked), level
+        self._of_level = partial(bench.candidates, level=level)
+        self.tallies = Tallies(store, summary.setup_id)
+        self.parts = self._split(self._asked, self._of_level, is_network=is_network)
+
+    def grow(self, growth: Growth, fill: bool) -> None:
+        summary, budget = self._summary, self._budget
+        grids = [part.open().grid for part in self.parts]
+        for wave in _waves(self._bench, growth, grids, self._level):
+            if not (summary.complete and budget.seconds_left > _LEAST_WAVE_SHARE * budget.seconds):
+                summary.complete = False
+                return
+            self._asked |= wave
+            summary.grown += len(wave)
+            self.parts = self._split(self._asked, self._of_level)
+            summary.complete = run_parts(self.parts, budget, fill)
+
+    def measure_background(self, problems: Problems, share: float) -> None:
+        summary, budget = self._summary, self._budget
+        own, cells = summary.measured, budget.cells_left
+        grids = [part.open().grid for part in self.parts if part.is_open]
+        if not budget.limited:
+            known = sum(int((~np.isnan(grid.times)).sum()) for grid in grids)
+            cells = round(known * share / (1 - share))
+        share_s = min(budget.seconds * share, budget.seconds_left)
+        parts = self._split(problems, partial(_shortlist, self._bench, grids))
+        run_parts(parts, Budget(share_s, cells, within=budget), fill=False)
+        summary.background = summary.measured - own
+
+    def _split(self, usage: Problems, offer: _Offer, *, is_network: bool = False) -> list[Part]:
+        opener, parts = partial(self._open, usage, offer, is_network), []
+        for dtype in sorted({problem.dtype for problem in usage}):
+            alike = [problem for problem in usage if problem.dtype == dtype]
+            parts += split(alike, len(offer(dtype)), self.tallies, opener)
+        return parts
+
+    def _open(
+        self, usage: Problems, offer: _Offer, is_network: bool, problems: list[Problem]
+    ) -> GridCollector:
+        """Enter the problems of one part in the store, and start on their builds."""
+        bench, setup, dtype = self._bench, self._summary.setup_id, problems[0].dtype
+        self._store.set_usage(setup, {p: self._asked[p] for p in problems if p in self._asked})
+        default, baselines = bench.default(dtype), ((p, bench.baseline(p)) for p in problems)
+        self._store.set_baselines(setup, {p: label for p, label in baselines if label and label != default})
+        grid = Grid(bench, {p: usage[p] for p in problems}, offer(dtype), is_network=is_network)
+        collector = self._collector_for(grid)
+        bench.prepare([grid.problems[row] for row in grid.unfinished_rows], grid.candidates)
+        return collector
 
 
 def _runnable(bench: Bench, problems: Problems, besides: Container[Problem]) -> dict[Problem, Usage]:
@@ -160,30 +189,3 @@ def _shortlist(bench: Bench, grids: Sequence[Grid], dtype: str) -> list[Candidat
     """For other shapes: the usual candidates, and those that the trees might carry there from `grids`."""
     winners = (winner for grid in grids if grid.problems[0].dtype == dtype for winner in grid.winners)
     return list(dict.fromkeys((*bench.candidates(dtype, "rapid"), *winners)))
-
-
-class _ProgressReporter:
-    """Tells the caller how far the run is: through its limits or, with none, through the grids to fill."""
-
-    def __init__(self, summary: Summary, budget: Budget, report: OnProgress | None) -> None:
-        self._summary, self._budget, self._report = summary, budget, report
-        self._grids: list[Grid] = []
-        self._missing, self._due = 0, 0.0
-
-    def start(self, grids: list[Grid]) -> None:
-        self._grids = grids
-        self._missing = self._count()
-        self.tick()
-
-    def tick(self) -> None:
-        budget = self._budget
-        if not self._report or (elapsed := budget.elapsed) < self._due:
-            return
-        self._due = elapsed + _PROGRESS_S
-        filled = 1 - self._count() / self._missing if self._missing else 0
-        done = min(max(filled, elapsed / budget.seconds, budget.measured / budget.cells), 1)
-        left = elapsed * (1 - done) / done if done else None  # with a budget, that is what is left of it
-        self._report(Progress(self._summary.setup, self._summary.measured, done, left))
-
-    def _count(self) -> int:
-        return sum(int(grid.unmeasured.sum()) for grid in self._grids)

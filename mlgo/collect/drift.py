@@ -29,11 +29,6 @@ _SLOW_START_S = 0.1  # a cell with more overhead than this starts a process, as 
 _MAX_PROBE_SHARE = 0.1  # of the time, where readings cost that much
 
 
-def describe(cell: Cell) -> str:
-    result = cell.result
-    return f"{result.time_us:g} us" if isinstance(result, Timing) else f"{result.fault}: {result.detail}"
-
-
 class DriftMonitor:
     def __init__(self, bench: Bench) -> None:
         self._bench = bench
@@ -132,5 +127,5 @@ class DriftMonitor:
                 return cells[0].time_us
         raise DeviceLostError(
             f"{self._bench.setup.device} has stopped working: {reference.candidate} ran on "
-            f"{reference.problem} before, and now fails ({describe(cells[0])})"
+            f"{reference.problem} before, and now fails ({cells[0].result})"
         )

@@ -15,8 +15,9 @@ ROUNDS = 3
 MOST_ROUNDS = 8  # where time allows: at 5 % noise, three cannot show a win of 10 % on one problem
 # The standard errors at which rounds may stop: for a network's pins, and for a sample of shapes.
 _NETWORK_ERROR, _SAMPLE_ERROR = 0.006, 0.015
-_CLOSE = 1.15  # times the row's best; noise could hide a winner up to about here
-_FINALISTS = 4  # of one problem, beside its baseline
+SHARE = 0.2  # of a budget, at most
+CLOSE = 1.15  # times the row's best; noise could hide a winner up to about here
+FINALISTS = 4  # of one problem, beside its baseline
 
 
 def choose(grid: Grid) -> dict[int, list[int]]:
@@ -24,18 +25,17 @@ def choose(grid: Grid) -> dict[int, list[int]]:
 
     A baseline that is close is always among them, since a win over it must be shown to be beyond the noise.
     """
-    close = np.isfinite(grid.times) & (grid.times <= _CLOSE * grid.best[:, None])
+    close = np.isfinite(grid.times) & (grid.times <= CLOSE * grid.best[:, None])
     found = {}
     for row in np.flatnonzero((close & ~grid.settled).any(axis=1) & (close.sum(axis=1) > 1)).tolist():
         times, settled = grid.times[row], grid.settled[row]
-        fastest = close[row] & (times <= np.unique(times[close[row]])[:_FINALISTS][-1])
+        fastest = close[row] & (times <= np.unique(times[close[row]])[:FINALISTS][-1])
         baseline = close[row] & grid.is_baseline[row]
-        if settled[
-            fastest | baseline
-        ].all():  # known without asking for forms, so a large store resumes at once
+        # This is known without asking for forms, so a large store resumes at once.
+        if settled[fastest | baseline].all():
             continue
         ranked = sorted(np.flatnonzero(fastest).tolist(), key=times.item)
-        leaders = islice(grid.distinct(row, ranked), _FINALISTS)
+        leaders = islice(grid.distinct(row, ranked), FINALISTS)
         columns = list(grid.distinct(row, [*leaders, *np.flatnonzero(baseline).tolist()]))
         fresh = [column for column in columns if not settled[column]]
         if fresh and len(columns) > 1:

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mlgo.collect.drift import describe
 from mlgo.collect.gains import Rounds, gain, total_us
 from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.problem import Problem
@@ -133,7 +132,7 @@ class Race:
             if isinstance(cell.result, Timing):
                 self._times[key].append(cell.time_us)
             else:
-                self._failures[key] = printable(describe(cell))
+                self._failures[key] = printable(str(cell.result))
         self.rounds += 1
         failures = {x.problem: why for x in self._lineups if (why := self._failure(x.problem, x.baseline))}
         for lineup in self._lineups:

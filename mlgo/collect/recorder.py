@@ -11,7 +11,7 @@ import numpy as np
 
 from mlgo import interrupts
 from mlgo.collect import finals
-from mlgo.collect.drift import WITNESSES, describe
+from mlgo.collect.drift import WITNESSES
 from mlgo.collect.grid import CellIndex, Grid
 from mlgo.collect.plan.budget import Budget
 from mlgo.collect.plan.prices import expected_us
@@ -149,7 +149,7 @@ class Recorder:
         first = self._early_failures[0]
         return MlgoError(
             f"every {first.problem.dtype} candidate tried on {self._summary.setup.device} failed, so "
-            f"the run stopped. The first was {first.candidate} on {first.problem}: {describe(first)}"
+            f"the run stopped. The first was {first.candidate} on {first.problem}: {first.result}"
         )
 
     def _unknown(self, grid: Grid, cells: Sequence[CellIndex]) -> Iterator[CellIndex]:

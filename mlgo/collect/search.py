@@ -16,7 +16,6 @@ from mlgo.collect.plan.prices import cell_seconds
 from mlgo.collect.recorder import REFERENCE_US, Recorder
 from mlgo.collect.summary import Summary
 
-_FINALS_SHARE = 0.2  # of a budget, at most
 _FINALS_S = 6.0  # of rounds at a time, which is what a kill can lose
 _FINALS_MARGIN = 2  # finals are given this many times their estimated cost
 _FIRST_STEP = 8  # the first timings climb through the problems by at least this factor of work
@@ -43,7 +42,7 @@ class GridCollector:
 
     def run(self, budget: Budget, fill: bool) -> bool:
         """Whether nothing worthwhile is left. With `fill`, every cell is worthwhile."""
-        grid, stalled, complete = self.grid, False, False
+        grid, stuck, complete = self.grid, False, False
         planner = Planner(grid, budget, self._seed)
         while budget.seconds_left:
             interrupts.check()
@@ -51,10 +50,10 @@ class GridCollector:
             if grid.missing.any() or grid.retry.any():
                 self._first_timings(budget)
                 self._postpone()
-            with self._thinking():
+            with self._planning():
                 finalists = finals.choose(grid) if grid.traits.repeatable else {}
                 reserve_s = self._reserve(finalists, budget)
-                hurried = stalled or budget.seconds_left <= reserve_s
+                hurried = stuck or budget.seconds_left <= reserve_s
                 cells = [(row, column) for row, column in np.argwhere(grid.retry).tolist()]
                 if not cells and not hurried and grid.missing.any():
                     cells = planner.page() if fill else planner.next()
@@ -62,7 +61,7 @@ class GridCollector:
             if cells and budget.cells_left and not hurried:
                 window = Budget(budget.seconds_left - reserve_s, budget.cells_left, within=budget)
                 self._recorder.measure(grid, cells, window)
-                stalled = grid.changes == changes  # the bench could fit none of them in the time left
+                stuck = grid.changes == changes  # the bench could fit none of them in the time left
             elif finalists:
                 self._settle(finalists, budget)
                 if grid.changes == changes:
@@ -106,7 +105,7 @@ class GridCollector:
             return 0
         cell_s = cell_seconds(self.grid)
         needed = sum(finals.ROUNDS * len(columns) * cell_s[row] for row, columns in finalists.items())
-        reserve_s = min(_FINALS_MARGIN * float(needed), _FINALS_SHARE * budget.seconds)
+        reserve_s = min(_FINALS_MARGIN * float(needed), finals.SHARE * budget.seconds)
         bare = np.isnan(self.grid.times).all(axis=1)
         return 0 if (cell_s[bare] < reserve_s / finals.ROUNDS).any() else reserve_s
 
@@ -123,7 +122,7 @@ class GridCollector:
         self._recorder.settle(self.grid, chosen, int(rounds), budget, self._seed)
 
     @contextmanager
-    def _thinking(self) -> Iterator[None]:
+    def _planning(self) -> Iterator[None]:
         started = time.monotonic()
         yield
-        self._summary.thinking_s += time.monotonic() - started
+        self._summary.planning_s += time.monotonic() - started

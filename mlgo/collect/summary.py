@@ -32,7 +32,7 @@ class Summary:
     devices: int = 1
     seconds: float = 0.0
     busy_s: float = 0.0  # the sum of all raw samples
-    thinking_s: float = 0.0
+    planning_s: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

@@ -41,12 +41,8 @@ def _record(bench: Bench, store: Store, summary: Summary, level: Level) -> None:
         for candidate in listed(problem.dtype)
         if bench.form(problem, candidate) is None
     ]
-    with store.database.transaction(write=True) as sql:
-        sql.execute(
-            """DELETE FROM cells WHERE fault = ? AND detail = ?
-            AND problem IN (SELECT id FROM problems WHERE setup = ?)""",
-            (RULED_OUT.fault, RULED_OUT.detail, setup),
-        )
+    with store.database.transaction(write=True):
+        store.remove_failures(setup, RULED_OUT)
         store.add(setup, cells)
         store.set_baselines(setup, {p: baseline for p in times if (baseline := bench.baseline(p))})
     known = {(problem.dtype, label) for problem, row in times.items() for label in row}

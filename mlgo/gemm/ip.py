@@ -6,32 +6,19 @@ from typing import Literal
 Reader = Literal["acl", "mlgo"]
 """Whom a file is for, as `--for` spells it."""
 
+_MIDGARDS = "t600", "t700", "t800"
 ACL_IPS = frozenset(
     {
         *("g31", "g51", "g51big", "g51lit", "g52", "g52lit", "g57", "g68", "g71", "g72", "g76", "g77"),
         *("g78", "g78ae", "g310", "g510", "g610", "g615", "g620", "g710", "g715", "g720"),
-        *("t600", "t700", "t800", "midgard", "bifrost", "valhall"),
+        *(*_MIDGARDS, "midgard", "bifrost", "valhall"),
     }
 )
 
 
 # The models that ACL knew before 25.01, by the release that added them.
 _KNOWN_SINCE = {
-    (0, 0): (
-        "g51",
-        "g51big",
-        "g51lit",
-        "g52",
-        "g52lit",
-        "g71",
-        "g72",
-        "g76",
-        "g77",
-        "g78",
-        "t600",
-        "t700",
-        "t800",
-    ),
+    (0, 0): (*_MIDGARDS, "g51", "g51big", "g51lit", "g52", "g52lit", "g71", "g72", "g76", "g77", "g78"),
     (22, 2): ("g710",),
     (22, 8): ("g31", "g57", "g68", "g78ae", "g310", "g510", "g610", "g615", "g715"),
     (24, 1): ("g620", "g720"),
@@ -39,6 +26,12 @@ _KNOWN_SINCE = {
 _WHOLE_WORDS_SINCE = (25, 1)
 
 Release = tuple[int, int]
+
+
+def version_in(build_information: str) -> str:
+    """What ACL calls its release, such as `v24.11`; empty if it does not say."""
+    match = re.search(r"arm_compute_version=(\S+)", build_information)
+    return match[1] if match else ""
 
 
 def parse_release(version: str) -> Release | None:

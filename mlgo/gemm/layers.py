@@ -78,3 +78,8 @@ Layer = WithWeights | MatMul
 class Lowered(NamedTuple):
     layer: WithWeights
     problem: Problem | None  # None if it runs with no GEMM
+
+
+def problem_dtype(layer: Layer) -> str:
+    """DotMLGO has no name for signed bytes, and ACL looks them up as unsigned."""
+    return "qasymm8" if layer.dtype == SIGNED else layer.dtype

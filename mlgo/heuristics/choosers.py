@@ -9,8 +9,9 @@ from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.card import Facts, read_card
 from mlgo.heuristics.dotmlgo.reader import MAX_BYTES, parse
+from mlgo.heuristics.entry import Entry
 from mlgo.heuristics.forest import Forest
-from mlgo.heuristics.model import Entry, is_model, read_model
+from mlgo.heuristics.model import is_model, read_model
 
 _candidate = lru_cache(maxsize=1024)(Candidate)
 

@@ -9,13 +9,13 @@ from mlgo.files import Output, StrPath, write_file, write_files
 from mlgo.gemm.config import from_label
 from mlgo.gemm.problem import DTYPES
 from mlgo.heuristics.card import Card, card_path, digest, format_card
-from mlgo.heuristics.code.c import function_names, render_c
+from mlgo.heuristics.code.c import render_c
 from mlgo.heuristics.code.common import NAME, require_name
 from mlgo.heuristics.code.python import render_python
 from mlgo.heuristics.dotmlgo.reader import parse
 from mlgo.heuristics.dotmlgo.writer import render, require_ip
+from mlgo.heuristics.entry import Entry
 from mlgo.heuristics.forest import Forest
-from mlgo.heuristics.model import Entry
 from mlgo.kinds import Kind
 
 _RENDERERS = {".py": render_python} | dict.fromkeys((".h", ".hh", ".hpp", ".cuh"), render_c)
@@ -33,30 +33,16 @@ def export(path: StrPath, entries: Sequence[Entry], *, name: str | None = None) 
 
 
 def is_code(path: StrPath) -> bool:
-    return _extension(path) in _RENDERERS
-
-
-def how_to_call(path: StrPath, entries: Sequence[Entry], *, name: str | None = None) -> str:
-    """A few lines that use the code at `path`."""
-    name, file = name or NAME, os.path.basename(path)
-    if _extension(path) != ".py":
-        calls = (f"{name}_labels[{function}(m, n, k, 1)]" for function in function_names(entries, name))
-        return "\n".join((f'#include "{file}"', *calls))
-    module = os.path.splitext(file)[0]
-    load = f"from {module} import {name}"
-    if not module.isidentifier():
-        load = f"{name} = runpy.run_path({os.fspath(path)!r})[{name!r}]"
-    dtype = entries[0].dtype
-    return f"{load}\ncandidate = {name}(m, n, k{'' if dtype == 'f32' else f', dtype={dtype!r}'})"
+    return extension(path) in _RENDERERS
 
 
 def exported_files(path: StrPath) -> list[Output]:
-    if _extension(path) in (".c", ".cc", ".cpp", ".cu"):
+    if extension(path) in (".c", ".cc", ".cpp", ".cu"):
         raise MlgoError(f"cannot write {path}: C and C++ are exported as a header, so end the name in .h")
     return [(path, Kind.CODE)] if is_code(path) else [(path, Kind.DOTMLGO), (card_path(path), Kind.CARD)]
 
 
-def _extension(path: StrPath) -> str:
+def extension(path: StrPath) -> str:
     return os.path.splitext(path)[1].lower()
 
 
@@ -67,7 +53,7 @@ def _export_code(path: StrPath, entries: Sequence[Entry], name: str) -> None:
             ips = sorted({entry.ip for entry in entries if entry.dtype == dtype} - {""})
             remedy = f"choose one of {', '.join(ips)} with --ip" if ips[1:] else "give only one model for it"
             raise MlgoError(f"there are {number} trees for {dtype}, but code holds one for a type: {remedy}")
-    write_file(path, _RENDERERS[_extension(path)](entries, name))
+    write_file(path, _RENDERERS[extension(path)](entries, name))
 
 
 def _export_dotmlgo(path: StrPath, entries: Sequence[Entry]) -> None:

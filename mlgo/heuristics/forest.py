@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import Any
 
 from mlgo.gemm.candidate import ACL_DEFAULT
 from mlgo.gemm.config import Config, Strategy, from_leaf
@@ -26,6 +27,13 @@ class Forest(Value):
     @classmethod
     def constant(cls, answers: Leaves) -> "Forest":
         return cls(Leaf(answers.strategy), {s: Leaf(leaf) for s, leaf in answers.configs.items()})
+
+    @property
+    def trees(self) -> dict[Strategy | None, Tree[Any]]:
+        """Those present, by the strategy whose config each gives. The strategy tree is under None."""
+        trees: dict[Strategy | None, Tree[Any]] = {None: self.strategy} if self.strategy else {}
+        trees.update(self.configs.items())
+        return trees
 
     def choose(self, problem: Problem) -> str | None:
         """The label of `config`, or `acl-default` where the trees leave the choice to ACL."""

@@ -1,72 +1,25 @@
-"""The model that `mlgo train` writes: one entry for each ip and data type."""
+"""Reads and writes the model file, which has one entry for each ip and data type."""
 
 from collections.abc import Callable, Iterable
-from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
 from mlgo.document import format_document, read_document
 from mlgo.errors import FormatError, MlgoError
 from mlgo.files import StrPath, write_file
 from mlgo.gemm.config import Strategy, from_label, from_leaf
-from mlgo.gemm.features import FEATURES, features, float32
+from mlgo.gemm.features import FEATURES, float32
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.card import Facts
 from mlgo.heuristics.dotmlgo.writer import spell
+from mlgo.heuristics.entry import Entry, Ranking, fields_of_facts
 from mlgo.heuristics.forest import Forest
-from mlgo.heuristics.guards import Guard, first_admitted, possible_answers
-from mlgo.heuristics.tree import (
-    COMPARISONS,
-    MAX_NODES,
-    Condition,
-    Leaf,
-    Tree,
-    answer,
-    assemble,
-    leaves,
-    nodes,
-)
+from mlgo.heuristics.guards import Guard
+from mlgo.heuristics.tree import COMPARISONS, MAX_NODES, Condition, Leaf, Tree, assemble, leaves, nodes
 from mlgo.kinds import Kind, kind_of
 from mlgo.value import Value
 
 T = TypeVar("T")
-Ranking: TypeAlias = tuple[str, ...]  # labels, the best first
 _Preorder: TypeAlias = tuple[tuple[str, str, float] | str, ...]
-
-
-class Entry(Facts, kw_only=True):
-    tree: Tree[Ranking]  # over all candidates
-    guards: dict[str, Guard] = {}  # noqa: RUF012 (where a ranking's candidate is not skipped, by label)
-    candidates: Ranking  # all of them: those that run most widely first, and of those the fastest
-    pins: dict[Problem, str]  # the measured problems on which `tree` is overruled
-    forest: Forest | None  # the same choices as DotMLGO's trees; None if DotMLGO cannot hold them
-    problems: tuple[Problem, ...]  # those trained on
-
-    def choose(self, problem: Problem) -> str | None:
-        """The label of the chosen candidate; None only if the tree is deeper than ACL would look."""
-        return self.pinned_shapes.get(_as_float32(problem)) or self.choose_unpinned(problem)
-
-    def choose_unpinned(self, problem: Problem) -> str | None:
-        ranking = answer(self.tree, features(problem))
-        return first_admitted(ranking, self.guards, problem.shape, self.candidates[0]) if ranking else None
-
-    def possible_answers(self, ranking: Ranking) -> list[str]:
-        """Those of one leaf, in order: each where its guard admits it, and the last anywhere else."""
-        return possible_answers(ranking, self.guards, self.candidates[0])
-
-    @cached_property
-    def answers(self) -> set[str]:
-        """All that `choose` can give."""
-        labels = {label for leaf in leaves(self.tree) for label in self.possible_answers(leaf.value)}
-        return labels | set(self.pins.values())
-
-    @cached_property
-    def pinned_shapes(self) -> dict[tuple[int, ...], str]:
-        """The pins as they are matched. Like a tree, they see each size rounded to float32."""
-        return {_as_float32(problem): label for problem, label in self.pins.items()}
-
-    @property
-    def facts(self) -> Facts:
-        return Facts(**_facts(self))
 
 
 class _StoredForest(Value):
@@ -123,19 +76,11 @@ def read_model(path: StrPath) -> list[Entry]:
     return entries
 
 
-def _as_float32(problem: Problem) -> tuple[int, ...]:
-    return tuple(int(float32(size)) for size in problem.shape)
-
-
 def _upgraded(old: _StoredEntry1) -> _StoredEntry:
     """Version 1 has one candidate to a leaf, and knows no others but its pins'."""
     labels = [node for node in old.tree if isinstance(node, str)]
     candidates = tuple(dict.fromkeys([*labels, *(pin[4] for pin in old.pins)]))
     return _StoredEntry(**vars(old), next_best=((),) * len(labels), guards={}, candidates=candidates)
-
-
-def _facts(facts: Facts) -> dict[str, Any]:
-    return {name: getattr(facts, name) for name in Facts._types}
 
 
 def _store(entry: Entry) -> _StoredEntry:
@@ -147,7 +92,7 @@ def _store(entry: Entry) -> _StoredEntry:
         }
         forest = _StoredForest(_flatten(entry.forest.strategy), configs)
     return _StoredEntry(
-        **_facts(entry),
+        **fields_of_facts(entry),
         tree=_flatten(entry.tree, lambda ranking: ranking[0]),
         next_best=tuple(leaf.value[1:] for leaf in leaves(entry.tree)),
         guards=entry.guards,
@@ -167,7 +112,7 @@ def _restore(stored: _StoredEntry) -> Entry:
         configs = {Strategy(name): _config_tree(name, tree) for name, tree in stored.forest.configs.items()}
         forest = Forest(_tree(stored.forest.strategy, Strategy), configs)
     return Entry(
-        **_facts(stored),
+        **fields_of_facts(stored),
         tree=_ranking_tree(stored),
         guards=stored.guards,
         candidates=stored.candidates,

@@ -13,8 +13,8 @@ from mlgo.gemm.config import config_obstacle
 from mlgo.gemm.ip import Reader
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.scores import Choices, Times
-from mlgo.learn.fitting import TimeMatrix
 from mlgo.learn.noise import apparent_noise
+from mlgo.learn.time_matrix import TimeMatrix
 from mlgo.timings.records import Table, Usage
 
 _MEDIAN_ERROR = 1.2  # a repeated cell has the median of its rounds, whose error is this many times a mean's

@@ -7,7 +7,9 @@ import numpy as np
 from mlgo.heuristics.scores import FAILURE_REGRET
 from mlgo.learn.completion import STEPS
 from mlgo.learn.geometry import Array, quantise
+from mlgo.learn.time_matrix import TimeMatrix
 from mlgo.learn.tree.evidence import beyond_noise
+from mlgo.learn.tree.pins import can_be_pinned
 
 LEAST_WIN = 0.02  # a smaller one is not worth another kernel to build at start-up
 _TOLERATED_LOSS, _LOSS_PENALTY = 0.03, math.log(1.5)
@@ -41,3 +43,13 @@ def proven_only(answers: Array, times: Array, errors: Array, default: int) -> Ar
 
     best = wins.argmax(axis=1)
     return np.where(is_proven(answers), answers, np.where(is_proven(best), best, default))
+
+
+def proven_pins(matrix: TimeMatrix, chosen: Array, pins: dict[int, int]) -> dict[int, int]:
+    """So that each measured problem has a proven win, or the default. Those that undo a choice come first."""
+    assert matrix.default is not None
+    answers = chosen.copy()
+    answers[list(pins)] = list(pins.values())
+    answers = proven_only(answers, matrix.times, matrix.errors, matrix.default)
+    changed = np.flatnonzero((answers != chosen) & can_be_pinned(matrix.shapes)).tolist()
+    return {row: int(answers[row]) for row in sorted(changed, key=lambda row: answers[row] != matrix.default)}

@@ -1,57 +1,18 @@
 """Fits a tree with one candidate to a leaf: complete the table, and distil a tree from it."""
 
-from dataclasses import dataclass, replace
-from typing import Self
-
 import numpy as np
 
 from mlgo.errors import MlgoError
-from mlgo.gemm.features import FEATURES
 from mlgo.heuristics.tree import Leaf, Tree, leaves
 from mlgo.learn.completion import complete
-from mlgo.learn.deferring import LEAST_WIN, proven_only, wary, wins_over
+from mlgo.learn.deferring import LEAST_WIN, wary, wins_over
 from mlgo.learn.geometry import Array, feature_matrix
+from mlgo.learn.time_matrix import TimeMatrix
 from mlgo.learn.tree.distil import distil
 from mlgo.learn.tree.evidence import defer_to_default
 from mlgo.learn.tree.fence import fence
-from mlgo.learn.tree.pins import can_be_pinned, room_for_pins
-
-
-@dataclass(frozen=True, slots=True)
-class TimeMatrix:
-    """A table of one data type, with a row for each distinct shape and a column for each candidate."""
-
-    shapes: Array
-    times: Array  # NaN where a cell was not measured, and infinite where it failed
-    weights: Array
-    errors: Array  # the standard error of each time's logarithm
-    default: int | None = None  # the column that is every row's baseline, if one is
-    defers: bool = False  # the default is ACL's own choice
-
-    @property
-    def avoidable(self) -> Array:
-        """The cells that failed, in rows where not all did."""
-        failed = np.isinf(self.times)
-        return failed & ~failed.all(axis=1, keepdims=True)
-
-    @property
-    def noise(self) -> float:
-        """The typical error of a row's best time. Close calls are finalists, and so are timed best."""
-        best = np.nan_to_num(self.times, nan=np.inf).argmin(axis=1)
-        return float(np.median(self.errors[np.arange(len(best)), best]))
-
-    def rows(self, rows: Array) -> Self:
-        arrays = self.shapes, self.times, self.weights, self.errors
-        shapes, times, weights, errors = (array[rows] for array in arrays)
-        return type(self)(shapes, times, weights, errors, self.default, self.defers)
-
-    def columns(self, columns: list[int]) -> Self:
-        default = columns.index(self.default) if self.default in columns else None
-        return replace(self, times=self.times[:, columns], errors=self.errors[:, columns], default=default)
-
-    def only(self, columns: list[int]) -> Self:
-        """These columns, on the rows where one of them was tried."""
-        return self.columns(columns).rows(np.flatnonzero(~np.isnan(self.times[:, columns]).all(axis=1)))
+from mlgo.learn.tree.pins import room_for_pins
+from mlgo.learn.tree.surgery import choices, replace_leaves
 
 
 def fit_tree(matrix: TimeMatrix, max_leaves: int | None, seed: int) -> Tree[int]:
@@ -66,20 +27,6 @@ def fit_tree(matrix: TimeMatrix, max_leaves: int | None, seed: int) -> Tree[int]
         return tree
     costs = np.where(matrix.avoidable, np.inf, regret * matrix.weights[:, None])
     return _avoiding(tree, feature_matrix(matrix.shapes), costs)
-
-
-def choices(tree: Tree[int], shapes: Array) -> Array:
-    """The answer of a tree of `<=` branches for each shape."""
-    features, chosen = feature_matrix(shapes), np.zeros(len(shapes), dtype=int)
-    stack = [(tree, np.arange(len(shapes)))]
-    while stack:
-        node, rows = stack.pop()
-        if isinstance(node, Leaf):
-            chosen[rows] = node.value
-        else:
-            yes = features[rows, FEATURES.index(node.feature)] <= node.threshold
-            stack += (node.yes, rows[yes]), (node.no, rows[~yes])
-    return chosen
 
 
 def _deferring_tree(matrix: TimeMatrix, regret: Array, max_leaves: int | None, seed: int) -> Tree[int]:
@@ -99,16 +46,6 @@ def _deferring_tree(matrix: TimeMatrix, regret: Array, max_leaves: int | None, s
     return Leaf(default)
 
 
-def proven_pins(matrix: TimeMatrix, chosen: Array, pins: dict[int, int]) -> dict[int, int]:
-    """So that each measured problem has a proven win, or the default. Those that undo a choice come first."""
-    assert matrix.default is not None
-    answers = chosen.copy()
-    answers[list(pins)] = list(pins.values())
-    answers = proven_only(answers, matrix.times, matrix.errors, matrix.default)
-    changed = np.flatnonzero((answers != chosen) & can_be_pinned(matrix.shapes)).tolist()
-    return {row: int(answers[row]) for row in sorted(changed, key=lambda row: answers[row] != matrix.default)}
-
-
 def too_few_leaves(max_leaves: int) -> MlgoError:
     return MlgoError(
         f"with a cap of {max_leaves} on leaves, a tree would choose a candidate where it failed: "
@@ -124,12 +61,9 @@ def _overflows(tree: Tree[int], matrix: TimeMatrix, max_leaves: int) -> bool:
 
 def _avoiding(tree: Tree[int], features: Array, costs: Array) -> Tree[int]:
     """Gives each leaf whose candidate failed on one of its rows the best that did not, if there is one."""
-    if isinstance(tree, Leaf):
-        totals = costs.sum(axis=0)
-        return Leaf(int(totals.argmin())) if totals[tree.value] == np.inf > totals.min() else tree
-    yes = features[:, FEATURES.index(tree.feature)] <= tree.threshold
-    return replace(
-        tree,
-        yes=_avoiding(tree.yes, features[yes], costs[yes]),
-        no=_avoiding(tree.no, features[~yes], costs[~yes]),
-    )
+
+    def safest(column: int, rows: Array) -> Tree[int]:
+        totals = costs[rows].sum(axis=0)
+        return Leaf(int(totals.argmin()) if totals[column] == np.inf > totals.min() else column)
+
+    return replace_leaves(tree, features, safest)

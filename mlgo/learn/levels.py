@@ -18,9 +18,10 @@ from mlgo.heuristics.forest import Forest
 from mlgo.heuristics.tree import Leaf, Tree, answer, leaves
 from mlgo.learn.dataset import Dataset
 from mlgo.learn.fitting import fit_tree, too_few_leaves
+from mlgo.learn.geometry import Array, feature_matrix
 from mlgo.learn.policy import Policy
 from mlgo.learn.tree.pins import with_pins
-from mlgo.learn.tree.projection import graft, relabel
+from mlgo.learn.tree.surgery import goes_yes, reached, relabel, with_sides
 
 T = TypeVar("T")
 
@@ -82,7 +83,7 @@ def project(
     for strategy, fallback_tree in fallback_trees.items():
         own_pins = {problem: config for problem, config in pins.items() if config.strategy is strategy}
         while True:
-            grafted = relabel(graft(tree, strategy, fallback_tree, data.problems), lambda config: config)
+            grafted = _graft(tree, strategy, fallback_tree, feature_matrix(data.matrix.shapes))
             pinned = with_pins(grafted, _detours(data, grafted, strategy) | own_pins)
             if max_leaves is None or len(leaves(pinned)) <= max_leaves:
                 break
@@ -108,6 +109,24 @@ def deferring_forest(tree: Tree[str], pins: Mapping[Problem, str], dtype: str) -
     return Forest(
         projected(lambda found: found.strategy),
         {s: projected(lambda found: found.configs[s]) for s in deferring_leaves(dtype).configs},  # noqa: B023
+    )
+
+
+def _graft(
+    tree: Tree[Config], strategy: Strategy, fallback_tree: Tree[Config], features: Array
+) -> Tree[Config]:
+    """`tree`, with `fallback_tree` wherever it chooses another strategy than `strategy`."""
+    if all(leaf.value.strategy is not strategy for leaf in leaves(tree)):
+        # Where no problem leads, any one config will do.
+        part = reached(fallback_tree, features) if len(features) else leaves(fallback_tree)[-1]
+        return relabel(part, lambda config: config)
+    if isinstance(tree, Leaf):
+        return tree
+    yes = goes_yes(tree, features)
+    return with_sides(
+        tree,
+        _graft(tree.yes, strategy, fallback_tree, features[yes]),
+        _graft(tree.no, strategy, fallback_tree, features[~yes]),
     )
 
 

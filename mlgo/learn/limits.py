@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from mlgo.errors import MlgoError
 from mlgo.heuristics.forest import Forest
-from mlgo.heuristics.tree import MAX_NODES, Tree, nodes
-from mlgo.learn.fitting import TimeMatrix
+from mlgo.heuristics.tree import MAX_NODES, nodes
 from mlgo.learn.policy import Policy
+from mlgo.learn.time_matrix import TimeMatrix
 
 _FULLEST = 0.98  # of the limit. The rest is for the pins that `tune` adds after its race.
 
@@ -37,5 +36,4 @@ def within_limit(
 
 
 def _largest(forest: Forest) -> int:
-    trees: list[Tree[Any] | None] = [forest.strategy, *forest.configs.values()]
-    return max(len(list(nodes(tree))) for tree in trees if tree)
+    return max(len(list(nodes(tree))) for tree in forest.trees.values())

@@ -7,14 +7,14 @@ from typing import TypeVar
 from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.features import features
 from mlgo.gemm.problem import Problem
+from mlgo.heuristics.entry import Entry
 from mlgo.heuristics.forest import Forest
-from mlgo.heuristics.model import Entry
 from mlgo.heuristics.scores import score
 from mlgo.heuristics.tree import Leaf, Tree, answer
 from mlgo.learn.dataset import Dataset
 from mlgo.learn.levels import deferring_forest
 from mlgo.learn.tree.pins import with_pins, without_pins
-from mlgo.learn.tree.projection import relabel
+from mlgo.learn.tree.surgery import relabel
 
 T = TypeVar("T")
 

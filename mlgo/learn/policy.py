@@ -9,19 +9,14 @@ from mlgo.heuristics.guards import Guard, first_admitted
 from mlgo.heuristics.scores import FAILURE_REGRET
 from mlgo.heuristics.tree import Leaf, Tree, answer, leaves
 from mlgo.learn.completion import complete, measured_or_slowest
-from mlgo.learn.fitting import TimeMatrix, choices, fit_tree, proven_pins, too_few_leaves
+from mlgo.learn.deferring import proven_pins
+from mlgo.learn.fitting import fit_tree, too_few_leaves
 from mlgo.learn.geometry import Array, feature_matrix
+from mlgo.learn.time_matrix import TimeMatrix
 from mlgo.learn.tree.distil import distil
 from mlgo.learn.tree.pins import choose_pins, room_for_pins
-from mlgo.learn.tree.projection import relabel
-from mlgo.learn.tree.ranking import (
-    Columns,
-    reached,
-    replace_leaves,
-    with_guarded,
-    with_harmless,
-    with_next_best,
-)
+from mlgo.learn.tree.ranking import Columns, with_guarded, with_harmless, with_next_best
+from mlgo.learn.tree.surgery import choices, reached, relabel, replace_leaves
 from mlgo.learn.tree.validity import holding, learn_guards
 
 
@@ -79,7 +74,6 @@ def fit_unpinned(matrix: TimeMatrix, max_leaves: int | None, seed: int, guardabl
     tree = replace_leaves(
         tree,
         feature_matrix(matrix.shapes),
-        np.arange(len(matrix.shapes)),
         lambda ranking, rows: Leaf(with_next_best(ranking, widest, regret[rows])),
     )
     ranked = {column for leaf in leaves(tree) for column in leaf.value}
@@ -120,7 +114,7 @@ def _with_guarded(
     most = max_leaves
     while True:
         second = distil(contested.shapes, rivals, contested.weights, contested.noise, most, seed)
-        tree = replace_leaves(second, features, every_row, subtree)
+        tree = replace_leaves(second, features, subtree)
         if max_leaves is None or len(leaves(tree)) <= max_leaves:
             return tree
         most = len(leaves(second)) // 2

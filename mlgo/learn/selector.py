@@ -18,11 +18,11 @@ from mlgo.heuristics.guards import possible_answers
 from mlgo.heuristics.outline import outline
 from mlgo.heuristics.scores import share_of_best
 from mlgo.heuristics.tree import leaves
-from mlgo.learn.fitting import TimeMatrix
 from mlgo.learn.geometry import Array
 from mlgo.learn.noise import apparent_noise
 from mlgo.learn.policy import fit
-from mlgo.learn.tree.projection import relabel
+from mlgo.learn.time_matrix import TimeMatrix
+from mlgo.learn.tree.surgery import relabel
 
 
 class KernelSelector(BaseEstimator):  # type: ignore[misc]

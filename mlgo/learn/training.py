@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 from mlgo.errors import MlgoError
 from mlgo.gemm.ip import Reader
 from mlgo.gemm.problem import dtypes_of
-from mlgo.heuristics.model import Entry
+from mlgo.heuristics.entry import Entry
 from mlgo.heuristics.scores import summarise
 from mlgo.learn.dataset import Dataset, dataset
 from mlgo.learn.geometry import Array
@@ -18,8 +18,9 @@ from mlgo.learn.levels import fit_within, guardable, project, strategies
 from mlgo.learn.limits import within_limit
 from mlgo.learn.policy import fit, fit_unpinned
 from mlgo.learn.tree.distil import folds
-from mlgo.learn.tree.projection import relabel
+from mlgo.learn.tree.surgery import relabel
 from mlgo.timings.records import Table
+from mlgo.wording import first_few
 
 FOLDS = 5
 _PROBLEMS_PER_THREAD = 64  # on fewer, the arrays are so small that threads only queue for the interpreter
@@ -92,9 +93,7 @@ def _guess(data: Dataset, rest: Array, held: Array, max_leaves: int | None, seed
 
 def _failed_everywhere(table: Table, dtype: str) -> tuple[str, ...]:
     lost = sorted(p for p, row in table.times.items() if p.dtype == dtype and min(row.values()) == np.inf)
-    named = "; ".join(map(str, lost[:3])) + (f" and {len(lost) - 3} more" if lost[3:] else "")
-    return (
-        (f"every candidate that was tried failed on {named}, so no answer there is known to run",)
-        if lost
-        else ()
-    )
+    if not lost:
+        return ()
+    named = first_few(lost, 3, "; ")
+    return (f"every candidate that was tried failed on {named}, so no answer there is known to run",)

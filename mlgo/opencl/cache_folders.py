@@ -6,10 +6,12 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from mlgo.files import user_cache
+
 
 def cache_folder(name: str) -> Path | None:
     """The folder of that name in the user's cache, which need not exist yet; None if it cannot be written."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), name).absolute()
+    folder = Path(user_cache(), name).absolute()
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     return folder if os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK) else None
 

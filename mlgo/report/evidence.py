@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from mlgo.heuristics.model import Entry
+from mlgo.heuristics.entry import Entry
 from mlgo.heuristics.scores import Times
 from mlgo.timings.records import Cell, Failure, Fault, Table, Usage
 from mlgo.timings.store import Store

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from mlgo.errors import MlgoError
-from mlgo.heuristics.model import Entry
+from mlgo.heuristics.entry import Entry
 from mlgo.timings.records import Table
 from mlgo.timings.store import Store
 from mlgo.wording import count

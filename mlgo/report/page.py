@@ -10,16 +10,15 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 import mlgo
 from mlgo import wording
-from mlgo.acl.advice import how_to_load
-from mlgo.acl.cautions import export_warnings
+from mlgo.acl.advice import export_warnings, how_to_load
 from mlgo.files import StrPath, write_file
 from mlgo.gemm.config import FIELDS
-from mlgo.heuristics.export import how_to_call, is_code
-from mlgo.heuristics.model import Entry
+from mlgo.heuristics.entry import Entry
+from mlgo.heuristics.export import is_code
 from mlgo.options import CODE, HEURISTICS, MODEL, STORE, WORK_GROUPS
 from mlgo.report import evidence, plots, trees, winners
 from mlgo.report.matching import matching, notices
-from mlgo.report.snippet import snippet
+from mlgo.report.usage import how_to_call, snippet
 from mlgo.report.verdict import KEEP, Statement, interval, not_raced, state, verify_command, worth_installing
 from mlgo.timings.records import Cell, Fault, Table
 from mlgo.timings.setup import Setup

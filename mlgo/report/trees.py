@@ -12,8 +12,8 @@ from mlgo.gemm.config import Strategy, from_leaf
 from mlgo.gemm.features import features
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.deferring import deferring_leaves
+from mlgo.heuristics.entry import Entry
 from mlgo.heuristics.forest import CONFIG_KINDS, STRATEGY_KIND
-from mlgo.heuristics.model import Entry
 from mlgo.heuristics.outline import outline
 from mlgo.heuristics.tree import Leaf, Tree, answer, assemble, leaves, nodes
 

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple, get_args
+from typing import TYPE_CHECKING
 
 from mlgo.errors import MlgoError
 from mlgo.files import StrPath
@@ -15,6 +15,7 @@ from mlgo.gemm.problem import Problem
 from mlgo.runtime import forks
 from mlgo.runtime.allowance import LEAST_BUDGET_S
 from mlgo.runtime.choice import Choice
+from mlgo.runtime.effort import Effort
 from mlgo.runtime.lazy_device import LazyDevice
 from mlgo.runtime.neighbours import representatives
 from mlgo.runtime.shortcut import Shortcut
@@ -27,28 +28,10 @@ if TYPE_CHECKING:
     from mlgo.options import Level
     from mlgo.runtime.misses import MissFile
     from mlgo.runtime.tuner import ProblemTuner
-    from mlgo.timings.searches import SearchResult
 
 REMEMBERED = 4096  # answers
 _TUNED_SINGLY = 100  # `warm_up` tunes each of this many problems; of more, only representatives
 Report = Callable[[float], None]  # is told the share of the work that is done
-
-
-class Effort(NamedTuple):
-    """What a search may spend."""
-
-    level: Level
-    budget: float  # seconds; infinite for no limit
-    level_was_given: bool
-
-    def goes_beyond(self, outcome: SearchResult) -> bool:
-        """Whether to resume a search. A complete one resumes only for what the user asked for by name."""
-        from mlgo.options import Level
-
-        deeper, longer = get_args(Level).index(self.level) > outcome.depth, self.budget > outcome.budget
-        if outcome.complete:
-            return (deeper and self.level_was_given) or (math.isinf(self.budget) and (deeper or longer))
-        return deeper or longer
 
 
 class ConfigChooser:

@@ -13,7 +13,7 @@ from mlgo.errors import MlgoError
 from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.problem import Problem
 from mlgo.options import Level
-from mlgo.shapes.suites import assorted_problems
+from mlgo.shapes.random_problems import assorted_problems
 from mlgo.timings.bench import CLEAR_LOSER, SLOWEST, Bench, Request
 from mlgo.timings.hangs import hung_candidates
 from mlgo.timings.records import Cell, Timing
@@ -22,8 +22,6 @@ from mlgo.timings.store import Store
 _WAVE = 32  # configs asked for at once, which keeps parallel builds busy
 _FEWEST_SIMILAR, _SIMILAR_SHARE = 8, 1 / 8  # of a level's configs, those most like the best may beat it
 _CONTENDER = 1.25  # times a neighbour's best; a config that was slower there is unlikely to win here
-_FINALIST, _FINALISTS = 1.15, 4  # times the best, and how many at most
-_FINALS_SHARE = 0.2  # of the time
 _WORTH_A_BUILD = 1.05  # a config in use stays unless it takes this many times as long as a new one
 _REPAYING_RUNS = 2000  # a build that takes longer than so many runs is made only for the usual configs
 _COMMIT_S = 0.2  # between commits, each of which costs as much as many GPU cells
@@ -87,7 +85,7 @@ class ConfigSearch:
         With `insist`, one config is timed even past the deadline. Otherwise there may be no winner.
         """
         unlimited, now = math.isinf(deadline), time.monotonic()
-        finals_at = now + (deadline - now) * (1 - _FINALS_SHARE)
+        finals_at = now + (deadline - now) * (1 - finals.SHARE)
         if self._is_first:  # so that later searches find their kernels built
             problems = [self._problem, *assorted_problems(self._problem.dtype)]
             self._bench.prepare(problems, self._foreseen, (now + finals_at) / 2)
@@ -174,7 +172,9 @@ class ConfigSearch:
     def _finals(self, deadline: float) -> list[Candidate]:
         """Time close rivals again in turn, and rank them: the fastest of many timings is partly luck."""
         ranked = self._ranked()
-        close = [c for c in ranked[:_FINALISTS] if self.times[c] <= _FINALIST * self.times[ranked[0]]]
+        close = [
+            c for c in ranked[: finals.FINALISTS] if self.times[c] <= finals.CLOSE * self.times[ranked[0]]
+        ]
         if not close or (len(close) == 1 and not self._held):
             return []
         rounds: dict[str, list[Cell]] = {candidate: [] for candidate in close}

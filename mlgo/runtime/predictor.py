@@ -13,7 +13,8 @@ from mlgo.gemm.problem import Problem
 from mlgo.runtime import forks
 from mlgo.runtime.bounded import BoundedChooser
 from mlgo.runtime.choice import Choice
-from mlgo.runtime.chooser import ConfigChooser, Effort
+from mlgo.runtime.chooser import ConfigChooser
+from mlgo.runtime.effort import Effort
 from mlgo.runtime.lazy_device import LazyDevice
 from mlgo.runtime.matmul.options import Activation, Options
 from mlgo.runtime.sources import Sources

@@ -9,13 +9,14 @@ from functools import partial
 from pathlib import Path
 
 from mlgo.errors import FormatError, MlgoError, warn
-from mlgo.files import StrPath, require_outputs, require_writable
+from mlgo.files import StrPath, require_outputs, require_writable, user_cache
 from mlgo.gemm.config import from_label
 from mlgo.gemm.problem import Problem
 from mlgo.kinds import Kind, kind_of_file
 from mlgo.opencl.plan.families import parse_launch
 from mlgo.runtime import forks
 from mlgo.runtime.trouble import tolerated
+from mlgo.timings.merging import merge
 from mlgo.timings.searches import SearchResult, add_outcome, outcomes
 from mlgo.timings.setup import Setup
 from mlgo.timings.store import Store
@@ -33,8 +34,7 @@ class TuningFile:
         """With no `path`, it is the one in the user's cache."""
         self._is_default, self._writable, self._strict, self._usable = path is None, writable, strict, True
         if path is None:
-            cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-            path = os.path.join(cache, "mlgo", "tuning.db")
+            path = os.path.join(user_cache(), "mlgo", "tuning.db")
         self.name, self._path = str(path), Path(path).absolute()
         self._remove_copy: Callable[[], object] = lambda: None
         self._is_copy = False
@@ -72,7 +72,7 @@ class TuningFile:
             if theirs.database.path.resolve() == self._path.resolve():
                 return
             offered = {setup: outcomes(theirs, number) for number, setup in theirs.setups().items()}
-            ours.merge(theirs)
+            merge(ours, theirs)
             for number, setup in ours.setups().items():
                 kept = outcomes(ours, number)
                 for problem, outcome in offered.get(setup, {}).items():

@@ -64,6 +64,6 @@ def _read_model(kind: str, path: str, content: bytes, dims: Dims, sample: Path |
         from mlgo.shapes.onnx.reader import read_onnx
 
         return read_onnx(path, content, dims, sample)
-    from mlgo.shapes.tflite_reader import read_tflite
+    from mlgo.shapes.tflite.reader import read_tflite
 
     return read_tflite(path, content, dims)

@@ -13,6 +13,7 @@ from mlgo.timings.verdicts import NO_GEMM
 
 DEPTHWISE = f"depthwise, which is {NO_GEMM}"
 MAX_LAYERS = 1_000_000  # in a source, each as often as it runs
+EMPTY = "empty: an axis has size 0"
 
 
 @dataclass(frozen=True, slots=True)

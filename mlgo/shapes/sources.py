@@ -9,7 +9,7 @@ from itertools import chain
 
 from mlgo.errors import FormatError, MlgoError
 from mlgo.gemm.ip import ACL_IPS
-from mlgo.gemm.layers import SIGNED, Layer, Lowered
+from mlgo.gemm.layers import SIGNED, Layer, Lowered, problem_dtype
 from mlgo.gemm.problem import DTYPES, MAX_DIMENSION, Problem
 from mlgo.options import ShapeOptions
 from mlgo.shapes.acl_lowering import Target, as_acl_runs_it, lower_for_acl
@@ -17,7 +17,7 @@ from mlgo.shapes.dims import parse_dims
 from mlgo.shapes.formats import read_source
 from mlgo.shapes.lists import UntypedList
 from mlgo.shapes.lowering import Shape, lower_plainly
-from mlgo.shapes.network import LeftOut, Network
+from mlgo.shapes.network import EMPTY, LeftOut, Network
 from mlgo.shapes.suites import GENERAL
 from mlgo.tables.dtypes import parse_dtype
 from mlgo.tables.shapes import merge
@@ -112,13 +112,13 @@ def _take_listed(network: Network, dtypes: list[str]) -> Iterator[tuple[Problem,
 
 
 def _lower_layer(layer: Layer, rules: _Rules, wanted: Sequence[str] = ()) -> tuple[Problem, Usage] | LeftOut:
-    dtype = "qasymm8" if layer.dtype == SIGNED else layer.dtype
+    dtype = problem_dtype(layer)
     if isinstance(shape := rules(layer), str):
         return LeftOut(layer.name, shape)
     if dtype not in (*DTYPES, *wanted):
         return LeftOut(layer.name, f"of type {dtype}, which has no kernels (--dtype names another)")
     if min(shape) < 1:
-        return LeftOut(layer.name, "empty: an axis has size 0")
+        return LeftOut(layer.name, EMPTY)
     if max(shape) > MAX_DIMENSION:
         return LeftOut(layer.name, f"too large: a dimension is above {MAX_DIMENSION}")
     m, n, k, b = shape

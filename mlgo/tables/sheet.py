@@ -1,4 +1,4 @@
-"""The one CSV reader. It finds the separator and the header, and gives each row's cells by column."""
+"""The one CSV reader. It gives each row's cells by column."""
 
 import csv
 import io
@@ -15,12 +15,11 @@ from mlgo.tables.content import require_text
 from mlgo.tables.dtypes import holds_usual_dtype, parse_dtype
 from mlgo.tables.header import VAGUE, Columns, heading_key
 from mlgo.tables.numbers import Numbers, is_number
+from mlgo.tables.start import COMMENT, find_start
 from mlgo.tables.text import line_numbers
 from mlgo.wording import count
 
 MAX_LINE = 1 << 17  # characters; the csv module's own limit for a cell
-_SEPARATORS = ",;\t| "
-_COMMENT = re.compile(r"\s*(#(?!N/A|[A-Z/0]+[!?])|```)")  # but #N/A and #REF! are broken cells
 _BLANK = re.compile(r"[\s:=-]*")  # or a rule, as under a header in Markdown
 _TOTAL = frozenset({"Total", "TOTAL", "total", "Grand Total"})
 _HEAD = 1000  # lines searched for the header, and rows searched for the decimal mark
@@ -38,7 +37,7 @@ class Sheet:
             raise FormatError(f"{path} is a workbook or another archive: save the {columns.kind} as CSV")
         self.path, self._content, self._columns = path, content, columns
         self._encoding = require_text(path, content)
-        self._separator, self._headings, self._skip, self._titles = self._find_header()
+        self._separator, self._headings, self._skip, self._titles = find_start(path, self._head(), columns)
         self.line = 0
         self._not_dtypes: Collection[str] = ()
         with self.rows() as rows:
@@ -75,7 +74,7 @@ class Sheet:
         if renamed:
             remarks.append(f"read {', '.join(renamed)}")
         if ignored := self.ignored:
-            remarks.append(f"ignored the column{'s' * (len(ignored) > 1)} {', '.join(ignored):.1000}")
+            remarks.append(f"ignored the {'columns' if ignored[1:] else 'column'} {', '.join(ignored):.1000}")
         if self._new_headers:
             remarks.append(f"read on under another header at {line_numbers(self._new_headers)}")
         if self._skipped:
@@ -138,7 +137,7 @@ class Sheet:
                         if header != previous:
                             self._new_headers.append(self.line)
                         continue
-                    if _COMMENT.match(row[0]) or self._is_caption(row, header):
+                    if COMMENT.match(row[0]) or self._is_caption(row, header):
                         self._skipped.append(self.line)
                         continue
                 if any(map(str.strip, row[width:])):
@@ -170,38 +169,11 @@ class Sheet:
                 raise FormatError(f"a line is longer than the limit of {MAX_LINE} characters")
             yield line
 
-    def _find_header(self) -> tuple[str, Sequence[str], int, list[int]]:
-        """The separator, the headings, how many lines come before the first row, and which are titles."""
-        columns = self._columns
+    def _head(self) -> list[str]:
         try:
-            head = list(islice(self._lines(), _HEAD))
+            return list(islice(self._lines(), _HEAD))
         except FormatError as error:
-            raise FormatError(f"{self.path} is not a {columns.kind}: {error}") from None
-        nearest: list[str] = []
-        for number, separator, row in _splits(head, _SEPARATORS):
-            names = columns.name(row)
-            # A title may well hold the words M, N and K, so spaces part only a line of nothing else.
-            if separator == " " and not all(name in columns.names for name in names if heading_key(name)):
-                continue
-            found = [name for name in columns.required if name in names]
-            if len(found) == len(columns.required):
-                return separator, row, number, _with_words(head[: number - 1])
-            nearest = max(nearest, found, key=len)
-        if columns.headerless and not nearest and (start := _headerless_start(head)):
-            separator, skip = start
-            return separator, columns.headerless, skip, _with_words(head[:skip])
-        raise FormatError(f"{self.path} {self._why_no_header(head, nearest)}")
-
-    def _why_no_header(self, head: Sequence[str], found: list[str]) -> str:
-        kind, required = self._columns.kind, self._columns.required
-        needs = f"a {kind} needs a header with {', '.join(required)}"
-        if not any(map(str.strip, head)):
-            return f"is empty: {needs}"
-        if any("\0" in line for line in head):
-            return f"is not UTF-8 text: save the {kind} as CSV UTF-8"
-        if found:
-            return f"has no column {', '.join(name for name in required if name not in found)}: {needs}"
-        return f"has no header: {needs}"
+            raise FormatError(f"{self.path} is not a {self._columns.kind}: {error}") from None
 
 
 def _layout(
@@ -210,32 +182,3 @@ def _layout(
     """The width, the place of m, and what picks `names` from a row that ends in a spare empty cell."""
     places = (header.index(name) if name in header else -1 for name in names)
     return len(header), header.index("m"), itemgetter(*places)
-
-
-def _with_words(lines: Sequence[str]) -> list[int]:
-    return [number for number, line in enumerate(lines, 1) if heading_key(line) not in ("", "sep")]
-
-
-def _splits(lines: Sequence[str], separators: str) -> Iterator[tuple[int, str, list[str]]]:
-    for number, line in enumerate(lines, 1):
-        for separator in separators:
-            if separator in line:
-                cells = csv.reader([line.rstrip()], delimiter=separator, skipinitialspace=True)
-                yield number, separator, next(cells, [])
-
-
-def _is_remark(row: Sequence[str]) -> bool:
-    return not any(map(str.strip, row)) or bool(_COMMENT.match(row[0]))
-
-
-def _headerless_start(head: Sequence[str]) -> tuple[str, int] | None:
-    """The separator and the lines to skip, if numbers come before anything that could be a header."""
-    for number, separator, row in _splits(head, _SEPARATORS):
-        cells = [cell for cell in row if cell.strip()]
-        numbers = sum(map(is_number, cells))
-        # A row with a bad cell is still a row, so that the error names it. A title has many words.
-        if len(row) >= 3 and numbers >= (len(cells) if separator == " " else 2) and not _is_remark(row):
-            above = _splits(head[: number - 1], separator.strip(" "))
-            headed = any(sum(map(bool, r)) >= len(cells) and not _is_remark(r) for *_, r in above)
-            return None if headed else (separator, number - 1)
-    return None

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from mlgo.wording import first_few
+
 # A spreadsheet runs what starts with one of =+-@, and a reader trims spaces. An apostrophe stops both.
 _FRAGILE = re.compile(r"\A'*[=+\-@\s]|\s\Z")
 
@@ -19,5 +21,4 @@ def parse_text(cell: str) -> str:
 
 def line_numbers(lines: Sequence[int]) -> str:
     """`line 3`, or `lines 3, 4, 5, 6, 7 and 2 more`."""
-    more = f" and {len(lines) - 5:,} more" if len(lines) > 5 else ""
-    return f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:5]))}{more}"
+    return f"{'lines' if lines[1:] else 'line'} {first_few(lines, 5)}"

@@ -18,6 +18,9 @@ from mlgo.timings.setup import Setup
 CLEAR_LOSER = 1.6  # times that; a first run this slow is not worth several samples
 SLOWEST = 200  # times that; a run that takes longer may have hung
 
+SLOWEST_FLOPS = 2e8  # of any working kernel, for a time limit where no run has been timed
+PRICED_RUNS = 6  # of a cell, warm-up included. Collection prices these itself, so `overhead` leaves them out.
+
 Events = Generator[Cell | Drift, None, None]
 WorkGroups = Mapping[str, str]
 """ACL's table: by a kernel's id, its work-group size as `x;y;z`."""

@@ -36,6 +36,9 @@ class Failure:
     fault: Fault
     detail: str = ""
 
+    def __str__(self) -> str:
+        return f"{self.fault}: {self.detail}"
+
     @property
     def hung(self) -> bool:
         """Whether it was waited for in vain. A launch that a watchdog would end is "not run"."""

@@ -93,6 +93,15 @@ class Store:
                 f"INSERT OR {verb} INTO cells VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows
             ).rowcount
 
+    def remove_failures(self, setup: int, failure: Failure) -> None:
+        """The cells that failed in just this way become unmeasured."""
+        with self.database.transaction(write=True) as sql:
+            sql.execute(
+                """DELETE FROM cells WHERE fault = ? AND detail = ?
+                AND problem IN (SELECT id FROM problems WHERE setup = ?)""",
+                (failure.fault, failure.detail, setup),
+            )
+
     def table(self, setup: int, problems: Iterable[Problem] | None = None) -> Table:
         """The times of `problems`, or of all. A problem with no cell has no row."""
         with self._reading_cells() as sql:
@@ -100,7 +109,7 @@ class Store:
             table = Table(defaults=defaults, setup=self.setups()[setup], cautions=self.cautions(setup))
             labels = dict(sql.execute("SELECT id, label FROM candidates"))
             baselines = dict(sql.execute("SELECT problem, candidate FROM baselines"))
-            for number, problem, usage in _problems(sql, setup, problems):
+            for number, problem, usage in stored_problems(sql, setup, problems):
                 rows = sql.execute(
                     "SELECT candidate, coalesce(time_us, 9e999) FROM cells WHERE problem = ?", (number,)
                 )
@@ -131,7 +140,7 @@ class Store:
     def cells(self, setup: int, problems: Iterable[Problem] | None = None) -> Iterator[Cell]:
         """Cells in full, with their samples or the cause of their failure."""
         with self._reading_cells() as sql:
-            found = _problems(sql, setup, problems)
+            found = stored_problems(sql, setup, problems)
         for number, problem, _ in found:
             with self.database.transaction() as sql:
                 rows = sql.execute(
@@ -156,7 +165,7 @@ class Store:
         """The candidates that were timed in several rounds."""
         select = "SELECT label FROM cells JOIN candidates ON id = candidate WHERE problem = ? AND rounds > 1"
         with self._reading_cells() as sql:
-            found = _problems(sql, setup, problems)
+            found = stored_problems(sql, setup, problems)
             return {problem: {label for (label,) in sql.execute(select, (n,))} for n, problem, _ in found}
 
     def finalists_near(self, setup: int, time_us: float, count: int) -> list[Cell]:
@@ -192,40 +201,6 @@ class Store:
                 "SELECT at, slowdown FROM drift WHERE setup = ? ORDER BY at", (setup,)
             ).fetchall()
 
-    def merge(self, other: "Store") -> int:
-        """Take in all that `other` knows and this store does not, and count the new cells."""
-        added = 0
-        for theirs, setup in other.setups().items():
-            with other.database.transaction() as sql:
-                defaults = dict(
-                    sql.execute("SELECT dtype, candidate FROM defaults WHERE setup = ?", (theirs,))
-                )
-                problems = _problems(sql, theirs, None)
-                verdicts = sql.execute(
-                    "SELECT at, verdict FROM verdicts WHERE setup = ?", (theirs,)
-                ).fetchall()
-                tuned = {
-                    (table, problem): sql.execute(f"SELECT * FROM {table} WHERE problem = ?", (n,)).fetchall()
-                    for n, problem, _ in problems
-                    for table in ("work_groups", "searches", "baselines")
-                }
-            with self.database.transaction(write=True) as sql:
-                ours = self.register(setup, defaults)
-                self.set_cautions(ours, self.cautions(ours) or other.cautions(theirs))
-                known = {problem for _, problem, usage in _problems(sql, ours, None) if usage}
-                self.set_usage(ours, {p: usage for _, p, usage in problems if usage and p not in known})
-                added += self.add(ours, other.cells(theirs), replace=False)
-                drift = ((ours, *row) for row in other.drift(theirs))
-                sql.executemany("INSERT OR IGNORE INTO drift VALUES (?, ?, ?)", drift)
-                sql.executemany(
-                    "INSERT OR IGNORE INTO verdicts VALUES (?, ?, ?)", ((ours, *v) for v in verdicts)
-                )
-                for (table, problem), rows in tuned.items():
-                    for _, *columns in rows:
-                        insert = f"INSERT OR IGNORE INTO {table} VALUES (?{', ?' * len(columns)})"
-                        sql.execute(insert, (problem_id(sql, ours, problem), *columns))
-        return added
-
     def _reading_cells(self) -> AbstractContextManager[sqlite3.Connection]:
         """A transaction. Cells are many and a predictor needs none, so they are checked when first read."""
         if not self._cells_are_sound:
@@ -246,7 +221,7 @@ def _candidate_id(sql: sqlite3.Connection, label: str) -> int:
     return int(sql.execute("SELECT id FROM candidates WHERE label = ?", (label,)).fetchone()[0])
 
 
-def _problems(
+def stored_problems(
     sql: sqlite3.Connection, setup: int, wanted: Iterable[Problem] | None
 ) -> list[tuple[int, Problem, Usage | None]]:
     select = "SELECT id, m, n, k, b, dtype, count, names FROM problems WHERE "

@@ -88,9 +88,7 @@ class Verdict(Value, kw_only=True):
     ignored: int = 0  # problems for which the file's reader would fall back on the baseline
     given_baseline: int = 0  # problems on which an earlier race showed the file to lose
     layers: int = 0  # the real layers that were raced, all their kernels included; with none, bare GEMMs were
-    programs: tuple[int, int] | None = (
-        None  # that those layers build at start-up, without the file and with it
-    )
+    programs: tuple[int, int] | None = None  # that they build at start-up, without the file and with it
     surprises: tuple[str, ...] = ()  # the layers for which the file does not do what its trees say
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mlgo.acl.cautions import export_warnings
+from mlgo.acl.advice import export_warnings
 from mlgo.files import StrPath
+from mlgo.heuristics.entry import Entry
 from mlgo.heuristics.export import export, is_code
-from mlgo.heuristics.model import Entry
 
 
 def export_with_warnings(

@@ -7,13 +7,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mlgo.acl.advice import unnamed
+from mlgo.acl.naming import unnamed
 from mlgo.acl.runs import SUFFIXES, BenchmarkRun, read_runs
 from mlgo.files import require_outputs
 from mlgo.gemm.problem import Problem
 from mlgo.heuristics.dotmlgo.writer import require_ip
 from mlgo.kinds import Kind, kind_of_file
 from mlgo.tables.timings import read_timings, table_defaults, table_setup
+from mlgo.timings.merging import merge
 from mlgo.timings.records import Cell, Failure, Timing
 from mlgo.timings.setup import Setup
 from mlgo.timings.store import Store
@@ -53,7 +54,7 @@ def import_paths(paths: Sequence[Path], store_path: Path, *, ip: str | None = No
         with store.database.transaction(write=True):
             for other in stores:
                 if not other.database.path.samefile(store_path):
-                    imported.added += store.merge(other)
+                    imported.added += merge(store, other)
             for setup, timed in cells.items():
                 imported.added += store.add(
                     store.register(setup, table_defaults(timed)), timed, replace=False

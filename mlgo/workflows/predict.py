@@ -7,7 +7,7 @@ from mlgo.errors import MlgoError
 from mlgo.files import StrPath
 from mlgo.gemm.candidate import ACL_DEFAULT
 from mlgo.gemm.problem import DTYPES, Problem, dtypes_of
-from mlgo.heuristics.model import Entry
+from mlgo.heuristics.entry import Entry
 from mlgo.runtime.predictor import Predictor
 from mlgo.runtime.trees import read_trees
 

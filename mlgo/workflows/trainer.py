@@ -10,7 +10,7 @@ from typing import Any
 from mlgo.benches.process import Child, ProcessLostError, serve
 from mlgo.cores import usable_cores
 from mlgo.errors import MlgoError
-from mlgo.heuristics.model import Entry
+from mlgo.heuristics.entry import Entry
 from mlgo.timings.records import Table
 
 _FEWEST_CORES = 4  # with fewer, it would only take them from the builds

@@ -16,8 +16,9 @@ from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.problem import DTYPES, dtypes_of
 from mlgo.heuristics.choosers import Chooser
 from mlgo.heuristics.code.common import NAME, require_name
+from mlgo.heuristics.entry import Entry
 from mlgo.heuristics.export import exported_files, is_code, require_named
-from mlgo.heuristics.model import Entry, write_model
+from mlgo.heuristics.model import write_model
 from mlgo.kinds import Kind
 from mlgo.learn.dataset import dataset
 from mlgo.learn.overrule import overrule

@@ -7,8 +7,9 @@ from mlgo.errors import MlgoError
 from mlgo.gemm.candidate import ACL_DEFAULT
 from mlgo.gemm.problem import DTYPES, Problem
 from mlgo.options import CollectOptions, ShapeOptions
+from mlgo.shapes.random_problems import RANDOM, further_problems
 from mlgo.shapes.sources import Workload, load_workload
-from mlgo.shapes.suites import GENERAL, RANDOM, further_problems
+from mlgo.shapes.suites import GENERAL
 from mlgo.tables.dtypes import parse_dtype
 from mlgo.timings.bench import Bench
 from mlgo.timings.records import Usage

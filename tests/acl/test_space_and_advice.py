@@ -1,6 +1,6 @@
 import pytest
 
-from mlgo.acl import advice, space
+from mlgo.acl import advice, naming, space
 from mlgo.gemm.ip import acl_ip
 from mlgo.timings.setup import Setup
 
@@ -40,7 +40,7 @@ def test_levels_nest_and_hold_only_what_acl_runs(dtype, images):
     ],
 )
 def test_says_what_acl_will_look_up(device, ip, last_line):
-    assert last_line in advice.naming(device, acl_ip(device), ip)[-1]
+    assert last_line in naming.remarks(device, acl_ip(device), ip)[-1]
 
 
 def test_warns_only_where_the_file_may_not_help():

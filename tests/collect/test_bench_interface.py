@@ -11,6 +11,7 @@ from mlgo.collect.farm.workers import run_farm
 from mlgo.heuristics.scores import VARYING
 from mlgo.learn.training import train
 from mlgo.timings.bench import Bench
+from mlgo.timings.merging import merge
 from mlgo.timings.records import Timing
 from mlgo.timings.setup import Setup
 from mlgo.timings.store import Store
@@ -74,7 +75,7 @@ def test_a_baseline_that_varies_is_timed_first_stored_and_scored(store, tmp_path
     run(ruled, lambda bench: collect(bench, store, PROBLEMS, max_measurements=4 * len(PROBLEMS)))
     assert ruled.first == baselines
     with Store(tmp_path / "merged.db", write=True) as merged:
-        merged.merge(store)
+        merge(merged, store)
         table = merged.table(1)
     assert table.baselines(PROBLEMS) == baselines
     assert all(baselines[problem] in table.times[problem] for problem in PROBLEMS)

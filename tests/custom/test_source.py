@@ -2,7 +2,8 @@
 
 import pytest
 
-from mlgo.benches.custom.source import needed_files, version
+from mlgo.benches.custom.source import needed_files
+from mlgo.benches.custom.version import version
 
 FILES = {
     "kernels.py": '''

@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 from mlgo.errors import MlgoError
 from mlgo.gemm.features import FEATURES, features, float32
 from mlgo.gemm.problem import MAX_DIMENSION, Problem
+from mlgo.heuristics.entry import Entry
 from mlgo.heuristics.export import export
 from mlgo.heuristics.guards import Guard
 from mlgo.heuristics.labels import label_of
-from mlgo.heuristics.model import Entry
 from mlgo.heuristics.scores import summarise
 from mlgo.heuristics.tree import COMPARISONS, Branch, Leaf
 from mlgo.timings.setup import Setup

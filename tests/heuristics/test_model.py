@@ -9,10 +9,11 @@ import pytest
 
 from mlgo import FormatError, MlgoError, Problem, Strategy
 from mlgo.heuristics.card import read_card
+from mlgo.heuristics.entry import Entry
 from mlgo.heuristics.export import export
 from mlgo.heuristics.forest import Forest
 from mlgo.heuristics.guards import Guard
-from mlgo.heuristics.model import Entry, is_model, read_model, write_model
+from mlgo.heuristics.model import is_model, read_model, write_model
 from mlgo.heuristics.outline import outline
 from mlgo.heuristics.scores import best_single, score, summarise
 from mlgo.heuristics.tree import Branch, Leaf

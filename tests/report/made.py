@@ -6,8 +6,8 @@ from mlgo.collect.race import Lineup, Race
 from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.config import from_label
 from mlgo.gemm.problem import Problem
+from mlgo.heuristics.entry import Entry
 from mlgo.heuristics.forest import Forest
-from mlgo.heuristics.model import Entry
 from mlgo.heuristics.scores import summarise
 from mlgo.heuristics.tree import Leaf
 from mlgo.report.page import write_report

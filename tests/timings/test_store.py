@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from mlgo import FormatError, MlgoError, Problem
+from mlgo.timings.merging import merge
 from mlgo.timings.records import Cell, Failure, Fault, Timing, Usage
 from mlgo.timings.setup import Setup
 from mlgo.timings.store import Store
@@ -48,7 +49,7 @@ def test_setups_never_mix(tmp_path):
 def test_merging_twice_adds_nothing(tmp_path):
     filled(tmp_path / "ours.db", cells=CELLS[:1])
     with Store(filled(tmp_path / "theirs.db")) as theirs, Store(tmp_path / "ours.db", write=True) as ours:
-        assert (ours.merge(theirs), ours.merge(theirs)) == (1, 0)
+        assert (merge(ours, theirs), merge(ours, theirs)) == (1, 0)
         assert list(ours.cells(1)) == CELLS
 
 

@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 
 from mlgo.options import CollectOptions, ShapeOptions
+from mlgo.shapes.random_problems import further_problems
 from mlgo.shapes.sources import load_workload
-from mlgo.shapes.suites import further_problems
 from mlgo.timings.bench import Traits
 from mlgo.timings.store import Store
 from mlgo.workflows import trainer

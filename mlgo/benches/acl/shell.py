@@ -19,11 +19,14 @@ from dataclasses import dataclass
 from mlgo import interrupts
 from mlgo.errors import MlgoError
 from mlgo.timings.bench import DeviceLostError
+from mlgo.timings.records import Failure, Fault
 
 _CONNECT_S = 60  # long enough to type a password
 _REPLY_S = 20  # past a program's own limit, after which the link is taken for dead
 GRACE_S = 2  # past a deadline, for a program that may be nearly done
 _RECONNECT_PAUSES_S = (0, 1, 2, 4, 8)
+LINK_TRIES = 3  # of a cell during which the link drops
+LINK_DROPPED = Failure(Fault.CRASH, f"the link dropped each of the {LINK_TRIES} times that it ran")
 _KEPT_BYTES = 1 << 20
 _SSH_OPTIONS = ("-T", "-o", "ConnectTimeout=15", "-o", "ServerAliveInterval=5")
 

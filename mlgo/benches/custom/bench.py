@@ -18,7 +18,7 @@ from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.ip import device_ip
 from mlgo.gemm.problem import Problem
 from mlgo.options import BUDGET_S, BenchOptions, Level
-from mlgo.timings.bench import Bench, DeviceLostError, Request, Traits
+from mlgo.timings.bench import PRICED_RUNS, SLOWEST_FLOPS, Bench, DeviceLostError, Request, Traits
 from mlgo.timings.records import Cell, Failure, Fault, Timing
 from mlgo.timings.setup import BENCH_FILE, Setup
 
@@ -26,12 +26,11 @@ LEAST_IMPORT_S = 15.0  # however short the budget: PyTorch takes most of that fr
 LEAST_PATIENCE_S = 5.0  # for a call of `measure`, beside its runs
 FIRST_CALL_S = 60.0  # and for a candidate's first call, which may compile it
 _PATIENCE = 5  # times the longest call so far, beside its runs
-_LONGEST_RUN_S, _SLOWEST_FLOPS = 60.0, 2e8  # a run may take this long, plus its arithmetic at this speed
+_LONGEST_RUN_S = 60.0  # a run may take this long, plus its arithmetic at `SLOWEST_FLOPS`
 _GRACE_S = 1.0  # that a call may run past the deadline
 _MOST_HANGS = 3  # of a candidate that has never answered; each costs the whole wait
 _MOST_CALLS, _QUICK_S = 3, 0.002  # a cell that is quicker than this gets them all
 _REPEATS = 3  # a call that lasts this many times its answer has repeated the run by itself
-_PRICED_RUNS = 6  # of a cell, which collection prices apart from its overhead
 _REMEMBERED = 32  # cells, by which the next are priced
 _CELLS_A_CALL = 20_000  # that `valid` is asked about at once
 
@@ -189,7 +188,7 @@ class CustomBench(Bench):
         return min(patience_s, left_s + _GRACE_S)
 
     def _patience_s(self, request: Request) -> float:
-        run_s = min(request.slowest_s, _LONGEST_RUN_S + request.problem.flops / _SLOWEST_FLOPS)
+        run_s = min(request.slowest_s, _LONGEST_RUN_S + request.problem.flops / SLOWEST_FLOPS)
         return max(LEAST_PATIENCE_S, _PATIENCE * self._longest_s) + run_s
 
     def _stall(self, request: Request, waited_s: float, failure: Failure) -> Failure | None:
@@ -208,7 +207,7 @@ class CustomBench(Bench):
         if is_first:
             self._builds_s.append(build_s)
             self._build_s = fmean(self._builds_s)
-        self._cells_s.append(max(sum(calls_s) - build_s - _PRICED_RUNS * run_s, 0))
+        self._cells_s.append(max(sum(calls_s) - build_s - PRICED_RUNS * run_s, 0))
         self._cell_s = median(self._cells_s)
 
 

@@ -1,21 +1,19 @@
 """The child process in which a bench file runs: `python -m mlgo.benches.custom.child`."""
 
-import ast
 import atexit
 import faulthandler
 import inspect
 import os
 import sys
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
+from mlgo.benches.custom.places import Places
 from mlgo.benches.custom.process import Declarations, Raised
-from mlgo.benches.custom.source import parse
 from mlgo.benches.process import serve
 from mlgo.errors import MlgoError
 from mlgo.gemm.problem import Problem
@@ -25,7 +23,6 @@ from mlgo.wording import printable
 
 _MOST_CANDIDATES = 10_000
 _LEAST_US, _MOST_US = 1e-6, 1e12
-_MOST_CHARACTERS = 2000  # of an error; a compiler's may hold a whole program
 _SLIPS = NameError, AttributeError, TypeError, LookupError, ImportError  # of Python, and not of a device
 _NEEDED = {
     "candidates": "a list of the ways to run a product, such as dicts or strings",
@@ -38,12 +35,14 @@ class BenchFileService:
 
     def open(self, path: Path, stack_file: str, limit_s: float) -> Declarations:
         """Import the file. If the process dies, or that takes `limit_s`, `stack_file` says where it was."""
-        self._path, self._tree = path, parse(path)
+        self._places = Places(path)
         stack = os.open(stack_file, os.O_WRONLY)
         faulthandler.enable(stack)
         faulthandler.dump_traceback_later(limit_s, file=stack)
-        with self._blamed():
+        try:
             self._names = _run(path)
+        except BaseException as error:
+            raise MlgoError(self._places.explained(error, "")) from None
         faulthandler.cancel_dump_traceback_later()
         for name, meaning in _NEEDED.items():
             if name not in self._names:
@@ -61,13 +60,13 @@ class BenchFileService:
         try:
             returned = self._measure(problem, deepcopy(self._candidates[label]))
         except BaseException as error:  # `sys.exit` too
-            return Raised(self._explained(error, "measure"), is_slip=isinstance(error, _SLIPS))
+            return Raised(self._places.explained(error, "measure"), is_slip=isinstance(error, _SLIPS))
         with suppress(Exception):  # a scalar of numpy's or PyTorch's will do
             if not isinstance(returned, str | bytes | bool) and _LEAST_US <= float(returned) <= _MOST_US:
                 return float(returned)
         return Failure(
             Fault.WRONG,
-            f"{self._place('measure')}: `measure` returned {printable(f'{returned!r:.40}')}, but it must "
+            f"{self._places.of('measure')}: `measure` returned {printable(f'{returned!r:.40}')}, but it must "
             "return the microseconds of one run, above zero, or else raise",
         )
 
@@ -80,11 +79,11 @@ class BenchFileService:
         try:
             return bool(self._valid(problem, deepcopy(self._candidates[label])))
         except BaseException as error:
-            explained = self._explained(error, "valid")
+            explained = self._places.explained(error, "valid")
             raise MlgoError(f"{explained} (`valid` was asked about {label} on {problem})") from None
 
     def _labelled(self, candidates: object) -> dict[str, object]:
-        place = self._place("candidates")
+        place = self._places.of("candidates")
         if not isinstance(candidates, list | tuple | range):
             raise MlgoError(
                 f"{place}: `candidates` is of type {type(candidates).__name__}, but it must be a list, "
@@ -99,12 +98,13 @@ class BenchFileService:
             try:
                 label = label_of(candidate)
             except ValueError as error:
-                place = self._place_of_item(number, len(candidates))
+                place = self._places.of_candidate(number, len(candidates))
                 raise MlgoError(f"{place}: candidates[{number}]: {error}") from None
             if label in labelled:
+                place, first = self._places.of_candidate(number, len(candidates)), list(labelled).index(label)
                 raise MlgoError(
-                    f"{self._place_of_item(number, len(candidates))}: {candidate!r:.200} is listed twice, as "
-                    f"candidates[{list(labelled).index(label)}] and candidates[{number}]: remove one"
+                    f"{place}: {candidate!r:.200} is listed twice, as candidates[{first}] and "
+                    f"candidates[{number}]: remove one"
                 )
             labelled[label] = candidate
         return labelled
@@ -116,7 +116,7 @@ class BenchFileService:
                 inspect.signature(function, follow_wrapped=False).bind(None, None)
         except TypeError as error:
             raise MlgoError(
-                f"{self._place(name)}: `{name}` must be a function of (problem, candidate): {error}"
+                f"{self._places.of(name)}: `{name}` must be a function of (problem, candidate): {error}"
             ) from None
         return function
 
@@ -124,48 +124,10 @@ class BenchFileService:
         device = self._names.get("device")
         if device is not None and not (isinstance(device, str) and device.strip()):
             raise MlgoError(
-                f"{self._place('device')}: `device` is {device!r:.60}, but it names the setup, so it must be "
-                'text such as "RTX 4090". If it is for something else, rename it'
+                f"{self._places.of('device')}: `device` is {device!r:.60}, but it names the setup, so it "
+                'must be text such as "RTX 4090". If it is for something else, rename it'
             )
         return device and printable(" ".join(device.split()))
-
-    @contextmanager
-    def _blamed(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            raise MlgoError(self._explained(error, "")) from None
-
-    def _explained(self, error: BaseException, function: str) -> str:
-        """The user's own error, after the last line of the bench file that led to it."""
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if frame.filename == str(self._path)]
-        place = f"{self._path.name}, line {lines[-1]}" if lines else self._place(function)
-        beside = [frame for frame in frames if Path(frame.filename).parent == self._path.parent]
-        if beside and beside[-1].filename != str(self._path):
-            place += f", then {Path(beside[-1].filename).name}, line {beside[-1].lineno}"
-        message = "".join(traceback.format_exception_only(error)).strip()
-        return printable(f"{place}: {message[:_MOST_CHARACTERS]}")
-
-    def _place(self, name: str) -> str:
-        node = self._binding(name)
-        return f"{self._path.name}, line {node.lineno}" if node else self._path.name
-
-    def _place_of_item(self, number: int, count: int) -> str:
-        """The candidate's own line, if the list is written out."""
-        items = getattr(getattr(self._binding("candidates"), "value", None), "elts", ())
-        if len(items) == count:
-            return f"{self._path.name}, line {items[number].lineno}"
-        return self._place("candidates")
-
-    def _binding(self, name: str) -> ast.stmt | None:
-        """The last statement that defines, imports or assigns `name`."""
-        for statement in reversed(self._tree.body):
-            for node in [statement] if isinstance(statement, ast.FunctionDef) else ast.walk(statement):
-                stored = isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id
-                if name in (stored, getattr(node, "asname", None) or getattr(node, "name", None)):
-                    return statement
-        return None
 
 
 def _run(path: Path) -> dict[str, Any]:

@@ -6,7 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from mlgo.benches.custom.bench import CustomBench
-from mlgo.benches.custom.source import needed_files, version
+from mlgo.benches.custom.source import needed_files
+from mlgo.benches.custom.version import version
 from mlgo.errors import MlgoError
 from mlgo.files import read_file
 from mlgo.options import BenchOptions

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlgo.benches.custom.source import version
+from mlgo.benches.custom.version import version
 from mlgo.benches.process import Child, ProcessLostError
 from mlgo.errors import MlgoError
 from mlgo.timings.records import Failure

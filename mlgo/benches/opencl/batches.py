@@ -11,12 +11,12 @@ from mlgo.benches.opencl.process import DriverProcess
 from mlgo.benches.process import ProcessLostError
 from mlgo.gemm.problem import Problem
 from mlgo.opencl.plan.variant import Variant
+from mlgo.timings.bench import SLOWEST_FLOPS
 from mlgo.timings.records import Cell, Failure, Fault, Timing
 
-TIMEOUT_S = 20.0  # for a cell, plus the time of its arithmetic at `_SLOWEST_FLOPS`
+TIMEOUT_S = 20.0  # for a cell, plus the time of its arithmetic at `SLOWEST_FLOPS`
 PATIENCE = 5  # times the longest overhead seen, after which a cell or a build is overdue
 
-_SLOWEST_FLOPS = 2e8
 _LEAST_OVERHEAD_S = 1.0
 _ELEMENTS_A_SECOND = 1e8  # of operands, that even a slow device allocates and fills
 _GRACE_S = 1.0  # that a batch may run past the deadline
@@ -88,7 +88,7 @@ class Batches:
         # Only a batch's first cell can be a long one, and the timer admits no more once loading is slow.
         request, started = batch[0].request, time.monotonic()
         filling_s = _elements(request.problem) / _ELEMENTS_A_SECOND
-        limit_s = TIMEOUT_S + request.problem.flops / _SLOWEST_FLOPS
+        limit_s = TIMEOUT_S + request.problem.flops / SLOWEST_FLOPS
         overdue_s = PATIENCE * self.overhead_s + filling_s + request.slowest_s
         left_s = max(deadline - started, 0)
         if len(batch) > 1:  # leave time to find the one that hangs
@@ -98,9 +98,8 @@ class Batches:
             results: list[Result] = self._process.receive(allowed_s)
         except ProcessLostError as lost:
             cut_off = lost.failure.hung and allowed_s < limit_s
-            return [request.stall(allowed_s, self.overhead_s + filling_s) if cut_off else lost.failure] * len(
-                batch
-            )
+            result = request.stall(allowed_s, self.overhead_s + filling_s) if cut_off else lost.failure
+            return [result] * len(batch)
         sampled_s = sum(sum(result.samples_us) for result in results if isinstance(result, Timing)) / 1e6
         self._longest_s = max(self._longest_s, time.monotonic() - started - filling_s - 2 * sampled_s)
         if any(map(_harms, results)):

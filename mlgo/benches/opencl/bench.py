@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from mlgo.acl import advice
+from mlgo.acl import naming
 from mlgo.acl import space as acl_space
 from mlgo.benches.opencl.backlog import Backlog, Planned
 from mlgo.benches.opencl.batches import PATIENCE, Batches
@@ -75,7 +75,7 @@ class KernelBench(Bench):
         self.setup = replace(setup, ip=options.ip or setup.ip)
         self.remarks = [f"warning: {line}" for line in self._probe("skipped_platforms")]
         if self._reader == "acl":
-            self.remarks += advice.naming(device.name, acl_ip(device.name), options.ip)
+            self.remarks += naming.remarks(device.name, acl_ip(device.name), options.ip)
 
     def device(self, dtype: str) -> Device:
         if dtype not in self._devices:

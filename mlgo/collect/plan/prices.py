@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from mlgo.collect.grid import CellIndex, Grid
 from mlgo.collect.plan.budget import Budget
+from mlgo.timings.bench import PRICED_RUNS
 
-RUNS = 6  # about what a bench gives a cell, warm-up included
 _SHORT_US = 170  # in a sample, problems quicker than this count much alike
 _FLOPS_A_US = 2e4  # a slow device's, until there is a timing to go by
 _SAMPLED_CELLS = 8  # whose overhead is asked, since on a farm each question is a trip
@@ -36,7 +36,7 @@ def stakes(grid: Grid) -> NDArray[np.float64]:
 
 def cell_seconds(grid: Grid) -> NDArray[np.float64]:
     """For each row, the time that a cell takes if it needs no build."""
-    return (RUNS * expected_us(grid) / 1e6 + _fixed_seconds(grid)) / grid.bench.devices
+    return (PRICED_RUNS * expected_us(grid) / 1e6 + _fixed_seconds(grid)) / grid.bench.devices
 
 
 def _fixed_seconds(grid: Grid) -> float:

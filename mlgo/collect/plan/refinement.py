@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlgo.collect.grid import CellIndex, Grid
-from mlgo.collect.plan.prices import RUNS, Prices, expected_us, stakes
+from mlgo.collect.plan.prices import Prices, expected_us, stakes
 from mlgo.learn.estimate import Estimate
+from mlgo.timings.bench import PRICED_RUNS
 
 _WORTHWHILE_GAIN = 0.004  # of its problem's time, for a slow cell: the finals could not tell a smaller one
 _SLOW_CELL_S = 0.05  # a quicker cell is worth a gain that is smaller by the square of its time
@@ -28,7 +29,7 @@ def refine(
     scale = np.maximum(guess.std, _LEAST_STD) / _STD_PER_SCALE
     gain = np.where(grid.missing, scale * np.logaddexp(0, -guess.regret / scale), -1)
     # By stored times alone, so that the next run agrees on what is worthwhile.
-    cell_s = RUNS * expected_us(grid)[:, None] / 1e6 + _LEAST_CELL_S
+    cell_s = PRICED_RUNS * expected_us(grid)[:, None] / 1e6 + _LEAST_CELL_S
     if not grid.traits.on_device:
         cell_s[:] = _SLOW_CELL_S
     threshold = (0 if spend_all else _WORTHWHILE_GAIN) * np.minimum(cell_s / _SLOW_CELL_S, 1) ** 2

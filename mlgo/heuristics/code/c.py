@@ -8,9 +8,9 @@ from itertools import accumulate
 from mlgo.errors import MlgoError
 from mlgo.heuristics.code.common import heading, identifiers, steps
 from mlgo.heuristics.dotmlgo.writer import spell
+from mlgo.heuristics.entry import Entry, Ranking
 from mlgo.heuristics.guards import SIZES
 from mlgo.heuristics.labels import listed
-from mlgo.heuristics.model import Entry, Ranking
 from mlgo.heuristics.tree import EPSILON, Branch, leaves, nodes
 
 _MOST_BYTES = 4095  # in a string that every C99 compiler must take

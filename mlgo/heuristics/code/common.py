@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from mlgo.errors import MlgoError
-from mlgo.heuristics.model import Entry, Ranking
+from mlgo.heuristics.entry import Entry, Ranking
 from mlgo.heuristics.scores import Score
 from mlgo.heuristics.tree import Leaf, Tree, nodes
 from mlgo.kinds import CODE_OPENING

@@ -7,9 +7,9 @@ from decimal import ROUND_CEILING, Context
 
 from mlgo.gemm.features import float32
 from mlgo.heuristics.code.common import heading, identifiers, steps
+from mlgo.heuristics.entry import Entry, Ranking
 from mlgo.heuristics.guards import SIZES
 from mlgo.heuristics.labels import listed
-from mlgo.heuristics.model import Entry, Ranking
 from mlgo.heuristics.tree import EPSILON, Branch, Leaf
 
 _FEATURES = {

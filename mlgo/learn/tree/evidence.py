@@ -3,14 +3,12 @@
 import numpy as np
 import scipy
 
-from mlgo.gemm.features import FEATURES
-from mlgo.heuristics.tree import Branch, Leaf, Tree
+from mlgo.heuristics.tree import Leaf, Tree
 from mlgo.learn.geometry import Array
+from mlgo.learn.tree.surgery import replace_leaves
 
 _FALSE_PINS = 0.1  # the share of pins that may be due to luck
-_LEAF_ERRORS = (
-    2.5  # standard errors by which a leaf must beat the default; above 2, as it is the best of many
-)
+_LEAF_ERRORS = 2.5  # standard errors by which a leaf must beat the default; over 2, as it is the best of many
 _LEAST_ERROR = 1e-9  # so that an exact table has every win beyond its noise
 
 
@@ -29,13 +27,10 @@ def defer_to_default(
     tree: Tree[int], features: Array, regret: Array, errors: Array, default: int
 ) -> Tree[int]:
     """`tree`, with the default in each leaf whose problems do not show its candidate to be faster."""
-    if isinstance(tree, Leaf):
-        win = (regret[:, default] - regret[:, tree.value]).sum()
-        error = np.sqrt((errors[:, [default, tree.value]] ** 2).sum())
-        return Leaf(default) if win < _LEAF_ERRORS * error else tree
-    goes_yes = features[:, FEATURES.index(tree.feature)] <= tree.threshold
-    yes, no = (
-        defer_to_default(side, features[rows], regret[rows], errors[rows], default)
-        for side, rows in ((tree.yes, goes_yes), (tree.no, ~goes_yes))
-    )
-    return yes if yes == no else Branch(tree.feature, tree.op, tree.threshold, yes, no)
+
+    def proven(column: int, rows: Array) -> Tree[int]:
+        win = (regret[rows, default] - regret[rows, column]).sum()
+        error = np.sqrt((errors[rows][:, [default, column]] ** 2).sum())
+        return Leaf(default if win < _LEAF_ERRORS * error else column)
+
+    return replace_leaves(tree, features, proven)

@@ -14,7 +14,7 @@ from mlgo.learn.completion import measured_regret
 from mlgo.learn.geometry import Array, quantise
 from mlgo.learn.tree.evidence import beyond_noise
 from mlgo.learn.tree.grow import between
-from mlgo.learn.tree.projection import divide
+from mlgo.learn.tree.surgery import divide, with_sides
 
 T = TypeVar("T")
 
@@ -95,8 +95,7 @@ def without_pins(tree: Tree[T]) -> Tree[T]:
         tree = tree.no
     if isinstance(tree, Leaf):
         return tree
-    yes, no = without_pins(tree.yes), without_pins(tree.no)
-    return yes if yes == no else replace(tree, yes=yes, no=no)
+    return with_sides(tree, without_pins(tree.yes), without_pins(tree.no))
 
 
 def _match(otherwise: Leaf[T], pins: Mapping[tuple[float, ...], T], axis: int = 0) -> Tree[T]:

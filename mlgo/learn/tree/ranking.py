@@ -1,43 +1,16 @@
 """Gives each leaf a short ranking: guarded candidates, then the leaf's own, then some to fall back on."""
 
-from collections.abc import Callable, Sequence
-from typing import TypeAlias, TypeVar
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 
-from mlgo.gemm.features import FEATURES
-from mlgo.heuristics.tree import Branch, Leaf, Tree
 from mlgo.learn.geometry import Array
 
-T = TypeVar("T")
-U = TypeVar("U")
 Columns: TypeAlias = tuple[int, ...]
 
 _MOST_GUARDED, _NEXT_BEST = 8, 2  # in one ranking
 _LEAST_SAVING = 0.002  # of a leaf's mean regret, for one more guarded candidate
-
-
-def replace_leaves(
-    tree: Tree[T], features: Array, rows: Array, subtree: Callable[[T, Array], Tree[U]]
-) -> Tree[U]:
-    """`subtree` is given each leaf's value, and those of `rows` that reach the leaf."""
-    if isinstance(tree, Leaf):
-        return subtree(tree.value, rows)
-    goes_yes = features[rows, FEATURES.index(tree.feature)] <= tree.threshold
-    yes = replace_leaves(tree.yes, features, rows[goes_yes], subtree)
-    no = replace_leaves(tree.no, features, rows[~goes_yes], subtree)
-    return yes if yes == no else Branch(tree.feature, tree.op, tree.threshold, yes, no)
-
-
-def reached(tree: Tree[T], features: Array) -> Tree[T]:
-    """`tree`, less the sides that no row of `features` reaches. With no rows, it stays whole."""
-    if isinstance(tree, Leaf) or not len(features):
-        return tree
-    goes_yes = features[:, FEATURES.index(tree.feature)] <= tree.threshold
-    if goes_yes.all() or not goes_yes.any():
-        return reached(tree.yes if goes_yes.all() else tree.no, features)
-    yes, no = reached(tree.yes, features[goes_yes]), reached(tree.no, features[~goes_yes])
-    return Branch(tree.feature, tree.op, tree.threshold, yes, no)
 
 
 def with_guarded(ranking: Columns, offered: Sequence[int], costs: Array, otherwise: Array) -> Columns:

@@ -100,8 +100,8 @@ class Timer:
             gemm = Gemm(self.context, plan, variant)
             limit = gemm.kernels["multiply"].max_group
             rehearse(self.context, self.context.queue, gemm)
-            refusal = too_long(plan, self._flops_per_us, self._time_once)
-            return refusal or _Ticket(PlanRunner(self.context, self._operands, gemm), cutoff_us)
+            failure = too_long(plan, self._flops_per_us, self._time_once)
+            return failure or _Ticket(PlanRunner(self.context, self._operands, gemm), cutoff_us)
         except cl.Error as error:
             # NVIDIA runs many groups above the limit that it reports, so it is asked only afterwards.
             if not plan.launch.group_is_optional and plan.launch.group_size > limit:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from mlgo.errors import FormatError
 from mlgo.gemm.problem import Problem
 from mlgo.kinds import BLAS_SPEED, lenient_text
-from mlgo.shapes.blas.calls import EMPTY, row_major, swap_remark
-from mlgo.shapes.network import LeftOut, Network
+from mlgo.shapes.blas.calls import row_major, swap_remark
+from mlgo.shapes.network import EMPTY, LeftOut, Network
 from mlgo.tables.header import heading_key
 from mlgo.tables.sheet import MAX_LINE
 from mlgo.tables.text import line_numbers

@@ -6,8 +6,6 @@ from mlgo.errors import FormatError
 from mlgo.gemm.problem import MAX_DIMENSION, Problem
 from mlgo.tables.dtypes import parse_dtype
 
-EMPTY = "empty: an axis has size 0"
-
 
 def row_major(m: str, n: str, k: str, b: str, a_type: str, b_type: str) -> Problem | None:
     """None for an empty product.

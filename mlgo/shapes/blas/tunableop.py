@@ -8,8 +8,8 @@ import re
 from mlgo.errors import FormatError
 from mlgo.gemm.problem import Problem
 from mlgo.kinds import lenient_text
-from mlgo.shapes.blas.calls import EMPTY, row_major, swap_remark
-from mlgo.shapes.network import LeftOut, Network
+from mlgo.shapes.blas.calls import row_major, swap_remark
+from mlgo.shapes.network import EMPTY, LeftOut, Network
 from mlgo.tables.shapes import merge
 from mlgo.tables.text import line_numbers
 from mlgo.timings.records import Usage

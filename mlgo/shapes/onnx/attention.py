@@ -1,8 +1,8 @@
 """The products inside fused attention operators. A mask saves nothing: every score counts."""
 
 from mlgo.gemm.layers import Dense, Layer, MatMul, Sizes
-from mlgo.shapes.onnx.graph import Step, name_of
-from mlgo.shapes.onnx.operators import attributes
+from mlgo.shapes.onnx.graph import Step
+from mlgo.shapes.onnx.nodes import attributes, name_of
 from mlgo.shapes.onnx.tensors import dtype_of
 
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 
 from mlgo.gemm.layers import Dense, Layer, MatMul, Sizes
-from mlgo.shapes.onnx.graph import Step, name_of
-from mlgo.shapes.onnx.operators import attributes
+from mlgo.shapes.onnx.graph import Step
+from mlgo.shapes.onnx.nodes import attributes, name_of
 from mlgo.shapes.onnx.tensors import dtype_of
 
 _Axes = dict[str, int]  # the size of each index

@@ -9,7 +9,7 @@ from mlgo.gemm.layers import Conv, Dense, Layer
 from mlgo.shapes.network import LeftOut
 from mlgo.shapes.onnx.graph import Step
 from mlgo.shapes.onnx.layers import layers_of
-from mlgo.shapes.onnx.operators import attributes
+from mlgo.shapes.onnx.nodes import attributes
 
 _ACTIVATIONS = {
     "Relu": "relu",

@@ -3,14 +3,14 @@
 import math
 import re
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from graphlib import TopologicalSorter
 
 import onnx
 
 from mlgo.gemm.layers import Sizes
-from mlgo.shapes.onnx.operators import UnknownOperatorError, apply, attributes
+from mlgo.shapes.onnx.nodes import attributes, in_order, name_of, subgraphs
+from mlgo.shapes.onnx.operators import UnknownOperatorError, apply
 from mlgo.shapes.onnx.tensors import Tensor, stored, typed
 
 BY_DATA = "depends on the data, so give --input"
@@ -65,7 +65,7 @@ class Walk:
             scope[sparse.values.name] = Tensor(sparse.values.data_type, tuple(sparse.dims), constant=True)
         declared = {info.name: info.type for info in (*graph.value_info, *graph.output)}
         steps: list[Step] = []
-        for node in _in_order(graph.node):
+        for node in in_order(graph.node):
             inputs = [_look_up(name, scope) for name in node.input]
             if subgraphs(node):
                 inside, outputs = self._control_flow(node, inputs, scope)
@@ -219,40 +219,3 @@ def _guessed(output: Tensor, step: Step, declared: onnx.TypeProto) -> Tensor:
             return output
         shape = tuple(a.dim_value if a.dim_value > 0 else size for a, size in zip(axes, shape, strict=True))
     return replace(output, element=output.element or source.element, shape=shape, guess=output.lost)
-
-
-def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
-    """Older files list their weights as inputs too."""
-    weights = {tensor.name for tensor in graph.initializer}
-    return [given for given in graph.input if given.name not in weights]
-
-
-def subgraphs(node: onnx.NodeProto) -> dict[str, onnx.GraphProto]:
-    return {attribute.name: attribute.g for attribute in node.attribute if attribute.HasField("g")}
-
-
-def name_of(node: onnx.NodeProto) -> str:
-    return str(node.name or next(iter(node.output), node.op_type))
-
-
-def _in_order(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodeProto]:
-    """ONNX asks for nodes in order, but runtimes do not, so some converters append theirs at the end."""
-    makers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
-    needs = {i: [makers[name] for name in _reads(node) if name in makers] for i, node in enumerate(nodes)}
-    if all(maker < i for i, needed in needs.items() for maker in needed):
-        return nodes
-    return [nodes[i] for i in TopologicalSorter(needs).static_order()]
-
-
-def _reads(node: onnx.NodeProto) -> list[str]:
-    """The node's inputs, and what its bodies take from around them."""
-    inside = list(nodes_within([node]))[1:]
-    made = {name for each in inside for name in each.output}
-    return [*node.input, *(name for each in inside for name in each.input if name not in made)]
-
-
-def nodes_within(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for body in subgraphs(node).values():
-            yield from nodes_within(body.node)

@@ -9,8 +9,8 @@ from mlgo.gemm.layers import Conv, Dense, Layer, Sizes, TransposedConv
 from mlgo.shapes.network import LeftOut, matmul, same_padding
 from mlgo.shapes.onnx import attention
 from mlgo.shapes.onnx.einsum import einsum
-from mlgo.shapes.onnx.graph import Step, name_of
-from mlgo.shapes.onnx.operators import attributes, is_of_runtime, is_standard
+from mlgo.shapes.onnx.graph import Step
+from mlgo.shapes.onnx.nodes import attributes, is_of_runtime, is_standard, name_of
 from mlgo.shapes.onnx.recurrent import recurrent
 from mlgo.shapes.onnx.tensors import dtype_of
 

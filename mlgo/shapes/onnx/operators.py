@@ -8,12 +8,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper, shape_inference
 
+from mlgo.shapes.onnx.nodes import attributes, is_of_runtime, is_standard
 from mlgo.shapes.onnx.tensors import Tensor, stored, typed
 
 _ARITHMETIC = frozenset(
@@ -45,18 +45,6 @@ class UnknownOperatorError(ValueError):
 
 def has_runtime() -> bool:
     return find_spec("onnxruntime") is not None
-
-
-def is_standard(node: onnx.NodeProto) -> bool:
-    return node.domain in ("", "ai.onnx")
-
-
-def is_of_runtime(node: onnx.NodeProto) -> bool:
-    return node.domain in ("com.microsoft", "com.microsoft.nchwc")
-
-
-def attributes(node: onnx.NodeProto) -> dict[str, Any]:
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
 def apply(node: onnx.NodeProto, inputs: Mapping[str, Tensor], opset: int) -> Sequence[Tensor]:

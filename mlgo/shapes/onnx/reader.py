@@ -13,8 +13,9 @@ from mlgo.gemm.layers import Conv
 from mlgo.shapes.dims import Dims, bindings, unbound_axes
 from mlgo.shapes.network import MAX_LAYERS, LeftOut, Network
 from mlgo.shapes.onnx.fusion import fused_layers
-from mlgo.shapes.onnx.graph import BY_DATA, Step, Walk, fed_inputs, nodes_within
+from mlgo.shapes.onnx.graph import BY_DATA, Step, Walk
 from mlgo.shapes.onnx.layers import UNKNOWN_SHAPE
+from mlgo.shapes.onnx.nodes import fed_inputs, nodes_within
 from mlgo.shapes.onnx.operators import NEEDS_RUNTIME, has_runtime
 from mlgo.shapes.onnx.tensors import MAX_VALUES
 from mlgo.wording import count

@@ -4,8 +4,8 @@ from functools import partial
 
 from mlgo.gemm.layers import Dense, Layer
 from mlgo.shapes.network import MAX_LAYERS
-from mlgo.shapes.onnx.graph import Step, name_of
-from mlgo.shapes.onnx.operators import attributes
+from mlgo.shapes.onnx.graph import Step
+from mlgo.shapes.onnx.nodes import attributes, name_of
 from mlgo.shapes.onnx.tensors import dtype_of
 
 

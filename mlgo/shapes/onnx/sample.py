@@ -15,7 +15,8 @@ from onnx import helper, numpy_helper
 from onnx.external_data_helper import uses_external_data
 
 from mlgo.errors import FormatError, MlgoError
-from mlgo.shapes.onnx.graph import Step, Walk, fed_inputs, nodes_within
+from mlgo.shapes.onnx.graph import Step, Walk
+from mlgo.shapes.onnx.nodes import fed_inputs, nodes_within
 from mlgo.shapes.onnx.runtime import Run, profile
 from mlgo.shapes.onnx.tensors import MAX_VALUES, Tensor
 

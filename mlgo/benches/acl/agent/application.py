@@ -9,7 +9,7 @@ from mlgo.benches.acl.agent import jobs
 from mlgo.benches.acl.agent.kernels import Kernels, config_of, multiply
 from mlgo.benches.acl.agent.runner import Run, Runner
 from mlgo.gemm.candidate import ACL_DEFAULT, Candidate
-from mlgo.gemm.layers import SIGNED, Lowered
+from mlgo.gemm.layers import SIGNED, Lowered, problem_dtype
 from mlgo.gemm.problem import Problem
 from mlgo.options import Level
 from mlgo.timings.bench import Application, Bench, Deployment, Request
@@ -65,9 +65,7 @@ class AgentApplication(Application):
         functions: dict[jobs.Function, None] = {}
         for layer, problem in self._layers:
             function = jobs.layer_function(layer)
-            if dtype == ("qasymm8" if layer.dtype == SIGNED else layer.dtype) and self._runs(
-                function, problem
-            ):
+            if problem_dtype(layer) == dtype and self._runs(function, problem):
                 functions[function] = None
                 label = Candidate(expected.get(problem, ACL_DEFAULT) if problem else ACL_DEFAULT)
                 promised = jobs.Job(function, jobs.single_leaf_file(label, self.setup.ip, dtype))

@@ -5,7 +5,7 @@ import time
 from collections.abc import Generator, Hashable, Sequence
 from dataclasses import replace
 
-from mlgo.acl import advice, space
+from mlgo.acl import naming, space
 from mlgo.acl.obeys import obeyed
 from mlgo.benches.acl import device
 from mlgo.benches.acl.agent import jobs
@@ -51,8 +51,8 @@ class AgentBench(Bench):
         stands_in = ip != hello.looked_up
         name = f"{hello.device} as {ip}" if stands_in else hello.device
         self.setup = Setup("acl-agent", hello.release, "acl", name, hello.driver, ip)
-        self.remarks = [] if stands_in else advice.naming(hello.device, ip, ip)
-        standing_in = [advice.standing_in(hello.device, hello.looked_up, ip)] if stands_in else []
+        self.remarks = [] if stands_in else naming.remarks(hello.device, ip, ip)
+        standing_in = [naming.standing_in(hello.device, hello.looked_up, ip)] if stands_in else []
         self.cautions = [*standing_in, *clock]
 
     def candidates(self, dtype: str, level: Level) -> list[Candidate]:
@@ -140,7 +140,7 @@ class AgentBench(Bench):
         (result,) = self._runner.time([jobs.Job(jobs.gemm(_PROBE))], math.inf)
         if not isinstance(result, Failure):
             return
-        cause = f"{result.fault}: {result.detail}"
+        cause = str(result)
         if "Non uniform workgroup" in result.detail:
             cause = "it has no non-uniform work-groups, as PoCL and Mesa's Rusticl have none"
         raise MlgoError(
@@ -157,5 +157,5 @@ def _ip(hello: Greeting, asked: str | None) -> str:
             "(g76), or leave --ip out"
         )
     if not hello.target[:1].isalpha():
-        raise MlgoError(" ".join(advice.naming(hello.device, None, None)))
+        raise MlgoError(" ".join(naming.remarks(hello.device, None, None)))
     return hello.target

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,15 +9,15 @@ from typing import Any
 
 from mlgo.benches.acl.agent import compiler
 from mlgo.benches.acl.device import cache_folder, cores
-from mlgo.benches.acl.shell import GRACE_S, LinkDroppedError, Reply, Shell
+from mlgo.benches.acl.shell import GRACE_S, LINK_DROPPED, LINK_TRIES, LinkDroppedError, Reply, Shell
 from mlgo.errors import MlgoError
+from mlgo.gemm.ip import version_in
 from mlgo.timings.bench import DeviceLostError
 from mlgo.timings.records import Failure, Fault
 
 Answer = dict[str, Any]
 
 _START_S = 60
-_TRIES = 3  # of a request during which the link drops
 _MOST_GROWTH = 1 << 30  # bytes, or a quarter of the device's memory; a driver keeps much of what it takes
 _BYTES_PER_BUILDER = 1 << 29  # of the device's memory
 _ALARM = 128 + 14  # the exit status of an agent that ran past a request's limit
@@ -60,12 +59,12 @@ class Agent:
         self, verb: str, fields: Mapping[str, object], limit_s: float, deadline: float
     ) -> Answer | Failure | None:
         """None if the deadline came first."""
-        for _ in range(_TRIES):
+        for _ in range(LINK_TRIES):
             try:
                 return self._ask_once(verb, fields, limit_s, deadline)
             except LinkDroppedError:
                 self._running = False
-        return Failure(Fault.CRASH, f"the link dropped each of the {_TRIES} times that it ran")
+        return LINK_DROPPED
 
     def _ask_once(
         self, verb: str, fields: Mapping[str, object], limit_s: float, deadline: float
@@ -108,9 +107,8 @@ class Agent:
                 "with `mlgo agent`, and copy it there"
             )
         self._running, self._memory_at_start = True, said["memory"]
-        release = re.search(r"arm_compute_version=(\S+)", said["build"])
         return Greeting(
-            release=release[1] if release else "",
+            release=version_in(said["build"]),
             device=said["device"].strip(),
             driver=said["driver"],
             looked_up=said["looked_up"],

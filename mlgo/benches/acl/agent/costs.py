@@ -8,9 +8,9 @@ from mlgo.benches.acl.agent.runner import LAUNCHES
 from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.config import clamp
 from mlgo.gemm.problem import Problem
+from mlgo.timings.bench import PRICED_RUNS
 from mlgo.timings.records import Cell, Timing
 
-_PRICED_LAUNCHES = 6  # the planner counts these itself
 _REMEMBERED = 64  # cells; builds come in batches, so one cell says little
 _FIRST_GUESS_S = {True: 0.01, False: 0.3}  # by whether the cell's programs are built
 
@@ -23,7 +23,7 @@ class Costs:
         self._launch_s: dict[Problem, float] = {}
 
     def overhead(self, problem: Problem, candidate: Candidate) -> float:
-        tuning_s = (LAUNCHES - _PRICED_LAUNCHES) * self._launch_s.get(problem, 0)
+        tuning_s = (LAUNCHES - PRICED_RUNS) * self._launch_s.get(problem, 0)
         return tuning_s + self._mean_s[_build_key(problem, candidate) in self._built]
 
     def note(self, cell: Cell, seconds: float) -> None:

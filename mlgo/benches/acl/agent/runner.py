@@ -10,7 +10,7 @@ from mlgo.acl.work_groups import format_work_groups, parse_work_groups
 from mlgo.benches.acl.agent.client import Agent, Answer
 from mlgo.benches.acl.agent.jobs import Job, as_word
 from mlgo.benches.acl.agent.kernels import Kernel, Kernels
-from mlgo.timings.bench import Request
+from mlgo.timings.bench import SLOWEST_FLOPS, Request
 from mlgo.timings.records import Failure, Fault, Timing
 
 LAUNCHES = 17  # of a job that is tuned: the tuner's trials, a warm-up and the samples
@@ -18,7 +18,6 @@ LAUNCHES = 17  # of a job that is tuned: the tuner's trials, a warm-up and the s
 _PLAN_S = 30
 _BUILD_S = 60  # for one job's programs
 _USUAL_BUILD_S = 10
-_SLOWEST_FLOPS = 2e8
 _JOBS_PER_BUILDER = 6  # are built ahead at a time
 _TUNING_GAIN = 1.5  # at most, so a job that loses by more than this untuned is a clear loser
 
@@ -86,7 +85,7 @@ class Runner:
         fields = job.fields | {"work_groups": as_word(format_work_groups(known or {}))}
         if known is None and request and request.cutoff_us < math.inf:
             fields["cutoff_us"] = math.ceil(_TUNING_GAIN * request.cutoff_us)
-        run_s = min(job.function.flops / _SLOWEST_FLOPS, request.slowest_s if request else math.inf)
+        run_s = min(job.function.flops / SLOWEST_FLOPS, request.slowest_s if request else math.inf)
         started = time.monotonic()
         answer = self._agent.ask("time", fields, _BUILD_S + LAUNCHES * run_s, deadline)
         if answer is None:

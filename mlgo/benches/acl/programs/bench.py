@@ -6,26 +6,24 @@ import time
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 
-from mlgo.acl import advice, space
+from mlgo.acl import naming, space
 from mlgo.acl.runs import BenchmarkRun, parse_run
 from mlgo.benches.acl import device
 from mlgo.benches.acl.programs.dialects import DIALECTS, Dialect, command, program
-from mlgo.benches.acl.shell import LinkDroppedError, Shell
+from mlgo.benches.acl.shell import LINK_DROPPED, LINK_TRIES, LinkDroppedError, Shell
 from mlgo.errors import FormatError, MlgoError
 from mlgo.gemm.candidate import Candidate
 from mlgo.gemm.config import Config, Strategy, clamp
 from mlgo.gemm.ip import acl_ip, device_ip, parse_release
 from mlgo.gemm.problem import Problem
 from mlgo.options import BenchOptions, Level
-from mlgo.timings.bench import Bench, DeviceLostError, Request, Traits
+from mlgo.timings.bench import SLOWEST_FLOPS, Bench, DeviceLostError, Request, Traits
 from mlgo.timings.records import Cell, Failure, Fault, Timing
 from mlgo.timings.setup import Setup
 
 _START_S = 30  # for a program to start and build its kernels
 _USUAL_START_S = 10
 _LAUNCHES = 20  # of the multiply in one run, the tuner's trials included
-_SLOWEST_FLOPS = 2e8
-_TRIES = 3  # of a cell during which the link drops
 _KILLED = (124, 137)  # by `timeout`, or else sooner for want of memory
 
 # A cell that every release runs on every device.
@@ -66,11 +64,11 @@ class ProgramBench(Bench):
         self._images = not options.no_images and self._dialect.typed and self._works(_IMAGE, math.inf)
         release = parse_release(run.version)
         ip = options.ip or device_ip(name or "", release)
-        self.setup = Setup("acl", run.version, "acl", name or advice.unnamed(ip), run.driver, ip)
+        self.setup = Setup("acl", run.version, "acl", name or naming.unnamed(ip), run.driver, ip)
         self.cautions = device.clock_cautions(shell)
         if options.reader != "mlgo":
-            naming = advice.naming(name, acl_ip(name or "", release), options.ip)
-            self.remarks = [*naming, advice.named_by(source)] if source else naming
+            named = naming.remarks(name, acl_ip(name or "", release), options.ip)
+            self.remarks = [*named, naming.named_by(source)] if source else named
 
     def candidates(self, dtype: str, level: Level) -> list[Candidate]:
         configs = space.candidates(dtype, level, images=self._images)
@@ -149,15 +147,15 @@ class ProgramBench(Bench):
         self, problem: Problem, config: Config, dialect: Dialect, deadline: float, slowest_s: float = math.inf
     ) -> _Attempt | None:
         """None if the deadline came first."""
-        limit_s = math.ceil(_START_S + _LAUNCHES * min(problem.flops / _SLOWEST_FLOPS, slowest_s))
-        for _ in range(_TRIES):
+        limit_s = math.ceil(_START_S + _LAUNCHES * min(problem.flops / SLOWEST_FLOPS, slowest_s))
+        for _ in range(LINK_TRIES):
             try:
                 reply = self._shell.run(command(problem, config, dialect), limit_s, deadline)
                 break
             except LinkDroppedError:
                 continue
         else:
-            return _Attempt(Failure(Fault.CRASH, f"the link dropped each of the {_TRIES} times that it ran"))
+            return _Attempt(LINK_DROPPED)
         if reply is None:
             return None
         try:

@@ -1,22 +1,16 @@
-"""TFLite models, whose tensors carry their shapes. Needs the `tflite` extra."""
+"""One subgraph of a TFLite file, as layers. Its tensors carry their shapes."""
 
 import math
 import re
-import struct
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import tflite
 
-from mlgo.errors import FormatError, MlgoError
 from mlgo.gemm.layers import Conv, Dense, Layer, Sizes, TransposedConv
-from mlgo.shapes.dims import Dims, bindings, unbound_axes
-from mlgo.shapes.network import DEPTHWISE, LeftOut, Network, layer_dtype, matmul, same_padding
-from mlgo.shapes.tflite_run import shapes_at
+from mlgo.shapes.network import DEPTHWISE, LeftOut, layer_dtype, matmul, same_padding
 
 _MAX_RANK = 32
-_OPERATORS = {code: name for name, code in vars(tflite.BuiltinOperator).items() if name.isupper()}
 _TYPES = {code: name.lower() for name, code in vars(tflite.TensorType).items() if name.isupper()}
 _ACTIVATIONS = {
     tflite.ActivationFunctionType.RELU: "relu",
@@ -24,89 +18,10 @@ _ACTIVATIONS = {
     tflite.ActivationFunctionType.RELU6: "clip",
     tflite.ActivationFunctionType.TANH: "tanh",
 }
-# A TFLite file names no axis. These are the usual ones, by the rank of the input.
-_AXIS_NAMES = {2: ("batch", "seq"), 3: ("batch", "seq"), 4: ("batch", "height", "width")}
 _UNREAD = re.compile(r"CONV(?!ERT)|LSTM|RNN|SVDF|MATMUL|DOT_GENERAL|EINSUM", re.IGNORECASE)
 
 
-def read_tflite(path: str, content: bytes, dims: Dims) -> Network:
-    if content[4:8] != b"TFL3":
-        raise FormatError(f"{path} is not a TFLite model: it lacks the mark TFL3 at its start")
-    network = Network()
-    try:
-        model = tflite.Model.GetRootAs(content)
-        buffers = [_data(model.Buffers(i), content) for i in range(model.BuffersLength())]
-        operators = [_operator_name(model.OperatorCodes(i)) for i in range(model.OperatorCodesLength())]
-        graphs = [_Graph(model.Subgraphs(i), buffers, operators) for i in range(model.SubgraphsLength())]
-        for resized in _sizings(path, content, graphs[0], dims, network):
-            for i, graph in enumerate(graphs):
-                network.layers += graph.layers(resized[i] if resized else {})
-        if any(graph.widened for graph in graphs):
-            network.assumed.append(
-                f"{path} stores narrower weights than it computes with, so its type is f32. "
-                "Add --dtype f16 if it runs in half precision, as with --fp16-turbo-mode."
-            )
-    # A flatbuffer is read where it lies, so damage shows as an offset that leads nowhere.
-    except (struct.error, LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        cause = "it points outside itself" if isinstance(error, struct.error) else error
-        raise FormatError(f"{path} is a truncated or damaged TFLite model: {cause}") from None
-    if model.SubgraphsLength() > 1:
-        network.assumed.append(f"Each of the {model.SubgraphsLength()} subgraphs of {path} counts once.")
-    return network
-
-
-def _sizings(
-    path: str, content: bytes, graph: "_Graph", dims: Dims, network: Network
-) -> Iterator[list[dict[int, Sizes]] | None]:
-    """The shapes in each subgraph, for each combination of sizes; None where the stored ones serve."""
-    inputs = graph.free_inputs()
-    stored = {index: _shape(tensor) for index, tensor in inputs.items()}
-    axes = {
-        (index, axis): _axis_name(tensor, axis, dims)
-        for index, tensor in inputs.items()
-        for axis, size in enumerate(_vector(tensor, "ShapeSignature"))
-        if size < 0
-    }
-    network.axes.update(axes.values())
-    unbound = {place: name for place, name in axes.items() if name not in dims}
-    # The converter stores 1 for a free axis. That is a usual batch, but no usual height or length.
-    if needed := {name: None for (index, axis), name in unbound.items() if axis and stored[index][axis] == 1}:
-        raise unbound_axes(path, list(needed))
-    network.assumed += (
-        f"{path} has the free axis {name}, which is taken as {stored[index][axis]}; --dim gives other sizes."
-        for (index, axis), name in unbound.items()
-    )
-    as_stored = all(
-        name not in dims or (axis == 0 and dims[name] == [stored[index][0]])
-        for (index, axis), name in axes.items()
-    )
-    if not inputs or (as_stored and graph.stored_shapes_agree()):
-        yield None
-        return
-    for binding in bindings(dims, dict.fromkeys(axes.values())):
-        sizes = {place: binding[name] for place, name in axes.items() if name in binding}
-        shapes = {
-            index: tuple(sizes.get((index, axis), size) for axis, size in enumerate(shape))
-            for index, shape in stored.items()
-        }
-        try:
-            yield shapes_at(path, content, shapes)
-        except MlgoError as error:
-            if not as_stored:
-                raise
-            network.assumed.append(
-                f"The shapes that {path} stores disagree, so some may be too small: {error}"
-            )
-            yield None
-
-
-def _axis_name(tensor: Any, axis: int, dims: Dims) -> str:
-    """`INPUT:AXIS` singles one out. Otherwise all inputs share the usual names."""
-    own, usual = f"{_name(tensor)}:{axis}", _AXIS_NAMES.get(tensor.ShapeLength(), ("batch",))
-    return own if own in dims or axis >= len(usual) else usual[axis]
-
-
-class _Graph:
+class Subgraph:
     def __init__(self, graph: Any, buffers: list[Any], kinds: list[str]) -> None:
         self._graph = graph
         operators = map(graph.Operators, range(graph.OperatorsLength()))
@@ -123,15 +38,15 @@ class _Graph:
 
     def free_inputs(self) -> dict[int, Any]:
         """The inputs that have a free axis, by their index."""
-        inputs = {i: self._tensors[i] for i in _vector(self._graph, "Inputs")}
-        return {i: tensor for i, tensor in inputs.items() if -1 in _vector(tensor, "ShapeSignature")}
+        inputs = {i: self._tensors[i] for i in vector(self._graph, "Inputs")}
+        return {i: tensor for i, tensor in inputs.items() if -1 in vector(tensor, "ShapeSignature")}
 
     def stored_shapes_agree(self) -> bool:
         """The converter stores 1 for any free axis, even where a reshape merges the batch with others."""
         for kind, operator in self._operators:
             if kind == "RESHAPE":
-                ends = (self._tensors[_vector(operator, side)[0]] for side in ("Inputs", "Outputs"))
-                before, after = (math.prod(_shape(tensor)) for tensor in ends)
+                ends = (self._tensors[vector(operator, side)[0]] for side in ("Inputs", "Outputs"))
+                before, after = (math.prod(shape_of(tensor)) for tensor in ends)
                 if before != after:
                     return False
         return True
@@ -139,7 +54,7 @@ class _Graph:
     def layers(self, resized: Mapping[int, Sizes]) -> Iterator[Layer | LeftOut]:
         """`resized` has the shapes that replace the stored ones."""
         for kind, operator in self._operators:
-            inputs, outputs = _vector(operator, "Inputs"), _vector(operator, "Outputs")
+            inputs, outputs = vector(operator, "Inputs"), vector(operator, "Outputs")
             if all(i in self._constant for i in inputs if i >= 0) and kind != "VAR_HANDLE":
                 self._constant.update(outputs)
                 self.widened |= kind == "DEQUANTIZE"
@@ -149,7 +64,7 @@ class _Graph:
                 yield self._layer(kind, operator, inputs, outputs[0], resized)
             elif _UNREAD.search(kind):
                 reason = DEPTHWISE if kind == "DEPTHWISE_CONV_2D" else f"{kind}, which mlgo does not read"
-                yield LeftOut(_name(self._tensors[outputs[0]]) or kind, reason)
+                yield LeftOut(name_of(self._tensors[outputs[0]]) or kind, reason)
 
     def _note_padding(self, amounts: int, output: int) -> None:
         wide = self._tensors[amounts].Type() == tflite.TensorType.INT64
@@ -163,9 +78,9 @@ class _Graph:
         indices = inputs[2 if kind == "TRANSPOSE_CONV" else 0], inputs[1], result
         source, weights, output = (self._tensors[i] for i in indices)
         source_shape, weights_shape, output_shape = (
-            resized.get(i) or _shape(self._tensors[i]) for i in indices
+            resized.get(i) or shape_of(self._tensors[i]) for i in indices
         )
-        name, dtype = _name(output) or kind, _dtype(source)
+        name, dtype = name_of(output) or kind, _dtype(source)
         if not (source_shape and weights_shape and output_shape):
             return LeftOut(name, "the file does not hold its shapes")
         self.widened |= dtype == "f32" != _dtype(weights)
@@ -222,19 +137,6 @@ class _Graph:
         )
 
 
-def _data(buffer: Any, content: bytes) -> Any:
-    """A view of a buffer's bytes. A large model keeps them after the flatbuffer, at an offset."""
-    if buffer.Offset() > 1:
-        return np.frombuffer(content, np.uint8, buffer.Size(), buffer.Offset())
-    return buffer.DataAsNumpy() if buffer.DataLength() else np.empty(0, np.uint8)
-
-
-def _operator_name(code: Any) -> str:
-    # Codes above 127 moved to a wider field, and old files leave that one at 0.
-    builtin = _OPERATORS.get(max(code.BuiltinCode(), code.DeprecatedBuiltinCode()), "")
-    return (code.CustomCode() or b"").decode(errors="replace") or builtin
-
-
 def _options(operator: Any, options: Any) -> Any:
     if table := operator.BuiltinOptions():
         options.Init(table.Bytes, table.Pos)
@@ -246,17 +148,17 @@ def _activation(options: Any) -> str | None:
     return _ACTIVATIONS.get(options.FusedActivationFunction()) if options else None
 
 
-def _vector(table: Any, field: str) -> Sizes:
+def vector(table: Any, field: str) -> Sizes:
     return tuple(getattr(table, f"{field}AsNumpy")().tolist()) if getattr(table, f"{field}Length")() else ()
 
 
-def _shape(tensor: Any) -> Sizes:
-    if tensor.ShapeLength() > _MAX_RANK or min(shape := _vector(tensor, "Shape"), default=0) < 0:
+def shape_of(tensor: Any) -> Sizes:
+    if tensor.ShapeLength() > _MAX_RANK or min(shape := vector(tensor, "Shape"), default=0) < 0:
         raise ValueError("a tensor has an impossible shape")
     return shape
 
 
-def _name(tensor: Any) -> str:
+def name_of(tensor: Any) -> str:
     """The converter joins the names of all the operators that it fused. The first is enough."""
     return bytes(tensor.Name() or b"").decode(errors="replace").partition(";")[0]
 

@@ -1,7 +1,14 @@
-"""`--setup`: which of a store's setups a command reads."""
+"""The stores, tables and models that commands read."""
 
-from mlgo.cli.output import note
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlgo.cli.output import note, warn
 from mlgo.errors import MlgoError
+from mlgo.heuristics.entry import Entry
+from mlgo.heuristics.model import read_model
+from mlgo.tables.timings import read_table
+from mlgo.timings.records import Table
 from mlgo.timings.store import Store
 
 
@@ -17,3 +24,21 @@ def choose_setup(store: Store, wanted: int | None) -> int:
     if wanted is None and len(setups) > 1:
         note(f"{path} holds several setups; using {chosen}, the last collected (--setup chooses):\n{listing}")
     return chosen
+
+
+def load_tables(paths: Sequence[Path]) -> Table:
+    table, remarks = read_table(paths)
+    for remark in remarks:
+        warn(remark)
+    return table
+
+
+def load_store(path: Path, setup: int | None) -> Table:
+    with Store(path) as store:
+        return store.table_with_noise(choose_setup(store, setup))
+
+
+def load_model(path: Path) -> list[Entry]:
+    if not path.exists():
+        raise MlgoError(f"there is no model {path}: run `mlgo train` first, or name one with --model")
+    return read_model(path)

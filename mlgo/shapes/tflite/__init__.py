@@ -1,0 +1,1 @@
+"""TFLite networks. Needs the `tflite` extra."""
