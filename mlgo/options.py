@@ -58,7 +58,7 @@ FunctionName = Annotated[str | None, Flag("--name NAME", "The function's name in
 Layout = Annotated[Literal["nhwc", "nchw"], Flag("--layout", "The tensor layout that ACL will run.")]
 FastMath = Annotated[bool, Flag("--fast-math", "ACL will run with fast math, so with more Winograd.")]
 LevelFlag = Annotated[Level, Flag("--level", "How many candidates: each level holds the one before.")]
-RetryFailed = Annotated[bool, Flag("--retry-failed", "Measure again the cells that failed before.")]
+RetryFailed = Annotated[bool, Flag("--retry-failed", "Measure again what failed before.")]
 Seed = Annotated[int, Flag("--seed N", "Seeds every random choice.", least=0)]
 
 
@@ -78,7 +78,7 @@ class ShapeOptions(ReaderOptions):
         Sequence[str],
         Flag(
             "SOURCE",
-            "A built-in suite, a shape CSV, an ONNX or TFLite model, an Arm NN profile, an acl_tuner.csv, "
+            "A built-in suite, a shape CSV, an ONNX or TFLite network, an Arm NN profile, an acl_tuner.csv, "
             "or a file of TunableOp, hipBLASLt or rocBLAS.",
         ),
     ] = ()
@@ -88,17 +88,17 @@ class ShapeOptions(ReaderOptions):
     ] = ()
     dims: Annotated[
         Sequence[str],
-        Flag("--dim NAME=N", "Bind a model's symbolic axis: batch=1, seq=32,64 or the range seq=1..512."),
+        Flag("--dim NAME=N", "Bind a network's free axis: batch=1, seq=32,64 or the range seq=1..512."),
     ] = ()
     input: Annotated[
-        Path | None, Flag("--input SAMPLE.npz", "Run an ONNX model once on this sample, to learn its shapes.")
+        Path | None, Flag("--input SAMPLE.npz", "Run an ONNX network on this sample, to learn its shapes.")
     ] = None
     layout: Layout = "nhwc"
     fast_math: FastMath = False
 
     def __post_init__(self) -> None:
         if self.input and not self.sources:
-            raise MlgoError("--input is a sample for an ONNX model: name that model as a SOURCE")
+            raise MlgoError("--input is a sample for an ONNX network: name that network as a SOURCE")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +109,7 @@ class BenchOptions(ReaderOptions):
         str | None, Flag("--device D", "A number from `mlgo devices`, cpu, gpu or part of a name.")
     ] = None
     replay: Annotated[
-        Path | None, Flag("--replay TABLE", "Reveal cells of a timing table; use no device.")
+        Path | None, Flag("--replay TABLE", "Take the times from a timing table, and use no device.")
     ] = None
     bench: Annotated[
         Path | None, Flag("--bench FILE.py", "Time your own kernels: a file with `candidates` and `measure`.")
@@ -156,7 +156,8 @@ class CollectOptions(BenchOptions, ShapeOptions):
         ),
     ] = None
     max_measurements: Annotated[
-        int | None, Flag("--max-measurements N", "Measure this many new cells.", least=1)
+        int | None,
+        Flag("--max-measurements N", "Time this many new pairs of a shape and a candidate.", least=1),
     ] = None
     retry_failed: RetryFailed = False
     seed: Seed = 0

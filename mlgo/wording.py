@@ -5,8 +5,14 @@ import re
 from collections.abc import Sequence
 
 from mlgo.gemm.candidate import ACL_DEFAULT
+from mlgo.gemm.config import Config, Strategy
 from mlgo.gemm.problem import Problem
 
+_PACKS = {
+    Strategy.NATIVE: "neither operand",
+    Strategy.RESHAPED_ONLY_RHS: "the weights",
+    Strategy.RESHAPED: "the input and the weights",
+}
 OWN_CHOICE = "ACL's own choice"
 NO_SCORE = "There is no score: no problem has two candidates to compare."
 FAILURE_COUNTS = "each counted as at least 7 times its best"
@@ -44,6 +50,12 @@ def first_few(items: Sequence[object], most: int, separator: str = ", ") -> str:
 
 def label(candidate: str) -> str:
     return OWN_CHOICE if candidate == ACL_DEFAULT else candidate
+
+
+def in_words(config: Config) -> str:
+    """To follow "which"."""
+    packs = _PACKS[config.strategy] + " into an image" * config.export_cl_image
+    return f"packs {packs}, and has block sizes of {config.m0} in M, {config.n0} in N and {config.k0} in K"
 
 
 def shape(problem: Problem) -> str:

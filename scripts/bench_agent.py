@@ -1,9 +1,9 @@
 """The agent on real ACL: how fast it times cells, and whether the file that `tune` writes beats no file.
 
-    python scripts/bench_agent.py speed MODEL --acl DIR --programs DIR --ip g710 g71
-    python scripts/bench_agent.py tune MODEL --acl DIR --ip g710 g71 --budget 90s 5m [--ssh HOST]
+    python scripts/bench_agent.py speed NETWORK --acl DIR --programs DIR --ip g710 g71
+    python scripts/bench_agent.py tune NETWORK --acl DIR --ip g710 g71 --budget 90s 5m [--ssh HOST]
 
-MODEL is a suite or an absolute path. `speed` gives the same cells to ACL's benchmark programs, to the agent
+NETWORK is a suite or an absolute path. `speed` gives the same cells to ACL's benchmark programs, to the agent
 with no program built, and to a new agent with those on disk. `tune` starts each run from nothing, the agent's
 own compile included, and then has a new agent load both files and run every layer.
 """
@@ -48,7 +48,7 @@ def from_nothing() -> Iterator[None]:
 def workload(arguments: argparse.Namespace, ip: str) -> Workload:
     return load_workload(
         ShapeOptions(
-            sources=[arguments.model], dims=arguments.dim, dtypes=arguments.dtype, reader="acl", ip=ip
+            sources=[arguments.network], dims=arguments.dim, dtypes=arguments.dtype, reader="acl", ip=ip
         )
     )
 
@@ -82,7 +82,7 @@ def tune(arguments: argparse.Namespace, ip: str) -> Iterator[list[object]]:
                 "-m",
                 "mlgo",
                 "tune",
-                arguments.model,
+                arguments.network,
                 *flags,
                 "--budget",
                 budget,
@@ -127,7 +127,7 @@ def deployed(arguments: argparse.Namespace, ip: str) -> tuple[str, int | str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=["speed", "tune"])
-    parser.add_argument("model")
+    parser.add_argument("network")
     parser.add_argument("--acl", required=True, help="an installation")
     parser.add_argument("--programs", help="a folder of ACL's benchmark programs, of the same release")
     parser.add_argument(

@@ -1,4 +1,4 @@
-"""Our multiply-adds for ONNX models, against a count from ONNX Runtime's profiler.
+"""Our multiply-adds for ONNX networks, against a count from ONNX Runtime's profiler.
 
     python scripts/bench_networks.py --input sample.npz model.onnx [model.onnx ...]
 

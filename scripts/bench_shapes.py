@@ -1,8 +1,8 @@
 """Time and peak memory of reading a large model, timing table and list of shapes, each in a fresh process.
 
-Usage: python scripts/bench_shapes.py [--dim NAME=N]... [MODEL]...
+Usage: python scripts/bench_shapes.py [--dim NAME=N]... [NETWORK]...
 
-With no MODEL it builds a transformer of about 100 MB. Needs the onnx extra.
+With no NETWORK it builds a transformer of about 100 MB. Needs the onnx extra.
 """
 
 import argparse
@@ -90,7 +90,7 @@ def measure(path: Path, arguments: list[str], *flags: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("models", nargs="*", type=Path, metavar="MODEL")
+    parser.add_argument("models", nargs="*", type=Path, metavar="NETWORK")
     parser.add_argument("--dim", action="append", default=[], metavar="NAME=N")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -39,14 +39,8 @@ ROUNDS, LEADERS = 3, 3
 LARGE_FLOPS = 3e10  # on a larger product, small tiles are slow and never win
 NEW_SHAPES = [
     *((384, 384, 384), (200, 1536, 384), (3136, 64, 576), (1, 4096, 4096), (49, 512, 4608), (128, 768, 3072)),
-    *(
-        (16, 2048, 2048),
-        (2048, 2048, 2048),
-        (12544, 32, 27),
-        (77, 320, 768),
-        (784, 128, 1152),
-        (4, 1000, 512),
-    ),
+    *((16, 2048, 2048), (2048, 2048, 2048), (12544, 32, 27)),
+    *((77, 320, 768), (784, 128, 1152), (4, 1000, 512)),
 ]
 Rivals = Mapping[mlgo.Problem, Sequence[str]]
 
@@ -98,8 +92,8 @@ def network(root: Path, _: argparse.Namespace) -> None:
     folders = []
     for _run in range(2):
         empty_caches(root)
-        folders.append(run(root, "tune resnet50, cold caches (target 15 s)", "tune", "resnet50"))
-    run(root, "tune resnet50, programs cached (target 6 s)", "tune", "resnet50")
+        folders.append(run(root, "tune resnet50, cold caches (target 15 s)", "tune", "resnet50", "--verbose"))
+    run(root, "tune resnet50, programs cached (target 6 s)", "tune", "resnet50", "--verbose")
     usage = load_workload(ShapeOptions(sources=["resnet50"])).problems
     both = [picks(folder, list(usage)) for folder in folders]
     with kernels() as bench:
@@ -131,7 +125,7 @@ def runtime(root: Path, _: argparse.Namespace) -> None:
 
 def unseen(root: Path, arguments: argparse.Namespace) -> None:
     empty_caches(root)
-    folder = run(root, "tune general, cold caches", "tune", "general")
+    folder = run(root, "tune general, cold caches", "tune", "general", "--verbose")
     with Store(folder / "timings.db") as store:
         seen = store.table(1).times
     for path in arguments.shapes:

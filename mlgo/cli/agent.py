@@ -32,6 +32,6 @@ def command(
     print_text(f"Wrote {output}. Copy it to a folder on the device under the name mlgo-agent{needed}.")
     folder = "/data/local/tmp/mlgo"
     next_step(
-        f"adb push {shlex.quote(str(output))} {folder}/mlgo-agent; mlgo tune MODEL --acl {folder} --adb "
+        f"adb push {shlex.quote(str(output))} {folder}/mlgo-agent; mlgo tune NETWORK --acl {folder} --adb "
         "SERIAL"
     )

@@ -31,7 +31,7 @@ def print_breakdown(breakdown: "Breakdown", *, json: bool) -> None:
     for caveat in breakdown.caveats:
         warn(caveat)
     if tunable_us:
-        next_step("mlgo tune MODEL --acl DIR, then mlgo compare with a second profile, taken with the file")
+        next_step("mlgo tune NETWORK --acl DIR, then mlgo compare with a second profile, taken with the file")
 
 
 def _print_tables(breakdown: "Breakdown") -> None:

@@ -14,9 +14,9 @@ from mlgo.wording import count, elapsed
 
 
 class CollectionPrinter(ProgressPrinter):
-    def __init__(self, options: CollectOptions, *, json: bool = False) -> None:
-        """With `json`, standard output is left for that."""
-        super().__init__()
+    def __init__(self, options: CollectOptions, *, verbose: bool = True, json: bool = False) -> None:
+        """Only if `verbose` is there a summary. With `json`, standard output is left for that."""
+        super().__init__(verbose=verbose)
         self._options, self._print = options, note if json else print_text
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -28,7 +28,7 @@ class CollectionPrinter(ProgressPrinter):
     def collected(self, summary: Summary) -> None:
         self._remove_bar(summary.setup)
         _print_warnings(summary)
-        if summary.cells:
+        if summary.cells and self._verbose:
             self._print("\n".join(_describe(summary, self._options)))
 
 
@@ -44,6 +44,7 @@ def _describe(summary: Summary, options: CollectOptions) -> Iterator[str]:
         f"Measured {count(summary.measured, 'cell')}{again} on {where} in {elapsed(seconds)}: "
         f"{_rate(summary.measured / seconds)} cells a second."
     )
+    yield "A cell is one candidate on one problem."
     if summary.background:
         yield f"{summary.background:,} of them are of `general`, so that the trees know other shapes too."
     if summary.grown:
@@ -77,9 +78,12 @@ def _print_warnings(summary: Summary) -> None:
         warn(warning)
     failures = [cell.result for cell in summary.failures if isinstance(cell.result, Failure)]
     if failures:
-        note("Failures are stored, never win, and are skipped next time; --retry-failed measures them again.")
+        note(
+            "A cell is one candidate on one shape. One that failed never wins, and is skipped next time "
+            "unless you give --retry-failed."
+        )
     if any(failure.fault is Fault.STALLED for failure in failures):
-        note("Only a stalled cell gets one more try without that, since other load may have been the cause.")
+        note("One that stalled gets a second try all the same, since other load may have been the cause.")
 
 
 def _rate(rate: float) -> str:

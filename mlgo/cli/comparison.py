@@ -34,7 +34,7 @@ def print_comparison(comparison: "Comparison", *, json: bool) -> None:
     if not changed:
         next_step("mlgo check heuristics.mlgo")
     elif any(layer.outcome == "slower" for layer in changed):
-        next_step("mlgo tune MODEL --acl DIR, which times ACL's own kernels")
+        next_step("mlgo tune NETWORK --acl DIR, which times ACL's own kernels")
 
 
 def _verdict(comparison: "Comparison") -> list[str]:

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from textwrap import indent
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -45,6 +45,7 @@ def command(
     trained = [entry for model in models for entry in load_model(model)]
     entries = export_with_warnings(file, trained, ip, name=name)
     print_export(file, entries)
+    print_warnings(entries)
     print_how_to_load(file, entries, name=name)
     if is_code(file):
         bench = "" if all(entry.forest for entry in entries) else " --bench FILE.py"
@@ -59,7 +60,6 @@ def print_export(file: Path, entries: Sequence[Entry]) -> None:
     from mlgo.heuristics.export import is_code
 
     (_print_code if is_code(file) else _print_dotmlgo)(file, entries)
-    print_export_warnings(entries)
 
 
 def _print_code(file: Path, entries: Sequence[Entry]) -> None:
@@ -72,21 +72,24 @@ def _print_code(file: Path, entries: Sequence[Entry]) -> None:
 
 def _print_dotmlgo(file: Path, entries: Sequence[Entry]) -> None:
     from mlgo.heuristics.card import card_path
-    from mlgo.heuristics.forest import Forest
-    from mlgo.heuristics.tree import Tree, leaves
+    from mlgo.heuristics.tree import leaves
 
-    print_text(f"Wrote {file} and its card, {card_path(file)}. Read back, it gives the model's answers.\n")
+    print_text(
+        f"Wrote {file}, and {card_path(file)} with the shapes that it was trained on and its scores.\n"
+    )
     rows = []
     for entry in entries:
-        forest = entry.forest or Forest()
-        trees: list[tuple[str, Tree[Any] | None]] = [("strategy", forest.strategy), *forest.configs.items()]
-        sizes = ", ".join(f"{name} {len(leaves(tree))}" for name, tree in trees if tree)
+        trees = entry.forest.trees if entry.forest else {}
+        sizes = ", ".join(f"{strategy or 'strategy'} {len(leaves(tree))}" for strategy, tree in trees.items())
         rows.append((entry.ip, entry.dtype, entry.reader, len(entry.problems), sizes))
-    print_table(("ip", "dtype", "for", "problems", "leaves, pins included"), rows, align="<<<>")
+    print_table(("GPU's name (ip)", "dtype", "for", "problems", "leaves in the file"), rows, align="<<<>")
+    print("The file spells the tree several times over, and each pin as further leaves.")
 
 
-def print_export_warnings(entries: Sequence[Entry]) -> None:
-    for warning in dict.fromkeys(warning for entry in entries for warning in entry.warnings):
+def print_warnings(entries: Sequence[Entry]) -> None:
+    from mlgo.workflows.export import warnings_of
+
+    for warning in warnings_of(entries):
         warn(warning)
 
 

@@ -7,7 +7,7 @@ from typing import Self
 from rich import progress as bars
 from rich.console import Console
 
-from mlgo.cli.output import note
+from mlgo.cli.output import note, warn
 from mlgo.collect.summary import Progress
 from mlgo.timings.setup import Setup
 from mlgo.wording import count, elapsed
@@ -17,7 +17,8 @@ _LINE_S = 15  # between lines
 
 
 class ProgressPrinter(Listener):
-    def __init__(self) -> None:
+    def __init__(self, *, verbose: bool = True) -> None:
+        self._verbose = verbose
         columns = bars.BarColumn(), bars.TextColumn("{task.description}"), _TimeLeft()
         self._bars = bars.Progress(
             *columns,
@@ -41,16 +42,25 @@ class ProgressPrinter(Listener):
     def say(self, remark: str) -> None:
         note(remark)
 
+    def warn(self, warning: str) -> None:
+        warn(warning)
+
+    def detail(self, remark: str) -> None:
+        if self._verbose:
+            note(remark)
+
     def progress(self, progress: Progress) -> None:
         ends = progress.seconds_left and time.monotonic() + progress.seconds_left
-        cells = count(progress.measured, "cell")
+        measured = count(progress.measured, "measurement")
         if not sys.stderr.isatty() and time.monotonic() >= self._next_line_at:
             self._next_line_at = time.monotonic() + _LINE_S
             left = f", {elapsed(progress.seconds_left)} left" if progress.seconds_left else ""
-            note(f"{progress.done:.0%} done: {cells} timed{left}.")
+            note(f"{progress.done:.0%} done: {measured}{left}.")
         if progress.setup not in self._tasks:
-            self._tasks[progress.setup] = self._bars.add_task(cells, total=1, ends=ends)
-        self._bars.update(self._tasks[progress.setup], completed=progress.done, description=cells, ends=ends)
+            self._tasks[progress.setup] = self._bars.add_task(measured, total=1, ends=ends)
+        self._bars.update(
+            self._tasks[progress.setup], completed=progress.done, description=measured, ends=ends
+        )
 
     def _remove_bar(self, setup: Setup) -> None:
         if setup in self._tasks:

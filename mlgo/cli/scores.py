@@ -36,9 +36,10 @@ def print_scores(scores: Scores, trees: Mapping[str, Score | None], *, gains: bo
     print()
     cells = ([name, *(column(score) for column in columns.values())] for name, score in rows.items())
     print_table(["share of best", *columns], cells, align="<" + ">" * len(columns))
+    print("\nA share of best is the best time / the chosen time. A cell is one candidate on one problem.")
     if scores.sparse:
         print(
-            f"\nOnly {scores.cells:,} of {scores.problems * scores.candidates:,} cells were measured, so "
+            f"Only {scores.cells:,} of {scores.problems * scores.candidates:,} cells were measured, so "
             '"best" is the best measured, and the true shares may be lower.\n'
             "The mean leaves out problems where the choice was not measured. The floor gives them their "
             "slowest time."

@@ -49,7 +49,7 @@ def command(
 
     The built-in suites are resnet50, mobilenet-v2, bert-base, decoder-prefill, decoder-decode and general.
 
-    Example: mlgo shapes model.tflite --for acl --ip g710 -o shapes.csv
+    Example: mlgo shapes network.tflite --for acl --ip g710 -o shapes.csv
     """
     from mlgo.shapes.sources import load_workload
     from mlgo.shapes.suites import SUITES

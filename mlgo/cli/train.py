@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from mlgo import options
-from mlgo.cli.output import next_step, print_json, print_text, warn
+from mlgo.cli.export import print_warnings
+from mlgo.cli.output import next_step, print_json, print_text
 from mlgo.cli.scores import MEASURED, UNSEEN, print_scores, table_size
 from mlgo.errors import MlgoError
 from mlgo.files import require_outputs
 from mlgo.kinds import Kind
-from mlgo.wording import count
+from mlgo.wording import count, in_words
 
 if TYPE_CHECKING:
     from mlgo.heuristics.entry import Entry
@@ -56,14 +57,16 @@ def command(
     entries = train(table, reader=reader, images=not no_images, max_leaves=max_leaves, seed=seed)
     write_model(model, entries)
     if json:
-        print_json({"model": str(model), "entries": [describe(entry) for entry in entries]})
+        print_json({"model": str(model), "entries": [_as_json(entry) for entry in entries]})
     else:
         print_training(entries)
+        _print_a_config(entries)
+        print_warnings(entries)
         print_text(f"Wrote {model}.")
     next_step(_next_command(entries, model))
 
 
-def describe(entry: Entry) -> dict[str, object]:
+def _as_json(entry: Entry) -> dict[str, object]:
     from mlgo.document import encode
 
     return {**encode(entry.facts), **_sizes(entry)}
@@ -75,10 +78,10 @@ def print_training(entries: Sequence[Entry], *, gains: bool = True) -> None:
         print_text(f"{entry.ip} {entry.dtype}, for {entry.reader}: {table_size(scores)}".lstrip())
         for reason, number in entry.left_out.items():
             print_text(f"Left out, also of the best times: {count(number, 'candidate')} that {reason}.")
-        print(
-            f"A tree of {count(sizes['leaves'], 'leaf', 'leaves')} and {count(sizes['pins'], 'pin')}, "
-            f"using {count(sizes['chosen'], 'candidate')}."
-        )
+        leaves, chosen = count(sizes["leaves"], "leaf", "leaves"), count(sizes["chosen"], "candidate")
+        print(f"A tree of {leaves} and {count(sizes['pins'], 'pin')}, using {chosen}.")
+        if entry.pins:
+            print("A pin overrules the tree on one measured problem.")
         for label, guard in list(entry.guards.items())[:_MOST_GUARDS_SHOWN]:
             print_text(f"  {label} is chosen only where {guard}.")
         if (more := len(entry.guards) - _MOST_GUARDS_SHOWN) > 0:
@@ -86,9 +89,16 @@ def print_training(entries: Sequence[Entry], *, gains: bool = True) -> None:
         print_scores(scores, {UNSEEN: scores.unseen, MEASURED: scores.measured}, gains=gains)
         if scores.measured and not scores.unseen:
             print("\nThere are too few timings to score the trees on unseen problems.")
-        for warning in entry.warnings:
-            warn(warning)
         print()
+
+
+def _print_a_config(entries: Sequence[Entry]) -> None:
+    """So that the labels in the tables can be read."""
+    from mlgo.gemm.config import from_label
+
+    labels = (entry.scores.single.candidate for entry in entries if entry.scores.single)
+    if config := next(filter(None, map(from_label, labels)), None):
+        print(f"The config {config} {in_words(config)}.")
 
 
 def _sizes(entry: Entry) -> dict[str, int]:

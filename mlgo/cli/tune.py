@@ -1,16 +1,11 @@
 """`mlgo tune`."""
 
-import shlex
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from mlgo.cli.export import print_export, print_export_warnings, print_how_to_load
-from mlgo.cli.output import next_step, print_text
-from mlgo.cli.train import print_training
-from mlgo.options import CODE, HEURISTICS, MODEL, REPORT, CollectOptions, FunctionName, Json
+from mlgo.options import CODE, HEURISTICS, CollectOptions, FunctionName, Json
 
 
 def command(
@@ -25,43 +20,25 @@ def command(
         ),
     ] = None,
     name: FunctionName = None,
+    verbose: Annotated[
+        bool,
+        Option("--verbose", help="Also show what was measured, the trees' scores and the whole verdict."),
+    ] = False,
     json: Json = False,
 ) -> None:
-    """Collect, train, race, export and report, for the problems of each SOURCE, `general` by default.
+    """Time the GEMMs of each SOURCE, write a file that picks their kernels, and say if it beats no file.
 
-    The race times the file afresh against no file, within the budget. A layer that loses gets the baseline.
-    With --bench, it times your own kernels, and writes a function that picks among them.
+    With no SOURCE, it takes the built-in suite `general`. With --bench, it times your own kernels, and
+    writes a function that picks among them. The same command again resumes.
 
-    Example: mlgo tune model.tflite --budget 5m
+    Example: mlgo tune network.tflite --budget 5m
     """
     from mlgo.cli.collecting import CollectionPrinter
-    from mlgo.cli.verdicts import print_verdicts, print_verdicts_as_json
-    from mlgo.report.verdict import worth_installing
-    from mlgo.workflows.tune import beside, default_output, tune
+    from mlgo.cli.tuned import print_tuned
+    from mlgo.workflows.tune import tune
+    from mlgo.workflows.tune_files import default_output
 
     output = output or default_output(options)
-    with CollectionPrinter(options, json=json) as printer:
+    with CollectionPrinter(options, verbose=verbose, json=json) as printer:
         tuned = tune(options, output, printer, name=name)
-    report = beside(output, REPORT)
-    if json:
-        print_export_warnings(tuned.entries)
-        print_verdicts_as_json(tuned.verdicts)
-    else:
-        print()
-        # The warnings come once, with the export. The gain comes once too, from the race.
-        print_training([replace(entry, warnings=()) for entry in tuned.entries], gains=False)
-        print_text(f"Wrote {beside(output, MODEL)}, and a copy as {MODEL}.")
-        print_export(output, tuned.entries)
-        if tuned.work_groups:
-            print_text(
-                f"Wrote {tuned.work_groups}, with the work-group sizes of these layers under that file."
-            )
-        print()
-        print_verdicts(tuned.verdicts)
-        if worth_installing(verdict for _, verdict in tuned.verdicts):
-            print_how_to_load(output, tuned.entries, tuned.work_groups, name=name)
-        print_text(f"\nWrote {report}, and a copy as {REPORT}.")
-    if any(verdict.race.out_of_time for _, verdict in tuned.verdicts):
-        next_step("the same command with a larger --budget: it resumes, and races again")
-    else:
-        next_step(f"open {shlex.quote(str(report))} in a browser")
+    print_tuned(tuned, options, output, name=name, verbose=verbose, json=json)

@@ -9,9 +9,13 @@ from mlgo.timings.setup import Setup
 from mlgo.timings.verdicts import Verdict
 
 
-def print_verdicts(verdicts: Sequence[tuple[Setup, Verdict]]) -> None:
+def print_verdicts(verdicts: Sequence[tuple[Setup, Verdict]], *, verbose: bool = True) -> None:
     several = len({setup for setup, _ in verdicts}) > 1
-    paragraphs = [[f"On {setup}:"] * several + state(verdict, setup).sentences for setup, verdict in verdicts]
+    paragraphs = []
+    for setup, verdict in verdicts:
+        statement = state(verdict, setup)
+        heading = [f"On {setup}:"] if several else []
+        paragraphs.append(heading + (statement.sentences if verbose else statement.essentials))
     if not worth_installing(verdict for _, verdict in verdicts):
         paragraphs.append([KEEP])
     print_text("\n\n".join(map("\n".join, paragraphs)))

@@ -1,4 +1,4 @@
-"""The layers that can become GEMMs, in words that belong to no model format."""
+"""The layers that can become GEMMs, in words that belong to no network format."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -26,10 +26,14 @@ def export(path: StrPath, entries: Sequence[Entry], *, name: str | None = None) 
     """`name` is that of the function in code. Nothing is written unless all is well."""
     if is_code(path):
         _export_code(path, entries, NAME if name is None else name)
-    elif name is None:
-        _export_dotmlgo(path, entries)
     else:
-        raise MlgoError(f"--name names a function, but {path} is not code: leave it out, or export pick.py")
+        require_no_name(path, name)
+        _export_dotmlgo(path, entries)
+
+
+def require_no_name(path: StrPath, name: str | None) -> None:
+    if name is not None:
+        raise MlgoError(f"--name names a function, but {path} is not code: leave it out, or write pick.py")
 
 
 def is_code(path: StrPath) -> bool:

@@ -1,14 +1,16 @@
 """A verdict in words, for the terminal and the page. Every figure here comes from a race."""
 
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from mlgo.gemm.candidate import ACL_DEFAULT
+from mlgo.gemm.config import from_label
 from mlgo.timings.setup import Setup
 from mlgo.timings.verdicts import NO_GEMM, Gain, RacedProblem, RaceResult, Verdict
-from mlgo.wording import OWN_CHOICE, count, duration, ratio, shape
+from mlgo.wording import OWN_CHOICE, count, duration, first_few, in_words, ratio, shape
 
 KEEP = "Keep what you have: this file is not shown to be faster."
 _NAMED = 3  # layers, for each reason
@@ -19,11 +21,23 @@ class Statement:
     headline: str
     times: str  # empty if there are none
     cautions: list[str]  # what was left out, or lost
-    context: list[str]
+    context: list[str]  # what the file does, and what it was compared with
+    details: list[str]
+
+    @property
+    def essentials(self) -> list[str]:
+        return [self.headline, *filter(None, [self.times]), *self.cautions, *self.context]
 
     @property
     def sentences(self) -> list[str]:
-        return [self.headline, *filter(None, [self.times]), *self.cautions, *self.context]
+        return [*self.essentials, *self.details]
+
+
+class _Sides(NamedTuple):
+    """What a race's two sides are called."""
+
+    file: str
+    baseline: str
 
 
 def worth_installing(verdicts: Iterable[Verdict]) -> bool:
@@ -32,16 +46,21 @@ def worth_installing(verdicts: Iterable[Verdict]) -> bool:
 
 
 def state(verdict: Verdict, setup: Setup) -> Statement:
-    cautions, context = list(_cautions(verdict)), list(_context(verdict, setup))
-    headline = f"For {verdict.network} in {verdict.dtype}, {_claim(verdict)}.{_coverage(verdict)}"
-    return Statement(headline, _times(verdict), cautions, context)
+    sides = _Sides("the picker" if setup.is_bench_file else "the file", _baseline_name(verdict, setup))
+    return Statement(
+        f"For {verdict.network} in {verdict.dtype}, {_claim(verdict.race, sides)}.{_coverage(verdict)}",
+        _times(verdict, sides),
+        list(_cautions(verdict, sides)),
+        list(_context(verdict, setup, sides)),
+        list(_details(verdict, setup, sides)),
+    )
 
 
 def not_raced(dtype: str, command: str) -> Statement:
     advice = (
         f"Stored timings chose the trees, so they cannot also score them. To measure the gain: `{command}`"
     )
-    return Statement(f"For {dtype}, the gain is not verified.", "", [advice], [])
+    return Statement(f"For {dtype}, the gain is not verified.", "", [advice], [], [])
 
 
 def verify_command(file: str, setup: Setup, flags: Sequence[str] = ()) -> str:
@@ -57,10 +76,12 @@ def verify_command(file: str, setup: Setup, flags: Sequence[str] = ()) -> str:
     return shlex.join(["mlgo", "verify", file, *bench, *flags])
 
 
-def baseline_name(verdict: Verdict) -> str:
+def _baseline_name(verdict: Verdict, setup: Setup) -> str:
     if _against_acl(verdict):
         return OWN_CHOICE
-    return "the best single candidate" if verdict.baseline_is_single else "the default config"
+    if verdict.baseline_is_single:
+        return "the best single candidate"
+    return "your default candidate" if setup.is_bench_file else "the default config"
 
 
 def _against_acl(verdict: Verdict) -> bool:
@@ -78,37 +99,32 @@ def _with_interval(gain: Gain, words: str = "") -> str:
     return f"{ratio(gain.ratio)} ({words}{interval(gain)})" if gain.low else ratio(gain.ratio)
 
 
-def _claim(verdict: Verdict) -> str:
-    race, baseline = verdict.race, baseline_name(verdict)
+def _claim(race: RaceResult, sides: _Sides) -> str:
     if not race.gain:
-        lead = "the file does not work" if race.outcome == "slower" else "the gain is not verified"
+        lead = f"{sides.file} does not work" if race.outcome == "slower" else "the gain is not verified"
         return f"{lead}: {race.reason}"
-    figure = _with_interval(race.gain, "95 % interval ")
-    return {
-        "faster": f"the file is faster than {baseline}: {figure}",
-        "same": f"there is no clear gain over {baseline}: {figure}",
-        "slower": f"the file is slower than {baseline}: {figure}",
-    }[race.outcome]
+    return f"{_finding(race.gain, sides)}: {_with_interval(race.gain, '95 % interval ')}"
 
 
-def _times(verdict: Verdict) -> str:
+def _finding(gain: Gain, sides: _Sides) -> str:
+    if gain.outcome == "same":
+        return f"there is no clear gain over {sides.baseline}"
+    return f"{sides.file} is {gain.outcome} than {sides.baseline}"
+
+
+def _times(verdict: Verdict, sides: _Sides) -> str:
     race = verdict.race
     if not (race.baseline_us and race.file_us):
         return ""
-    counted = [raced for raced in race.problems if raced.gain]
-    calls = sum(raced.count for raced in counted)
-    subject = count(len(counted), "problem") + (f" in {count(calls, 'call')}" if calls > len(counted) else "")
-    subject = (
-        f"Device time of {count(verdict.layers, 'real layer')}"
-        if verdict.layers
-        else f"GEMM time of {subject}"
-    )
-    if verdict.layers and calls > verdict.layers:
-        subject += f" and {count(calls - verdict.layers, 'bare GEMM')}"
+    calls = sum(raced.count for raced in race.problems if raced.gain)
+    subject = count(calls, "GEMM")
+    if verdict.layers:
+        bare = f" and {count(calls - verdict.layers, 'bare GEMM')}" if calls > verdict.layers else ""
+        subject = count(verdict.layers, "whole layer") + bare
     source = f"over {race.rounds} fresh rounds" if race.rounds > 1 else "by the table"
     return (
-        f"{subject}, {source}: {duration(race.baseline_us)} with {baseline_name(verdict)}, "
-        f"{duration(race.file_us)} with the file."
+        f"Time of its {subject}, {source}: {duration(race.baseline_us)} with {sides.baseline}, "
+        f"{duration(race.file_us)} with {sides.file}."
     )
 
 
@@ -138,89 +154,97 @@ def _coverage(verdict: Verdict) -> str:
     return f" That is only part of the network: it leaves out {count(gemms, 'layer')} with a GEMM{others}."
 
 
-def _cautions(verdict: Verdict) -> Iterator[str]:
-    race = verdict.race
+def _cautions(verdict: Verdict, sides: _Sides) -> Iterator[str]:
+    race, unseen, file = verdict.race, verdict.unseen, sides.file.capitalize()
     for reason, names in _left_out(verdict).items():
-        more = f" and {len(names) - _NAMED:,} more" if names[_NAMED:] else ""
-        yield f"Left out: {count(len(names), 'layer')} ({', '.join(names[:_NAMED])}{more}): {reason}."
+        yield f"Left out: {count(len(names), 'layer')} ({first_few(names, _NAMED)}): {reason}."
     if surprises := verdict.surprises:
         yield (
-            f"On {count(len(surprises), 'layer')} ({', '.join(surprises[:_NAMED])}), ACL runs other kernels "
+            f"On {count(len(surprises), 'layer')} ({first_few(surprises, _NAMED)}), ACL runs other kernels "
             "with the file than mlgo expects of its trees. Profile the whole network before you deploy it."
         )
     if verdict.ignored:
-        yield f"The file has no usable answer for {count(verdict.ignored, 'problem')}: the baseline runs."
+        yield f"{file} has no usable answer for {count(verdict.ignored, 'shape')}, so {sides.baseline} runs."
     if race.gain and (losers := [raced for raced in race.problems if raced.loses]):
-        yield f"The file is slower on {count(len(losers), 'problem')}, {_worst(losers)}."
-    unseen = verdict.unseen
+        yield f"{file} is slower on {count(len(losers), 'shape')}, {_worst(losers)}."
     if unseen and (losers := [raced for raced in unseen.problems if raced.loses]):
         yield (
-            f"Other shapes may be slower than with {baseline_name(verdict)}: {len(losers)} of the "
-            f"{len(unseen.problems)} new ones tried lost, {_worst(losers)}."
+            f"Other shapes may be slower with {sides.file}: {len(losers)} of {len(unseen.problems)} "
+            f"new ones were, {_worst(losers)}."
         )
 
 
 def _worst(losers: Sequence[RacedProblem]) -> str:
     worst = min(losers, key=lambda raced: raced.gain.ratio if raced.gain else 0)
-    name = f"{worst.names[0]} ({shape(worst.problem)})" if worst.names else shape(worst.problem)
-    return f"at worst {_with_interval(worst.gain) if worst.gain else 'a failure'} on {name}"
+    sizes = f"m,n,k,b = {shape(worst.problem)}"
+    name = f"{worst.names[0]} ({sizes})" if worst.names else sizes
+    return f"at worst {ratio(worst.gain.ratio) if worst.gain else 'a failure'} on {name}"
 
 
-def _context(verdict: Verdict, setup: Setup) -> Iterator[str]:
+def _context(verdict: Verdict, setup: Setup, sides: _Sides) -> Iterator[str]:
+    race = verdict.race
+    if not race.gain:
+        return
+    yield _changes(race, sides)
+    if _single_wins(race):
+        yield from _single(verdict, sides)
+    if setup.reader == "acl" and not _against_acl(verdict):
+        kernels = ", and these kernels are only a stand-in for its own" if setup.times_our_kernels else ""
+        yield f"{OWN_CHOICE} was not timed{kernels}."
+    if race.rounds == 1:
+        yield "A table cannot be timed afresh. If its times chose the trees, their noise flatters the file."
+
+
+def _changes(race: RaceResult, sides: _Sides) -> str:
+    """This is where a config is shown in words."""
+    changed = Counter(raced.candidate for raced in race.problems if raced.candidate != raced.baseline)
+    if not changed:
+        return f"{sides.file.capitalize()} keeps {sides.baseline} on every shape."
+    ((label, _),) = changed.most_common(1)
+    words = f",\nwhich {in_words(config)}" if (config := from_label(label)) else ""
+    shapes = f"{changed.total():,} of {count(len(race.problems), 'shape')}"
+    how = "most often to" if len(changed) > 1 else "to"
+    return f"{sides.file.capitalize()} changes {shapes}, {how} {label}{words}."
+
+
+def _details(verdict: Verdict, setup: Setup, sides: _Sides) -> Iterator[str]:
     race = verdict.race
     if verdict.given_baseline:
-        yield f"{count(verdict.given_baseline, 'problem')} lost a race, and got the baseline."
+        yield f"{count(verdict.given_baseline, 'shape')} lost a race, and got {sides.baseline} back."
     if not race.gain:
         return
     if verdict.programs:
         without, loaded = verdict.programs
         yield f"At start-up, ACL builds {count(loaded, 'kernel')} with the file, and {without} without."
-    yield from _single(verdict)
+    if not _single_wins(race):
+        yield from _single(verdict, sides)
     if unseen := verdict.unseen:
-        yield _unseen(unseen)
+        subject = f"On {count(len(unseen.problems), 'shape')} that training never saw"
+        yield f"{subject}, {_claim(unseen, sides)}."
     baselines = {raced.baseline for raced in race.problems}
+    named = f": {min(baselines)}" if len(baselines) == 1 else ""
     if verdict.baseline_is_single:
-        yield f"A table has no default, so its best single candidate stands in: {baselines.pop()}."
-    elif _against_acl(verdict):
-        deferred = sum(raced.candidate == ACL_DEFAULT for raced in race.problems)
-        yield f"The file keeps {OWN_CHOICE} on {deferred} of {count(len(race.problems), 'problem')}."
+        yield f"A table has no default, so its best single candidate stands in{named}."
     elif setup.is_bench_file:
-        only = "" if len(baselines) > 1 else f": {baselines.pop()}"
-        yield f"The default is the first valid candidate of the bench file{only}."
-    elif len(baselines) == 1:
-        stand_in = setup.times_our_kernels and setup.reader == "acl"
-        kernels = ", and these kernels are only a stand-in for its own" if stand_in else ""
-        untimed = f" ACL's own choice was not timed{kernels}." if setup.reader == "acl" else ""
-        yield f"The default is mlgo's untuned config, {baselines.pop()}.{untimed}"
-    if race.rounds == 1:
-        yield "A table cannot be timed afresh. If its times chose the trees, their noise flatters the file."
+        yield f"The default is the first valid candidate of the bench file{named}."
+    elif named and not _against_acl(verdict):
+        yield f"The default is mlgo's untuned config{named}."
 
 
-def _single(verdict: Verdict) -> Iterator[str]:
+def _single_wins(race: RaceResult) -> bool:
+    """Whether a user would do better with one candidate for all shapes, and no trees."""
+    return race.gain_over_single is not None and race.gain_over_single.outcome == "slower"
+
+
+def _single(verdict: Verdict, sides: _Sides) -> Iterator[str]:
     race = verdict.race
-    if not race.gain_over_single or verdict.baseline_is_single:
+    if not (gain := race.gain_over_single) or verdict.baseline_is_single:
         return
-    if all(raced.baseline == race.single for raced in race.problems):
-        yield (
-            f"No single candidate is known to beat {OWN_CHOICE}."
-            if _against_acl(verdict)
-            else "The default is also the best single candidate."
-        )
-        return
-    finding = {"faster": "is faster", "same": "has no clear gain", "slower": "is slower"}
-    yield (
-        f"Against the best single candidate, {race.single}, the file "
-        f"{finding[race.gain_over_single.outcome]}: {_with_interval(race.gain_over_single)}."
-    )
-
-
-def _unseen(unseen: RaceResult) -> str:
-    subject = f"On {count(len(unseen.problems), 'shape')} that training never saw"
-    if not unseen.gain:
-        return f"{subject}, the gain is not verified: {unseen.reason}."
-    finding = {
-        "faster": "the file is faster",
-        "same": "there is no clear gain",
-        "slower": "the file is slower",
-    }
-    return f"{subject}, {finding[unseen.outcome]}: {_with_interval(unseen.gain)}."
+    if any(raced.baseline != race.single for raced in race.problems):
+        finding = "has no clear gain" if gain.outcome == "same" else f"is {gain.outcome}"
+        figure = _with_interval(gain)
+        yield f"Against the best single candidate, {race.single}, {sides.file} {finding}: {figure}."
+    elif _against_acl(verdict):
+        yield f"No single candidate is known to beat {OWN_CHOICE}."
+    else:
+        yield "The default is also the best single candidate."

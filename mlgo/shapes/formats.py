@@ -15,14 +15,14 @@ from mlgo.shapes.suites import SUITES, read_suite
 from mlgo.shapes.tuner_file import read_tuner_file
 from mlgo.tables.content import read_content
 
-MODEL_LIMIT = 4 << 30
-_MODEL_FORMATS = {Kind.TFLITE: "tflite", Kind.ONNX: "onnx"}
+NETWORK_LIMIT = 4 << 30
+_NETWORK_FORMATS = {Kind.TFLITE: "tflite", Kind.ONNX: "onnx"}
 
 
 def read_source(source: str, dims: Dims, sample: Path | None) -> Network:
     network = _read(source, dims, sample)
     if sample and not network.ran:
-        network.assumed.append(f"--input is unused for {source}: only an ONNX model is run on a sample.")
+        network.assumed.append(f"--input is unused for {source}: only an ONNX network is run on a sample.")
     for axis, sizes in dims.items():
         if axis in network.axes and network.ran:
             network.assumed.append(f"--dim {axis} is unused for {source}: the sample sets its sizes.")
@@ -39,25 +39,25 @@ def _read(source: str, dims: Dims, sample: Path | None) -> Network:
         raise MlgoError(
             f"{source} is neither a file nor a built-in suite. The suites are {', '.join(SUITES)}"
         )
-    if (suffix := os.path.splitext(source)[1][1:].lower()) in _MODEL_FORMATS.values():
-        return _read_model(suffix, source, read_file(source, limit=MODEL_LIMIT), dims, sample)
+    if (suffix := os.path.splitext(source)[1][1:].lower()) in _NETWORK_FORMATS.values():
+        return _read_network(suffix, source, read_file(source, limit=NETWORK_LIMIT), dims, sample)
     content = read_content(source)
     kind = kind_of(content)
-    if kind in _MODEL_FORMATS:
-        return _read_model(_MODEL_FORMATS[kind], source, content, dims, sample)
+    if kind in _NETWORK_FORMATS:
+        return _read_network(_NETWORK_FORMATS[kind], source, content, dims, sample)
     if kind is Kind.PROFILE:
         return read_profile(source, content)
     if kind is Kind.WORK_GROUPS:
         return read_tuner_file(source, content)
     if kind is Kind.OTHER_BINARY and not source.lower().endswith((".csv", ".tsv", ".txt", ".xlsx")):
         raise MlgoError(
-            f"{source} is of no kind that mlgo reads: give an ONNX or TFLite model, a shape CSV, "
+            f"{source} is of no kind that mlgo reads: give an ONNX or TFLite network, a shape CSV, "
             "an Arm NN profile, an acl_tuner.csv, or a file of TunableOp, hipBLASLt or rocBLAS"
         )
     return read_list(source, content)
 
 
-def _read_model(kind: str, path: str, content: bytes, dims: Dims, sample: Path | None) -> Network:
+def _read_network(kind: str, path: str, content: bytes, dims: Dims, sample: Path | None) -> Network:
     if not find_spec(kind):
         raise MlgoError(f'reading {path} needs the {kind} extra: in the clone, run pip install ".[{kind}]"')
     if kind == "onnx":

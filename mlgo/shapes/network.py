@@ -35,7 +35,7 @@ class Network:
 
 
 def layer_dtype(name: str) -> str:
-    """A layer's type, from a model format's name for it."""
+    """A layer's type, from a network format's name for it."""
     return SIGNED if name.lower() == "int8" else parse_dtype(name)
 
 

@@ -9,7 +9,7 @@ from itertools import chain
 
 from mlgo.errors import FormatError, MlgoError
 from mlgo.gemm.ip import ACL_IPS
-from mlgo.gemm.layers import SIGNED, Layer, Lowered, problem_dtype
+from mlgo.gemm.layers import SIGNED, Conv, Layer, Lowered, TransposedConv, problem_dtype
 from mlgo.gemm.problem import DTYPES, MAX_DIMENSION, Problem
 from mlgo.options import ShapeOptions
 from mlgo.shapes.acl_lowering import Target, as_acl_runs_it, lower_for_acl
@@ -25,7 +25,7 @@ from mlgo.timings.records import Usage
 
 _Rules = Callable[[Layer], Shape | str]
 
-_PLAIN = "Plain lowering: a convolution is one product (OH·OW, Cout, kh·kw·Cin)."
+_PLAIN = "Each convolution is taken as one GEMM, as after im2col."
 _SIGNED = (
     "Signed 8-bit layers are tuned as qasymm8. ACL takes their configs from the qasymm8 trees but keeps its "
     "built-in strategy, since DotMLGO has no name for the type."
@@ -68,8 +68,10 @@ def load_workload(options: ShapeOptions) -> Workload:
     assumed = [line for network in networks.values() for line in network.assumed]
     assumed += (line for network in networks.values() for line in network.assumed_for.get(reader, ()))
     layers = [layer for n in networks.values() for layer in n.layers if not isinstance(layer, LeftOut)]
-    if layers:
-        assumed.insert(0, _describe(target) if target else _PLAIN)
+    if layers and target:
+        assumed.insert(0, _describe(target))
+    elif any(isinstance(layer, Conv | TransposedConv) for layer in layers):
+        assumed.insert(0, _PLAIN)
     if layers and not target and (fast_math or layout != "nhwc"):
         assumed.append("--layout and --fast-math change nothing without --for acl.")
     if wanted:
@@ -128,7 +130,9 @@ def _lower_layer(layer: Layer, rules: _Rules, wanted: Sequence[str] = ()) -> tup
 def _describe(target: Target) -> str:
     gpu = target.ip if target.ip in ACL_IPS else "its newest GPUs (--ip names another, such as g76)"
     fast_math = "with" if target.fast_math else "without"
-    return f"ACL's lowering for {gpu}, in {target.layout.upper()}, {fast_math} fast math."
+    return (
+        f"Layers become the GEMMs that ACL makes on {gpu}, in {target.layout.upper()}, {fast_math} fast math."
+    )
 
 
 def _no_gemm(source: str, left_out: list[LeftOut], target: Target | None) -> str:

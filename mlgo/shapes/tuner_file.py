@@ -25,7 +25,7 @@ _BLOCKS = {
 }
 _AMBIGUOUS = (
     "A native or quantised kernel with B above 1 is taken as a batch. It may be a 1×1 NHWC convolution of "
-    "M·B rows, whose id is the same: the model or a profile would tell."
+    "M·B rows, whose id is the same: the network or a profile would tell."
 )
 
 _Found = tuple[int, int, int, int, str]  # m, n, k, b and the data type

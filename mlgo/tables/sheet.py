@@ -89,7 +89,7 @@ class Sheet:
             name for name in _DEFAULTS if name in self._columns.names and name not in self._names.values()
         ]
         taken = ", ".join(f"{name} = {_DEFAULTS[name]}" for name in missing)
-        remarks = [f"{self.path}: took {taken}, for want of a column."] if missing else []
+        remarks = [f"{self.path}: took {taken}, since no column says otherwise."] if missing else []
         remarks += (
             f"{self.path}: took {name} = {_DEFAULTS[name]} in {count(rows, 'row')} with none."
             for name, rows in empty.items()

@@ -77,7 +77,8 @@ class Bench(ABC):
     setup: Setup
     traits: Traits = Traits()
     remarks: Sequence[str] = ()  # what the user should know before it measures
-    cautions: Sequence[str] = ()  # and what must reach whoever deploys the trees
+    warnings: Sequence[str] = ()  # what is amiss on this machine
+    cautions: Sequence[str] = ()  # warnings that must also reach whoever deploys the trees
     problems: Sequence[Problem] | None = None  # the only ones that it can time, if it has such a list
 
     @abstractmethod

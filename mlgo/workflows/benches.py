@@ -26,7 +26,7 @@ def on_each_bench(
     """Opening a device leaves this process idle for a second. `meanwhile` may load what `work` will need."""
     options.require_one_bench()
     if options.acl:
-        listener.say(f"Opening {options.acl}. With an installation of ACL, the first run compiles the agent.")
+        listener.say(f"Opening ACL in {options.acl}. A first run may compile a small program there.")
     devices = [] if options.scheduler else local_devices(options)
     if options.scheduler or len(devices) > 1:
         opener = BenchOpener(options)
@@ -50,5 +50,7 @@ def _loading_ahead(load: Callable[[], object]) -> Iterator[None]:
 
 
 def introduce(bench: Bench, listener: Listener) -> None:
-    for remark in (*bench.remarks, *(f"warning: {caution}" for caution in bench.cautions)):
+    for remark in bench.remarks:
         listener.say(remark)
+    for warning in (*bench.warnings, *bench.cautions):
+        listener.warn(warning)

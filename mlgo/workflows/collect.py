@@ -54,10 +54,10 @@ def collect_on(
     for_file: bool = False,
 ) -> Summary:
     with Store(options.store, write=True) as store:
-        listener.say(f"Collecting {count(len(workload.problems), 'problem')} on {bench.setup}.")
+        listener.say(f"Timing {count(len(workload.problems), 'distinct GEMM')} on {bench.setup.device}.")
+        listener.detail(f"The timings are kept under the setup {bench.setup}.")
         introduce(bench, listener)
-        for remark in _remarks_on_setup(bench.setup, store, options):
-            listener.say(remark)
+        _remark_on_a_new_setup(bench.setup, store, options, listener)
         for_acl = (options.reader or bench.setup.reader) == "acl"
         bench.expect_layers(workload.layers)
         summary = collector.collect(
@@ -93,12 +93,13 @@ def require_a_success(summaries: Sequence[Summary], options: CollectOptions) -> 
         raise MlgoError("nothing was measured in the time: give a larger --budget, or smaller problems")
 
 
-def _remarks_on_setup(setup: Setup, store: Store, options: CollectOptions) -> list[str]:
+def _remark_on_a_new_setup(setup: Setup, store: Store, options: CollectOptions, listener: Listener) -> None:
     others = store.setups()
     if not others or setup in others.values():
-        return []
+        return
     number, nearest = min(reversed(others.items()), key=lambda other: len(setup.differences(other[1])))
-    return [
-        f"This is a new setup in {options.store}, and shares no timing with setup {number}: it has "
+    listener.say(f"The timings in {options.store} are of other kernels, drivers or devices: none is used.")
+    listener.detail(
+        f"This is a new setup, and shares no timing with setup {number}: it has "
         f"{'; '.join(setup.differences(nearest))}. Other commands choose with --setup."
-    ]
+    )

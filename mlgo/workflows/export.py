@@ -25,3 +25,7 @@ def export_with_warnings(
         named = [replace(entry, warnings=(*entry.warnings, *export_warnings(entry))) for entry in named]
     export(path, named, name=name)
     return named
+
+
+def warnings_of(entries: Sequence[Entry]) -> list[str]:
+    return list(dict.fromkeys(warning for entry in entries for warning in entry.warnings))

@@ -9,6 +9,12 @@ class Listener:
     def say(self, remark: str) -> None:
         """A line that the user should see now."""
 
+    def warn(self, warning: str) -> None:
+        """Something may spoil the result, and the work goes on."""
+
+    def detail(self, remark: str) -> None:
+        """A line for whoever wants to follow the work."""
+
     def progress(self, progress: Progress) -> None:
         """Called a few times a second while cells are measured."""
 

@@ -20,8 +20,10 @@ from mlgo.report.plain import plain_verdict
 from mlgo.timings.records import Cell, Timing
 from mlgo.timings.store import Store
 from mlgo.workflows import tune as command
+from mlgo.workflows.export import warnings_of
 from mlgo.workflows.keywords import collect_options
 from mlgo.workflows.listener import Listener
+from mlgo.workflows.tune_files import require_exportable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -64,9 +66,9 @@ class Tuning:
             with Store(self._store) as store:
                 write_report(path, store, self._results[0].summary.setup_id, entries, name=name)
         else:
-            command.require_exportable(self._options, path, name)
+            require_exportable(self._options, path, name)
             exported, _ = command.export_results(path, self._results, name, _Logger())
-            for warning in dict.fromkeys(warning for entry in exported for warning in entry.warnings):
+            for warning in warnings_of(exported):
                 warn(warning)
 
 
@@ -90,10 +92,13 @@ def tune(
 
 class _Logger(Listener):
     def say(self, remark: str) -> None:
-        if remark.startswith("warning: "):
-            warn(remark.removeprefix("warning: "))
-        else:
-            logging.getLogger("mlgo").info("%s", remark)
+        logging.getLogger("mlgo").info("%s", remark)
+
+    def detail(self, remark: str) -> None:
+        self.say(remark)
+
+    def warn(self, warning: str) -> None:
+        warn(warning)
 
     def collected(self, summary: Summary) -> None:
         for warning in collection_warnings(summary):

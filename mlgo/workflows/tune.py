@@ -11,21 +11,18 @@ from pathlib import Path
 from mlgo.acl.work_groups import add_work_groups
 from mlgo.collect.summary import Summary
 from mlgo.errors import MlgoError
-from mlgo.files import StrPath, require_outputs, write_file
+from mlgo.files import write_file
 from mlgo.gemm.candidate import Candidate
-from mlgo.gemm.problem import DTYPES, dtypes_of
+from mlgo.gemm.problem import dtypes_of
 from mlgo.heuristics.choosers import Chooser
-from mlgo.heuristics.code.common import NAME, require_name
 from mlgo.heuristics.entry import Entry
-from mlgo.heuristics.export import exported_files, is_code, require_named
+from mlgo.heuristics.export import is_code
 from mlgo.heuristics.model import write_model
-from mlgo.kinds import Kind
 from mlgo.learn.dataset import dataset
 from mlgo.learn.overrule import overrule
-from mlgo.options import CODE, HEURISTICS, MODEL, REPORT, CollectOptions
+from mlgo.options import MODEL, REPORT, CollectOptions
 from mlgo.report.page import load_templates, write_report
 from mlgo.shapes.sources import Workload
-from mlgo.shapes.suites import SUITES
 from mlgo.timings.bench import Bench, WorkGroups
 from mlgo.timings.records import Table
 from mlgo.timings.setup import Setup
@@ -38,6 +35,13 @@ from mlgo.workflows.export import export_with_warnings
 from mlgo.workflows.listener import SILENT, Listener
 from mlgo.workflows.racing import Referee, Window
 from mlgo.workflows.trainer import Trainer
+from mlgo.workflows.tune_files import (
+    beside,
+    default_output,
+    require_dotmlgo,
+    require_exportable,
+    require_tune_outputs,
+)
 from mlgo.workflows.workload import named_workload
 
 # Collection leaves training and the race the usual time of a race and a fifth of the budget, or else a third.
@@ -64,10 +68,6 @@ class Tuned:
         return [(result.summary.setup, verdict) for result in self.results for verdict in result.verdicts]
 
 
-def default_output(options: CollectOptions) -> Path:
-    return CODE if options.bench else HEURISTICS
-
-
 def tune(
     options: CollectOptions,
     output: Path | None = None,
@@ -82,7 +82,7 @@ def tune(
     """
     output = output or default_output(options)
     require_exportable(options, output, name)
-    _check_outputs(options, output)
+    require_tune_outputs(options, output)
     results = train_and_race(options, output, listener)
 
     entries = [entry for result in results for entry in result.entries]
@@ -121,8 +121,8 @@ def export_results(
     """The entries as exported, and ACL's work-group table if one was written. Code takes the first device."""
     if is_code(output) and results[1:]:
         results = results[:1]
-        listener.say(
-            f"warning: code is for one device, so {output} has only the trees of {results[0].summary.setup}. "
+        listener.warn(
+            f"code is for one device, so {output} has only the trees of {results[0].summary.setup}. "
             "The model has them all: `mlgo export` chooses with --ip"
         )
     exported = export_with_warnings(output, [e for result in results for e in result.entries], name=name)
@@ -130,25 +130,6 @@ def export_results(
         return exported, None
     add_work_groups(work_groups_path(output), results[0].work_groups)
     return exported, work_groups_path(output)
-
-
-def require_exportable(options: CollectOptions, output: Path, name: str | None) -> None:
-    """Raise if the flags alone show that `output` could not hold the trees."""
-    require_outputs(*exported_files(output), inputs=_inputs(options))
-    if is_code(output):
-        require_name(NAME if name is None else name)
-    elif options.bench:
-        raise MlgoError(
-            f"cannot write {output}: a .mlgo file holds only mlgo's own configs, and not the candidates of "
-            f"{options.bench.name}. Give a name that ends in .py for Python, or in .h for C"
-        )
-    elif name is not None:
-        raise MlgoError(f"--name names a function, but {output} is not code: leave it out, or use -o {CODE}")
-
-
-def beside(output: Path, name: Path) -> Path:
-    """Where a file keeps its own model or report, so that networks can share a folder."""
-    return Path(f"{output}.{name}")
 
 
 def _load_ahead() -> None:
@@ -167,7 +148,7 @@ def _tune_on(
     workload = named_workload(options, bench, listener)
     work_groups: WorkGroups = {}
     if output and not is_code(output):
-        _require_dotmlgo(bench, workload, options, output)
+        require_dotmlgo(bench, workload, options, output)
         work_groups = deployed_work_groups(bench, workload, output, adding=True)
     seconds = seconds_left(bench, options, started)
     end = math.inf if seconds is None else time.monotonic() + seconds
@@ -183,7 +164,7 @@ def _tune_on(
         if summary.unlisted:
             unlisted = {"are no longer listed": len(summary.unlisted)}
             entries = [replace(entry, left_out=entry.left_out | unlisted) for entry in entries]
-        listener.say(f"Racing the file on {workload.name}.")
+        listener.detail(f"Racing the file on {workload.name}.")
         referee = Referee(bench, options, options.seed, _race_window(bench, end), listener)
         verdicts = list(
             referee.verdicts(workload, _choosers(workload, entries), table, work_groups, concede=True)
@@ -193,18 +174,6 @@ def _tune_on(
         for verdict in verdicts:
             add_verdict(store, summary.setup_id, verdict)
     return SetupResult(summary, entries, verdicts, work_groups)
-
-
-def _require_dotmlgo(bench: Bench, workload: Workload, options: CollectOptions, output: Path) -> None:
-    """Raise unless a .mlgo file could hold what this bench will choose."""
-    for dtype in dtypes_of(p for p in workload.problems if p.dtype in DTYPES or not bench.obstacle(p)):
-        candidates = bench.candidates(dtype, options.level) if dtype in DTYPES else []
-        if not any(candidate.config for candidate in candidates) and (candidates or dtype not in DTYPES):
-            raise MlgoError(
-                f"cannot write {output}: a .mlgo file holds only configs for {', '.join(DTYPES)}, and not "
-                f"these {dtype} candidates. Give -o {CODE} for Python, or -o pick.h for C"
-            )
-    require_named(bench.setup.ip)
 
 
 def _without(table: Table, labels: Collection[str]) -> Table:
@@ -239,20 +208,3 @@ def _as_raced(entry: Entry, verdicts: Sequence[Verdict], table: Table, options: 
     }:
         return overrule(entry, changes, dataset(table, entry.dtype, entry.reader, not options.no_images))
     return entry
-
-
-def _check_outputs(options: CollectOptions, output: Path) -> None:
-    """Find now what could fail at the end, so that no measuring is wasted."""
-    require_outputs(
-        (options.store, Kind.STORE),
-        (MODEL, Kind.MODEL),
-        (REPORT, Kind.PAGE),
-        *exported_files(output),
-        (beside(output, MODEL), Kind.MODEL),
-        (beside(output, REPORT), Kind.PAGE),
-        inputs=_inputs(options),
-    )
-
-
-def _inputs(options: CollectOptions) -> list[StrPath]:
-    return [path for path in (*options.sources, options.replay, options.bench) if path and path not in SUITES]

@@ -165,7 +165,7 @@ def test_a_hang_is_a_failure_but_a_deadline_is_not(open_agent, monkeypatch):
     assert overdue.fault is Fault.STALLED
     with monkeypatch.context() as patch:
         patch.setattr(runner, "_BUILD_S", 1)
-        patch.setattr(runner, "_SLOWEST_FLOPS", math.inf)
+        patch.setattr(runner, "SLOWEST_FLOPS", math.inf)
         assert measure(bench, ONLY_RHS, problem=long)[0].fault is Fault.TIMEOUT
     assert isinstance(measure(bench, ONLY_RHS)[0], Timing)
 

@@ -27,7 +27,7 @@ def test_a_choice_that_a_table_never_timed_is_left_out_and_not_a_failure(mlgo_cl
     (tmp_path / "holed.csv").write_text(rows)
     printed = mlgo_cli("verify", "model.json", "--replay", "holed.csv").stdout
     assert "Left out: 1 layer (2,8,8,1)" in printed
-    assert "GEMM time of 3 problems, by the table" in printed
+    assert "Time of its 3 GEMMs, by the table" in printed
 
 
 def test_a_failure_costs_even_beside_one_other_candidate(mlgo_cli):

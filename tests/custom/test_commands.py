@@ -95,7 +95,7 @@ def test_any_word_gets_its_own_tree_and_no_hint_leads_astray(run):
     page = Path("report.html").read_text()
     assert "from pick import pick" in printed
     assert "from pick import pick" in page
-    assert "For shapes.csv in f16-nt, the file is faster" in page
+    assert "For shapes.csv in f16-nt, the picker is faster" in page
     assert not re.search(r"Predictor|ACL|Arm Compute|\.mlgo\b", re.sub(r'"data:[^"]*"', "", printed + page))
 
     output = run("mlgo verify model.json --bench kernels.py --json")

@@ -102,6 +102,7 @@ def test_tune_on_a_replay(run, tmp_path):
         " --no-images --retry-failed --dtype f32 --output long.mlgo"
     )
     assert len(cells(run("mlgo dump --store t.db"))) == 4
+    assert "share of best" in run("mlgo tune --replay table.csv --ip g710 --level exhaustive --verbose")
     for file in "heuristics.mlgo", "long.mlgo":
         assert run(f"mlgo predict {file} 400 64 64 --json")[0]["candidate"] == WIDE
 

@@ -30,10 +30,11 @@ def test_totals_count_calls_and_only_the_problems_raced(tmp_path):
     }
     assert report(tmp_path, times, usage={A: Usage(3), B: Usage(2)}, single=THIRD) == [
         "For net in f32, the file is faster than the default config: 1.89x (95 % interval 1.89x to 1.89x).",
-        "GEMM time of 2 problems in 5 calls, over 3 fresh rounds: 360 us with the default config, "
-        "190 us with the file.",
+        "Time of its 5 GEMMs, over 3 fresh rounds: 360 us with the default config, 190 us with the file.",
+        "The file changes 2 of 2 shapes, to native[4 4 4],\n"
+        "which packs neither operand, and has block sizes of 4 in M, 4 in N and 4 in K.",
         "Against the best single candidate, native[8 4 4], the file is slower: 0.95x (0.95x to 0.95x).",
-        "The default is mlgo's untuned config, native[1 4 4].",
+        "The default is mlgo's untuned config: native[1 4 4].",
     ]
 
 
@@ -101,8 +102,8 @@ def test_an_unseen_shape_that_loses_is_a_caution():
     named, unseen = (raced(times, entry(times), usage=dict.fromkeys(some, Usage())) for some in ([A], [B, C]))
     statement = state(Verdict(network="net", dtype="f32", race=named, unseen=unseen), MALI)
     assert statement.cautions == [
-        "Other shapes may be slower than with the default config: 1 of the 2 new ones tried lost, "
-        "at worst 0.50x (0.50x to 0.50x) on 100,32,256,1."
+        "Other shapes may be slower with the file: 1 of 2 new ones were, "
+        "at worst 0.50x on m,n,k,b = 100,32,256,1."
     ]
     assert "ACL's own choice was not timed, and these kernels are only a stand-in" in statement.context[-1]
 

@@ -30,4 +30,4 @@ def test_the_sizes_taken_and_an_unused_sample_are_said():
     workload = workload_of(["bert-base"], dims=["seq=2..4"], input=Path("sample.npz"))
     assert {problem.m for problem in workload.problems if problem.n == 3072} == {2, 3, 4}
     assert "seq takes 3 sizes, and each counts once: 2, 3, 4." in workload.assumed
-    assert "--input is unused for bert-base: only an ONNX model is run on a sample." in workload.assumed
+    assert "--input is unused for bert-base: only an ONNX network is run on a sample." in workload.assumed

@@ -78,7 +78,7 @@ def test_without_the_flag_a_type_must_be_a_word(load):
             ["column rocblas_gflops"],
         ),
         ("m,n,k,b,dtype,count\n1,2,3,4,f16,5", {"1,2,3,4 f16": 5}, []),
-        ("1,2,3,4", {"1,2,3,4 f32": 1}, ["took dtype = f32, count = 1, for want of a column"]),
+        ("1,2,3,4", {"1,2,3,4 f32": 1}, ["took dtype = f32, count = 1, since no column says otherwise"]),
         (
             "m,n,k,b,dtype,count\n1,2,3,,f16,1\n1,2,3,,,2",
             {"1,2,3,1 f16": 1, "1,2,3,1 f32": 2},

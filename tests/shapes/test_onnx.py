@@ -282,8 +282,8 @@ def test_a_loop_whose_turns_are_not_alike_or_not_fixed_is_left_to_a_run(load, va
     ("content", "cause"),
     [
         pytest.param(ATTENTION[:200], "truncated", id="cut"),
-        pytest.param(b"", "truncated or not an ONNX model", id="empty"),
-        pytest.param(b"<html></html>", "not an ONNX model", id="foreign"),
+        pytest.param(b"", "truncated or not an ONNX network", id="empty"),
+        pytest.param(b"<html></html>", "not an ONNX network", id="foreign"),
         pytest.param(model("float[3,5] x", 'y = Einsum<equation="ij,jk">(x, x)'), "", id="einsum"),
         pytest.param(model("float[3] x", "y = Relu(x)"), "has no GEMM", id="no GEMM"),
         pytest.param(model("double[3,3] x", "y = MatMul(x, x)"), "of type f64", id="double"),

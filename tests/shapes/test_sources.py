@@ -87,7 +87,7 @@ def test_the_command(mlgo_cli, tmp_path):
     assert json.loads(done.stdout)[0] == {"m": 12544, "n": 32, "k": 27, "b": 1, "dtype": "f32", "count": 1}
     assert read_shapes(tmp_path / "out.csv") == workload_of(["mobilenet-v2"]).problems
     for said in (
-        "Plain lowering",
+        "Each convolution is taken as one GEMM",
         "Left out 17 layers: depthwise",
         "--dim seq is unused",
         "Next: mlgo tune out.csv",

@@ -110,8 +110,8 @@ def test_six_layers_with_uneven_axes(load):
     ("activations", "stored", "dtype", "said"),
     [
         ("FLOAT32", "FLOAT16", "f32", "--dtype f16"),
-        ("FLOAT16", "FLOAT16", "f16", "ACL's lowering for g710"),
-        ("UINT8", "UINT8", "qasymm8", "ACL's lowering for g710"),
+        ("FLOAT16", "FLOAT16", "f16", "GEMMs that ACL makes on g710"),
+        ("UINT8", "UINT8", "qasymm8", "GEMMs that ACL makes on g710"),
         ("INT8", "INT8", "qasymm8", "built-in strategy"),
     ],
 )
@@ -177,7 +177,7 @@ def test_dim_binds_free_axes(shapes):
 
 
 def test_what_cannot_be_read_says_why(load):
-    with pytest.raises(MlgoError, match="not a TFLite model"):
+    with pytest.raises(MlgoError, match="not a TFLite network"):
         load(b"<html></html>", "model.tflite")
     with pytest.raises(MlgoError, match="has no GEMM"):
         load(model({"x": tensor(3), "y": tensor(3)}, ("RELU", "x", "y")))

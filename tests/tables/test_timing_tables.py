@@ -51,7 +51,7 @@ def test_other_columns_are_named_with_the_defaults_that_they_may_hide(saved):
     assert [remark.partition(": ")[2] for remark in remarks] == [
         "read config as candidate, us as time_us.",
         "ignored the column Heads.",
-        "took b = 1, dtype = f32, for want of a column.",
+        "took b = 1, dtype = f32, since no column says otherwise.",
     ]
 
 

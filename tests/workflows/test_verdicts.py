@@ -1,6 +1,7 @@
 """`tune` and `verify` as a whole, on a simulated device that can be made to mislead them."""
 
 import json
+import re
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -68,12 +69,25 @@ def test_a_true_gain_is_claimed_once_with_its_interval_and_the_file_is_offered(r
     )
     assert claim in printed
     assert claim in Path("report.html").read_text()
-    assert "On 8 shapes that training never saw, the file is faster" in printed
-    assert ("To load it" in printed, "Keep what" in printed, "over default" in printed) == (
-        True,
-        False,
-        False,
-    )
+    assert (printed.count("x ("), "Keep what" in printed) == (1, False)
+
+
+def test_tune_gives_the_verdict_and_the_files_in_ten_plain_lines(run):
+    printed = run("tune first.csv")
+    assert len(printed.splitlines()) <= 10
+    assert printed.startswith("For first.csv in f32")
+    assert not re.search(r"\b(pins?|cells?|ip|card|leaf|leaves|setup|baseline|share of best)\b", printed)
+    assert (printed.count("native[4 4 4]"), printed.count("block sizes of 4 in M")) == (1, 1)
+    for file in "heuristics.mlgo", "report.html", "model.json", "timings.db":
+        assert file in printed
+        assert Path(file).exists()
+
+
+def test_verbose_adds_the_scores_and_the_rest_of_the_verdict(run):
+    printed = run("tune first.csv --verbose")
+    for words in "cells a second", "share of best", "On 8 shapes that training never saw", "To load it":
+        assert words in printed
+    assert "over default" not in printed  # the scores claim no second gain
 
 
 def test_the_json_adds_up(run):
@@ -91,7 +105,7 @@ def test_the_json_adds_up(run):
 
 def test_a_second_network_in_a_folder_gets_a_verdict_of_its_own(run):
     run("tune first.csv")
-    printed, page = run("tune second.csv"), Path("report.html").read_text()
+    printed, page = run("tune second.csv --verbose"), Path("report.html").read_text()
     assert "For second.csv in f32, there is no clear gain over the default config: 1.00x" in printed
     assert ("Keep what you have" in printed, "To load it" in printed) == (True, False)
     assert ("layer1000" in page, "layer64" in page, "Predictor" in page) == (True, False, False)
@@ -101,7 +115,7 @@ def test_a_second_network_in_a_folder_gets_a_verdict_of_its_own(run):
 
 def test_each_network_keeps_its_model_and_report_and_the_usual_names_have_the_latest(run):
     Path("out").mkdir()
-    assert "Wrote out/a.mlgo.report.html, and a copy as report.html" in run("tune first.csv -o out/a.mlgo")
+    assert "out/a.mlgo.report.html" in run("tune first.csv -o out/a.mlgo")
     first = {path: path.read_text() for path in Path("out").iterdir()}
     run("tune second.csv -o out/b.mlgo")
     for name in "model.json", "report.html":
@@ -169,7 +183,7 @@ def test_a_layer_that_loses_gets_the_baseline_in_the_file(run, monkeypatch, race
     assert [trees.strategy("sim", p) for p in FIRST] == ["native", "reshaped-only-rhs", "native", "native"]
     assert trees.leaf("sim", FIRST[1], "reshaped-only-rhs") == DEFAULT.config.leaf
     assert trees.strategy("sim", replace(FIRST[1], m=17)) == "native"
-    assert "1 problem lost a race, and got the baseline." in run("report")
+    assert "1 shape lost a race, and got the default config back." in run("report")
 
 
 def test_a_report_is_not_verified_until_these_very_trees_have_raced(run):
@@ -197,8 +211,8 @@ def test_verify_shows_a_loss_and_changes_nothing(run):
     )
     printed = run("verify heuristics.mlgo first.csv", slow())
     assert "the file is slower than the default config: 0.80x" in printed
-    assert "The file is slower on 4 problems, at worst 0.80x" in printed
-    assert "Other shapes may be slower than with the default config: 8 of the 8" in printed
+    assert "The file is slower on 4 shapes, at worst 0.80x" in printed
+    assert "Other shapes may be slower with the file: 8 of 8" in printed
     assert run("verify heuristics.mlgo first.csv --json")["gain_over_single"] is None
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
@@ -210,7 +224,7 @@ def test_layers_left_out_and_answers_that_are_not_obeyed_are_named(run):
     assert "Left out: 17 layers (" in run("verify heuristics.mlgo mobilenet-v2")
     Path("heuristics.mlgo").write_text(Path("heuristics.mlgo").read_text().replace("[4, 4, 4]", "[9, 4, 4]"))
     printed = run("verify heuristics.mlgo first.csv")
-    assert "no usable answer for 1 problem" in printed
+    assert "no usable answer for 1 shape" in printed
     assert "no clear gain" in printed
 
 

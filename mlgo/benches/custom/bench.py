@@ -59,7 +59,7 @@ class CustomBench(Bench):
         self.setup = Setup(BENCH_FILE, self._process.version, "", device, "", ip)
         self.traits = Traits(ranked=False, has_holes=declared.has_valid, rules_out=True)
         if not declared.device:
-            self.remarks = [f"{path.name} sets no `device`, so the setup is named after this processor."]
+            self.remarks = [f"{path.name} sets no `device`, so its timings are filed under this CPU's name."]
 
     def candidates(self, dtype: str, level: Level) -> list[Candidate]:
         return list(self._columns)

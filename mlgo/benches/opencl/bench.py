@@ -73,9 +73,9 @@ class KernelBench(Bench):
         self._candidates: dict[tuple[str, Level], list[Candidate]] = {}
         setup = setup_of(device, self._reader)
         self.setup = replace(setup, ip=options.ip or setup.ip)
-        self.remarks = [f"warning: {line}" for line in self._probe("skipped_platforms")]
+        self.warnings = self._probe("skipped_platforms")
         if self._reader == "acl":
-            self.remarks += naming.remarks(device.name, acl_ip(device.name), options.ip)
+            self.remarks = naming.remarks(device.name, acl_ip(device.name), options.ip)
 
     def device(self, dtype: str) -> Device:
         if dtype not in self._devices:

@@ -25,7 +25,7 @@ class Fleet(Bench):
     def __init__(self, bench: Introduction, crew: Crew) -> None:
         self.setup, self.traits = bench.setup, replace(bench.traits, runs_layers=False)
         self.remarks = [*bench.remarks, _BARE_GEMMS] if bench.traits.runs_layers else bench.remarks
-        self.cautions, self.problems = bench.cautions, bench.problems
+        self.warnings, self.cautions, self.problems = bench.warnings, bench.cautions, bench.problems
         self.crew = crew
         self._level: Level = "normal"
         self._inspected: dict[Problem, Inspection] = {}

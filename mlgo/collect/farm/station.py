@@ -37,6 +37,7 @@ class Introduction:
     setup: Setup
     traits: Traits
     remarks: Sequence[str]
+    warnings: Sequence[str]
     cautions: Sequence[str]
     problems: Sequence[Problem] | None
 
@@ -140,7 +141,9 @@ def open_station(key: str, opener: Callable[[], Bench]) -> Introduction:
         if time.monotonic() - station.used > _ABANDONED_S:
             close_station(old)
     _stations[key] = Station(bench := opener())
-    return Introduction(bench.setup, bench.traits, bench.remarks, bench.cautions, bench.problems)
+    return Introduction(
+        bench.setup, bench.traits, bench.remarks, bench.warnings, bench.cautions, bench.problems
+    )
 
 
 def call_station(key: str, method: Callable[..., T], arguments: tuple[Any, ...]) -> T:

@@ -1,1 +1,1 @@
-"""ONNX models. Needs the `onnx` extra."""
+"""ONNX networks. Needs the `onnx` extra."""

@@ -1,6 +1,6 @@
 """One node's outputs from its inputs: shapes by ONNX's own inference, and the values of small ones.
 
-ONNX's inference over a whole model loses track at the first Div or Where in a computed shape, and
+ONNX's inference over a whole network loses track at the first Div or Where in a computed shape, and
 exported transformers are full of them. So small tensors are computed here, node by node.
 """
 
@@ -100,7 +100,7 @@ def _infer(node: onnx.NodeProto, inputs: Mapping[str, Tensor], opset: int) -> li
 
 
 def _compute(node: onnx.NodeProto, inputs: Mapping[str, Tensor], opset: int) -> list[Tensor] | None:
-    from onnx.reference import ReferenceEvaluator  # slow to import, and most convolutional models need none
+    from onnx.reference import ReferenceEvaluator  # slow to import, and most convolutional networks need none
 
     outputs = list(map(helper.make_empty_tensor_value_info, node.output))
     try:

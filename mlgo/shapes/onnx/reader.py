@@ -29,10 +29,10 @@ def read_onnx(path: str, content: bytes, dims: Dims, sample: Path | None) -> Net
         # Parsing bytes, rather than loading a path, never opens the files of external weights.
         model = onnx.ModelProto.FromString(content)
     except DecodeError:
-        raise FormatError(f"{path} is truncated, damaged or not an ONNX model") from None
+        raise FormatError(f"{path} is truncated, damaged or not an ONNX network") from None
     opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
     if not model.HasField("graph") or not model.opset_import:
-        raise FormatError(f"{path} is truncated or not an ONNX model: it has no graph or no operator set")
+        raise FormatError(f"{path} is truncated or not an ONNX network: it has no graph or no operator set")
     try:
         if sample:
             network = _from_run(path, model, opset, sample)
@@ -49,7 +49,7 @@ def read_onnx(path: str, content: bytes, dims: Dims, sample: Path | None) -> Net
         RuntimeError,
         onnx.checker.ValidationError,
     ) as error:
-        raise FormatError(f"{path} is not a valid ONNX model: {error}") from None
+        raise FormatError(f"{path} is not a valid ONNX network: {error}") from None
     if any(isinstance(layer, Conv) for layer in network.layers):
         network.assumed_for["acl"] = ["Arm NN's own ONNX parser keeps NCHW: --layout nchw matches it."]
     return network

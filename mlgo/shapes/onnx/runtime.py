@@ -57,7 +57,7 @@ def profile(path: str, model: onnx.ModelProto | None, sample: Mapping[str, Any])
         home = os.path.dirname(os.path.abspath(path))
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", home)
     options.enable_profiling = True
-    onnxruntime.set_seed(0)  # a speech model draws its lengths, and every command should find the same
+    onnxruntime.set_seed(0)  # a speech network draws its lengths, and every command should find the same
     with tempfile.TemporaryDirectory() as folder:
         options.profile_file_prefix = os.path.join(folder, "profile")
         try:

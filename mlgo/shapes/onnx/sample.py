@@ -1,4 +1,4 @@
-"""`--input`: a sample for a model's inputs, and the steps that the model really takes on it."""
+"""`--input`: a sample for a network's inputs, and the steps that the network really takes on it."""
 
 import re
 import zipfile
@@ -49,7 +49,7 @@ def check_sample(sample: Sample, source: Path, path: str, graph: onnx.GraphProto
         wanted = "".join(f"\n  {_describe(given)}" for given in inputs)
         raise MlgoError(
             f"{source} does not fit {path}: {'; '.join(faults)}. It holds {', '.join(sample) or 'nothing'}, "
-            f"and the model takes:{wanted}"
+            f"and the network takes:{wanted}"
         )
 
 

@@ -1,4 +1,4 @@
-"""What is known of an ONNX tensor before the model runs."""
+"""What is known of an ONNX tensor before the network runs."""
 
 import math
 from collections.abc import Mapping

@@ -21,7 +21,7 @@ _AXIS_NAMES = {2: ("batch", "seq"), 3: ("batch", "seq"), 4: ("batch", "height", 
 
 def read_tflite(path: str, content: bytes, dims: Dims) -> Network:
     if content[4:8] != b"TFL3":
-        raise FormatError(f"{path} is not a TFLite model: it lacks the mark TFL3 at its start")
+        raise FormatError(f"{path} is not a TFLite network: it lacks the mark TFL3 at its start")
     network = Network()
     try:
         model = tflite.Model.GetRootAs(content)
@@ -39,7 +39,7 @@ def read_tflite(path: str, content: bytes, dims: Dims) -> Network:
     # A flatbuffer is read where it lies, so damage shows as an offset that leads nowhere.
     except (struct.error, LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         cause = "it points outside itself" if isinstance(error, struct.error) else error
-        raise FormatError(f"{path} is a truncated or damaged TFLite model: {cause}") from None
+        raise FormatError(f"{path} is a truncated or damaged TFLite network: {cause}") from None
     if model.SubgraphsLength() > 1:
         network.assumed.append(f"Each of the {model.SubgraphsLength()} subgraphs of {path} counts once.")
     return network
@@ -97,7 +97,7 @@ def _axis_name(tensor: Any, axis: int, dims: Dims) -> str:
 
 
 def _data(buffer: Any, content: bytes) -> Any:
-    """A view of a buffer's bytes. A large model keeps them after the flatbuffer, at an offset."""
+    """A view of a buffer's bytes. A large network keeps them after the flatbuffer, at an offset."""
     if buffer.Offset() > 1:
         return np.frombuffer(content, np.uint8, buffer.Size(), buffer.Offset())
     return buffer.DataAsNumpy() if buffer.DataLength() else np.empty(0, np.uint8)

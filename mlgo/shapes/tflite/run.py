@@ -1,4 +1,4 @@
-"""A TFLite model's shapes at other input sizes. The file holds them for one size, so LiteRT runs it."""
+"""A TFLite network's shapes at other input sizes. The file holds them for one size, so LiteRT runs it."""
 
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -24,7 +24,7 @@ def shapes_at(path: str, content: bytes, inputs: Mapping[int, Sizes]) -> list[di
         interpreter.allocate_tensors()
         for given in interpreter.get_input_details():
             interpreter.set_tensor(given["index"], np.zeros(given["shape"], given["dtype"]))
-        interpreter.invoke()  # a shape that the model computes is known only afterwards
+        interpreter.invoke()  # a shape that the network computes is known only afterwards
     except (RuntimeError, ValueError, MemoryError) as error:
         sizes = " and ".join(str(list(shape)) for shape in inputs.values())
         raise MlgoError(f"LiteRT cannot run {path} on inputs of {sizes}: {str(error).strip()}") from None
