@@ -37,28 +37,28 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-_COMMANDS = {  # in the order that `--help` lists them
-    "tune": tune,
-    "devices": devices,
-    "shapes": shapes,
-    "collect": collect,
-    "import": import_,
-    "dump": dump,
-    "train": train,
-    "export": export,
-    "verify": verify,
-    "predict": predict,
-    "evaluate": evaluate,
-    "check": check,
-    "report": report,
-    "compare": compare,
-    "agent": agent,
-    "gemm-tuner": gemm_tuner,
+_COMMANDS = {  # as `mlgo --help` lists them
+    "tune": (tune, "Time a network's GEMMs, and write a file that picks kernels."),
+    "devices": (devices, "List the OpenCL devices."),
+    "shapes": (shapes, "List a network's GEMMs."),
+    "collect": (collect, "Time kernels: the first step of tune."),
+    "import": (import_, "Add timings that were made elsewhere."),
+    "dump": (dump, "Write the timings as a CSV."),
+    "train": (train, "Learn trees from the timings, and score them."),
+    "export": (export, "Write the trees as a .mlgo file, Python or C."),
+    "verify": (verify, "Measure whether a file is faster than none."),
+    "predict": (predict, "Show what a file picks for a shape."),
+    "evaluate": (evaluate, "Score a file on a CSV of timings."),
+    "check": (check, "Say what Arm Compute Library would do with a file."),
+    "report": (report, "Write the results as one HTML page."),
+    "compare": (compare, "Break down an Arm NN profile, or compare two."),
+    "agent": (agent, "Compile the program that times ACL on a phone."),
+    "gemm-tuner": (gemm_tuner, "Stand in for Arm's GemmTuner.py."),
 }
-for _name, _module in _COMMANDS.items():
+for _name, (_module, _summary) in _COMMANDS.items():
     # For `predict`, -3 is a bad size, and not a bad flag.
     _settings = {"ignore_unknown_options": _module is predict}
-    app.command(_name, context_settings=_settings)(with_flags(_module.command))
+    app.command(_name, short_help=_summary, context_settings=_settings)(with_flags(_module.command))
 
 
 def _print_version(asked: bool) -> None:

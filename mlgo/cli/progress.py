@@ -19,6 +19,7 @@ _LINE_S = 15  # between lines
 class ProgressPrinter(Listener):
     def __init__(self, *, verbose: bool = True) -> None:
         self._verbose = verbose
+        self._warned: set[str] = set()
         columns = bars.BarColumn(), bars.TextColumn("{task.description}"), _TimeLeft()
         self._bars = bars.Progress(
             *columns,
@@ -43,7 +44,9 @@ class ProgressPrinter(Listener):
         note(remark)
 
     def warn(self, warning: str) -> None:
-        warn(warning)
+        if warning not in self._warned:
+            self._warned.add(warning)
+            warn(warning)
 
     def detail(self, remark: str) -> None:
         if self._verbose:

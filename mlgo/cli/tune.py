@@ -35,10 +35,13 @@ def command(
     """
     from mlgo.cli.collecting import CollectionPrinter
     from mlgo.cli.tuned import print_tuned
+    from mlgo.workflows.export import warnings_of
     from mlgo.workflows.tune import tune
     from mlgo.workflows.tune_files import default_output
 
     output = output or default_output(options)
     with CollectionPrinter(options, verbose=verbose, json=json) as printer:
         tuned = tune(options, output, printer, name=name)
+        for warning in warnings_of(tuned.entries):
+            printer.warn(warning)
     print_tuned(tuned, options, output, name=name, verbose=verbose, json=json)

@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from mlgo.cli.export import print_export, print_how_to_load, print_warnings
+from mlgo.cli.export import print_export, print_how_to_load
 from mlgo.cli.output import next_step, note, print_table
 from mlgo.cli.train import print_training
 from mlgo.cli.verdicts import print_verdicts, print_verdicts_as_json
@@ -21,7 +21,6 @@ def print_tuned(
 ) -> None:
     # Whoever names an output may tune several in one folder, so they are shown its own model and report.
     model, report = (p if output == default_output(options) else beside(output, p) for p in (MODEL, REPORT))
-    print_warnings(tuned.entries)
     if json:
         print_verdicts_as_json(tuned.verdicts)
     else:

@@ -30,7 +30,7 @@ Growth = Callable[[str, float], Problems]
 """Further problems of a data type, for a device whose best rate is so many flops a microsecond."""
 _Offer = Callable[[str], Sequence[Candidate]]  # by data type
 
-_WAVE = 257  # further problems of each data type
+_WAVE = 257  # further problems of each data type, a third of all that `general` may gain
 _LEAST_WAVE_SHARE = 0.1  # of the budget, that must be left to start one
 _LEAST_MEASURING_S = 1.0  # that is left of a budget, however long very many problems take to enter
 

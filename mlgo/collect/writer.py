@@ -8,7 +8,7 @@ from mlgo.errors import MlgoError
 from mlgo.timings.records import Cell, Drift
 from mlgo.timings.store import Store
 
-_PAUSE_S = 0.2
+_PAUSE_S = 0.2  # between commits, and so the most that a kill can lose
 
 
 class BackgroundWriter:

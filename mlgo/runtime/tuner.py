@@ -15,7 +15,7 @@ from mlgo.timings.records import Usage
 from mlgo.timings.searches import SearchResult, add_outcome, add_work_groups, work_groups
 from mlgo.timings.store import Store
 
-_CONFIG_SHARE = 0.75  # of the budget
+_CONFIG_SHARE = 0.75  # of the budget; the rest is for the winner's work-group size
 _SWEEP_SHARE = 0.8  # of the time for work-groups; the rest is for their final
 _FINALISTS, _ROUNDS = 3, 3
 _CLEAR_WIN = 0.98  # another launch must take less than this share of the derived one's time

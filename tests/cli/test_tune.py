@@ -84,7 +84,9 @@ def test_when_the_child_fails_every_cell_the_run_stops(mlgo_cli, tmp_path):
 def test_every_help_has_an_example(mlgo_cli):
     for name, command in typer.main.get_command(app).commands.items():
         assert f"Example: mlgo {name}" in command.help
-    assert "Example: mlgo" in mlgo_cli("--help").stdout
+    overview = mlgo_cli("--help").stdout
+    assert "Example: mlgo" in overview
+    assert "..." not in overview.partition("Commands:")[2]
     assert mlgo_cli("--version").stdout == f"mlgo {mlgo.__version__}\n"
 
 

@@ -16,7 +16,7 @@ from mlgo.opencl.plan.plan import Plan
 from mlgo.opencl.plan.variant import Variant, source
 from mlgo.timings.records import Failure, Fault
 
-TIMEOUT_S = 60.0
+TIMEOUT_S = 60.0  # for one build
 Built = bytes | Failure
 
 _MOST_PROCESSES, _RESTING_PROCESSES = 16, 4

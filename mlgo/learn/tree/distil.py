@@ -1,4 +1,4 @@
-"""Fits one small tree to a matrix of regrets, by way of a teacher. docs/learning.md gives the method."""
+"""Fits one small tree to a matrix of regrets, by way of a teacher. docs/how-it-works.md has the idea."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,10 +14,10 @@ from mlgo.learn.tree.portfolio import PRICE, predictable, shortlist, with_clear_
 from mlgo.learn.tree.prune import Prunings, prune, regions
 from mlgo.learn.tree.teacher import Smoothness, fit_smoothness, forecast, targets, teach
 
-MOST_LEAVES = 80
+MOST_LEAVES = 80  # pruning weighs the cheapest subtree of each size up to this
 _PROBLEMS_PER_LEAF = 2  # at least; a leaf for one problem is a pin that reaches too far
-_INNER_FOLDS = 3
-_SAMPLES, _INNER_SAMPLES = 8000, 2000
+_INNER_FOLDS = 3  # of the cross-validation that chooses the size, together with the teacher
+_SAMPLES, _INNER_SAMPLES = 8000, 2000  # look-alikes that the teacher labels: for the tree, and for a fold
 _UNIT = 16  # the median weight, once weights are whole numbers
 _MEASURED = 0.15  # the share of a problem's weight that stays on its own timings
 _LEAF_PRICE = 0.00006  # the mean regret that one more leaf must save

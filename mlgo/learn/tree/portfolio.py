@@ -6,8 +6,8 @@ from mlgo.heuristics.scores import FAILURE_REGRET
 from mlgo.learn.geometry import Array
 
 PRICE = 0.0002  # the mean regret that one more candidate must save
-_MOST = 20
-_BEYOND_NOISE = 0.15
+_MOST = 20  # candidates in one tree
+_BEYOND_NOISE = 0.15  # in regret; a candidate that wins by this much anywhere gets in without a forecast
 
 
 def shortlist(regret: Array, weights: Array) -> list[int]:

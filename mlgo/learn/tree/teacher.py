@@ -12,7 +12,7 @@ from mlgo.learn.gaussian_process import GaussianProcess
 from mlgo.learn.geometry import FADING, Array, coordinates, likeness, quantise
 
 _KNEE = 0.3  # regret above this is compressed, so that one cliff does not tilt a whole region
-_TREES = 30
+_TREES = 30  # extra-trees
 _TUNING_ROWS, _PROCESS_ROWS = 200, 1000  # the process costs the cube of its rows
 _BATCH = 1000
 _FIRST_NOISE = 1 / 16

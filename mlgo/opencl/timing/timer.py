@@ -23,7 +23,7 @@ from mlgo.opencl.timing.runner import Call, PlanRunner
 from mlgo.opencl.timing.watchdog import SAFE_FLOPS_PER_US, too_long
 from mlgo.timings.records import Failure, Fault, Timing
 
-_GPU_SAMPLES, _CPU_SAMPLES = 3, 5
+_GPU_SAMPLES, _CPU_SAMPLES = 3, 5  # at most. A GPU's median counts, and a CPU's least.
 _SAMPLING_US = 20_000  # a slow cell gets fewer samples, so that they take about this long
 _SHORT_US = 200  # a run so short that an idle GPU, or a warm cache, shows in it
 _HICCUP_US = 5000  # a first run that lost by no more may have met other work, and so gets one sample
