@@ -65,7 +65,8 @@ def _advice(tuned: Tuned, output: Path, report: Path, name: str | None) -> str:
             return f"open {page} in a browser, to see each layer"
         return "the same command with a larger --budget: it resumes, and more timings may find a gain"
     if is_code(output):
-        return "call it: " + "; ".join(how_to_call(output, tuned.entries, name=name).splitlines())
+        load, *calls = (f"`{line}`" for line in how_to_call(output, tuned.entries, name=name).splitlines())
+        return f"use it with {load}, then {' or '.join(calls)}"
     if any(entry.acl_may_read for entry in tuned.entries):
         files = " and ".join(str(path) for path in (output, tuned.work_groups) if path)
         return f"copy {files} to the device, and follow Install in {page}"

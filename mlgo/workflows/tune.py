@@ -164,7 +164,7 @@ def _tune_on(
         if summary.unlisted:
             unlisted = {"are no longer listed": len(summary.unlisted)}
             entries = [replace(entry, left_out=entry.left_out | unlisted) for entry in entries]
-        listener.say("Timing the choices afresh, against what runs without them.")
+        listener.say("Checking the result on fresh timings.")
         referee = Referee(bench, options, options.seed, _race_window(bench, end), listener)
         verdicts = list(
             referee.verdicts(workload, _choosers(workload, entries), table, work_groups, concede=True)

@@ -1,9 +1,7 @@
-"""From a model to both files on real ACL, and then an application of the tests' own that loads them."""
+"""From a network to both files on real ACL, and then an application of the tests' own that loads them."""
 
 import json
-import os
 import re
-import shlex
 import subprocess
 from pathlib import Path
 
@@ -31,21 +29,12 @@ NETWORK = model(
 
 
 @pytest.fixture
-def application(acl, tmp_path):
+def application(compile_with_acl, tmp_path):
     """Runs it in a fresh process. Returns the block sizes of each layer's multiply, and the misses."""
-    header = next(acl.glob("**/arm_compute/core/Version.h"))
-    library = next(acl.glob("**/libarm_compute.so"))
-    source = Path(__file__).parents[1] / "fixtures" / "application.cpp"
-    includes = f"-I{header.parents[2]}", f"-I{header.parents[2]}/include"
-    linking = library, f"-Wl,-rpath,{library.parent}", *shlex.split(os.getenv("LDFLAGS", ""))
-    subprocess.run(
-        ["c++", "-std=c++17", "-w", *includes, source, *linking, "-o", tmp_path / "app"], check=True
-    )
+    program = compile_with_acl(Path(__file__).parents[1] / "fixtures" / "application.cpp")
 
     def run():
-        printed = subprocess.run(
-            [tmp_path / "app"], cwd=tmp_path, capture_output=True, text=True, check=True
-        ).stdout
+        printed = subprocess.run([program], cwd=tmp_path, capture_output=True, text=True, check=True).stdout
         sizes = {
             line.split()[0]: [int(re.search(rf"-D{size}=(\d+)", line)[1]) for size in ("N0", "K0")]
             for line in printed.splitlines()

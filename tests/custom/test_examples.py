@@ -1,11 +1,10 @@
-"""The manual's page, word for word, and the bench files of examples/."""
+"""The bench files of examples/."""
 
 import ctypes.util
 import re
 import runpy
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -20,23 +19,6 @@ needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C comp
 
 def shell(command):
     return subprocess.run(command, shell=True, check=True, capture_output=True, text=True).stdout
-
-
-@needs_cc
-def test_the_manual_leads_from_a_bench_file_to_a_compiled_pick(run, tmp_path, monkeypatch, capsys):
-    monkeypatch.syspath_prepend(tmp_path)
-    page, printed = (ROOT / "docs/own-kernels.md").read_text(), {}
-    for name, text in re.findall(r"^```\w+ ?(\S*)\n(.*?)^```", page, re.DOTALL | re.MULTILINE):
-        if name:
-            Path(name).write_text(text)
-        for line in [] if name else text.splitlines():
-            printed[line] = run(line) if line.startswith("mlgo ") else shell(line)
-        if name.endswith(".py"):
-            runpy.run_path(name)
-    del sys.modules["pick"]
-    rows = capsys.readouterr().out.splitlines()[0]
-    assert printed["./main"] == f"py:{{'rows': {rows}}}\n"
-    assert "int choose(" in Path("choose.h").read_text()
 
 
 @needs_cc

@@ -1,0 +1,72 @@
+"""The README and the three guides, word for word."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.manual.pages import blocks, follow, read, shell, wording
+from tests.shapes import test_compare
+
+needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+
+
+def sample(page):
+    (block,) = blocks(page, "text")
+    return block.text
+
+
+def assert_same_files(page, printed):
+    """A sample's verdict depends on the device, but its list of files does not."""
+    files = re.search(r"^Wrote .*?(?=^Next)", sample(page), re.DOTALL | re.MULTILINE)[0]
+    assert set(wording(files)) <= set(wording(printed))
+
+
+def test_the_readmes_matmul_runs_on_the_file_that_tune_wrote(clone):
+    page = read("README.md")
+    Path("layer.csv").write_text("m,n,k\n196,256,1024\n")  # one of ResNet-50's, in place of scripts/run
+    assert_same_files(page, shell("mlgo tune layer.csv --level rapid --max-measurements 2"))
+    (example,) = blocks(page, "python")
+    Path("example.py").write_text(example.text + "print(c.shape, c.min(), c.max())")
+    assert shell("python example.py") == "(196, 256) 1024.0 1024.0\n"
+
+
+@needs_cc
+def test_the_readmes_picker(clone):
+    (command,) = (block.text for block in blocks(read("README.md"), "sh") if "--bench" in block.text)
+    assert "the picker is faster" in shell(command)
+    assert "int pick(" in Path("pick.h").read_text()
+
+
+def test_a_fast_matmul(folder):
+    page = read("docs/matmul.md")
+    assert_same_files(page, follow(page))
+
+
+@needs_cc
+def test_a_picker_for_your_own_kernels(folder):
+    page = read("docs/own-kernels.md")
+    printed = follow(page)
+    assert set(wording(sample(page))) <= set(wording(printed))
+    assert shell("./main") == "py:" + shell("python use.py")
+    assert "int choose(" in Path("choose.h").read_text()
+
+
+def test_a_file_for_acl(folder, acl, ssh, compile_with_acl):
+    """The board is this machine, over ssh. A small network keeps it short, and the profiles are made up."""
+    from tests.acl.test_agent_tune import NETWORK
+
+    Path("net.onnx").write_bytes(NETWORK)
+    Path("before.txt").write_text(test_compare.profile())
+    Path("after.txt").write_text(test_compare.profile(conv=(test_compare.NEW, 40)))
+    page = read("docs/mali.md").partition("## On a phone")[0]
+    page = page.replace("tune mobilenet-v2 --acl /usr", f"tune net.onnx --acl {acl}")
+    printed = follow(page.replace("--budget 5m", "--budget 45s --max-measurements 4"))
+    assert_same_files(page, printed)
+    assert "The GEMM kernels changed in 1 of 2" in printed
+
+    loading, _, naming = (block.text for block in blocks(page, "cpp"))
+    includes, _, statements = loading.partition("\n\n")
+    Path("load.cpp").write_text(f"{includes}\nint main() {{\n{statements}{naming}}}\n")
+    shell(str(compile_with_acl("load.cpp")))

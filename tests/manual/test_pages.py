@@ -1,0 +1,62 @@
+"""Each page's links lead somewhere, its commands exist, and its words are explained."""
+
+import re
+
+import pytest
+import typer
+
+from mlgo.cli.app import app
+from tests.manual.pages import PAGES, ROOT, blocks, read
+
+GLOSSARY = ROOT / "docs/glossary.md"
+WORDS = re.findall(r"^### (.*)", read(GLOSSARY), re.MULTILINE)
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def anchor(heading):
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
+def first_use(word, text):
+    """The match of `word` in prose. Code, headings, quotations and links to other pages do not count."""
+    not_prose = r'^```.*?^```|`[^`]*`|^#[^\n]*|"[^"\n]*"|\[[^\]]*\]\((?![^)]*glossary\.md#(?!only))[^)]*\)'
+    prose = re.sub(not_prose, lambda found: " " * len(found[0]), text, flags=re.DOTALL | re.MULTILINE)
+    spelling = re.sub("y$", "(?:y|ie)", word).replace(" ", r"\s")
+    return re.search(rf"(?<![#-])\b{spelling}s?\b(?!-)", prose, re.IGNORECASE)
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for target, part in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", read(page)):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if part:
+            assert part in map(anchor, re.findall(r"^#+ (.*)", read(linked), re.MULTILINE))
+
+
+def test_the_readme_leads_to_every_page():
+    assert [
+        page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in read("README.md")
+    ] == []
+
+
+@each_page
+def test_a_word_links_to_the_glossary_where_it_first_appears(page):
+    text = read(page)
+    for word in WORDS if page != GLOSSARY else []:
+        if found := first_use(word, text):
+            assert re.match(rf"\]\([./a-z]*glossary\.md#{anchor(word)}\)", text[found.end() :]), word
+
+
+@each_page
+def test_commands_and_their_flags_exist(page):
+    commands = typer.main.get_command(app).commands
+    lines = [line for block in blocks(read(page), "sh") for line in block.text.splitlines()]
+    for line in (line.partition(" #")[0] for line in lines):
+        if ours := re.search(r"(?:^| )mlgo (\S+)(.*)", line):
+            known = {flag for parameter in commands[ours[1]].params for flag in parameter.opts}
+            assert set(re.findall(r" (--?[a-z-]+)", ours[2])) <= known, line
+        elif script := re.search(r"scripts/\S+", line):
+            source = read(script[0])
+            assert all(f'"{flag}"' in source for flag in re.findall(r" (--[a-z-]+)", line)), line
