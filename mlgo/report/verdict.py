@@ -168,9 +168,10 @@ def _cautions(verdict: Verdict, sides: _Sides) -> Iterator[str]:
     if race.gain and (losers := [raced for raced in race.problems if raced.loses]):
         yield f"{file} is slower on {count(len(losers), 'shape')}, {_worst(losers)}."
     if unseen and (losers := [raced for raced in unseen.problems if raced.loses]):
+        verb = "were" if losers[1:] else "was"
         yield (
             f"Other shapes may be slower with {sides.file}: {len(losers)} of {len(unseen.problems)} "
-            f"new ones were, {_worst(losers)}."
+            f"new ones {verb}, {_worst(losers)}."
         )
 
 

@@ -102,7 +102,7 @@ def test_an_unseen_shape_that_loses_is_a_caution():
     named, unseen = (raced(times, entry(times), usage=dict.fromkeys(some, Usage())) for some in ([A], [B, C]))
     statement = state(Verdict(network="net", dtype="f32", race=named, unseen=unseen), MALI)
     assert statement.cautions == [
-        "Other shapes may be slower with the file: 1 of 2 new ones were, "
+        "Other shapes may be slower with the file: 1 of 2 new ones was, "
         "at worst 0.50x on m,n,k,b = 100,32,256,1."
     ]
     assert "ACL's own choice was not timed, and these kernels are only a stand-in" in statement.context[-1]
