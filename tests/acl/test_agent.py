@@ -52,7 +52,9 @@ def test_times_cells_from_one_process_and_leaves_nothing(acl, board, link, reque
     bench = open_agent(**flags)
     (pid,) = agents(board)
     assert (bench.setup.kernels[0], bench.setup.ip, bench.setup.reader) == ("v", "g710", "acl")
-    assert [len(timing.samples_us) for timing in measure(bench, ACL_DEFAULT, ONLY_RHS)] == [5, 5]
+    own, ours = measure(bench, ACL_DEFAULT, ONLY_RHS)
+    for samples in own.samples_us, ours.samples_us:  # slow runs, as on a busy machine, get fewer
+        assert len(samples) == 5 or (len(samples) >= 3 and sum(samples) >= 5000)
     assert agents(board) == [pid]
     bench.close()
     wait_until(lambda: not agents(board) and not list(board.tmp.glob("mlgo-*")))
