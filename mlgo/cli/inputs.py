@@ -1,15 +1,18 @@
-"""The stores, tables and models that commands read."""
+"""The stores, tables and models that commands read. Each reader is imported only when it is needed."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mlgo.cli.output import note, warn
 from mlgo.errors import MlgoError
-from mlgo.heuristics.entry import Entry
-from mlgo.heuristics.model import read_model
-from mlgo.tables.timings import read_table
-from mlgo.timings.records import Table
-from mlgo.timings.store import Store
+
+if TYPE_CHECKING:
+    from mlgo.heuristics.entry import Entry
+    from mlgo.timings.records import Table
+    from mlgo.timings.store import Store
 
 
 def choose_setup(store: Store, wanted: int | None) -> int:
@@ -27,6 +30,8 @@ def choose_setup(store: Store, wanted: int | None) -> int:
 
 
 def load_tables(paths: Sequence[Path]) -> Table:
+    from mlgo.tables.timings import read_table
+
     table, remarks = read_table(paths)
     for remark in remarks:
         warn(remark)
@@ -34,11 +39,15 @@ def load_tables(paths: Sequence[Path]) -> Table:
 
 
 def load_store(path: Path, setup: int | None) -> Table:
+    from mlgo.timings.store import Store
+
     with Store(path) as store:
         return store.table_with_noise(choose_setup(store, setup))
 
 
 def load_model(path: Path) -> list[Entry]:
+    from mlgo.heuristics.model import read_model
+
     if not path.exists():
         raise MlgoError(f"there is no model {path}: run `mlgo train` first, or name one with --model")
     return read_model(path)

@@ -8,11 +8,7 @@ from mlgo.gemm.problem import Problem
 from mlgo.heuristics.card import Facts
 from mlgo.heuristics.forest import Forest
 from mlgo.heuristics.guards import Guard, first_admitted, possible_answers
-from mlgo.heuristics.tree import (
-    Tree,
-    answer,
-    leaves,
-)
+from mlgo.heuristics.tree import Tree, answer, leaves
 
 Ranking: TypeAlias = tuple[str, ...]  # labels, the best first
 
