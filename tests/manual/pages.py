@@ -41,10 +41,13 @@ def shell(command):
     return done.stdout
 
 
-def follow(text, *, figures=True):
-    """Does each step but installing. Returns what was printed. Without `figures`, any number matches."""
+def follow(steps, *, figures=True):
+    """Does all that these blocks say but install. Returns what was printed.
+
+    Without `figures`, any number matches.
+    """
     printed = ""
-    for block in blocks(text):
+    for block in steps:
         if block.name:
             Path(block.name).write_text(block.text)
         elif block.language == "sh":

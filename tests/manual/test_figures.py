@@ -31,8 +31,7 @@ def test_python_examples_run(page, clone):
 
 @pytest.mark.parametrize("page", ["acl-benchmarks.md", "performance.md", "training.md"])
 def test_commands_print_what_is_shown(page, clone):
-    consoles = "".join(f"```console\n{block.text}```\n" for block in blocks(read(f"docs/{page}"), "console"))
-    assert follow(consoles, figures=SAME_LIBRARIES)
+    assert follow(blocks(read(f"docs/{page}"), "console"), figures=SAME_LIBRARIES)
 
 
 def test_no_other_page_has_an_example_that_is_never_run():

@@ -41,13 +41,13 @@ def test_the_readmes_picker(clone):
 
 def test_a_fast_matmul(folder):
     page = read("docs/matmul.md")
-    assert_same_files(page, follow(page))
+    assert_same_files(page, follow(blocks(page)))
 
 
 @needs_cc
 def test_a_picker_for_your_own_kernels(folder):
     page = read("docs/own-kernels.md")
-    printed = follow(page)
+    printed = follow(blocks(page))
     assert set(wording(sample(page))) <= set(wording(printed))
     assert shell("./main") == "py:" + shell("python use.py")
     assert "int choose(" in Path("choose.h").read_text()
@@ -62,7 +62,7 @@ def test_a_file_for_acl(folder, acl, ssh, compile_with_acl):
     Path("after.txt").write_text(test_compare.profile(conv=(test_compare.NEW, 40)))
     page = read("docs/mali.md").partition("## On a phone")[0]
     page = page.replace("tune mobilenet-v2 --acl /usr", f"tune net.onnx --acl {acl}")
-    printed = follow(page.replace("--budget 5m", "--budget 45s --max-measurements 4"))
+    printed = follow(blocks(page.replace("--budget 5m", "--budget 45s --max-measurements 4")))
     assert_same_files(page, printed)
     assert "The GEMM kernels changed in 1 of 2" in printed
 
