@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from mlgo.errors import FormatError, MlgoError, MlgoWarning
 from mlgo.gemm.config import Config, Strategy
 from mlgo.gemm.problem import Problem
-from mlgo.heuristics.heuristics import Heuristics
+from mlgo.trees.load import Heuristics
 
 if TYPE_CHECKING:
     from mlgo.learn.selector import KernelSelector

@@ -21,20 +21,18 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from mlgo.acl.work_groups import parse_work_groups
-from mlgo.benches.acl.agent import compiler, jobs
-from mlgo.benches.acl.agent.client import Agent
-from mlgo.benches.acl.agent.kernels import Kernel, config_of, multiply
-from mlgo.benches.acl.opening import open_acl_bench
+from mlgo.acl.files import parse_work_groups
+from mlgo.benches.acl import compiler, jobs
+from mlgo.benches.acl.agent import Agent, Kernel, config_of, multiply
+from mlgo.benches.acl.bench import open_acl_bench
 from mlgo.benches.acl.shell import Shell, transport
+from mlgo.benches.base import Request
 from mlgo.cli.output import print_table
-from mlgo.gemm.candidate import Candidate
-from mlgo.gemm.config import clamp
-from mlgo.heuristics.choosers import read_choosers
+from mlgo.gemm.config import Candidate, clamp
 from mlgo.options import HEURISTICS, WORK_GROUPS, BenchOptions, ShapeOptions
-from mlgo.shapes.sources import Workload, load_workload
-from mlgo.timings.bench import Request
-from mlgo.timings.records import Timing
+from mlgo.shapes.workload import Workload, load_workload
+from mlgo.store.records import Timing
+from mlgo.trees.load import read_choosers
 
 
 @contextlib.contextmanager

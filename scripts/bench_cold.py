@@ -13,12 +13,11 @@ from contextlib import closing
 from bench_gemm import NETWORKS, layers_of
 
 from mlgo.benches.opencl.builds import Builds
-from mlgo.opencl.driver.context import Context
-from mlgo.opencl.driver.discovery import find_device
-from mlgo.opencl.plan.plan import Plan, make_plan
-from mlgo.opencl.plan.space import candidates
-from mlgo.opencl.plan.variant import variant_of
-from mlgo.opencl.timing.timer import Timer
+from mlgo.opencl.context import Context
+from mlgo.opencl.discovery import find_device
+from mlgo.opencl.plan import Plan, make_plan, variant_of
+from mlgo.opencl.space import candidates
+from mlgo.opencl.timer import Timer
 
 ROUNDS = 5
 

@@ -17,14 +17,13 @@ import time
 from collections.abc import Generator, Sequence
 from pathlib import Path
 
-from mlgo.collect.collector import collect
-from mlgo.gemm.candidate import Candidate
+from mlgo.benches.base import Bench, Request
+from mlgo.collect.collect import collect
+from mlgo.gemm.config import Candidate
 from mlgo.gemm.problem import Problem
 from mlgo.options import Level
-from mlgo.timings.bench import Bench, Request
-from mlgo.timings.records import Cell, Timing, Usage
-from mlgo.timings.setup import Setup
-from mlgo.timings.store import Store
+from mlgo.store.records import Cell, Setup, Timing, Usage
+from mlgo.store.store import Store
 
 
 class Instant(Bench):

@@ -15,18 +15,16 @@ from pathlib import Path
 
 from distributed import LocalCluster
 
+from mlgo.benches.base import Request
+from mlgo.benches.dask import DaskCluster
 from mlgo.benches.opening import BenchOpener
+from mlgo.benches.pool import PooledBench, run_farm
 from mlgo.benches.replay import Replay
-from mlgo.collect.collector import collect
-from mlgo.collect.farm.cluster import DaskCluster
-from mlgo.collect.farm.fleet import Fleet
-from mlgo.collect.farm.workers import run_farm
-from mlgo.collect.summary import Summary
+from mlgo.collect.collect import collect
+from mlgo.collect.progress import Summary
+from mlgo.store.records import Cell, Setup, Usage
+from mlgo.store.store import Store
 from mlgo.tables.timings import read_timings
-from mlgo.timings.bench import Request
-from mlgo.timings.records import Cell, Usage
-from mlgo.timings.setup import Setup
-from mlgo.timings.store import Store
 
 
 class SlowReplay(Replay):
@@ -46,7 +44,7 @@ class Given(BenchOpener):
 
 
 def collect_with(workers: int, replay: Replay, folder: str) -> Summary:
-    def collect_on(fleet: Fleet) -> Summary:
+    def collect_on(fleet: PooledBench) -> Summary:
         patience = time.monotonic() + 60
         while fleet.devices < workers and time.monotonic() < patience:
             time.sleep(0.05)

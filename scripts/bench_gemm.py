@@ -14,9 +14,9 @@ from pathlib import Path
 from gemm_libraries import Entrant, Layers, OpenCL, cublas, openblas
 
 import mlgo
-from mlgo.opencl.driver.discovery import find_device
+from mlgo.opencl.discovery import find_device
 from mlgo.options import ShapeOptions
-from mlgo.shapes.sources import load_workload
+from mlgo.shapes.workload import load_workload
 
 NETWORKS = ["resnet50", "bert-base", "decoder-prefill", "decoder-decode"]
 CLOCKS = {"device_us": "device time", "wall_us": "wall time from Python"}

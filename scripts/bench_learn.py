@@ -29,26 +29,24 @@ from matplotlib.figure import Figure
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import mlgo
+from mlgo.benches.base import Request
 from mlgo.benches.replay import Replay, open_replay
 from mlgo.cli.output import print_table
-from mlgo.collect.collector import collect
-from mlgo.gemm.candidate import ACL_DEFAULT
-from mlgo.gemm.config import from_label
-from mlgo.gemm.features import features
-from mlgo.gemm.problem import Problem
-from mlgo.heuristics.choosers import read_choosers
-from mlgo.heuristics.dotmlgo.writer import render
-from mlgo.heuristics.scores import best_single
-from mlgo.heuristics.tree import leaves
+from mlgo.collect.collect import collect
+from mlgo.gemm.config import ACL_DEFAULT, from_label
+from mlgo.gemm.problem import Problem, features
 from mlgo.learn.dataset import dataset
-from mlgo.learn.levels import fit_within, project, strategies
+from mlgo.learn.distil import folds
+from mlgo.learn.forest import fit_within, project, strategies
 from mlgo.learn.policy import fit
-from mlgo.learn.tree.distil import folds
 from mlgo.options import BenchOptions
+from mlgo.store.records import Cell, Table, Timing, Usage
+from mlgo.store.store import Store
 from mlgo.tables.timings import format_timings, read_timings
-from mlgo.timings.bench import Request
-from mlgo.timings.records import Cell, Table, Timing, Usage
-from mlgo.timings.store import Store
+from mlgo.trees.dotmlgo import render
+from mlgo.trees.load import read_choosers
+from mlgo.trees.scores import best_single
+from mlgo.trees.tree import leaves
 
 Chooser = Callable[[Problem], str]
 

@@ -24,7 +24,7 @@ import psutil
 import pyopencl as cl
 
 import mlgo
-from mlgo.opencl.driver.discovery import find_device
+from mlgo.opencl.discovery import find_device
 
 if TYPE_CHECKING:
     from encoder import Encoder, Parameters

@@ -19,10 +19,10 @@ from pathlib import Path
 
 from mlgo.cli.output import print_table
 from mlgo.gemm.problem import Problem
-from mlgo.heuristics.entry import Entry
-from mlgo.heuristics.export import export
-from mlgo.heuristics.model import read_model
-from mlgo.heuristics.tree import leaves
+from mlgo.trees.entry import Entry
+from mlgo.trees.export import export
+from mlgo.trees.model import read_model
+from mlgo.trees.tree import leaves
 
 CALLS, PASSES = 4096, 50
 PROGRAM = """

@@ -21,7 +21,7 @@ import pyopencl as cl
 from pyopencl.array import to_device
 
 import mlgo
-from mlgo.opencl.driver.discovery import find_device
+from mlgo.opencl.discovery import find_device
 
 ROUNDS, CALLS = 9, 6
 

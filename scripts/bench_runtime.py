@@ -26,9 +26,9 @@ from gemm_libraries import OpenCL, operands
 from pyopencl.array import Array, to_device
 
 import mlgo
-from mlgo.heuristics.heuristics import read_forests
-from mlgo.opencl.driver.context import Context
-from mlgo.opencl.driver.discovery import find_device
+from mlgo.opencl.context import Context
+from mlgo.opencl.discovery import find_device
+from mlgo.trees.load import read_forests
 
 PARTS = ["answers", "start-up", "overhead", "epilogues", "memory", "pauses"]
 ACTIVATIONS = ("relu", "relu6", "gelu", "silu")

@@ -11,16 +11,16 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from mlgo.acl.obeys import obeyed
+from mlgo.acl.rules import obeyed
 from mlgo.benches.opencl.bench import KernelBench
-from mlgo.collect.collector import collect
-from mlgo.gemm.candidate import Candidate
-from mlgo.heuristics.scores import best_single, score
-from mlgo.learn.training import train
+from mlgo.collect.collect import collect
+from mlgo.gemm.config import Candidate
+from mlgo.learn.train import train
 from mlgo.options import BenchOptions, Level
+from mlgo.store.records import Usage
+from mlgo.store.store import Store
 from mlgo.tables.timings import read_table
-from mlgo.timings.records import Usage
-from mlgo.timings.store import Store
+from mlgo.trees.scores import best_single, score
 
 
 def main() -> None:

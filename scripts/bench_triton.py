@@ -32,8 +32,8 @@ import triton  # noqa: E402
 import triton_matmul as example  # noqa: E402
 
 from mlgo import Problem  # noqa: E402
-from mlgo.cores import usable_cores  # noqa: E402
-from mlgo.timings.store import Store  # noqa: E402
+from mlgo.host import usable_cores  # noqa: E402
+from mlgo.store.store import Store  # noqa: E402
 
 WIDTHS = 256, 384, 512, 768, 1024, 1536, 2048, 2560, 3072, 4096, 5120, 5632, 8192, 11008, 14336
 MOST_ROWS, MOST_FLOPS = 8192, 2**37

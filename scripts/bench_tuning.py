@@ -27,13 +27,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import mlgo
+from mlgo.benches.base import Bench, Request
 from mlgo.benches.opening import open_bench
-from mlgo.gemm.candidate import Candidate
-from mlgo.opencl.plan import space
+from mlgo.gemm.config import Candidate
+from mlgo.opencl import space
 from mlgo.options import BenchOptions, ShapeOptions
-from mlgo.shapes.sources import load_workload
-from mlgo.timings.bench import Bench, Request
-from mlgo.timings.store import Store
+from mlgo.shapes.workload import load_workload
+from mlgo.store.store import Store
 
 ROUNDS, LEADERS = 3, 3
 LARGE_FLOPS = 3e10  # on a larger product, small tiles are slow and never win

@@ -19,15 +19,14 @@ from unittest import mock
 
 from joblib import Parallel, delayed
 
+from mlgo.benches.base import Bench, Request
 from mlgo.cli.output import print_table
-from mlgo.gemm.candidate import Candidate
+from mlgo.gemm.config import Candidate
 from mlgo.gemm.problem import Problem
-from mlgo.heuristics.choosers import read_choosers
-from mlgo.heuristics.tree import leaves
 from mlgo.options import HEURISTICS, CollectOptions, Level
-from mlgo.timings.bench import Bench, Request
-from mlgo.timings.records import Cell, Timing
-from mlgo.timings.setup import Setup
+from mlgo.store.records import Cell, Setup, Timing
+from mlgo.trees.load import read_choosers
+from mlgo.trees.tree import leaves
 from mlgo.workflows.tune import tune
 
 CANDIDATES = [Candidate(f"native[{m0} {n0} 4]") for m0 in (1, 2, 4, 6, 8) for n0 in (2, 4, 8, 16)]

@@ -16,9 +16,9 @@ import pyopencl as cl
 from pyopencl.array import Array, to_device
 
 import mlgo
-from mlgo.opencl.driver.context import Context
-from mlgo.opencl.driver.dtypes import INPUT_TYPES
-from mlgo.opencl.timing.gate import Gate
+from mlgo.opencl.commands import INPUT_TYPES
+from mlgo.opencl.context import Context
+from mlgo.opencl.timer import Gate
 
 Call = Callable[[], object]
 Layers = Sequence[mlgo.Problem]

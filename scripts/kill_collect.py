@@ -26,7 +26,7 @@ from pathlib import Path
 
 from mlgo import Problem
 from mlgo.cli import app
-from mlgo.timings.store import Store
+from mlgo.store.store import Store
 
 Cells = dict[tuple[Problem, str], float | None]
 

@@ -7,13 +7,12 @@ from enum import StrEnum
 from typing import Any
 
 from mlgo.acl import advice
-from mlgo.acl.obeys import crash, strategies
+from mlgo.acl.rules import crash, strategies
 from mlgo.gemm.config import Config, Strategy, config_obstacle, from_leaf
 from mlgo.gemm.ip import ACL_IPS
-from mlgo.heuristics.deferring import deferring_leaves
-from mlgo.heuristics.forest import Forests
-from mlgo.heuristics.tree import COMPARISONS, MAX_BRANCHES_PASSED, Branch, Leaf, Tree, leaves
-from mlgo.wording import OWN_CHOICE
+from mlgo.text import OWN_CHOICE
+from mlgo.trees.forest import Forests, deferring_leaves
+from mlgo.trees.tree import COMPARISONS, MAX_BRANCHES_PASSED, Branch, Leaf, Tree, leaves
 
 # The lowest and highest value that each dimension can have at a node.
 _Bounds = Mapping[str, tuple[float, float]]
@@ -59,7 +58,7 @@ def warnings(forests: Forests) -> list[str]:
     """What concerns a whole tree, or one that is missing."""
     lines = [] if forests else ["the file holds no trees, so it changes nothing"]
     for (ip, dtype), forest in forests.items():
-        general = advice.warnings(ip, dtype, None, defers=forest.may_defer(dtype))
+        general = advice.ip_warnings(ip, dtype, None, defers=forest.may_defer(dtype))
         if ip not in ACL_IPS:
             lines += general
             continue

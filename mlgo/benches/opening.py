@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mlgo.benches.base import Bench
 from mlgo.options import BenchOptions
-from mlgo.timings.bench import Bench
 
 _WORKER_FLAGS = ("device", "acl", "ssh", "adb")
 
@@ -19,11 +19,11 @@ def open_bench(options: BenchOptions, *, threads: int | None = None) -> Bench:
 
         return open_replay(options.replay, options)
     if options.bench:
-        from mlgo.benches.custom.bench import CustomBench
+        from mlgo.benches.bench_file.bench import FileBench
 
-        return CustomBench(options.bench, options)
+        return FileBench(options.bench, options)
     if options.acl:
-        from mlgo.benches.acl.opening import open_acl_bench
+        from mlgo.benches.acl.bench import open_acl_bench
 
         return open_acl_bench(options.acl, options)
     from mlgo.benches.opencl.bench import KernelBench
@@ -33,7 +33,7 @@ def open_bench(options: BenchOptions, *, threads: int | None = None) -> Bench:
 
 def compile_agent(directory: str, output: Path) -> str:
     """On this machine, with $CXX. Returns the library of ACL's that it was linked with."""
-    from mlgo.benches.acl.agent.compiler import compile_to
+    from mlgo.benches.acl.compiler import compile_to
     from mlgo.benches.acl.shell import Shell, transport
 
     with closing(Shell(transport(ssh=None, adb=None), directory)) as shell:
@@ -53,7 +53,7 @@ class BenchOpener:
     """What a farm sends to its workers, so that each can open a bench of its own."""
 
     def __init__(self, options: BenchOptions) -> None:
-        from mlgo.benches.custom.parcel import Parcel
+        from mlgo.benches.bench_file.bench import Parcel
 
         self._options = options
         # A table or a bench file travels whole, since a worker may not share this machine's files.

@@ -6,15 +6,14 @@ from collections import defaultdict
 from collections.abc import Generator, Sequence
 from functools import cache
 
-from mlgo.acl.obeys import obeyed
+from mlgo.acl.rules import obeyed
+from mlgo.benches.base import Bench, Request, Traits
 from mlgo.files import StrPath
-from mlgo.gemm.candidate import ACL_DEFAULT, Candidate
+from mlgo.gemm.config import ACL_DEFAULT, Candidate
 from mlgo.gemm.problem import Problem
 from mlgo.options import BenchOptions, Level
+from mlgo.store.records import Cell, Failure, Fault, Setup, Timing
 from mlgo.tables.timings import read_timings, table_defaults, table_setup
-from mlgo.timings.bench import Bench, Request, Traits
-from mlgo.timings.records import Cell, Failure, Fault, Timing
-from mlgo.timings.setup import Setup
 
 _NO_TIME = "the table has no time for it"
 

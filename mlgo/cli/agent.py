@@ -7,8 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from mlgo.cli.output import next_step, print_text
-from mlgo.files import require_outputs
-from mlgo.kinds import Kind
+from mlgo.files import Kind, require_outputs
 
 
 def command(

@@ -4,10 +4,10 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from mlgo.cli.output import next_step, print_json, print_table, print_text, warn
-from mlgo.wording import count, duration, percent, ratio
+from mlgo.text import count, duration, percent, ratio
 
 if TYPE_CHECKING:
-    from mlgo.shapes.armnn.breakdown import Breakdown
+    from mlgo.shapes.armnn.comparison import Breakdown
 
 
 def print_breakdown(breakdown: "Breakdown", *, json: bool) -> None:
@@ -63,7 +63,7 @@ def _print_tables(breakdown: "Breakdown") -> None:
 
 
 def _verdict(breakdown: "Breakdown") -> list[str]:
-    from mlgo.shapes.armnn.runs import HOW_TO_TIME
+    from mlgo.shapes.armnn.profile import HOW_TO_TIME
 
     total_us, tunable_us = breakdown.total_us, breakdown.tunable_us
     if tunable_us is None:

@@ -11,7 +11,7 @@ import typer
 from mlgo import options
 from mlgo.cli.output import next_step, print_json, print_text, warn
 from mlgo.errors import FormatError, MlgoError
-from mlgo.wording import OWN_CHOICE, count
+from mlgo.text import OWN_CHOICE, count
 
 
 def command(
@@ -26,7 +26,7 @@ def command(
     """
     from mlgo.acl.check import Effect, count_leaves, findings, warnings
     from mlgo.gemm.ip import ACL_IPS
-    from mlgo.heuristics.heuristics import read_forests
+    from mlgo.trees.load import read_forests
 
     try:
         forests = read_forests(file)

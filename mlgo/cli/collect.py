@@ -4,7 +4,7 @@ import shlex
 
 from mlgo.cli.output import next_step, warn
 from mlgo.options import STORE, CollectOptions
-from mlgo.wording import count
+from mlgo.text import count
 
 
 def command(options: CollectOptions) -> None:

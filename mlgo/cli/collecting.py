@@ -6,11 +6,11 @@ import typer
 
 from mlgo.cli.output import note, print_text, warn
 from mlgo.cli.progress import ProgressPrinter
-from mlgo.collect.summary import Summary
+from mlgo.collect.progress import Summary
 from mlgo.options import CollectOptions
 from mlgo.report.collection import collection_warnings
-from mlgo.timings.records import Failure, Fault
-from mlgo.wording import count, elapsed
+from mlgo.store.records import Failure, Fault
+from mlgo.text import count, elapsed
 
 
 class CollectionPrinter(ProgressPrinter):

@@ -20,8 +20,7 @@ def command(
 
     Example: mlgo compare without.txt with.txt
     """
-    from mlgo.shapes.armnn.breakdown import break_down
-    from mlgo.shapes.armnn.comparison import compare
+    from mlgo.shapes.armnn.comparison import break_down, compare
 
     if after is None:
         print_breakdown(break_down(before), json=json)

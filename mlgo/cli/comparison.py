@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from mlgo.cli.output import next_step, print_json, print_table, warn
-from mlgo.wording import count, first_few
+from mlgo.text import count, first_few
 
 if TYPE_CHECKING:
     from mlgo.shapes.armnn.comparison import Change, Comparison

@@ -10,7 +10,7 @@ def command(json: Json = False) -> None:
     Example: mlgo devices
     """
     from mlgo.gemm.ip import device_ip
-    from mlgo.opencl.driver.discovery import all_devices, describe, skipped_platforms
+    from mlgo.opencl.discovery import all_devices, describe, skipped_platforms
 
     rows = [
         {

@@ -10,8 +10,7 @@ from typer import Option
 from mlgo import options
 from mlgo.cli.output import next_step, note, print_text
 from mlgo.errors import MlgoError
-from mlgo.files import require_outputs
-from mlgo.kinds import Kind
+from mlgo.files import Kind, require_outputs
 
 
 def command(
@@ -27,9 +26,9 @@ def command(
     Example: mlgo dump -o timings.csv.gz
     """
     from mlgo.cli.inputs import choose_setup
-    from mlgo.tables.content import write_content
+    from mlgo.store.store import Store
+    from mlgo.tables.reader import write_content
     from mlgo.tables.timings import format_timings
-    from mlgo.timings.store import Store
 
     if output:
         require_outputs((output, Kind.TIMINGS))

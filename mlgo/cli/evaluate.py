@@ -11,7 +11,7 @@ from typer import Argument
 from mlgo import options
 from mlgo.cli.output import next_step, print_json, print_text
 from mlgo.cli.scores import MEASURED, UNSEEN, print_scores, table_size
-from mlgo.wording import count
+from mlgo.text import count
 
 if TYPE_CHECKING:
     from mlgo.learn.evaluation import Evaluation

@@ -15,7 +15,7 @@ from mlgo.cli.output import next_step, print_table, print_text, warn
 from mlgo.files import require_outputs
 
 if TYPE_CHECKING:
-    from mlgo.heuristics.entry import Entry
+    from mlgo.trees.entry import Entry
 
 
 def command(
@@ -37,7 +37,7 @@ def command(
     Example: mlgo export heuristics.mlgo --model g610.json --model g710.json
     """
     from mlgo.cli.inputs import load_model
-    from mlgo.heuristics.export import exported_files, is_code
+    from mlgo.trees.export import exported_files, is_code
     from mlgo.workflows.export import export_with_warnings
 
     models = models or [options.MODEL]
@@ -57,13 +57,13 @@ def command(
 
 
 def print_export(file: Path, entries: Sequence[Entry]) -> None:
-    from mlgo.heuristics.export import is_code
+    from mlgo.trees.export import is_code
 
     (_print_code if is_code(file) else _print_dotmlgo)(file, entries)
 
 
 def _print_code(file: Path, entries: Sequence[Entry]) -> None:
-    from mlgo.heuristics.tree import leaves
+    from mlgo.trees.tree import leaves
 
     print_text(f"Wrote {file}.\n")
     rows = ((e.dtype, len(e.problems), len(leaves(e.tree)), len(e.pins), len(e.answers)) for e in entries)
@@ -71,8 +71,8 @@ def _print_code(file: Path, entries: Sequence[Entry]) -> None:
 
 
 def _print_dotmlgo(file: Path, entries: Sequence[Entry]) -> None:
-    from mlgo.heuristics.card import card_path
-    from mlgo.heuristics.tree import leaves
+    from mlgo.trees.entry import card_path
+    from mlgo.trees.tree import leaves
 
     print_text(
         f"Wrote {file}, and {card_path(file)} with the shapes that it was trained on and its scores.\n"
@@ -97,8 +97,8 @@ def print_how_to_load(
     file: Path, entries: Sequence[Entry], work_groups: Path | None = None, *, name: str | None = None
 ) -> None:
     from mlgo.acl.advice import how_to_load
-    from mlgo.heuristics.export import is_code
     from mlgo.report.usage import how_to_call
+    from mlgo.trees.export import is_code
 
     if is_code(file):
         print_text(f"\nTo call it:\n{indent(how_to_call(file, entries, name=name), '  ')}")

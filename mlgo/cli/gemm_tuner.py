@@ -43,8 +43,8 @@ def command(
 
     Example: mlgo gemm-tuner -b results/ -o best/ -t 0.05
     """
-    from mlgo.acl import votes
-    from mlgo.acl.runs import read_runs
+    from mlgo.acl import gemm_tuner
+    from mlgo.acl.files import read_runs
 
     if not tolerance >= 0:
         raise MlgoError(f"--tolerance is {tolerance}, but it must be zero or more milliseconds")
@@ -53,29 +53,41 @@ def command(
     runs, skipped = read_runs(results)
     for remark in skipped:
         warn(remark)
-    if not (ranked := votes.records(runs, minimum=method is Method.MIN)):
+    if not (ranked := gemm_tuner.records(runs, minimum=method is Method.MIN)):
         raise MlgoError(f"no file in {results} holds a time: ACL rejected or failed to run every config")
     if len({(run.version, run.driver) for run in runs}) > 1:
         warn("these files come from more than one ACL release or driver, and are all counted together")
-    voters = votes.near_best(ranked, tolerance)
-    polls = votes.polls(voters)
+    voters = gemm_tuner.near_best(ranked, tolerance)
+    polls = gemm_tuner.polls(voters)
 
     print_text(f"Results: {len(ranked):,}. Rejected or failed, and left out: {len(runs) - len(ranked):,}.\n")
     if debug:
-        rows = [(votes.NAMES[p.strategy], votes.spell(config), n) for p in polls for config, n in p.votes]
+        rows = [
+            (gemm_tuner.NAMES[p.strategy], gemm_tuner.spell(config), n)
+            for p in polls
+            for config, n in p.votes
+        ]
         print_table(("strategy", "config", "votes"), rows, align="<<>")
         print_text("")
     print_table(
         ("strategy", "shapes", "best config", "votes", "std"),
         [
-            (votes.NAMES[p.strategy], p.shapes, votes.spell(p.votes[0][0]), p.votes[0][1], p.deviation)
+            (
+                gemm_tuner.NAMES[p.strategy],
+                p.shapes,
+                gemm_tuner.spell(p.votes[0][0]),
+                p.votes[0][1],
+                p.deviation,
+            )
             for p in polls
         ],
         align="<><>",
     )
     if output is not None:
         output.mkdir(parents=True, exist_ok=True)
-        files = (votes.csv_files if layout is Format.CSV else votes.json_files)(ranked if debug else voters)
+        files = (gemm_tuner.csv_files if layout is Format.CSV else gemm_tuner.json_files)(
+            ranked if debug else voters
+        )
         write_files({output / name: content for name, content in files.items()})
         print_text(f"\nWrote {', '.join(files)} in {output}.")
     next_step(f"mlgo import {shlex.quote(str(results))} --ip NAME, to train a .mlgo file on these timings")

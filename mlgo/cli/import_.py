@@ -8,7 +8,7 @@ import typer
 
 from mlgo import options
 from mlgo.cli.output import next_step, note, print_text, warn
-from mlgo.wording import count
+from mlgo.text import count
 
 
 def command(

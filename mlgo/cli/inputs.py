@@ -10,9 +10,9 @@ from mlgo.cli.output import note, warn
 from mlgo.errors import MlgoError
 
 if TYPE_CHECKING:
-    from mlgo.heuristics.entry import Entry
-    from mlgo.timings.records import Table
-    from mlgo.timings.store import Store
+    from mlgo.store.records import Table
+    from mlgo.store.store import Store
+    from mlgo.trees.entry import Entry
 
 
 def choose_setup(store: Store, wanted: int | None) -> int:
@@ -39,14 +39,14 @@ def load_tables(paths: Sequence[Path]) -> Table:
 
 
 def load_store(path: Path, setup: int | None) -> Table:
-    from mlgo.timings.store import Store
+    from mlgo.store.store import Store
 
     with Store(path) as store:
         return store.table_with_noise(choose_setup(store, setup))
 
 
 def load_model(path: Path) -> list[Entry]:
-    from mlgo.heuristics.model import read_model
+    from mlgo.trees.model import read_model
 
     if not path.exists():
         raise MlgoError(f"there is no model {path}: run `mlgo train` first, or name one with --model")

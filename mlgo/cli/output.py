@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 
-from mlgo.wording import printable
+from mlgo.text import printable
 
 
 def print_json(value: object) -> None:

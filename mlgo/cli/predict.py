@@ -11,7 +11,7 @@ from mlgo import options
 from mlgo.cli.output import next_step, note, print_json, print_table, warn
 from mlgo.errors import MlgoError
 from mlgo.gemm.problem import MAX_DIMENSION, Problem
-from mlgo.wording import label
+from mlgo.text import label
 
 
 def command(
@@ -67,7 +67,7 @@ def _problems(sizes: list[str], shapes: Path | None, dtype: str | None) -> list[
     except (ValueError, MlgoError) as error:
         raise MlgoError(f"--dtype: {error}") from None
     if shapes:
-        from mlgo.tables.content import read_content
+        from mlgo.tables.reader import read_content
         from mlgo.tables.shapes import parse_shapes
 
         problems, assumed = parse_shapes(shapes, read_content(shapes), typed=not dtype)

@@ -8,10 +8,9 @@ from rich import progress as bars
 from rich.console import Console
 
 from mlgo.cli.output import note, warn
-from mlgo.collect.summary import Progress
-from mlgo.timings.setup import Setup
-from mlgo.wording import count, elapsed
-from mlgo.workflows.listener import Listener
+from mlgo.collect.progress import Listener, Progress
+from mlgo.store.records import Setup
+from mlgo.text import count, elapsed
 
 _LINE_S = 15  # between lines
 

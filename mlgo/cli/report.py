@@ -8,8 +8,7 @@ from typer import Option
 
 from mlgo import options
 from mlgo.cli.output import next_step, print_text, warn
-from mlgo.files import require_outputs
-from mlgo.kinds import Kind
+from mlgo.files import Kind, require_outputs
 
 
 def command(
@@ -29,7 +28,7 @@ def command(
     """
     from mlgo.acl.advice import export_warnings
     from mlgo.cli.inputs import choose_setup, load_model
-    from mlgo.timings.store import Store
+    from mlgo.store.store import Store
 
     require_outputs((output, Kind.PAGE), inputs=[store, model])
     with Store(store) as timings:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from mlgo.cli.output import print_table, print_text
-from mlgo.wording import FAILURE_COUNTS, NO_SCORE, count, percent, ratio
+from mlgo.text import FAILURE_COUNTS, NO_SCORE, count, percent, ratio
 
 if TYPE_CHECKING:
-    from mlgo.heuristics.scores import Score, Scores
+    from mlgo.trees.scores import Score, Scores
 
 UNSEEN = "trees, unseen problems"
 MEASURED = "trees, measured problems"

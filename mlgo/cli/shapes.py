@@ -15,14 +15,13 @@ from typer import Option
 
 from mlgo.cli.output import next_step, note, print_table
 from mlgo.errors import MlgoError
-from mlgo.files import require_outputs
+from mlgo.files import Kind, require_outputs
 from mlgo.gemm.problem import DTYPES
-from mlgo.kinds import Kind
 from mlgo.options import Json, ShapeOptions
-from mlgo.wording import count
+from mlgo.text import count
 
 if TYPE_CHECKING:
-    from mlgo.shapes.sources import Workload
+    from mlgo.shapes.workload import Workload
 
 MAX_ROWS = 10_000  # of the printed table
 
@@ -51,9 +50,9 @@ def command(
 
     Example: mlgo shapes network.tflite --for acl --ip g710 -o shapes.csv
     """
-    from mlgo.shapes.sources import load_workload
     from mlgo.shapes.suites import SUITES
-    from mlgo.tables.content import write_content
+    from mlgo.shapes.workload import load_workload
+    from mlgo.tables.reader import write_content
     from mlgo.tables.shapes import format_shapes
 
     if not (sources := options.sources):

@@ -5,7 +5,7 @@ import os
 import sys
 from typing import TextIO
 
-from mlgo.wording import printable
+from mlgo.text import printable
 
 
 class _PrintableStream(io.TextIOWrapper):

@@ -14,12 +14,11 @@ from mlgo.cli.export import print_warnings
 from mlgo.cli.output import next_step, print_json, print_text
 from mlgo.cli.scores import MEASURED, UNSEEN, print_scores, table_size
 from mlgo.errors import MlgoError
-from mlgo.files import require_outputs
-from mlgo.kinds import Kind
-from mlgo.wording import count, in_words
+from mlgo.files import Kind, require_outputs
+from mlgo.text import count, describe_config
 
 if TYPE_CHECKING:
-    from mlgo.heuristics.entry import Entry
+    from mlgo.trees.entry import Entry
 
 _MOST_GUARDS_SHOWN = 5
 
@@ -51,8 +50,8 @@ def command(
     require_outputs((model, Kind.MODEL), inputs=tables or [store])
     table = load_tables(tables) if tables else load_store(store, setup)
 
-    from mlgo.heuristics.model import write_model
-    from mlgo.learn.training import train
+    from mlgo.learn.train import train
+    from mlgo.trees.model import write_model
 
     entries = train(table, reader=reader, images=not no_images, max_leaves=max_leaves, seed=seed)
     write_model(model, entries)
@@ -98,11 +97,11 @@ def _print_a_config(entries: Sequence[Entry]) -> None:
 
     labels = (entry.scores.single.candidate for entry in entries if entry.scores.single)
     if config := next(filter(None, map(from_label, labels)), None):
-        print(f"The config {config} {in_words(config)}.")
+        print(f"The config {config} {describe_config(config)}.")
 
 
 def _sizes(entry: Entry) -> dict[str, int]:
-    from mlgo.heuristics.tree import leaves
+    from mlgo.trees.tree import leaves
 
     return {"leaves": len(leaves(entry.tree)), "pins": len(entry.pins), "chosen": len(entry.answers)}
 

@@ -7,11 +7,11 @@ from mlgo.cli.export import print_export, print_how_to_load
 from mlgo.cli.output import next_step, note, print_table
 from mlgo.cli.train import print_training
 from mlgo.cli.verdicts import print_verdicts, print_verdicts_as_json
-from mlgo.heuristics.card import card_path
-from mlgo.heuristics.export import is_code
 from mlgo.options import MODEL, REPORT, CollectOptions
 from mlgo.report.usage import how_to_call
 from mlgo.report.verdict import worth_installing
+from mlgo.trees.entry import card_path
+from mlgo.trees.export import is_code
 from mlgo.workflows.tune import Tuned
 from mlgo.workflows.tune_files import beside, default_output
 

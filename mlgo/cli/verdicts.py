@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 from mlgo.cli.output import print_json, print_text
-from mlgo.report.plain import plain_verdict
-from mlgo.report.verdict import KEEP, state, worth_installing
-from mlgo.timings.setup import Setup
-from mlgo.timings.verdicts import Verdict
+from mlgo.report.verdict import KEEP, plain_verdict, state, worth_installing
+from mlgo.store.records import Setup
+from mlgo.store.verdicts import Verdict
 
 
 def print_verdicts(verdicts: Sequence[tuple[Setup, Verdict]], *, verbose: bool = True) -> None:

@@ -12,10 +12,10 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from statistics import median, median_low
 
-from mlgo.gemm.candidate import Candidate
+from mlgo.benches.base import Bench, DeviceLostError, Events, Request
+from mlgo.gemm.config import Candidate
 from mlgo.gemm.problem import Problem
-from mlgo.timings.bench import Bench, DeviceLostError, Events, Request
-from mlgo.timings.records import Cell, Drift, Failure, Fault, Timing
+from mlgo.store.records import Cell, Drift, Failure, Fault, Timing
 
 WITNESSES = 3  # readings that must agree on a change of speed
 _STRETCH_S = 0.5  # of device time between readings

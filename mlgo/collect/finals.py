@@ -8,8 +8,7 @@ from statistics import median
 import numpy as np
 
 from mlgo.collect.grid import Grid
-from mlgo.timings.noise import repeat_noise
-from mlgo.timings.records import Cell, Timing
+from mlgo.store.records import Cell, Timing, repeat_noise
 
 ROUNDS = 3
 MOST_ROUNDS = 8  # where time allows: at 5 % noise, three cannot show a win of 10 % on one problem

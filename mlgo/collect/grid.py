@@ -7,10 +7,10 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from mlgo.gemm.candidate import Candidate
+from mlgo.benches.base import Bench
+from mlgo.gemm.config import Candidate
 from mlgo.gemm.problem import Problem
-from mlgo.timings.bench import Bench
-from mlgo.timings.records import Cell, Timing, Usage
+from mlgo.store.records import Cell, Timing, Usage
 
 CellIndex = tuple[int, int]  # a cell's row and column
 

@@ -1,23 +1,38 @@
-"""The race: fresh timings of a file's choices against the baseline, in shuffled rounds.
+"""TODO"""
 
-A winner is picked for its low time, so the timings that chose it cannot also score it. Nothing here comes
-from the store, and nothing timed here goes into its cells.
-"""
-
+import math
 import random
 import time
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
+import scipy
+from numpy.typing import NDArray
 
-from mlgo.collect.gains import Rounds, gain, total_us
-from mlgo.gemm.candidate import Candidate
+from mlgo.acl.files import read_work_groups
+from mlgo.acl.rules import crash, obeyed
+from mlgo.benches.base import Application, Bench, DeviceLostError, Request, WorkGroups
+from mlgo.collect.progress import Listener, Progress
+from mlgo.errors import MlgoError
+from mlgo.files import Kind, require_outputs
+from mlgo.gemm.config import ACL_DEFAULT, Candidate, config_obstacle
 from mlgo.gemm.problem import Problem
-from mlgo.timings.bench import Bench, DeviceLostError, Request
-from mlgo.timings.records import Cell, Timing, Usage
-from mlgo.timings.verdicts import RacedProblem, RaceResult
-from mlgo.wording import count, printable
+from mlgo.learn.completion import best_by_total_time
+from mlgo.learn.dataset import dataset
+from mlgo.options import WORK_GROUPS, BenchOptions
+from mlgo.shapes.suites import neighbours
+from mlgo.shapes.workload import Workload
+from mlgo.store.records import Cell, Table, Timing, Usage
+from mlgo.store.verdicts import Gain, RacedProblem, RaceResult, Verdict
+from mlgo.text import count, printable, shape
+from mlgo.trees.dotmlgo import render
+from mlgo.trees.forest import Forest
+from mlgo.trees.load import Chooser
+
+_CONFIDENCE = 0.95
 
 FEWEST_ROUNDS = 3  # for an interval; with two, it would be 13 standard errors wide
 _TRUSTED_ROUNDS = 8  # before an interval may count as narrow, since a few rounds can agree by luck
@@ -25,6 +40,61 @@ _MOST_ROUNDS = 100  # beyond this, what still differs from race to race is not n
 _NARROW = 0.01  # of the gain, either way
 
 _CellKey = tuple[Problem, str]
+
+_LEAST_KNOWN = 0.5  # of the network's arithmetic, for its best single candidate to count as known
+
+ALL_LEFT_OUT = "every problem had to be left out"
+_UNSEEN_SHAPES = 8
+_UNSEEN_SHARE, _MOST_UNSEEN_SHARE = 0.2, 0.5  # of the time: for their rounds, and with their builds too
+_MOST_RACES = 3  # each new one is another chance for luck, so there are few
+_SPARE_ROUNDS = 2  # beyond the fewest, that a new race must have time for
+
+
+# § From a race's rounds to a gain and its interval.
+
+
+@dataclass(frozen=True, slots=True)
+class Rounds:
+    """One side of a race."""
+
+    times_us: NDArray[np.float64]  # (problems, rounds)
+    counts: NDArray[np.float64]  # how often the network runs each problem
+
+
+def total_us(side: Rounds) -> float:
+    return float(_costs_us(side).sum())
+
+
+def gain(rival: Rounds, file: Rounds) -> Gain:
+    """The rival's total ÷ the file's. One round gives no interval.
+
+    Each round is one observation of the gain, in which a change of the device's speed cancels. So Student's
+    interval over the rounds holds even where the errors of different problems go together.
+    """
+    ratio, rounds = total_us(rival) / total_us(file), file.times_us.shape[1]
+    if rounds == 1:
+        return Gain(ratio)
+    error = (_log_totals(rival) - _log_totals(file)).std(ddof=1) / np.sqrt(rounds)
+    factor = float(np.exp(scipy.special.stdtrit(rounds - 1, (1 + _CONFIDENCE) / 2) * error))
+    return Gain(ratio, ratio / factor, ratio * factor)
+
+
+def _costs_us(side: Rounds) -> NDArray[np.float64]:
+    """A problem's time is the geometric mean of its rounds, which one disturbed round moves little."""
+    first = side.times_us[:, :1]  # taken out, so that equal times give that very time
+    return side.counts * first[:, 0] * np.exp(np.log(side.times_us / first).mean(axis=1))  # type: ignore[no-any-return]
+
+
+def _log_totals(side: Rounds) -> NDArray[np.float64]:
+    """Each round's effect on the logarithm of the total, up to a constant: a problem counts by its share."""
+    costs = _costs_us(side)
+    return costs / costs.sum() @ np.log(side.times_us)  # type: ignore[no-any-return]
+
+
+# § The race: fresh timings of a file's choices against the baseline, in shuffled rounds.
+#
+# A winner is picked for its low time, so the timings that chose it cannot also score it. Nothing here comes
+# from the store, and nothing timed here goes into its cells.
 
 
 @dataclass(frozen=True, slots=True)
@@ -185,3 +255,277 @@ def _untimed(lineup: Lineup) -> RacedProblem:
         baseline=lineup.baseline,
         candidate=lineup.choice,
     )
+
+
+# § Who races on each problem: the baseline, the file's choice and the best single candidate.
+
+
+def lineups_of(
+    bench: Bench, usage: Mapping[Problem, Usage], chooser: Chooser, single: Candidate | None
+) -> list[Lineup]:
+    """Where the bench has no baseline, `single` stands in. A problem that lacks either cell has no lineup."""
+    lineups = []
+    for problem, use in usage.items():
+        if not (baseline := bench.baseline(problem) or single):
+            continue
+        choice = chooser.choose(problem)
+        if isinstance(bench, Application):
+            choice = bench.choice(problem, choice)
+        elif not (choice and _runs(choice, problem, bench)):
+            choice = baseline
+        # A choice that the bench rules out does race, and fails: exported code would give it too.
+        if bench.traits.rules_out or all(bench.form(problem, c) is not None for c in (baseline, choice)):
+            lineups.append(Lineup(problem, use, baseline, choice))
+    return lineups
+
+
+def best_single(
+    bench: Bench, usage: Mapping[Problem, Usage], stored: Table, options: BenchOptions
+) -> Candidate | None:
+    """By total time on `usage`, which is of one data type; None if too little of it has been timed."""
+    times = stored.times if bench.traits.on_device else _every_cell(bench, usage)
+    known = {problem: times[problem] for problem in usage if problem in times}
+    flops = {problem: problem.flops * use.count for problem, use in usage.items()}
+    if known and sum(flops[problem] for problem in known) >= _LEAST_KNOWN * sum(flops.values()):
+        dtype, reader = next(iter(usage)).dtype, options.reader or bench.setup.reader
+        with suppress(MlgoError):  # no candidate is left to choose from
+            return best_by_total_time(dataset(Table(known), dtype, reader, not options.no_images), usage)
+    return None
+
+
+def _runs(choice: Candidate, problem: Problem, bench: Bench) -> bool:
+    """Whether the file's reader would run this answer, and not fall back on its baseline."""
+    if choice == ACL_DEFAULT:
+        return bench.default(problem.dtype) == ACL_DEFAULT
+    if not choice.config:
+        return True
+    if bench.setup.reader == "acl":
+        return obeyed(choice.config, problem.dtype) or bool(crash(choice.config, problem.dtype))
+    return not config_obstacle(choice.config, problem.dtype)
+
+
+def _every_cell(bench: Bench, usage: Mapping[Problem, Usage]) -> dict[Problem, dict[str, float]]:
+    """Of a bench whose cells cost nothing. One that it lacks counts as failed."""
+    times: dict[Problem, dict[str, float]] = {problem: {} for problem in usage}
+    requests = [Request(p, candidate) for p in usage for candidate in bench.candidates(p.dtype, "exhaustive")]
+    for cell in bench.measure(requests, math.inf):
+        times[cell.problem][cell.candidate] = cell.time_us
+    return times
+
+
+# § From a file's trees and a workload to a verdict: who races, on what, and for how long.
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """By `time.monotonic`: when to stop if there is an interval, and when to stop regardless."""
+
+    enough: float
+    deadline: float = math.inf
+
+    def part(self, share: float) -> "Window":
+        """A share of what is left. It may still run to the deadline to get an interval."""
+        now = time.monotonic()
+        return replace(self, enough=now + share * (self.enough - now))
+
+
+class Referee:
+    """Holds the races on one bench."""
+
+    def __init__(
+        self, bench: Bench, options: BenchOptions, seed: int, window: Window, listener: Listener
+    ) -> None:
+        self._bench, self._options, self._seed = bench, options, seed
+        self._window, self._listener = window, listener
+        self._started, self._cells = time.monotonic(), 0
+
+    def verdicts(
+        self,
+        workload: Workload,
+        choosers: Mapping[str, Chooser | str],
+        table: Table,
+        work_groups: WorkGroups,
+        *,
+        concede: bool,
+    ) -> Iterator[Verdict]:
+        """One for each data type in `choosers`, which gives its trees or the reason why there are none.
+
+        `table` has the stored timings, which only nominate the best single candidate. With `concede`, a
+        problem that loses is raced again with the baseline as its choice, and the file must then follow.
+        """
+        self._bench.expect_layers(workload.layers)
+        for number, (dtype, chooser) in enumerate(choosers.items()):
+            verdict = Verdict(
+                network=printable(workload.name),
+                dtype=dtype,
+                race=RaceResult(reason=printable(chooser) if isinstance(chooser, str) else ""),
+                left_out=_printable((layer.name, layer.reason) for layer in workload.left_out),
+            )
+            if isinstance(chooser, Chooser):
+                usage = {problem: use for problem, use in workload.problems.items() if problem.dtype == dtype}
+                window = self._window.part(1 / (len(choosers) - number))
+                try:
+                    application = application_of(self._bench, chooser, work_groups)
+                    verdict = self._judge(
+                        application or self._bench, verdict, usage, chooser, table, window, concede
+                    )
+                    if application:
+                        timed = {x.problem for x in verdict.race.problems if x.gain}
+                        verdict = replace(verdict, layers=sum(x.problem in timed for x in workload.layers))
+                except DeviceLostError as error:
+                    verdict = replace(verdict, race=RaceResult(reason=printable(str(error))))
+            yield verdict
+
+    def _judge(
+        self,
+        bench: Bench,
+        verdict: Verdict,
+        usage: Mapping[Problem, Usage],
+        chooser: Chooser,
+        table: Table,
+        window: Window,
+        concede: bool,
+    ) -> Verdict:
+        bench.expect(list(usage), "rapid")
+        obstacles = {problem: why for problem in usage if (why := bench.obstacle(problem))}
+        runnable = {problem: use for problem, use in usage.items() if problem not in obstacles}
+        single = best_single(bench, runnable, table, self._options)
+        lineups = lineups_of(bench, runnable, chooser, single)
+        raced = {lineup.problem for lineup in lineups}
+        skipped = (
+            (name, obstacles.get(problem, "the bench has no time for its baseline or for the file's choice"))
+            for problem, use in usage.items()
+            if problem not in raced
+            for name in use.names or [shape(problem)]
+        )
+        verdict = replace(verdict, left_out=verdict.left_out + _printable(skipped))
+        if not lineups:
+            return replace(verdict, race=RaceResult(reason=ALL_LEFT_OUT))
+
+        known = {*usage, *(table.times if chooser.trained_on is None else chooser.trained_on)}
+        others = lineups_of(
+            bench, dict.fromkeys(self._unseen(sorted(raced), known), Usage()), chooser, single
+        )
+        named = window.part(1 - self._unseen_share(others, window))
+        result = (self._until_none_loses if concede else self._race)(bench, lineups, single, named)
+        verdict = replace(
+            verdict,
+            race=result,
+            baseline_is_single=not any(map(bench.baseline, raced)),
+            ignored=sum(lineup.choice != chooser.choose(lineup.problem) for lineup in lineups),
+            given_baseline=sum(
+                now.candidate != x.choice for now, x in zip(result.problems, lineups, strict=True)
+            ),
+        )
+        if others and result.gain:
+            verdict = replace(verdict, unseen=self._race(bench, others, None, window))
+        return verdict
+
+    def _unseen_share(self, lineups: Sequence[Lineup], window: Window) -> float:
+        """New shapes may each need a build before their first round."""
+        builds_s = sum(self._bench.overhead(x.problem, c) for x in lineups for c in {x.baseline, x.choice})
+        left_s = window.enough - time.monotonic()
+        return min(_UNSEEN_SHARE + builds_s / left_s, _MOST_UNSEEN_SHARE) if left_s > 0 else _UNSEEN_SHARE
+
+    def _race(
+        self, bench: Bench, lineups: Sequence[Lineup], single: Candidate | None, window: Window
+    ) -> RaceResult:
+        race = Race(bench, lineups, single, self._seed)
+        self._run(race, window)
+        return race.result()
+
+    def _until_none_loses(
+        self, bench: Bench, lineups: Sequence[Lineup], single: Candidate | None, window: Window
+    ) -> RaceResult:
+        for number in range(_MOST_RACES):
+            race = Race(bench, lineups, single, self._seed + number)
+            self._run(race, window.part(1 / 2))  # the other half is kept for a new race, if one is needed
+            if not _losers(race.result()):
+                self._run(race, window)
+            if not (losers := _losers(result := race.result())):
+                return result
+            lineups = [replace(x, choice=x.baseline) if x.problem in losers else x for x in lineups]
+            if time.monotonic() + (FEWEST_ROUNDS + _SPARE_ROUNDS) * race.round_s > window.enough:
+                break
+        # No new race can be held. Dropping its worst problems flatters this one, so its lower bound stays.
+        mended = race.result(conceded=losers)
+        if mended.gain and mended.gain.low and result.gain and result.gain.low:
+            return replace(mended, gain=replace(mended.gain, low=min(mended.gain.low, result.gain.low)))
+        return mended
+
+    def _run(self, race: Race, window: Window) -> None:
+        race.run(window.enough, window.deadline, self._report)
+
+    def _report(self, cells: int) -> None:
+        self._cells += cells
+        now, end = time.monotonic(), self._window.enough
+        done = (now - self._started) / (max(end, now) - self._started)
+        self._listener.progress(Progress(self._bench.setup, self._cells, done, max(end - now, 0)))
+
+    def _unseen(self, problems: Sequence[Problem], known: set[Problem]) -> list[Problem]:
+        """Some that training never saw: near `problems`, unless the bench has a list of its own."""
+        if self._bench.problems is None:
+            found = neighbours(problems, _UNSEEN_SHAPES, known, self._seed)
+        else:
+            others = [p for p in self._bench.problems if p.dtype == problems[0].dtype and p not in known]
+            found = random.Random(self._seed).sample(others, min(len(others), _UNSEEN_SHAPES))
+        return [problem for problem in found if not self._bench.obstacle(problem)]
+
+
+def _losers(result: RaceResult) -> set[Problem]:
+    return {raced.problem for raced in result.problems if raced.loses}
+
+
+def _printable(layers: Iterable[tuple[str, str]]) -> tuple[tuple[str, str], ...]:
+    return tuple((printable(name), printable(reason)) for name, reason in dict.fromkeys(layers))
+
+
+# § After a race on real layers: what the file costs at start-up, and its work-group table.
+
+
+def work_groups_path(heuristics: Path) -> Path:
+    return heuristics.with_name(WORK_GROUPS)
+
+
+def deployed_work_groups(bench: Bench, workload: Workload, heuristics: Path, *, adding: bool) -> WorkGroups:
+    """The rows already beside the file. They stay, so the race must run with them.
+
+    With `adding`, the table is to gain rows after the race, and it is refused now if it could not.
+    """
+    if not (bench.traits.runs_layers and workload.layers):
+        return {}
+    path = work_groups_path(heuristics)
+    if adding:
+        require_outputs((path, Kind.WORK_GROUPS), inputs=[heuristics])
+    return read_work_groups(path)
+
+
+def application_of(bench: Bench, chooser: Chooser, work_groups: WorkGroups) -> Application | None:
+    if not isinstance(chooser.trees, Forest) or not bench.traits.runs_layers:
+        return None
+    return bench.application(render({(bench.setup.ip, chooser.dtype): chooser.trees}), work_groups)
+
+
+def deploy(
+    bench: Bench, choosers: Mapping[str, Chooser | str], verdicts: Iterable[Verdict]
+) -> tuple[list[Verdict], WorkGroups]:
+    """`choosers` are the file as it will be used, by data type, and `verdicts` raced their choices."""
+    completed: list[Verdict] = []
+    work_groups: dict[str, str] = {}
+    for verdict in verdicts:
+        chooser = choosers[verdict.dtype]
+        if (
+            verdict.layers
+            and isinstance(chooser, Chooser)
+            and (application := application_of(bench, chooser, {}))
+        ):
+            with suppress(DeviceLostError):  # the verdict stands without a table
+                found = application.deployment(
+                    verdict.dtype, {x.problem: x.candidate for x in verdict.race.problems}
+                )
+                work_groups |= found.work_groups
+                verdict = replace(
+                    verdict, programs=found.programs, surprises=tuple(map(printable, found.surprises))
+                )
+        completed.append(verdict)
+    return completed, work_groups

@@ -1,8 +1,9 @@
-"""A way to run a product: exactly the fields of a DotMLGO leaf."""
+"""Ways to run a product: a config has the fields of a DotMLGO leaf, and a candidate is any label."""
 
 import re
 from collections.abc import Sequence
 from enum import StrEnum
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from mlgo.gemm.problem import Problem
@@ -10,6 +11,18 @@ from mlgo.value import Value
 
 if TYPE_CHECKING:
     from dataclasses import KW_ONLY
+
+_RHS_FLAGS = ("interleave_rhs", "transpose_rhs", "export_cl_image")
+FLAGS = ("interleave_lhs", *_RHS_FLAGS)
+VECTOR_WIDTHS = (2, 3, 4, 8, 16)
+
+_LABEL = re.compile(r"(native|reshaped-only-rhs|reshaped)\[(\d{1,10}(?: \d{1,10})*)\]", re.ASCII)
+
+_NAMED_NUMBER = re.compile(r"([A-Za-z_]*)[^A-Za-z0-9]{0,3}?([0-9]{1,9})")
+_MOST_PARAMETERS = 16  # a label with more numbers than this is a hash or a dump, not a list of settings
+
+
+# § A way to run a product: exactly the fields of a DotMLGO leaf.
 
 
 class Strategy(StrEnum):
@@ -20,16 +33,11 @@ class Strategy(StrEnum):
     RESHAPED = "reshaped"
 
 
-_RHS_FLAGS = ("interleave_rhs", "transpose_rhs", "export_cl_image")
 FIELDS = {
     Strategy.NATIVE: ("m0", "n0", "k0"),
     Strategy.RESHAPED_ONLY_RHS: ("m0", "n0", "k0", "h0", *_RHS_FLAGS),
     Strategy.RESHAPED: ("m0", "n0", "k0", "v0", "h0", "interleave_lhs", *_RHS_FLAGS),
 }
-FLAGS = ("interleave_lhs", *_RHS_FLAGS)
-VECTOR_WIDTHS = (2, 3, 4, 8, 16)
-
-_LABEL = re.compile(r"(native|reshaped-only-rhs|reshaped)\[(\d{1,10}(?: \d{1,10})*)\]", re.ASCII)
 
 
 class Config(Value):
@@ -86,7 +94,7 @@ def clamp(config: Config, problem: Problem) -> Config:
 def config_obstacle(config: Config, dtype: str) -> str | None:
     """Why `config` can run on no device for `dtype`, or None.
 
-    ACL obeys only some of the valid configs: see `mlgo.acl.obeys`.
+    ACL obeys only some of the valid configs: see `mlgo.acl.rules`.
     """
     native, quantized = config.strategy is Strategy.NATIVE, dtype == "qasymm8"
     rows: tuple[int, ...] = (1, 2, 3, 4, 5, 6, 7, 8)
@@ -107,3 +115,35 @@ def config_obstacle(config: Config, dtype: str) -> str | None:
         if line % 4:
             return f"an image has 4 values a pixel, so {name} must be 4, 8 or 16, not {line}"
     return None
+
+
+# § One way to run a product, as benches, tables and the learner know it.
+
+
+class Candidate(str):
+    """A label, with what it spells. It is compared, sorted and stored as its text, and parsed once."""
+
+    @cached_property
+    def config(self) -> Config | None:
+        """None if the label is opaque, as a Triton kernel's is."""
+        return from_label(self)
+
+    @cached_property
+    def kind(self) -> str:
+        """What candidates that differ only in their parameters have in common."""
+        return self.config.strategy if self.config else re.sub("[0-9]+", "", self)
+
+    @cached_property
+    def parameters(self) -> dict[str, int]:
+        """A config's fields. An opaque label names its own: `m64_warps4` and `m=64, warps=4` both do."""
+        if self.config:
+            return {name: int(value) for name, value in vars(self.config).items() if name != "strategy"}
+        parameters: dict[str, int] = {}
+        for word, digits in _NAMED_NUMBER.findall(self)[:_MOST_PARAMETERS]:
+            name = word.strip("_")
+            parameters[name if name and name not in parameters else f"#{len(parameters)}"] = int(digits)
+        return parameters
+
+
+ACL_DEFAULT = Candidate("acl-default")
+"""Whatever ACL would do with no file. It is timed, learnt and exported like any other candidate."""

@@ -1,8 +1,10 @@
-"""The question that everything here answers: which way to run this product?"""
+"""A product to run, and the nine numbers that a DotMLGO tree can ask about it."""
 
+import math
 import operator
 import re
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from mlgo.errors import MlgoError
@@ -19,6 +21,11 @@ DTYPE_RULE = (
     "among them and no sign first"
 )
 MAX_DIMENSION = 2**32 - 1
+
+FEATURES = ("m", "n", "k", "b", "r_mn", "r_mk", "r_nk", "r_mnk", "workload")
+
+
+# § The question that everything here answers: which way to run this product?
 
 
 class DtypeError(MlgoError, ValueError):
@@ -88,3 +95,26 @@ def is_dtype(word: str) -> bool:
 
 def _bad_dimension(name: str, size: object) -> str:
     return f"{name} is {size!r}, but a dimension is a whole number from 1 to {MAX_DIMENSION}"
+
+
+# § The nine numbers that a DotMLGO tree can ask about, rounded step by step as ACL rounds them.
+
+
+def float32(value: float) -> float:
+    return array("f", (value,))[0]
+
+
+def features(problem: Problem) -> Sequence[float]:
+    """The values of `FEATURES`. Storing into a float32 array does each rounding."""
+    m, n, k, b = values = array("f", problem.shape)
+    divide = operator.truediv if n and k else _divide
+    values.fromlist([divide(m, n), divide(m, k), divide(n, k), 0, m * n])
+    values[7] = divide(m, values[6])
+    values[8] *= b
+    values[8] /= 20
+    return values
+
+
+def _divide(a: float, b: float, /) -> float:
+    """As C does, where `b` may be zero."""
+    return a / b if b else a * math.inf

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from mlgo.acl.obeys import obeyed
+from mlgo.acl.rules import obeyed
 from mlgo.errors import MlgoError
 from mlgo.files import StrPath
-from mlgo.gemm.candidate import ACL_DEFAULT, Candidate
-from mlgo.heuristics.choosers import Chooser, read_choosers
-from mlgo.heuristics.scores import Choices, Score, Scores, Times, score, summarise
-from mlgo.timings.records import Table
+from mlgo.gemm.config import ACL_DEFAULT, Candidate
+from mlgo.store.records import Table
+from mlgo.trees.load import Chooser, read_choosers
+from mlgo.trees.scores import Choices, Score, Scores, Times, score, summarise
 from mlgo.value import Value
 
 

@@ -1,18 +1,38 @@
-"""Fits a tree with one candidate to a leaf: complete the table, and distil a tree from it."""
+"""TODO"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
 from mlgo.errors import MlgoError
-from mlgo.heuristics.tree import Leaf, Tree, leaves
-from mlgo.learn.completion import complete
-from mlgo.learn.deferring import LEAST_WIN, wary, wins_over
-from mlgo.learn.geometry import Array, feature_matrix
-from mlgo.learn.time_matrix import TimeMatrix
-from mlgo.learn.tree.distil import distil
-from mlgo.learn.tree.evidence import defer_to_default
-from mlgo.learn.tree.fence import fence
-from mlgo.learn.tree.pins import room_for_pins
-from mlgo.learn.tree.surgery import choices, replace_leaves
+from mlgo.gemm.problem import FEATURES, float32
+from mlgo.learn.completion import STEPS, complete
+from mlgo.learn.dataset import TimeMatrix
+from mlgo.learn.distil import distil
+from mlgo.learn.gaussian_process import Array, feature_matrix, quantise
+from mlgo.learn.grow import between, choices, replace_leaves
+from mlgo.learn.pins import beyond_noise, can_be_pinned, defer_to_default, room_for_pins
+from mlgo.trees.entry import REACH
+from mlgo.trees.scores import FAILURE_REGRET
+from mlgo.trees.tree import Branch, Leaf, Tree, leaves
+
+LEAST_WIN = 0.02  # a smaller one is not worth another kernel to build at start-up
+_TOLERATED_LOSS, _LOSS_PENALTY = 0.03, math.log(1.5)
+
+_FEWEST_WINS = 3  # a candidate with fewer is left to pins
+# A fence bounds the sizes, and three features that cut off the far corners of their box.
+_REACH = {"m": REACH, "n": REACH, "k": REACH, "b": REACH, "r_mk": 4, "r_nk": 4, "workload": 4}
+_WIDEST_GAP = 8  # between neighbouring sizes; a wider one gets a fence on either side
+
+_Bounds = dict[str, tuple[float, float]]  # of the shapes that reach a node: above the first, up to the second
+_Subtree = Callable[[_Bounds], Tree[int]]
+_ANY_SHAPE: _Bounds = {name: (0.99 if name in "mnkb" else 0, math.inf) for name in FEATURES}
+
+
+# § Fits a tree with one candidate to a leaf: complete the table, and distil a tree from it.
 
 
 def fit_tree(matrix: TimeMatrix, max_leaves: int | None, seed: int) -> Tree[int]:
@@ -67,3 +87,106 @@ def _avoiding(tree: Tree[int], features: Array, costs: Array) -> Tree[int]:
         return Leaf(int(totals.argmin()) if totals[column] == np.inf > totals.min() else column)
 
     return replace_leaves(tree, features, safest)
+
+
+# § Learning where the default is ACL's own choice, which the file keeps wherever no win is shown.
+
+
+def wins_over(times: Array, default: int) -> Array:
+    """log(the default's time ÷ each time). NaN unless both were tried, and large where just one failed."""
+    with np.errstate(invalid="ignore", divide="ignore"):
+        wins = np.log(times[:, [default]] / times)
+    return quantise(np.clip(wins, -FAILURE_REGRET, FAILURE_REGRET), 1 << 20)
+
+
+def wary(regret: Array, times: Array, default: int) -> Array:
+    """An estimate shows no win. And a user minds a loss against no file more than a gain that was missed."""
+    own = regret[:, [default]]
+    regret = np.where(np.isnan(times), np.maximum(regret, own), regret)
+    loses = regret > own + _TOLERATED_LOSS
+    return regret + loses * quantise(np.array(_LOSS_PENALTY), STEPS)
+
+
+def proven_only(answers: Array, times: Array, errors: Array, default: int) -> Array:
+    """Each row's answer if it beat the default there beyond the noise, else its best if that did."""
+    rows, wins = np.arange(len(times)), np.nan_to_num(wins_over(times, default), nan=-np.inf)
+
+    def is_proven(columns: Array) -> Array:
+        own_errors = errors[rows, columns]
+        rivals = (np.isfinite(times) & (errors <= own_errors[:, None])).sum(axis=1) - 1
+        win = wins[rows, columns]
+        real = beyond_noise(win, np.hypot(own_errors, errors[:, default]), np.maximum(rivals, 1))
+        return real & (win > LEAST_WIN)
+
+    best = wins.argmax(axis=1)
+    return np.where(is_proven(answers), answers, np.where(is_proven(best), best, default))
+
+
+def proven_pins(matrix: TimeMatrix, chosen: Array, pins: dict[int, int]) -> dict[int, int]:
+    """So that each measured problem has a proven win, or the default. Those that undo a choice come first."""
+    assert matrix.default is not None
+    answers = chosen.copy()
+    answers[list(pins)] = list(pins.values())
+    answers = proven_only(answers, matrix.times, matrix.errors, matrix.default)
+    changed = np.flatnonzero((answers != chosen) & can_be_pinned(matrix.shapes)).tolist()
+    return {row: int(answers[row]) for row in sorted(changed, key=lambda row: answers[row] != matrix.default)}
+
+
+# § Keeps each of a tree's answers near the shapes on which it won, and gives the default elsewhere.
+#
+# ACL applies a file to every GEMM in the process, and its own choice is a good one.
+
+
+def fence(tree: Tree[int], shapes: Array, won: Array, default: int) -> Tree[int]:
+    """`won` says which candidates beat the default on which of `shapes`."""
+    features, outside = feature_matrix(shapes), Leaf(default)
+
+    def fenced(node: Tree[int], bounds: _Bounds) -> Tree[int]:
+        if isinstance(node, Branch):
+            sides = (lambda within: fenced(node.yes, within)), (lambda within: fenced(node.no, within))
+            return _branch(node.feature, node.threshold, *sides, bounds)
+        witnesses = features[won[:, node.value]]
+        return _around(witnesses, node, outside, bounds) if len(witnesses) >= _FEWEST_WINS else outside
+
+    # One box around everything comes first, so that the leaves need not each repeat it.
+    return _boxed(_box(features), lambda within: fenced(tree, within), outside, _ANY_SHAPE)
+
+
+def _around(points: Array, leaf: Leaf[int], outside: Leaf[int], bounds: _Bounds) -> Tree[int]:
+    for column, name in enumerate("mnkb"):
+        sizes = np.sort(points[:, column]).tolist()
+        for low, high in pairwise(sizes):
+            if high > _WIDEST_GAP * low:
+                below = points[:, column] <= low
+                yes, no = (partial(_around, points[side], leaf, outside) for side in (below, ~below))
+                return _branch(name, between(low, high), yes, no, bounds)
+    return _boxed(_box(points), lambda _: leaf, outside, bounds)
+
+
+def _box(points: Array) -> list[tuple[str, float, float]]:
+    columns = ((name, reach, points[:, FEATURES.index(name)]) for name, reach in _REACH.items())
+    return [(name, _short(x.min() / reach), _short(x.max() * reach)) for name, reach, x in columns]
+
+
+def _boxed(
+    box: list[tuple[str, float, float]], inside: _Subtree, outside: Leaf[int], bounds: _Bounds
+) -> Tree[int]:
+    if not box:
+        return inside(bounds)
+    (name, low, high), rest = box[0], partial(_boxed, box[1:], inside, outside)
+    return _branch(
+        name, low, lambda _: outside, partial(_branch, name, high, rest, lambda _: outside), bounds
+    )
+
+
+def _branch(name: str, threshold: float, yes: _Subtree, no: _Subtree, bounds: _Bounds) -> Tree[int]:
+    """No branch where `bounds` already settle the question, or where both sides agree."""
+    low, high = bounds[name]
+    if not low < threshold < high:
+        return (yes if high <= threshold else no)(bounds)
+    first, second = yes(bounds | {name: (low, threshold)}), no(bounds | {name: (threshold, high)})
+    return first if first == second else Branch(name, "<=", threshold, first, second)
+
+
+def _short(threshold: float) -> float:
+    return float32(float(f"{threshold:.2g}"))

@@ -1,23 +1,28 @@
-"""The whole learner, on arrays: a tree whose leaves rank candidates, their guards, and the pins."""
+"""TODO"""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from mlgo.heuristics.guards import Guard, first_admitted
-from mlgo.heuristics.scores import FAILURE_REGRET
-from mlgo.heuristics.tree import Leaf, Tree, answer, leaves
+from mlgo.errors import MlgoError
 from mlgo.learn.completion import complete, measured_or_slowest
-from mlgo.learn.deferring import proven_pins
-from mlgo.learn.fitting import fit_tree, too_few_leaves
-from mlgo.learn.geometry import Array, feature_matrix
-from mlgo.learn.time_matrix import TimeMatrix
-from mlgo.learn.tree.distil import distil
-from mlgo.learn.tree.pins import choose_pins, room_for_pins
-from mlgo.learn.tree.ranking import Columns, with_guarded, with_harmless, with_next_best
-from mlgo.learn.tree.surgery import choices, reached, relabel, replace_leaves
-from mlgo.learn.tree.validity import holding, learn_guards
+from mlgo.learn.dataset import TimeMatrix
+from mlgo.learn.distil import distil
+from mlgo.learn.fitting import fit_tree, proven_pins, too_few_leaves
+from mlgo.learn.gaussian_process import Array, feature_matrix
+from mlgo.learn.grow import choices, reached, relabel, replace_leaves
+from mlgo.learn.guards import Columns, holding, learn_guards, with_guarded, with_harmless, with_next_best
+from mlgo.learn.pins import choose_pins, room_for_pins
+from mlgo.trees.entry import Guard, first_admitted
+from mlgo.trees.forest import Forest
+from mlgo.trees.scores import FAILURE_REGRET
+from mlgo.trees.tree import MAX_NODES, Leaf, Tree, answer, leaves, nodes
+
+_FULLEST = 0.98  # of the limit. The rest is for the pins that `tune` adds after its race.
+
+
+# § The whole learner, on arrays: a tree whose leaves rank candidates, their guards, and the pins.
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,3 +123,33 @@ def _with_guarded(
         if max_leaves is None or len(leaves(tree)) <= max_leaves:
             return tree
         most = len(leaves(second)) // 2
+
+
+# § Keeps every tree within the size that ACL loads. Only pins can make one outgrow it.
+
+
+def within_limit(
+    joint: Policy, matrix: TimeMatrix, project: Callable[[Policy], Forest | None]
+) -> tuple[Policy, Forest | None, list[str]]:
+    """`joint` with as many of its most urgent pins as fit, its forest, and a warning if some did not."""
+    chosen, avoidable = joint.choices(matrix.shapes), matrix.avoidable
+    needed = [row for row in joint.pins if avoidable[row, chosen[row]]]
+    spare = [row for row in joint.pins if not avoidable[row, chosen[row]]]
+    kept, room = joint, _FULLEST * MAX_NODES
+    while (forest := project(kept)) and (size := _largest(forest)) > room:
+        if not spare:
+            raise MlgoError(
+                f"ACL loads at most {MAX_NODES:,} nodes a tree, and with so few a tree would choose a "
+                "candidate where it failed: train on fewer problems, or without the candidates that fail"
+            )
+        spare = spare[: max(int(len(kept.pins) * room / size) - len(needed), 0)]
+        kept = replace(joint, pins={row: joint.pins[row] for row in needed + spare})
+    warning = (
+        f"ACL loads at most {MAX_NODES:,} nodes a tree, so only the {len(kept.pins):,} most useful of "
+        f"{len(joint.pins):,} pins were kept. The other problems get the tree's answer"
+    )
+    return kept, forest, [] if kept is joint else [warning]
+
+
+def _largest(forest: Forest) -> int:
+    return max(len(list(nodes(tree))) for tree in forest.trees.values())

@@ -14,15 +14,14 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted
 from threadpoolctl import threadpool_limits
 
 from mlgo.gemm.problem import MAX_DIMENSION
-from mlgo.heuristics.guards import possible_answers
-from mlgo.heuristics.outline import outline
-from mlgo.heuristics.scores import share_of_best
-from mlgo.heuristics.tree import leaves
-from mlgo.learn.geometry import Array
-from mlgo.learn.noise import apparent_noise
+from mlgo.learn.dataset import TimeMatrix, apparent_noise
+from mlgo.learn.gaussian_process import Array
+from mlgo.learn.grow import relabel
 from mlgo.learn.policy import fit
-from mlgo.learn.time_matrix import TimeMatrix
-from mlgo.learn.tree.surgery import relabel
+from mlgo.report.page import outline
+from mlgo.trees.entry import possible_answers
+from mlgo.trees.scores import share_of_best
+from mlgo.trees.tree import leaves
 
 
 class KernelSelector(BaseEstimator):  # type: ignore[misc]

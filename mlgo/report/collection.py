@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from mlgo.collect.summary import Summary
-from mlgo.timings.records import Failure
-from mlgo.wording import count
+from mlgo.collect.progress import Summary
+from mlgo.store.records import Failure
+from mlgo.text import count
 
 _LISTED = 5
 

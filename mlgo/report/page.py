@@ -1,29 +1,140 @@
 """One self-contained page. The templates escape every value, so names and labels stay text."""
 
+import math
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
+from typing import Any, Generic, Literal, TypeVar
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 import mlgo
-from mlgo import wording
+from mlgo import text
 from mlgo.acl.advice import export_warnings, how_to_load
+from mlgo.errors import MlgoError
 from mlgo.files import StrPath, write_file
-from mlgo.gemm.config import FIELDS
-from mlgo.heuristics.entry import Entry
-from mlgo.heuristics.export import is_code
+from mlgo.gemm.config import ACL_DEFAULT, FIELDS, Strategy, from_leaf
+from mlgo.gemm.problem import Problem, features
 from mlgo.options import CODE, HEURISTICS, MODEL, STORE, WORK_GROUPS
-from mlgo.report import evidence, plots, trees, winners
-from mlgo.report.matching import matching, notices
+from mlgo.report import plots
 from mlgo.report.usage import how_to_call, snippet
 from mlgo.report.verdict import KEEP, Statement, interval, not_raced, state, verify_command, worth_installing
-from mlgo.timings.records import Cell, Fault, Table
-from mlgo.timings.setup import Setup
-from mlgo.timings.store import Store
-from mlgo.timings.verdicts import RacedProblem, Verdict, verdicts
+from mlgo.store.records import Cell, Failure, Fault, Setup, Table, Usage
+from mlgo.store.store import Store
+from mlgo.store.verdicts import RacedProblem, Verdict, verdicts
+from mlgo.text import count
+from mlgo.trees.dotmlgo import spell
+from mlgo.trees.entry import Entry
+from mlgo.trees.export import is_code
+from mlgo.trees.forest import CONFIG_KINDS, STRATEGY_KIND, deferring_leaves
+from mlgo.trees.scores import Times
+from mlgo.trees.tree import Leaf, Tree, answer, assemble, leaves, nodes
+
+T = TypeVar("T")
+
+_MOST_LINES = 200
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("mlgo.report"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+# § A tree as indented lines of if, elif and else.
+
+
+@dataclass(frozen=True)
+class OutlineLine(Generic[T]):
+    depth: int
+    keyword: Literal["if", "elif", "else", ""]  # empty for a tree of one leaf
+    condition: str
+    leaf: Leaf[T] | None  # None where a further test follows
+
+    def __str__(self) -> str:
+        test = f"{self.keyword} {self.condition}".strip()
+        parts = f"{test}:" if test else "", str(self.leaf.value) if self.leaf else ""
+        return "  " * self.depth + " ".join(filter(None, parts))
+
+
+def outline(tree: Tree[T]) -> Iterator[OutlineLine[T]]:
+    stack = [(tree, 0, False)]
+    while stack:
+        node, depth, otherwise = stack.pop()
+        if isinstance(node, Leaf):
+            yield OutlineLine(depth, "else" if otherwise else "", "", node)
+            continue
+        condition = f"{node.feature} {node.op} {spell(node.threshold).removesuffix('.0')}"
+        leaf = node.yes if isinstance(node.yes, Leaf) else None
+        yield OutlineLine(depth, "elif" if otherwise else "if", condition, leaf)
+        stack.append((node.no, depth, True))
+        if not leaf:
+            stack.append((node.yes, depth + 1, False))
+
+
+# § Trees as lines to read.
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    depth: int
+    keyword: str  # if, elif or else; empty for a tree of one leaf
+    condition: str
+    leaf: Sequence[str]  # a ranking, or a .mlgo file's one answer; empty where a further test follows
+    problems: int
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    lines: list[Line]
+    leaves: int
+    omitted: int  # leaves beyond the last line
+
+
+def listing(
+    tree: Tree[Any], problems: Iterable[Problem] = (), label: Callable[[Any], Sequence[str]] = tuple
+) -> Listing:
+    """Each leaf comes with the number of `problems` that reach it."""
+    labels = [label(leaf.value) for leaf in leaves(tree)]
+    numbers = iter(range(len(labels)))
+    # Leaves are numbered, so that two with one label are counted apart.
+    numbered = assemble(
+        Leaf(next(numbers)) if isinstance(n, Leaf) else (n.feature, n.op, n.threshold) for n in nodes(tree)
+    )
+    reached = Counter(answer(numbered, features(problem)) for problem in problems)
+    lines = []
+    for line in islice(outline(numbered), _MOST_LINES):
+        leaf, through = (labels[line.leaf.value], reached[line.leaf.value]) if line.leaf else ((), 0)
+        lines.append(Line(line.depth, line.keyword, line.condition, leaf, through))
+    return Listing(lines, len(labels), len(labels) - sum(bool(line.leaf) for line in lines))
+
+
+def as_written(entry: Entry) -> dict[str, Listing]:
+    """The trees of the .mlgo file, by the names that it gives them."""
+    if not (entry.forest and entry.forest.strategy):
+        return {}
+    deferring = deferring_leaves(entry.dtype) if entry.forest.may_defer(entry.dtype) else None
+
+    def strategy_label(strategy: Strategy) -> list[str]:
+        return [ACL_DEFAULT if deferring and strategy is deferring.strategy else strategy]
+
+    def config_label(strategy: Strategy, leaf: tuple[int, ...]) -> list[str]:
+        defers = deferring and leaf == deferring.configs.get(strategy)
+        return [ACL_DEFAULT if defers else str(from_leaf(strategy, leaf))]
+
+    found = {STRATEGY_KIND: listing(entry.forest.strategy, label=strategy_label)}
+    for strategy, tree in entry.forest.configs.items():
+        found[CONFIG_KINDS[strategy]] = listing(tree, label=partial(config_label, strategy))
+    return found
+
+
+# § One self-contained page. The templates escape every value, so names and labels stay text.
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,11 +147,11 @@ class _TypeSection:
     layers: list[RacedProblem]
     cells: int
     failures: Mapping[Fault, Sequence[Cell]]
-    territories: list[winners.Territory]
-    marks: dict[str | None, winners.Mark]
+    territories: list[plots.Territory]
+    marks: dict[str | None, plots.Mark]
     maps: dict[str, str]
-    tree: trees.Listing
-    written: dict[str, trees.Listing]
+    tree: Listing
+    written: dict[str, Listing]
 
 
 def write_report(
@@ -62,9 +173,7 @@ def write_report(
     matched = matching(entries, store, setup, table)
     flags = ["--store", str(store.database.path)] if store.database.path.resolve() != STORE.resolve() else []
     command, races = verify_command(os.fspath(model), origin, flags), verdicts(store, setup)
-    parts = [
-        _part(entry, store, setup, table, evidence.verdict_on(entry, races), command) for entry in matched
-    ]
+    parts = [_part(entry, store, setup, table, verdict_on(entry, races), command) for entry in matched]
     raced = [part.verdict for part in parts if part.verdict]
     keep = KEEP if raced and not worth_installing(raced) else None
     remarks = list(notices(entries, matched, table))
@@ -108,20 +217,20 @@ def _part(
     entry: Entry, store: Store, setup: int, table: Table, verdict: Verdict | None, command: str
 ) -> _TypeSection:
     times = {problem: row for problem, row in table.times.items() if problem.dtype == entry.dtype}
-    layers = evidence.layers(entry, verdict, table)
-    territories = winners.territories(times, (layer.candidate for layer in layers))
+    layers = _layers(entry, verdict, table)
+    territories = plots.territories(times, (layer.candidate for layer in layers))
     return _TypeSection(
         entry,
         verdict,
         state(verdict, store.setups()[setup]) if verdict else not_raced(entry.dtype, command),
         layers,
         cells=sum(map(len, times.values())),
-        failures=evidence.failures(store, setup, times),
+        failures=failures(store, setup, times),
         territories=territories,
         marks={territory.label: territory.mark for territory in territories},
         maps={plane: plots.winner_map(territories, plane) for plane in plots.PLANES if territories},
-        tree=trees.listing(entry.tree, entry.problems),
-        written=trees.as_written(entry),
+        tree=listing(entry.tree, entry.problems),
+        written=as_written(entry),
     )
 
 
@@ -132,23 +241,105 @@ def _cautions(entries: Sequence[Entry], setup: Setup, of_bench: Sequence[str]) -
     return list(dict.fromkeys((*of_bench, *lines)))
 
 
-_TEMPLATES = Environment(
-    loader=PackageLoader("mlgo.report"),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_TEMPLATES.globals.update(version=mlgo.__version__, fields=FIELDS, other=winners.OTHER, tie=winners.TIE)
-_TEMPLATES.globals.update(no_score=wording.NO_SCORE, failure_counts=wording.FAILURE_COUNTS)
+_TEMPLATES.globals.update(version=mlgo.__version__, fields=FIELDS, other=plots.OTHER, tie=plots.TIE)
+_TEMPLATES.globals.update(no_score=text.NO_SCORE, failure_counts=text.FAILURE_COUNTS)
 _TEMPLATES.filters.update(
-    counted=wording.count,
-    duration=wording.duration,
-    figure=wording.figure,
+    counted=text.count,
+    duration=text.duration,
+    figure=text.figure,
     interval=interval,
-    label=wording.label,
-    percent=wording.percent,
-    ratio=wording.ratio,
-    shape=wording.shape,
+    label=text.label,
+    percent=text.percent,
+    ratio=text.ratio,
+    shape=text.shape,
     quote=shlex.quote,
 )
+
+
+# § What a store holds about one entry of a model: its race, its layers and its failures.
+
+
+def verdict_on(entry: Entry, verdicts: Sequence[Verdict]) -> Verdict | None:
+    """The first of `verdicts` in whose races the file made just the choices that `entry` makes."""
+    for verdict in verdicts:
+        raced = (*verdict.race.problems, *(verdict.unseen.problems if verdict.unseen else ()))
+        if (
+            verdict.dtype == entry.dtype
+            and raced
+            and all(entry.choose(x.problem) == x.candidate for x in raced)
+        ):
+            return verdict
+    return None
+
+
+def _layers(entry: Entry, verdict: Verdict | None, table: Table) -> list[RacedProblem]:
+    """Those of the race, the costliest first. With no race: those collected, with no times, by their work."""
+    if verdict:
+        rows = list(verdict.race.problems)
+    else:
+        asked = {problem: usage for problem, usage in table.usage.items() if problem.dtype == entry.dtype}
+        rows = [
+            RacedProblem(
+                problem=p, count=use.count, names=use.names, baseline="", candidate=entry.choose(p) or ""
+            )
+            for p, use in (asked or dict.fromkeys(entry.problems, Usage())).items()
+        ]
+    return sorted(rows, key=lambda row: (-row.count * (row.file_us or 0), -row.count * row.problem.flops))
+
+
+def failures(store: Store, setup: int, times: Times) -> Mapping[Fault, Sequence[Cell]]:
+    found = defaultdict(list)
+    with store.database.transaction():
+        for problem, row in times.items():
+            for label in (label for label, time_us in row.items() if time_us == math.inf):
+                if isinstance(result := store.result(setup, problem, label), Failure):
+                    found[result.fault].append(Cell(problem, label, result))
+    return found
+
+
+# § Whether a model can be judged by a store's timings.
+
+
+def matching(entries: Sequence[Entry], store: Store, setup: int, table: Table) -> list[Entry]:
+    """The entries that `table`, the times of `setup`, can judge. It is an error if there is none."""
+    path, setups = store.database.path, store.setups()
+    ours = [entry for entry in entries if entry.setup in (None, setups[setup])]
+    if not ours and (theirs := entries[0].setup):
+        numbers = {other: number for number, other in setups.items()}
+        remedy = f"give --setup {numbers[theirs]}" if theirs in numbers else "name its store with --store"
+        raise MlgoError(
+            f"the model was trained on {theirs}, but setup {setup} of {path} is {setups[setup]}. Timings "
+            f"do not carry over: {remedy}, or run `mlgo train` again"
+        )
+    timed = {problem.dtype for problem in table.times}
+    if not (found := [entry for entry in ours if entry.dtype in timed]):
+        wanted = " or ".join(entry.dtype for entry in ours)
+        raise MlgoError(
+            f"the model has trees for {wanted}, but setup {setup} of {path} has no such timings: "
+            "name the model's store with --store, or run `mlgo train` again"
+        )
+    return found
+
+
+def notices(entries: Sequence[Entry], matched: Sequence[Entry], table: Table) -> Iterator[str]:
+    """Where the model and the store have parted ways."""
+    judged = {entry.dtype for entry in matched}
+    for dtype in sorted({problem.dtype for problem in table.times} - judged):
+        yield f"The store has {dtype} timings, but the model has no trees from them: run `mlgo train` again."
+    for dtype in sorted({entry.dtype for entry in entries} - judged):
+        yield f"The model's {dtype} trees are left out, since this setup has no timings to judge them by."
+    if any(entry.setup is None for entry in matched):
+        yield "The model was trained on a table, which names no device; the times here are the store's."
+    for entry in matched:
+        if entry.setup and (news := _unlearnt(entry, table)):
+            yield f"The store has {news} that the model did not learn from: run `mlgo train` again."
+
+
+def _unlearnt(entry: Entry, table: Table) -> str | None:
+    rows = {problem: row for problem, row in table.times.items() if problem.dtype == entry.dtype}
+    if entry.left_out:  # the model does not count the cells of candidates that it barred
+        trained = set(entry.problems)
+        noun, more = "problem", sum(p not in trained and entry.choose(p) in row for p, row in rows.items())
+    else:
+        noun, more = "cell", sum(map(len, rows.values())) - entry.scores.cells
+    return count(more, f"{entry.dtype} {noun}") if more > 0 else None

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from mlgo.files import StrPath
 from mlgo.gemm.ip import device_ip
 from mlgo.gemm.problem import Problem
-from mlgo.heuristics.code.c import function_names
-from mlgo.heuristics.code.common import NAME
-from mlgo.heuristics.entry import Entry
-from mlgo.heuristics.export import extension
-from mlgo.timings.setup import Setup
+from mlgo.store.records import Setup
+from mlgo.trees.code import NAME, function_names
+from mlgo.trees.entry import Entry
+from mlgo.trees.export import extension
 
 _NUMPY_TYPES = {"f32": "float32", "f16": "float16", "qasymm8": "uint8"}
 

@@ -1,4 +1,4 @@
-"""A verdict in words, for the terminal and the page. Every figure here comes from a race."""
+"""A verdict in words, and as plain data. Every figure here comes from a race."""
 
 import shlex
 from collections import Counter, defaultdict
@@ -6,14 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mlgo.gemm.candidate import ACL_DEFAULT
-from mlgo.gemm.config import from_label
-from mlgo.timings.setup import Setup
-from mlgo.timings.verdicts import NO_GEMM, Gain, RacedProblem, RaceResult, Verdict
-from mlgo.wording import OWN_CHOICE, count, duration, first_few, in_words, ratio, shape
+from mlgo.gemm.config import ACL_DEFAULT, from_label
+from mlgo.store.records import Setup
+from mlgo.store.verdicts import NO_GEMM, Gain, RacedProblem, RaceResult, Verdict
+from mlgo.text import OWN_CHOICE, count, describe_config, duration, first_few, ratio, shape
 
 KEEP = "Keep what you have: this file is not shown to be faster."
 _NAMED = 3  # layers, for each reason
+
+
+# § A verdict in words, for the terminal and the page. Every figure here comes from a race.
 
 
 @dataclass(frozen=True, slots=True)
@@ -202,7 +204,7 @@ def _changes(race: RaceResult, sides: _Sides) -> str:
     if not changed:
         return f"{sides.file.capitalize()} keeps {sides.baseline} on every shape."
     ((label, _),) = changed.most_common(1)
-    words = f",\nwhich {in_words(config)}" if (config := from_label(label)) else ""
+    words = f",\nwhich {describe_config(config)}" if (config := from_label(label)) else ""
     shapes = f"{changed.total():,} of {count(len(race.problems), 'shape')}"
     how = "most often to" if len(changed) > 1 else "to"
     return f"{sides.file.capitalize()} changes {shapes}, {how} {label}{words}."
@@ -249,3 +251,50 @@ def _single(verdict: Verdict, sides: _Sides) -> Iterator[str]:
         yield f"No single candidate is known to beat {OWN_CHOICE}."
     else:
         yield "The default is also the best single candidate."
+
+
+# § A verdict as plain data, for `--json` and for Python.
+
+
+def plain_verdict(setup: Setup, verdict: Verdict) -> dict[str, object]:
+    race = verdict.race
+    return {
+        "dtype": verdict.dtype,
+        "network": verdict.network,
+        "device": setup.device,
+        "single": race.single,
+        "gain_over_single": race.gain_over_single and race.gain_over_single.ratio,
+        **_race(race),
+        "layers": verdict.layers,
+        "kernels_built": verdict.programs and dict(zip(("baseline", "file"), verdict.programs, strict=True)),
+        "surprises": list(verdict.surprises),
+        "left_out": [{"name": name, "reason": reason} for name, reason in verdict.left_out],
+        "unseen": verdict.unseen and _race(verdict.unseen),
+    }
+
+
+def _race(race: RaceResult) -> dict[str, object]:
+    return {
+        "verdict": race.outcome,
+        "reason": race.reason or None,
+        **_gain(race),
+        "rounds": race.rounds,
+        "problems": list(map(_problem, race.problems)),
+    }
+
+
+def _problem(raced: RacedProblem) -> dict[str, object]:
+    return {
+        **dict(zip("mnkb", raced.problem.shape, strict=True)),
+        "count": raced.count,
+        "candidate": raced.candidate,
+        "baseline": raced.baseline,
+        "baseline_us": raced.baseline_us,
+        "file_us": raced.file_us,
+        **_gain(raced),
+    }
+
+
+def _gain(result: RaceResult | RacedProblem) -> dict[str, object]:
+    gain = result.gain
+    return {"gain": gain and gain.ratio, "low": gain and gain.low, "high": gain and gain.high}

@@ -7,31 +7,33 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from mlgo.errors import MlgoError
 from mlgo.files import StrPath
 from mlgo.gemm.problem import Problem
 from mlgo.runtime import forks
-from mlgo.runtime.allowance import LEAST_BUDGET_S
-from mlgo.runtime.choice import Choice
-from mlgo.runtime.effort import Effort
-from mlgo.runtime.lazy_device import LazyDevice
+from mlgo.runtime.device import LazyDevice
 from mlgo.runtime.neighbours import representatives
+from mlgo.runtime.policy import LEAST_BUDGET_S, SECONDS, Allowance, Effort
 from mlgo.runtime.shortcut import Shortcut
-from mlgo.runtime.sources import Sources
-from mlgo.runtime.trouble import tolerated
+from mlgo.runtime.sources import Choice, Sources
+from mlgo.runtime.trouble import warn_on_error
 
 if TYPE_CHECKING:
     from logging import Logger
 
     from mlgo.options import Level
-    from mlgo.runtime.misses import MissFile
-    from mlgo.runtime.tuner import ProblemTuner
+    from mlgo.runtime.search import ProblemTuner
+    from mlgo.runtime.tuning_file import MissFile
 
 REMEMBERED = 4096  # answers
 _TUNED_SINGLY = 100  # `warm_up` tunes each of this many problems; of more, only representatives
 Report = Callable[[float], None]  # is told the share of the work that is done
+
+
+# § Which source answers a problem, and when it is tuned.
 
 
 class ConfigChooser:
@@ -57,9 +59,9 @@ class ConfigChooser:
         self._failures: dict[Problem, str] = {}
         self._misses: MissFile | None = None
         if miss_file is not None:
-            from mlgo.runtime.misses import MissFile
+            from mlgo.runtime.tuning_file import MissFile
 
-            with tolerated("no miss will be listed", strict=strict):
+            with warn_on_error("no miss will be listed", strict=strict):
                 self._misses = MissFile(miss_file)
         forks.on_fork(self._forked)
 
@@ -135,7 +137,7 @@ class ConfigChooser:
         with self._lock:
             self.require_open()
             if self._needs_search(problem):
-                with tolerated(f"{miss}, and tuning failed", strict=self._strict) as troubles:
+                with warn_on_error(f"{miss}, and tuning failed", strict=self._strict) as troubles:
                     if choice := self._tune(problem, miss, self._effort):
                         return choice
                 if troubles:
@@ -202,7 +204,7 @@ class ConfigChooser:
 
     @contextmanager
     def _tuner(self, problem: Problem, level: Level) -> Iterator[ProblemTuner]:
-        from mlgo.runtime.tuner import ProblemTuner
+        from mlgo.runtime.search import ProblemTuner
 
         with self._sources.tuning_file.open_to_write() as store, self._device.bench.opened() as bench:
             yield ProblemTuner(bench, store, problem, level, self._sources.hints(problem))
@@ -211,7 +213,7 @@ class ConfigChooser:
         if outcome := self._sources.outcomes.get(problem):
             return self._sources.measured(outcome)
         if misses := self._misses:
-            with tolerated("no more misses will be listed", strict=self._strict) as troubles:
+            with warn_on_error("no more misses will be listed", strict=self._strict) as troubles:
                 misses.add(problem)
             if troubles:
                 self._misses = None
@@ -241,3 +243,57 @@ def log() -> Logger:
 
 def _not_a_problem(found: object) -> TypeError:
     return TypeError(f"{found!r:.60} is not an mlgo.Problem: make one with mlgo.Problem(m, n, k)")
+
+
+# § The chooser of a predictor that was told nothing about tuning, whose `matmul` must not stall for long.
+
+
+class BoundedChooser(ConfigChooser):
+    """`predict` tunes in full, but `choose` has one allowance for life."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._allowance, self._announced = Allowance(SECONDS), False
+
+    def choose(self, problem: Problem) -> Choice:
+        if choice := self._taken.get(problem):
+            return choice
+        if self._allowance.budget and self._deserves_search(problem):
+            self._announce()
+            self._search(problem, self._allowance)
+        if len(self._taken) >= REMEMBERED:
+            self._taken.clear()
+        choice = self._taken[problem] = self._untimed(problem)
+        return choice
+
+    def _tune_ahead(self, problems: Sequence[Problem], report: Report) -> None:
+        """It has an allowance of its own, and ends `matmul`'s: whoever warms up wants no pause later."""
+        self._allowance, seconds = Allowance(0), Allowance(SECONDS)
+        for problem in representatives([p for p in problems if self._deserves_search(p)]):
+            report(1 - seconds.left / SECONDS)
+            self._search(problem, seconds)
+
+    def _search(self, problem: Problem, seconds: Allowance) -> None:
+        with warn_on_error(f"tuning {problem} failed", strict=self._strict):
+            seconds.spend(partial(self._tune_briefly, problem))
+
+    def _tune_briefly(self, problem: Problem, budget: float, started: float) -> None:
+        assert self._effort
+        with self._lock:
+            self.require_open()
+            self._sources.recall()  # another thread or process may have tuned it meanwhile
+            if not self._deserves_search(problem):
+                return
+            log().info("mlgo: tuning %s for up to %.1f s", problem, budget)
+            with self._tuner(problem, self._effort.level) as tuner:
+                if outcome := tuner.run_briefly(budget, started):
+                    self._sources.remember({problem: outcome})
+
+    def _announce(self) -> None:
+        if not self._announced:
+            self._announced = True
+            log().warning(
+                "mlgo: matmul will pause to tune new shapes, for at most %g s in all. For more, give the "
+                "Predictor a budget, a tuning_level or a tuning_file. To pause ahead of time, call warm_up.",
+                SECONDS,
+            )

@@ -3,33 +3,39 @@
 from __future__ import annotations
 
 import math
+import os
+import sys
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from mlgo.errors import MlgoError, warn
 from mlgo.files import StrPath
 from mlgo.gemm.problem import Problem
 from mlgo.runtime import forks
-from mlgo.runtime.bounded import BoundedChooser
-from mlgo.runtime.choice import Choice
-from mlgo.runtime.chooser import ConfigChooser
-from mlgo.runtime.effort import Effort
-from mlgo.runtime.lazy_device import LazyDevice
-from mlgo.runtime.matmul.options import Activation, Options
-from mlgo.runtime.sources import Sources
+from mlgo.runtime.call_options import Activation, Options
+from mlgo.runtime.chooser import BoundedChooser, ConfigChooser, Report
+from mlgo.runtime.device import LazyDevice
+from mlgo.runtime.policy import Effort
+from mlgo.runtime.sources import Choice, Sources
 
 if TYPE_CHECKING:
     import pyopencl as cl
 
     from mlgo.options import Level
-    from mlgo.runtime.matmul.bound import Bound
-    from mlgo.runtime.matmul.engine import Engine
-    from mlgo.runtime.matmul.weights import Weights
+    from mlgo.runtime.matmul import Bound, Engine
     from mlgo.runtime.quantized import Output
+    from mlgo.runtime.stream import Weights
 
 TuningLevel = Literal["none", "rapid", "normal", "exhaustive"]
 LEVELS: tuple[TuningLevel, ...] = ("none", "rapid", "normal", "exhaustive")
+
+_BACKENDS = ("GpuAcc", "GpuFsa")
+_PATHS = {"TuningFile": "tuning_file", "MLGOTuningFilePath": "file"}
+
+
+# § The predictor: a config for any problem, and the products that run with it.
 
 
 class _DefaultLevel(str):
@@ -93,7 +99,6 @@ class Predictor:
     @classmethod
     def from_backend_options(cls, options: Mapping[str, object], **keywords: Any) -> Self:
         """From the options of Arm NN's `GpuAcc` or `GpuFsa` back end, and any of our own `keywords`."""
-        from mlgo.runtime.backend_options import translate
 
         return cls(**(translate(options, LEVELS, warn) | keywords))
 
@@ -150,7 +155,6 @@ class Predictor:
 
         Give the `queue` of your pyopencl operands, if any, since each context has its own builds.
         """
-        from mlgo.runtime.warm_up import warm_up
 
         warm_up(self._chooser, self._engine or self._start(), problems, queue)
 
@@ -178,7 +182,7 @@ class Predictor:
 
     def _start(self) -> Engine:
         forks.claim_driver()
-        from mlgo.runtime.matmul.engine import Engine
+        from mlgo.runtime.matmul import Engine
 
         with self._lock:
             self._chooser.require_open()
@@ -190,3 +194,72 @@ class Predictor:
         if self._engine:
             forks.abandon(self._engine)
         self._engine, self._lock = None, threading.Lock()
+
+
+# § The options of Arm NN's `GpuAcc` and `GpuFsa` back ends, as keywords of `Predictor`.
+
+
+def translate(
+    options: Mapping[str, object], levels: Sequence[str], warn: Callable[[str], None]
+) -> dict[str, Any]:
+    """`options` are a back end's, or are grouped under its name. A bad one is warned of and left out."""
+    keywords: dict[str, Any] = {"tuning_level": levels[0]}  # Arm NN's default
+    pending = list(options.items())
+    for name, value in pending:
+        if name in _BACKENDS and isinstance(value, Mapping):
+            pending += value.items()
+        elif name == "TuningLevel":
+            if type(value) is int and 0 <= value < len(levels):
+                keywords["tuning_level"] = levels[value]
+            else:
+                warn(f"TuningLevel is {value!r}, not 0, 1, 2 or 3, so tuning is off")
+        elif name in _PATHS:
+            if not isinstance(value, str | os.PathLike):
+                warn(f"{name} is {value!r}, not a path, so it is ignored")
+            elif value:  # Arm NN spells "no file" as an empty path
+                keywords[_PATHS[name]] = value
+        elif name == "KernelProfilingEnabled":
+            if isinstance(value, bool):
+                keywords["profiling"] = value
+            else:
+                warn(f"KernelProfilingEnabled is {value!r}, not True or False, so profiling is off")
+        else:
+            warn(f"{name!r} is not TuningLevel, {', '.join(_PATHS)} or KernelProfilingEnabled: ignored")
+    return keywords
+
+
+# § `Predictor.warm_up`: the tuning and the builds that `matmul` would otherwise pause for.
+
+
+def warm_up(
+    chooser: ConfigChooser, engine: Engine, problems: Iterable[Problem], queue: cl.CommandQueue | None
+) -> None:
+    import pyopencl as cl
+
+    if isinstance(problems, Problem):
+        raise TypeError("warm_up takes several problems: put this one in a list")
+    if queue is not None and not isinstance(queue, cl.CommandQueue):
+        raise TypeError(f"queue is {queue!r:.60}, not a pyopencl.CommandQueue")
+    wanted = list(dict.fromkeys(map(chooser.runnable, problems)))
+    with _bar("mlgo: tuning") as report:
+        chooser.plan(wanted, report)
+    with _bar("mlgo: building") as report:
+        for done, problem in enumerate(wanted):
+            report(done / len(wanted))
+            engine.warm_up(problem, chooser.choose(problem), queue)
+
+
+@contextmanager
+def _bar(title: str) -> Iterator[Report]:
+    """A progress bar, if standard error is a terminal."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    # Few redraws, since they take a core from a CPU device while it is timed.
+    console, on_terminal = Console(stderr=True), bool(sys.stdout and sys.stdout.isatty())
+    with Progress(console=console, transient=True, refresh_per_second=2, redirect_stdout=on_terminal) as bars:
+        task = bars.add_task(title, total=1)
+        yield lambda done: bars.update(task, completed=done)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mlgo.opencl.plan.job import FLIP, REALS, REALS_AS_BYTES, SUMS_AS_BYTES, Quantization
+from mlgo.opencl.layout import FLIP, REALS, REALS_AS_BYTES, SUMS_AS_BYTES, Quantization
 
 Output = tuple[float, int] | type[np.float32] | None
 """What a quantised product comes out as: bytes of this (scale, zero_point), real numbers, or exact sums."""

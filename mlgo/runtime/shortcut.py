@@ -1,17 +1,20 @@
 """A forest laid out for speed: one walk through plain tuples, from a problem's features to a ready answer."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from mlgo.gemm.config import Config, Strategy, from_leaf
-from mlgo.gemm.features import FEATURES, features
-from mlgo.gemm.problem import MAX_DIMENSION, Problem
-from mlgo.heuristics.card import REACH, Facts
-from mlgo.heuristics.forest import Forest
-from mlgo.heuristics.tree import MAX_BRANCHES_PASSED, Branch, Tree
-from mlgo.runtime.choice import Choice
+from mlgo.gemm.problem import FEATURES, MAX_DIMENSION, Problem, features
+from mlgo.trees.entry import REACH, Facts
+from mlgo.trees.forest import Forest
+from mlgo.trees.tree import MAX_BRANCHES_PASSED, Branch, Tree
+
+if TYPE_CHECKING:
+    from mlgo.runtime.sources import Choice
 
 T = TypeVar("T")
 Node = Any  # (column, threshold, the node if the feature is at most that, the node if not), or an answer

@@ -8,7 +8,7 @@ from mlgo.runtime.forks import ForkError
 
 
 @contextmanager
-def tolerated(consequence: str, *, strict: bool) -> Iterator[list[str]]:
+def warn_on_error(consequence: str, *, strict: bool) -> Iterator[list[str]]:
     """Trouble ends the block. It is added to the list that this yields, and warned of with `consequence`."""
     troubles: list[str] = []
     try:

@@ -1,5 +1,6 @@
-"""The store in which a predictor remembers its searches."""
+"""The files that a predictor keeps: its searches in a store, and its misses in a shape CSV."""
 
+import fcntl
 import os
 import shutil
 import tempfile
@@ -9,19 +10,20 @@ from functools import partial
 from pathlib import Path
 
 from mlgo.errors import FormatError, MlgoError, warn
-from mlgo.files import StrPath, require_outputs, require_writable, user_cache
+from mlgo.files import Kind, StrPath, kind_of_file, require_outputs, require_writable, user_cache
 from mlgo.gemm.config import from_label
 from mlgo.gemm.problem import Problem
-from mlgo.kinds import Kind, kind_of_file
-from mlgo.opencl.plan.families import parse_launch
+from mlgo.opencl.families import parse_launch
 from mlgo.runtime import forks
-from mlgo.runtime.trouble import tolerated
-from mlgo.timings.merging import merge
-from mlgo.timings.searches import SearchResult, add_outcome, outcomes
-from mlgo.timings.setup import Setup
-from mlgo.timings.store import Store
+from mlgo.runtime.trouble import warn_on_error
+from mlgo.store.records import Setup, Usage
+from mlgo.store.store import SearchResult, Store, add_outcome, merge, outcomes
+from mlgo.tables.shapes import format_shapes, read_shapes
 
 Outcomes = dict[Problem, SearchResult]
+
+
+# § The store in which a predictor remembers its searches.
 
 
 class TuningFile:
@@ -53,7 +55,7 @@ class TuningFile:
     def outcomes(self, setup: Setup) -> Outcomes:
         """Those of `setup`, and for other problems those timed there with another version of our kernels."""
         if self.exists():
-            with tolerated(f"going on without {self.name}, which was left as it is", strict=self._strict):
+            with warn_on_error(f"going on without {self.name}, which was left as it is", strict=self._strict):
                 return self._read(setup)
             self._usable = self._writable = False
         return {}
@@ -132,7 +134,7 @@ class TuningFile:
             pass
 
     def _try_to_write(self, attempt: Callable[[], None]) -> None:
-        with tolerated("what is tuned now lasts only as long as this predictor", strict=self._strict):
+        with warn_on_error("what is tuned now lasts only as long as this predictor", strict=self._strict):
             attempt()
             return
         self._writable = False
@@ -171,3 +173,41 @@ def _refuse_acl_tuner_file(path: StrPath) -> None:
             f"{path} is an acl_tuner.csv, which holds work-group sizes for ACL's kernels and not for "
             "mlgo's. It was left as it is: name another tuning file."
         )
+
+
+# § The shapes that a predictor had no good answer for, as a shape CSV for `mlgo collect`.
+
+
+class MissFile:
+    """Each miss is one appended line, so several processes can share the file."""
+
+    def __init__(self, path: StrPath) -> None:
+        require_outputs((path, Kind.SHAPES))
+        self._path, self._header = Path(path).absolute(), format_shapes({})
+        self._known: set[Problem] = set()
+        if self._path.exists() and (content := self._path.read_bytes()):
+            self._require_header(content)
+            self._known.update(read_shapes(path))
+
+    def add(self, problem: Problem) -> None:
+        if problem in self._known:
+            return
+        self._known.add(problem)
+        try:
+            self._append(format_shapes({problem: Usage()}))
+        except OSError as error:
+            raise MlgoError(f"cannot write {self._path}: {error.strerror}") from None
+
+    def _append(self, lines: str) -> None:
+        with self._path.open("a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if size := file.seek(0, os.SEEK_END):
+                file.seek(0)
+                self._require_header(file.readline())  # other data may have taken the name meanwhile
+                file.seek(size - 1)
+                lines = ("" if file.read(1) == b"\n" else "\n") + lines.removeprefix(self._header)
+            file.write(lines.encode())
+
+    def _require_header(self, start: bytes) -> None:
+        if start.splitlines()[0] != (header := self._header.strip()).encode():
+            raise MlgoError(f"{self._path} is not a miss file, whose first line is {header}")

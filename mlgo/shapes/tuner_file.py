@@ -3,11 +3,11 @@
 import re
 
 from mlgo.errors import FormatError
+from mlgo.files import lenient_text
 from mlgo.gemm.problem import ITEM_SIZE, MAX_DIMENSION, Problem
-from mlgo.kinds import lenient_text
 from mlgo.shapes.network import LeftOut, Network
-from mlgo.timings.records import Usage
-from mlgo.wording import count
+from mlgo.store.records import Usage
+from mlgo.text import count
 
 # Older releases end an id with neither the GPU nor its number of cores.
 _ROW = re.compile(r'"?(?P<id>\w+?)(_(?P<ip>[a-z][a-z0-9]*|5th gen)_mp\d+)?"?\s*[;,\t]')

@@ -8,11 +8,8 @@ from functools import lru_cache
 from mlgo.errors import FormatError
 from mlgo.files import StrPath
 from mlgo.gemm.problem import Problem
-from mlgo.tables.content import read_content
-from mlgo.tables.header import Columns, heading_key
-from mlgo.tables.sheet import Sheet
-from mlgo.tables.text import format_text, parse_text
-from mlgo.timings.records import Usage
+from mlgo.store.records import Usage
+from mlgo.tables.reader import Columns, Sheet, format_text, heading_key, parse_text, read_content
 
 _COLUMNS = Columns(
     "shape CSV",

@@ -10,16 +10,11 @@ from statistics import median
 
 from mlgo.errors import FormatError
 from mlgo.files import StrPath
-from mlgo.gemm.candidate import ACL_DEFAULT
+from mlgo.gemm.config import ACL_DEFAULT
 from mlgo.gemm.problem import Problem
-from mlgo.tables.content import read_content
-from mlgo.tables.header import Columns
-from mlgo.tables.sheet import Sheet
-from mlgo.tables.text import format_text, line_numbers, parse_text
-from mlgo.timings.noise import repeat_noise
-from mlgo.timings.records import Cell, Failure, Fault, Table, Timing
-from mlgo.timings.setup import Setup
-from mlgo.wording import count
+from mlgo.store.records import Cell, Failure, Fault, Setup, Table, Timing, repeat_noise
+from mlgo.tables.reader import Columns, Sheet, format_text, line_numbers, parse_text, read_content
+from mlgo.text import count
 
 _COLUMNS = Columns(
     "timing table",

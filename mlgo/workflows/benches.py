@@ -7,12 +7,12 @@ from importlib import import_module
 from typing import TypeVar
 
 from mlgo import interrupts
+from mlgo.benches.base import Bench
+from mlgo.benches.dask import DaskCluster, LocalCluster
 from mlgo.benches.opening import BenchOpener, local_devices, open_bench
-from mlgo.collect.farm.cluster import DaskCluster, LocalCluster
-from mlgo.collect.farm.workers import run_farm
+from mlgo.benches.pool import run_farm
+from mlgo.collect.progress import Listener
 from mlgo.options import BenchOptions
-from mlgo.timings.bench import Bench
-from mlgo.workflows.listener import Listener
 
 T = TypeVar("T")
 

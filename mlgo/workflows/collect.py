@@ -3,19 +3,17 @@
 import time
 from collections.abc import Sequence
 
-from mlgo.collect import collector
-from mlgo.collect.summary import Summary
+from mlgo.benches.base import Bench
+from mlgo.collect import collect as collector
+from mlgo.collect.progress import SILENT, Listener, Summary
 from mlgo.errors import MlgoError
-from mlgo.files import require_outputs
-from mlgo.kinds import Kind
+from mlgo.files import Kind, require_outputs
 from mlgo.options import CollectOptions
-from mlgo.shapes.sources import Workload
-from mlgo.timings.bench import Bench
-from mlgo.timings.setup import Setup
-from mlgo.timings.store import Store
-from mlgo.wording import count
+from mlgo.shapes.workload import Workload
+from mlgo.store.records import Setup
+from mlgo.store.store import Store
+from mlgo.text import count
 from mlgo.workflows.benches import introduce, on_each_bench
-from mlgo.workflows.listener import SILENT, Listener
 from mlgo.workflows.workload import background_problems, growth, named_workload
 
 _LEAST_BUDGET_S = 1.0  # starting up counts, but must not leave a short budget with nothing

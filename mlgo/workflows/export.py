@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from mlgo.acl.advice import export_warnings
 from mlgo.files import StrPath
-from mlgo.heuristics.entry import Entry
-from mlgo.heuristics.export import export, is_code
+from mlgo.trees.entry import Entry
+from mlgo.trees.export import export, is_code
 
 
 def export_with_warnings(

@@ -7,17 +7,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mlgo.acl.naming import unnamed
-from mlgo.acl.runs import SUFFIXES, BenchmarkRun, read_runs
-from mlgo.files import require_outputs
+from mlgo.acl.advice import unnamed
+from mlgo.acl.files import SUFFIXES, BenchmarkRun, read_runs
+from mlgo.files import Kind, kind_of_file, require_outputs
 from mlgo.gemm.problem import Problem
-from mlgo.heuristics.dotmlgo.writer import require_ip
-from mlgo.kinds import Kind, kind_of_file
+from mlgo.store.records import Cell, Failure, Setup, Timing
+from mlgo.store.store import Store, merge
 from mlgo.tables.timings import read_timings, table_defaults, table_setup
-from mlgo.timings.merging import merge
-from mlgo.timings.records import Cell, Failure, Timing
-from mlgo.timings.setup import Setup
-from mlgo.timings.store import Store
+from mlgo.trees.dotmlgo import require_ip
 
 
 @dataclass(slots=True)

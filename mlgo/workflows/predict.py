@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from mlgo.errors import MlgoError
 from mlgo.files import StrPath
-from mlgo.gemm.candidate import ACL_DEFAULT
+from mlgo.gemm.config import ACL_DEFAULT
 from mlgo.gemm.problem import DTYPES, Problem, dtypes_of
-from mlgo.heuristics.entry import Entry
 from mlgo.runtime.predictor import Predictor
-from mlgo.runtime.trees import read_trees
+from mlgo.runtime.sources import read_trees
+from mlgo.trees.entry import Entry
 
 
 class Answer(NamedTuple):

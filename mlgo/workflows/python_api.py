@@ -8,21 +8,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mlgo.collect.summary import Summary
+from mlgo.collect.progress import Listener, Summary
 from mlgo.errors import warn
-from mlgo.files import StrPath, require_outputs
+from mlgo.files import Kind, StrPath, require_outputs
 from mlgo.gemm.problem import Problem
-from mlgo.heuristics.model import write_model
-from mlgo.kinds import Kind
 from mlgo.options import CollectOptions
 from mlgo.report.collection import collection_warnings
-from mlgo.report.plain import plain_verdict
-from mlgo.timings.records import Cell, Timing
-from mlgo.timings.store import Store
+from mlgo.report.verdict import plain_verdict
+from mlgo.store.records import Cell, Timing
+from mlgo.store.store import Store
+from mlgo.trees.model import write_model
 from mlgo.workflows import tune as command
 from mlgo.workflows.export import warnings_of
 from mlgo.workflows.keywords import collect_options
-from mlgo.workflows.listener import Listener
 from mlgo.workflows.tune_files import require_exportable
 
 if TYPE_CHECKING:

@@ -7,11 +7,11 @@ import math
 import threading
 from typing import Any
 
-from mlgo.benches.process import Child, ProcessLostError, serve
-from mlgo.cores import usable_cores
+from mlgo.benches.worker import Child, ProcessLostError, serve
 from mlgo.errors import MlgoError
-from mlgo.heuristics.entry import Entry
-from mlgo.timings.records import Table
+from mlgo.host import usable_cores
+from mlgo.store.records import Table
+from mlgo.trees.entry import Entry
 
 _FEWEST_CORES = 4  # with fewer, it would only take them from the builds
 
@@ -26,7 +26,7 @@ class Trainer:
     def train(self, table: Table, **options: Any) -> list[Entry]:
         """As `learn.training.train`."""
         if not self._child:
-            from mlgo.learn.training import train
+            from mlgo.learn.train import train
 
             return train(table, **options)
         try:
@@ -43,7 +43,7 @@ class Trainer:
 
 class _TrainingService:
     def __init__(self) -> None:
-        from mlgo.learn.training import train
+        from mlgo.learn.train import train
 
         self._train = train
 

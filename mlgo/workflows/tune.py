@@ -8,32 +8,29 @@ from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 
-from mlgo.acl.work_groups import add_work_groups
-from mlgo.collect.summary import Summary
+from mlgo.acl.files import add_work_groups
+from mlgo.benches.base import Bench, WorkGroups
+from mlgo.collect.progress import SILENT, Listener, Summary
+from mlgo.collect.race import Referee, Window, deploy, deployed_work_groups, work_groups_path
 from mlgo.errors import MlgoError
 from mlgo.files import write_file
-from mlgo.gemm.candidate import Candidate
+from mlgo.gemm.config import Candidate
 from mlgo.gemm.problem import dtypes_of
-from mlgo.heuristics.choosers import Chooser
-from mlgo.heuristics.entry import Entry
-from mlgo.heuristics.export import is_code
-from mlgo.heuristics.model import write_model
 from mlgo.learn.dataset import dataset
-from mlgo.learn.overrule import overrule
+from mlgo.learn.forest import overrule
 from mlgo.options import MODEL, REPORT, CollectOptions
 from mlgo.report.page import load_templates, write_report
-from mlgo.shapes.sources import Workload
-from mlgo.timings.bench import Bench, WorkGroups
-from mlgo.timings.records import Table
-from mlgo.timings.setup import Setup
-from mlgo.timings.store import Store
-from mlgo.timings.verdicts import Verdict, add_verdict
+from mlgo.shapes.workload import Workload
+from mlgo.store.records import Setup, Table
+from mlgo.store.store import Store
+from mlgo.store.verdicts import Verdict, add_verdict
+from mlgo.trees.entry import Entry
+from mlgo.trees.export import is_code
+from mlgo.trees.load import Chooser
+from mlgo.trees.model import write_model
 from mlgo.workflows.benches import on_each_bench
 from mlgo.workflows.collect import collect_on, require_a_success, seconds_left
-from mlgo.workflows.deploying import deploy, deployed_work_groups, work_groups_path
 from mlgo.workflows.export import export_with_warnings
-from mlgo.workflows.listener import SILENT, Listener
-from mlgo.workflows.racing import Referee, Window
 from mlgo.workflows.trainer import Trainer
 from mlgo.workflows.tune_files import (
     beside,

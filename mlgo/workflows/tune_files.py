@@ -2,16 +2,15 @@
 
 from pathlib import Path
 
+from mlgo.benches.base import Bench
 from mlgo.errors import MlgoError
-from mlgo.files import StrPath, require_outputs
+from mlgo.files import Kind, StrPath, require_outputs
 from mlgo.gemm.problem import DTYPES, dtypes_of
-from mlgo.heuristics.code.common import NAME, require_name
-from mlgo.heuristics.export import exported_files, is_code, require_named, require_no_name
-from mlgo.kinds import Kind
 from mlgo.options import CODE, HEURISTICS, MODEL, REPORT, CollectOptions
-from mlgo.shapes.sources import Workload
 from mlgo.shapes.suites import SUITES
-from mlgo.timings.bench import Bench
+from mlgo.shapes.workload import Workload
+from mlgo.trees.code import NAME, require_name
+from mlgo.trees.export import exported_files, is_code, require_named, require_no_name
 
 
 def default_output(options: CollectOptions) -> Path:

@@ -5,23 +5,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from mlgo.acl.work_groups import add_work_groups
+from mlgo.acl.files import add_work_groups
+from mlgo.benches.base import Bench
+from mlgo.collect.progress import SILENT, Listener
+from mlgo.collect.race import ALL_LEFT_OUT, Referee, Window, deploy, deployed_work_groups, work_groups_path
 from mlgo.errors import MlgoError
 from mlgo.gemm.problem import dtypes_of
-from mlgo.heuristics.choosers import Chooser, read_choosers
-from mlgo.heuristics.model import is_model
 from mlgo.options import VerifyOptions
 from mlgo.shapes.network import LeftOut
-from mlgo.shapes.sources import Workload
-from mlgo.timings.bench import Bench
-from mlgo.timings.records import Table, Usage
-from mlgo.timings.setup import Setup
-from mlgo.timings.store import Store
-from mlgo.timings.verdicts import Verdict, add_verdict, verdicts
+from mlgo.shapes.workload import Workload
+from mlgo.store.records import Setup, Table, Usage
+from mlgo.store.store import Store
+from mlgo.store.verdicts import Verdict, add_verdict, verdicts
+from mlgo.trees.load import Chooser, read_choosers
+from mlgo.trees.model import is_model
 from mlgo.workflows.benches import introduce, on_each_bench
-from mlgo.workflows.deploying import deploy, deployed_work_groups, work_groups_path
-from mlgo.workflows.listener import SILENT, Listener
-from mlgo.workflows.racing import ALL_LEFT_OUT, Referee, Window
 from mlgo.workflows.workload import named_workload
 
 

@@ -2,18 +2,17 @@
 
 from dataclasses import replace
 
-from mlgo.collect.collector import Growth
+from mlgo.benches.base import Bench
+from mlgo.collect.collect import Growth
+from mlgo.collect.progress import Listener
 from mlgo.errors import MlgoError
-from mlgo.gemm.candidate import ACL_DEFAULT
+from mlgo.gemm.config import ACL_DEFAULT
 from mlgo.gemm.problem import DTYPES, Problem
 from mlgo.options import CollectOptions, ShapeOptions
-from mlgo.shapes.random_problems import RANDOM, further_problems
-from mlgo.shapes.sources import Workload, load_workload
-from mlgo.shapes.suites import GENERAL
+from mlgo.shapes.suites import GENERAL, RANDOM, further_problems
+from mlgo.shapes.workload import Workload, load_workload
+from mlgo.store.records import Usage
 from mlgo.tables.dtypes import parse_dtype
-from mlgo.timings.bench import Bench
-from mlgo.timings.records import Usage
-from mlgo.workflows.listener import Listener
 
 _SAMPLE_STEP = 3  # every third problem of `general`, by work
 

@@ -10,12 +10,14 @@ from pathlib import Path
 import pytest
 
 from mlgo import MlgoError, Problem
-from mlgo.benches.acl.agent import client, jobs, runner
-from mlgo.gemm.candidate import ACL_DEFAULT, Candidate
+from mlgo.benches.acl import agent as client
+from mlgo.benches.acl import agent as runner
+from mlgo.benches.acl import jobs
+from mlgo.benches.base import Request
+from mlgo.gemm.config import ACL_DEFAULT, Candidate
 from mlgo.gemm.ip import parse_release
 from mlgo.gemm.layers import SIGNED, Conv, Dense, Lowered
-from mlgo.timings.bench import Request
-from mlgo.timings.records import Fault, Timing
+from mlgo.store.records import Fault, Timing
 
 RAGGED = Problem(37, 51, 70, b=2)
 ONLY_RHS = "reshaped-only-rhs[4 4 4 2 1 0 0]"

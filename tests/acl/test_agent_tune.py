@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 from mlgo import Problem
-from mlgo.benches.acl.agent import jobs
-from mlgo.gemm.candidate import ACL_DEFAULT, Candidate
+from mlgo.benches.acl import jobs
+from mlgo.gemm.config import ACL_DEFAULT, Candidate
 from mlgo.gemm.layers import Dense, Lowered
-from mlgo.heuristics.dotmlgo.writer import render
-from mlgo.heuristics.tree import Leaf
-from mlgo.learn.levels import deferring_forest
+from mlgo.learn.forest import deferring_forest
+from mlgo.trees.dotmlgo import render
+from mlgo.trees.tree import Leaf
 from tests.shapes.test_onnx import model
 
 WIDE, DENSE = Problem(784, 128, 64), Problem(1, 512, 196)

@@ -11,15 +11,16 @@ from contextlib import closing
 import pytest
 
 from mlgo import MlgoError, Problem
-from mlgo.benches.acl import device, shell
-from mlgo.benches.acl.opening import open_acl_bench
+from mlgo.benches.acl import shell
+from mlgo.benches.acl import shell as device
+from mlgo.benches.acl.bench import open_acl_bench
 from mlgo.benches.acl.programs import bench as bench_module
+from mlgo.benches.base import DeviceLostError, Request
 from mlgo.cli.app import app
-from mlgo.gemm.candidate import Candidate
+from mlgo.gemm.config import Candidate
 from mlgo.options import BenchOptions
-from mlgo.timings.bench import DeviceLostError, Request
-from mlgo.timings.records import Fault, Timing
-from mlgo.timings.store import Store
+from mlgo.store.records import Fault, Timing
+from mlgo.store.store import Store
 
 ONLY_RHS = "reshaped-only-rhs[4 4 4 2 1 0 0]"
 GOOD, BAD = Problem(196, 64, 64, b=4), Problem(77, 77, 77)

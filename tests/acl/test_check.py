@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from mlgo import Problem, Strategy
 from mlgo.acl.check import findings, warnings
-from mlgo.acl.obeys import obeyed
+from mlgo.acl.rules import obeyed
 from mlgo.gemm.config import from_label
-from mlgo.gemm.features import features
-from mlgo.heuristics.forest import Forest
-from mlgo.heuristics.tree import Branch, Leaf, answer, assemble, leaves, nodes
+from mlgo.gemm.problem import features
+from mlgo.trees.forest import Forest
+from mlgo.trees.tree import Branch, Leaf, answer, assemble, leaves, nodes
 
 ONLY_RHS = Strategy.RESHAPED_ONLY_RHS
 FILE = """<header>

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlgo import FormatError, MlgoError, Problem
-from mlgo.acl.runs import parse_run
-from mlgo.timings.records import Fault
-from mlgo.timings.store import Store
+from mlgo.acl.files import parse_run
+from mlgo.store.records import Fault
+from mlgo.store.store import Store
 from mlgo.workflows.importing import import_paths
 
 RESHAPED = "results/reshaped/reshaped_196_64_64_4_4_4_4_2_2_1_1_1_0_f32.gemmtuner_benchmark"

@@ -3,7 +3,7 @@
 import pytest
 
 from mlgo import MlgoError
-from mlgo.benches.acl.opening import open_acl_bench
+from mlgo.benches.acl.bench import open_acl_bench
 from mlgo.options import BenchOptions
 
 OLD = {"include/arm_compute/runtime/CL/CLScheduler.h": ""}

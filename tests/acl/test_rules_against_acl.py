@@ -8,21 +8,19 @@ import pytest
 
 from mlgo import Problem
 from mlgo.acl.check import Effect, findings
-from mlgo.benches.acl import device
-from mlgo.benches.acl.agent import compiler, jobs
-from mlgo.benches.acl.agent.client import Agent
-from mlgo.benches.acl.agent.kernels import multiply
-from mlgo.benches.acl.agent.runner import Runner
+from mlgo.benches.acl import compiler, jobs
+from mlgo.benches.acl import shell as device
+from mlgo.benches.acl.agent import Agent, Runner, multiply
 from mlgo.benches.acl.shell import Shell
 from mlgo.gemm.config import FIELDS, Strategy, from_leaf
 from mlgo.gemm.layers import SIGNED, Conv, Dense, TransposedConv
-from mlgo.heuristics.dotmlgo.writer import render
-from mlgo.heuristics.forest import Forest
-from mlgo.heuristics.tree import Leaf
-from mlgo.learn.levels import deferring_forest
+from mlgo.learn.forest import deferring_forest
 from mlgo.options import ShapeOptions
-from mlgo.shapes.acl_lowering import Target, as_acl_runs_it, lower_for_acl
-from mlgo.shapes.sources import load_workload
+from mlgo.shapes.lowering import Target, as_acl_runs_it, lower_for_acl
+from mlgo.shapes.workload import load_workload
+from mlgo.trees.dotmlgo import render
+from mlgo.trees.forest import Forest
+from mlgo.trees.tree import Leaf
 
 ODD = "reshaped-only-rhs[7 3 3 1 0 1 0]"  # no choice of ACL's has these sizes
 

@@ -1,8 +1,10 @@
 import pytest
 
-from mlgo.acl import advice, naming, space
+from mlgo.acl import advice
+from mlgo.acl import advice as naming
+from mlgo.acl import rules as space
 from mlgo.gemm.ip import acl_ip
-from mlgo.timings.setup import Setup
+from mlgo.store.records import Setup
 
 VECTORS = (2, 3, 4, 8, 16)
 
@@ -40,18 +42,18 @@ def test_levels_nest_and_hold_only_what_acl_runs(dtype, images):
     ],
 )
 def test_says_what_acl_will_look_up(device, ip, last_line):
-    assert last_line in naming.remarks(device, acl_ip(device), ip)[-1]
+    assert last_line in naming.naming_remarks(device, acl_ip(device), ip)[-1]
 
 
 def test_warns_only_where_the_file_may_not_help():
     ours, acls = (Setup(bench, "1", "acl", "Mali-G710", "") for bench in ("mlgo", "acl"))
-    assert advice.warnings("g710", "f32", acls, defers=False) == []
-    assert advice.warnings("g715", "qasymm8", None, defers=False) == []
-    assert advice.warnings("g715", "f32", None, defers=True) == []
+    assert advice.ip_warnings("g710", "f32", acls, defers=False) == []
+    assert advice.ip_warnings("g715", "qasymm8", None, defers=False) == []
+    assert advice.ip_warnings("g715", "f32", None, defers=True) == []
     for ip, setup, words in (
         ("g710", ours, "slower than none"),
         ("g715", acls, "MMUL"),
         ("G710", None, "did you mean g710"),
     ):
-        (line,) = advice.warnings(ip, "f32", setup, defers=False)
+        (line,) = advice.ip_warnings(ip, "f32", setup, defers=False)
         assert words in line

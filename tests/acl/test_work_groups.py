@@ -1,7 +1,7 @@
 import pytest
 
 from mlgo import MlgoError
-from mlgo.acl.work_groups import add_work_groups
+from mlgo.acl.files import add_work_groups
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from mlgo.options import parse_seconds
-from mlgo.timings.store import Store
+from mlgo.store.store import Store
 from tests.collect.simulated import LABELS, write_table
 
 COLLECT = sys.executable, "-m", "mlgo", "collect"

@@ -11,9 +11,8 @@ import pytest
 
 from mlgo import Heuristics, Problem
 from mlgo.errors import MlgoError
-from mlgo.timings.records import Cell, Timing
-from mlgo.timings.setup import Setup
-from mlgo.timings.store import Store
+from mlgo.store.records import Cell, Setup, Timing
+from mlgo.store.store import Store
 from mlgo.workflows.predict import predict
 
 THIN, WIDE = "reshaped-only-rhs[1 4 4 8 1 1 0]", "reshaped[4 4 4 2 2 1 1 1 0]"

@@ -9,12 +9,12 @@ import typer
 
 import mlgo
 from mlgo.cli.app import app
-from mlgo.timings.store import Store
+from mlgo.store.store import Store
 
 
 def child_hook(folder, source):
     """An environment in which `source` runs in each driver process, with `Timer` at hand."""
-    hook = "import sys\nif 'mlgo.benches.opencl.child' in sys.orig_argv:\n"
+    hook = "import sys\nif 'mlgo.benches.opencl.service' in sys.orig_argv:\n"
     hook += "    from mlgo.opencl.timing.timer import *\n"
     (folder / "sitecustomize.py").write_text(hook + textwrap.indent(textwrap.dedent(source), "    "))
     return os.environ | {"PYTHONPATH": os.pathsep.join((str(folder), os.environ.get("PYTHONPATH", "")))}

@@ -1,6 +1,6 @@
 import pytest
 
-from mlgo.timings.store import Store
+from mlgo.store.store import Store
 
 
 @pytest.fixture

@@ -6,10 +6,9 @@ import time
 from itertools import product
 
 from mlgo import Problem
-from mlgo.gemm.candidate import Candidate
-from mlgo.timings.bench import Bench
-from mlgo.timings.records import Failure, Fault, Timing, Usage
-from mlgo.timings.setup import Setup
+from mlgo.benches.base import Bench
+from mlgo.gemm.config import Candidate
+from mlgo.store.records import Failure, Fault, Setup, Timing, Usage
 
 TILES = sorted(product((1, 2, 4, 8), (2, 4, 8, 16, 32)), key=lambda tile: abs(math.log2(math.prod(tile)) - 4))
 LABELS = [Candidate(f"tile {m}x{n}") for m, n in TILES]

@@ -4,17 +4,15 @@ from contextlib import closing
 
 import pytest
 
+from mlgo.benches.base import Bench
+from mlgo.benches.dask import LocalCluster
 from mlgo.benches.opening import BenchOpener
-from mlgo.collect.collector import collect
-from mlgo.collect.farm.cluster import LocalCluster
-from mlgo.collect.farm.workers import run_farm
-from mlgo.heuristics.scores import VARYING
-from mlgo.learn.training import train
-from mlgo.timings.bench import Bench
-from mlgo.timings.merging import merge
-from mlgo.timings.records import Timing
-from mlgo.timings.setup import Setup
-from mlgo.timings.store import Store
+from mlgo.benches.pool import run_farm
+from mlgo.collect.collect import collect
+from mlgo.learn.train import train
+from mlgo.store.records import Setup, Timing
+from mlgo.store.store import Store, merge
+from mlgo.trees.scores import VARYING
 from tests.collect.simulated import LABELS, problems, true_us
 
 PROBLEMS = problems(12)

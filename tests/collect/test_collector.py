@@ -10,12 +10,12 @@ from statistics import geometric_mean
 import pytest
 
 from mlgo import MlgoError, Problem
-from mlgo.collect.collector import collect
-from mlgo.collect.recorder import REFERENCE_US
-from mlgo.gemm.candidate import Candidate
-from mlgo.timings.bench import DeviceLostError
-from mlgo.timings.records import Usage
-from mlgo.timings.store import Store
+from mlgo.benches.base import DeviceLostError
+from mlgo.collect.collect import collect
+from mlgo.collect.search import REFERENCE_US
+from mlgo.gemm.config import Candidate
+from mlgo.store.records import Usage
+from mlgo.store.store import Store
 from tests.collect.simulated import DEFAULT, LABELS, Simulated, problems, true_us
 
 PROBLEMS = problems(30)
@@ -315,7 +315,7 @@ def test_progress_tells_the_time_left(store):
 
 
 def test_collecting_loads_neither_pandas_nor_scikit_learn():
-    code = "import sys, mlgo.collect.collector; print(*{'pandas', 'sklearn', 'dask'} & sys.modules.keys())"
+    code = "import sys, mlgo.collect.collect; print(*{'pandas', 'sklearn', 'dask'} & sys.modules.keys())"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.split() == []
 
 

@@ -10,15 +10,15 @@ import pytest
 
 import mlgo
 from mlgo import MlgoError, Problem
+from mlgo.benches import pool as crew
+from mlgo.benches.base import DeviceLostError
+from mlgo.benches.dask import DaskCluster, LocalCluster
 from mlgo.benches.opening import BenchOpener
-from mlgo.collect.collector import collect
-from mlgo.collect.farm import crew
-from mlgo.collect.farm.cluster import DaskCluster, LocalCluster
-from mlgo.collect.farm.workers import run_farm
+from mlgo.benches.pool import run_farm
+from mlgo.collect.collect import collect
 from mlgo.options import BenchOptions
-from mlgo.timings.bench import DeviceLostError
-from mlgo.timings.records import Usage
-from mlgo.timings.store import Store
+from mlgo.store.records import Usage
+from mlgo.store.store import Store
 from tests.collect.simulated import LABELS, Simulated, problems, true_us, write_table
 from tests.fixtures.cluster import until
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from mlgo.collect.collector import collect
-from mlgo.timings.records import Failure, Fault
+from mlgo.collect.collect import collect
+from mlgo.store.records import Failure, Fault
 from tests.collect.simulated import DEFAULT, LABELS, Simulated, problems, true_us
 
 PROBLEMS = problems(12)

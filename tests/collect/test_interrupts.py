@@ -18,16 +18,16 @@ from pathlib import Path
 import pytest
 
 from mlgo import Problem, interrupts
+from mlgo.benches.base import Request
+from mlgo.benches.dask import LocalCluster
 from mlgo.benches.opencl.bench import KernelBench
-from mlgo.collect.collector import collect
-from mlgo.collect.farm.cluster import LocalCluster
-from mlgo.collect.farm.workers import run_farm
-from mlgo.gemm.candidate import Candidate
+from mlgo.benches.pool import run_farm
+from mlgo.collect.collect import collect
+from mlgo.collect.progress import SILENT
+from mlgo.gemm.config import Candidate
 from mlgo.options import BenchOptions
-from mlgo.timings.bench import Request
-from mlgo.timings.store import Store
+from mlgo.store.store import Store
 from mlgo.workflows import benches
-from mlgo.workflows.listener import SILENT
 from tests.collect.simulated import Simulated, problems
 from tests.collect.test_farm import Devices
 

@@ -15,14 +15,15 @@ from pathlib import Path
 import pytest
 
 from mlgo import MlgoError, Problem
-from mlgo.benches.opencl import batches, builds
+from mlgo.benches.base import DeviceLostError, Request
+from mlgo.benches.opencl import bench as batches
+from mlgo.benches.opencl import builds
 from mlgo.benches.opencl.bench import KernelBench
-from mlgo.benches.opencl.process import DriverProcess
-from mlgo.collect.collector import collect
-from mlgo.gemm.candidate import Candidate
+from mlgo.benches.opencl.builds import DriverProcess
+from mlgo.collect.collect import collect
+from mlgo.gemm.config import Candidate
 from mlgo.options import BenchOptions
-from mlgo.timings.bench import DeviceLostError, Request
-from mlgo.timings.records import Fault, Timing, Usage
+from mlgo.store.records import Fault, Timing, Usage
 from tests.opencl.test_rules import DESKTOP
 
 LABEL = Candidate("reshaped-only-rhs[4 8 4 1 0 0 0]")

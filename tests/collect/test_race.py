@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 
+from mlgo.benches.base import DeviceLostError
 from mlgo.collect.race import Lineup, Race
-from mlgo.timings.bench import DeviceLostError
-from mlgo.timings.records import Usage
+from mlgo.store.records import Usage
 from tests.collect.simulated import DEFAULT, LABELS, Simulated, problems, true_us
 
 PROBLEMS = sorted(problems(6))

@@ -4,10 +4,10 @@ import pytest
 
 from mlgo import Problem
 from mlgo.benches.replay import open_replay
-from mlgo.collect.collector import collect
+from mlgo.collect.collect import collect
 from mlgo.options import BenchOptions
-from mlgo.timings.records import Usage
-from mlgo.timings.store import Store
+from mlgo.store.records import Usage
+from mlgo.store.store import Store
 from tests.collect.simulated import LABELS, true_us, write_table
 
 

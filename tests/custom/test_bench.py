@@ -12,11 +12,11 @@ import psutil
 import pytest
 
 from mlgo import MlgoError, Problem
-from mlgo.benches.custom import bench as custom
+from mlgo.benches.base import DeviceLostError, Request
+from mlgo.benches.bench_file import bench as custom
 from mlgo.benches.opening import BenchOpener, open_bench
 from mlgo.options import BenchOptions, CollectOptions
-from mlgo.timings.bench import DeviceLostError, Request
-from mlgo.timings.records import Failure, Fault
+from mlgo.store.records import Failure, Fault
 
 PROBLEM = Problem(8, 8, 8)
 MEASURE = "def measure(problem, candidate):\n    return 1\n"

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import mlgo
-from mlgo.collect.farm.cluster import LocalCluster
-from mlgo.timings.records import Failure, Fault
-from mlgo.timings.store import Store
+from mlgo.benches.dask import LocalCluster
+from mlgo.store.records import Failure, Fault
+from mlgo.store.store import Store
 from mlgo.workflows import benches
 
 BENCH = """

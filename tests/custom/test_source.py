@@ -2,8 +2,7 @@
 
 import pytest
 
-from mlgo.benches.custom.source import needed_files
-from mlgo.benches.custom.version import version
+from mlgo.benches.bench_file.source import needed_files, version
 
 FILES = {
     "kernels.py": '''

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from mlgo import Problem
-from mlgo.gemm.candidate import Candidate
-from mlgo.gemm.config import clamp, config_obstacle, from_label
+from mlgo.gemm.config import Candidate, clamp, config_obstacle, from_label
 from mlgo.gemm.ip import acl_ip, device_ip, parse_release
 
 

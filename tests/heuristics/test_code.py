@@ -13,15 +13,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlgo.errors import MlgoError
-from mlgo.gemm.features import FEATURES, features, float32
-from mlgo.gemm.problem import MAX_DIMENSION, Problem
-from mlgo.heuristics.entry import Entry
-from mlgo.heuristics.export import export
-from mlgo.heuristics.guards import Guard
-from mlgo.heuristics.labels import label_of
-from mlgo.heuristics.scores import summarise
-from mlgo.heuristics.tree import COMPARISONS, Branch, Leaf
-from mlgo.timings.setup import Setup
+from mlgo.gemm.problem import FEATURES, MAX_DIMENSION, Problem, features, float32
+from mlgo.store.records import Setup
+from mlgo.trees.entry import Entry, Guard
+from mlgo.trees.export import export
+from mlgo.trees.labels import label_of
+from mlgo.trees.scores import summarise
+from mlgo.trees.tree import COMPARISONS, Branch, Leaf
 from mlgo.workflows.export import export_with_warnings
 
 LABELS = tuple("abcdefgh")

@@ -9,11 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mlgo
-from mlgo.gemm.features import FEATURES
-from mlgo.heuristics.dotmlgo.reader import parse
-from mlgo.heuristics.dotmlgo.writer import render
-from mlgo.heuristics.forest import Forest
-from mlgo.heuristics.tree import COMPARISONS, Branch, Leaf
+from mlgo.gemm.problem import FEATURES
+from mlgo.trees.dotmlgo import parse, render
+from mlgo.trees.forest import Forest
+from mlgo.trees.tree import COMPARISONS, Branch, Leaf
 
 SAMPLES = Path(__file__).parents[1] / "data" / "dotmlgo"
 VERDICTS = json.loads((SAMPLES / "answers.json").read_text())

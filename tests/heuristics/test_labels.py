@@ -5,8 +5,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from mlgo.gemm.candidate import Candidate
-from mlgo.heuristics.labels import label_of, listed
+from mlgo.gemm.config import Candidate
+from mlgo.trees.labels import label_of, listed
 
 ATOMS = (
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()

@@ -8,16 +8,14 @@ from dataclasses import replace
 import pytest
 
 from mlgo import FormatError, MlgoError, Problem, Strategy
-from mlgo.heuristics.card import read_card
-from mlgo.heuristics.entry import Entry
-from mlgo.heuristics.export import export
-from mlgo.heuristics.forest import Forest
-from mlgo.heuristics.guards import Guard
-from mlgo.heuristics.model import is_model, read_model, write_model
-from mlgo.heuristics.outline import outline
-from mlgo.heuristics.scores import best_single, score, summarise
-from mlgo.heuristics.tree import Branch, Leaf
-from mlgo.timings.setup import Setup
+from mlgo.report.page import outline
+from mlgo.store.records import Setup
+from mlgo.trees.entry import Entry, Guard, read_card
+from mlgo.trees.export import export
+from mlgo.trees.forest import Forest
+from mlgo.trees.model import is_model, read_model, write_model
+from mlgo.trees.scores import best_single, score, summarise
+from mlgo.trees.tree import Branch, Leaf
 
 THIN, WIDE = "native[1 4 4]", "native[4 4 4]"
 SMALL, LARGE = Problem(4, 10, 100), Problem(400, 20, 100)

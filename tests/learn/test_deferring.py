@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from mlgo import Heuristics, Predictor, Problem
-from mlgo.heuristics.tree import leaves
-from mlgo.learn.deferring import wary
-from mlgo.learn.training import train
-from mlgo.timings.records import Table
+from mlgo.learn.fitting import wary
+from mlgo.learn.train import train
+from mlgo.store.records import Table
+from mlgo.trees.tree import leaves
 
 OWN, FAST, OTHER = "acl-default", "reshaped-only-rhs[4 8 4 4 1 1 0]", "reshaped[4 4 4 2 2 1 1 1 0]"
 SMALL = [Problem(m, n, 64) for m in (32, 48, 64) for n in (32, 48, 64)]

@@ -1,8 +1,8 @@
 import numpy as np
 
 from mlgo import Problem
-from mlgo.gemm.candidate import Candidate
-from mlgo.learn.estimate import estimate
+from mlgo.gemm.config import Candidate
+from mlgo.learn.completion import estimate
 from tests.collect import simulated
 
 PROBLEMS = [Problem(2**power, 64, 64) for power in range(12)]
@@ -43,7 +43,7 @@ def test_many_problems_are_estimated_through_a_few_much_as_they_are_exactly(monk
     times = np.array([[simulated.true_us(p, label) for label in simulated.LABELS] for p in problems])
     times[np.random.default_rng(0).random(times.shape) < 0.8] = np.nan
     rough = estimate(problems, simulated.LABELS, times)
-    monkeypatch.setattr("mlgo.learn.estimate._LANDMARKS", 500)
+    monkeypatch.setattr("mlgo.learn.completion._LANDMARKS", 500)
     exact = estimate(problems, simulated.LABELS, times)
     assert 0 < np.abs(rough.regret - exact.regret).mean() < 0.01
     assert np.abs(rough.std - exact.std).mean() < 0.1 * exact.std.mean()

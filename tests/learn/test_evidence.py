@@ -8,16 +8,15 @@ import numpy as np
 import pytest
 
 from mlgo import KernelSelector, Problem
-from mlgo.gemm.candidate import Candidate
-from mlgo.heuristics.tree import leaves
-from mlgo.learn.dataset import dataset
-from mlgo.learn.noise import apparent_noise
-from mlgo.learn.overrule import overrule
+from mlgo.gemm.config import Candidate
+from mlgo.learn.completion import best_by_total_time
+from mlgo.learn.dataset import apparent_noise, dataset
+from mlgo.learn.forest import overrule
 from mlgo.learn.policy import fit
-from mlgo.learn.single import best_by_total_time
-from mlgo.learn.training import train
+from mlgo.learn.train import train
+from mlgo.store.records import Table, Usage
 from mlgo.tables.timings import read_table
-from mlgo.timings.records import Table, Usage
+from mlgo.trees.tree import leaves
 from tests.learn.test_training import RHS, device, exported
 
 

@@ -6,12 +6,11 @@ import random
 import pytest
 
 from mlgo import MlgoError, Problem
-from mlgo.gemm.candidate import ACL_DEFAULT
-from mlgo.heuristics.export import export
-from mlgo.heuristics.model import read_model, write_model
-from mlgo.learn.training import train
-from mlgo.timings.records import Table
-from mlgo.timings.setup import Setup
+from mlgo.gemm.config import ACL_DEFAULT
+from mlgo.learn.train import train
+from mlgo.store.records import Setup, Table
+from mlgo.trees.export import export
+from mlgo.trees.model import read_model, write_model
 
 ONE, OTHER = "reshaped-only-rhs[4 4 4 8 1 1 0]", "reshaped-only-rhs[2 8 4 8 1 1 0]"
 
@@ -54,7 +53,7 @@ def test_a_pin_that_avoids_a_failure_never_gives_way(monkeypatch):
 
 def test_a_model_that_would_be_refused_is_not_written(monkeypatch, tmp_path):
     entries = train(lottery(OTHER, [2.0] * 150))
-    monkeypatch.setattr("mlgo.heuristics.model.MAX_NODES", 200)
+    monkeypatch.setattr("mlgo.trees.model.MAX_NODES", 200)
     with pytest.raises(MlgoError, match="ACL loads at most 200"):
         write_model(tmp_path / "model.json", entries)
     assert not list(tmp_path.iterdir())

@@ -116,5 +116,5 @@ def test_it_must_be_fitted_first():
 
 
 def test_importing_the_package_or_reading_a_model_loads_no_numpy():
-    code = "import sys, mlgo, mlgo.heuristics.model, mlgo.learn.evaluation; sys.exit('numpy' in sys.modules)"
+    code = "import sys, mlgo, mlgo.trees.model, mlgo.learn.evaluation; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

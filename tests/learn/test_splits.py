@@ -7,11 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlgo.gemm.features import features
-from mlgo.gemm.problem import MAX_DIMENSION, Problem
-from mlgo.learn.geometry import feature_matrix
-from mlgo.learn.tree.grow import best_split, between, grow
-from mlgo.learn.tree.prune import prune, regions
+from mlgo.gemm.problem import MAX_DIMENSION, Problem, features
+from mlgo.learn.gaussian_process import feature_matrix
+from mlgo.learn.grow import best_split, between, grow, prune, regions
 
 
 def cheapest(rows):

@@ -5,13 +5,12 @@ from dataclasses import replace
 import pytest
 
 from mlgo import Heuristics, MlgoError, Problem
-from mlgo.gemm.features import features
-from mlgo.heuristics.export import export
-from mlgo.heuristics.tree import Leaf, answer, leaves
-from mlgo.learn.training import train
-from mlgo.learn.tree.pins import room_for_pins, with_pins
-from mlgo.timings.records import Table, Usage
-from mlgo.timings.setup import Setup
+from mlgo.gemm.problem import features
+from mlgo.learn.pins import room_for_pins, with_pins
+from mlgo.learn.train import train
+from mlgo.store.records import Setup, Table, Usage
+from mlgo.trees.export import export
+from mlgo.trees.tree import Leaf, answer, leaves
 
 NATIVE = "native[1 4 4]", "native[4 4 4]"
 RHS = "reshaped-only-rhs[1 4 4 8 1 1 0]", "reshaped-only-rhs[4 4 4 8 1 1 0]"

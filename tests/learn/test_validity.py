@@ -10,13 +10,13 @@ import pytest
 
 from mlgo import KernelSelector
 from mlgo.gemm.problem import Problem
-from mlgo.heuristics.choosers import Chooser
-from mlgo.heuristics.export import export
-from mlgo.heuristics.tree import leaves
-from mlgo.learn.training import train
-from mlgo.learn.tree.ranking import with_harmless
+from mlgo.learn.guards import with_harmless
+from mlgo.learn.train import train
+from mlgo.store.records import Table
 from mlgo.tables.timings import read_table
-from mlgo.timings.records import Table
+from mlgo.trees.export import export
+from mlgo.trees.load import Chooser
+from mlgo.trees.tree import leaves
 
 
 def problems(number, seed):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mlgo.acl import space
+from mlgo.acl import rules as space
 from tests.manual.pages import PAGES, blocks, follow, read, shell
 
 MADE_WITH = re.search(r"numpy (\S+) and scikit-learn (\S+)\.", read("models/README.md")).groups()

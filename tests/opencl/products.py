@@ -14,15 +14,14 @@ import pytest
 
 from mlgo import Problem
 from mlgo.gemm.config import from_label
-from mlgo.opencl.driver.commands import enqueue
-from mlgo.opencl.driver.context import Context
-from mlgo.opencl.driver.discovery import all_devices, find_device
-from mlgo.opencl.driver.operator import Destination, Gemm
-from mlgo.opencl.driver.probes import Prober
-from mlgo.opencl.plan.families import FAMILIES, parse_launch
-from mlgo.opencl.plan.families.matrix import matrix_config
-from mlgo.opencl.plan.job import SUMS, KernelJob, Quantization
-from mlgo.opencl.plan.plan import make_plan
+from mlgo.opencl.commands import enqueue
+from mlgo.opencl.context import Context, Prober
+from mlgo.opencl.discovery import all_devices, find_device
+from mlgo.opencl.families import FAMILIES, parse_launch
+from mlgo.opencl.families.matrix import matrix_config
+from mlgo.opencl.gemm import Destination, Gemm
+from mlgo.opencl.layout import SUMS, KernelJob, Quantization
+from mlgo.opencl.plan import make_plan
 
 TYPES = {"f32": np.float32, "f16": np.float16, "qasymm8": np.uint8}
 ZERO_POINTS = Quantization(3, 200)

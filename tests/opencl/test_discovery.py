@@ -4,8 +4,8 @@ import pyopencl as cl
 import pytest
 
 from mlgo.errors import MlgoError
-from mlgo.opencl.driver import discovery
-from mlgo.opencl.driver.discovery import all_devices
+from mlgo.opencl import discovery
+from mlgo.opencl.discovery import all_devices
 
 PIPS_ON_ZEN_5 = "OpenCL 3.0 PoCL HSTR: pthread-x86_64-unknown-linux-gnu-generic"
 DEBIANS_ON_ZEN_5 = "OpenCL 3.0 PoCL HSTR: pthread-x86_64-pc-linux-gnu-skylake-avx512"

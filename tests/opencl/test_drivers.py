@@ -13,14 +13,13 @@ import pytest
 
 from mlgo import Problem
 from mlgo.gemm.config import from_label
-from mlgo.opencl.driver import programs
-from mlgo.opencl.driver.commands import enqueue
-from mlgo.opencl.driver.context import Context
-from mlgo.opencl.driver.operator import Gemm
-from mlgo.opencl.plan.plan import make_plan
-from mlgo.opencl.plan.variant import variant_of
-from mlgo.opencl.timing.timer import Timer
-from mlgo.timings.records import Fault, Timing
+from mlgo.opencl import context as programs
+from mlgo.opencl.commands import enqueue
+from mlgo.opencl.context import Context
+from mlgo.opencl.gemm import Gemm
+from mlgo.opencl.plan import make_plan, variant_of
+from mlgo.opencl.timer import Timer
+from mlgo.store.records import Fault, Timing
 from tests.opencl import products
 
 CONFIG = from_label("reshaped-only-rhs[4 8 4 1 0 0 0]")

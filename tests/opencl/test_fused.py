@@ -11,11 +11,11 @@ from pyopencl.array import to_device
 
 from mlgo import Quantized
 from mlgo.gemm.config import from_label
-from mlgo.opencl.driver.context import Context
-from mlgo.opencl.plan.families.matrix import matrix_config
-from mlgo.runtime.choice import Choice
-from mlgo.runtime.matmul.engine import Engine
-from mlgo.runtime.matmul.options import Options
+from mlgo.opencl.context import Context
+from mlgo.opencl.families.matrix import matrix_config
+from mlgo.runtime.call_options import Options
+from mlgo.runtime.matmul import Engine
+from mlgo.runtime.sources import Choice
 from tests.opencl import products
 
 ACTIVATIONS = {

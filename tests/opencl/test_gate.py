@@ -1,6 +1,6 @@
 import pyopencl as cl
 
-from mlgo.opencl.timing.gate import Gate
+from mlgo.opencl.timer import Gate
 from tests.opencl import products
 
 

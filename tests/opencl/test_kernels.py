@@ -14,14 +14,13 @@ from hypothesis import strategies as st
 
 from mlgo import Config, Problem
 from mlgo.gemm.config import FIELDS, FLAGS, config_obstacle, from_label
-from mlgo.opencl.driver.commands import enqueue
-from mlgo.opencl.driver.context import Context
-from mlgo.opencl.driver.discovery import all_devices
-from mlgo.opencl.driver.operator import Destination, Gemm
-from mlgo.opencl.plan.families import parse_launch
-from mlgo.opencl.plan.job import SUMS_AS_BYTES, KernelJob, Quantization
-from mlgo.opencl.plan.plan import make_plan
-from mlgo.opencl.plan.variant import variant_of
+from mlgo.opencl.commands import enqueue
+from mlgo.opencl.context import Context
+from mlgo.opencl.discovery import all_devices
+from mlgo.opencl.families import parse_launch
+from mlgo.opencl.gemm import Destination, Gemm
+from mlgo.opencl.layout import SUMS_AS_BYTES, KernelJob, Quantization
+from mlgo.opencl.plan import make_plan, variant_of
 from tests.opencl import products
 from tests.opencl.products import check
 

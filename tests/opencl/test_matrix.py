@@ -6,11 +6,11 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from mlgo import Problem
-from mlgo.opencl.driver.probes import Prober
-from mlgo.opencl.plan.families import parse_launch
-from mlgo.opencl.plan.families.matrix import matrix_config
-from mlgo.opencl.plan.plan import make_plan
-from mlgo.opencl.plan.space import candidates
+from mlgo.opencl.context import Prober
+from mlgo.opencl.families import parse_launch
+from mlgo.opencl.families.matrix import matrix_config
+from mlgo.opencl.plan import make_plan
+from mlgo.opencl.space import candidates
 from tests.opencl import products
 from tests.opencl.products import MATRIX_CASES, TYPES, check
 

@@ -10,12 +10,10 @@ from hypothesis import strategies as st
 from mlgo import Problem
 from mlgo.gemm.config import config_obstacle, from_label
 from mlgo.gemm.problem import DTYPES
-from mlgo.opencl.plan.device import Device
-from mlgo.opencl.plan.families.matrix import matrix_config
-from mlgo.opencl.plan.plan import Unrunnable, make_plan
-from mlgo.opencl.plan.space import candidates
-from mlgo.opencl.plan.variant import variant_of
-from mlgo.opencl.plan.work_groups import sizes
+from mlgo.opencl.device import Device
+from mlgo.opencl.families.matrix import matrix_config
+from mlgo.opencl.plan import Unrunnable, make_plan, variant_of
+from mlgo.opencl.space import candidates, sizes
 
 DESKTOP = Device("Big", "discrete GPU", "1", 132, 1024, 49152, True, 1 << 36, 1 << 34, (32768, 32768))
 MATRIX = replace(DESKTOP, matrix="PTX")

@@ -8,9 +8,8 @@ from itertools import product
 from mlgo import Problem
 from mlgo.gemm.config import from_label
 from mlgo.gemm.problem import DTYPES
-from mlgo.opencl.plan.families.matrix import matrix_config
-from mlgo.opencl.plan.plan import make_plan
-from mlgo.opencl.plan.variant import KERNEL_VERSION, variant_of
+from mlgo.opencl.families.matrix import matrix_config
+from mlgo.opencl.plan import KERNEL_VERSION, make_plan, variant_of
 from tests.opencl.products import LABELS
 from tests.opencl.test_rules import CPU, DESKTOP, MATRIX, MOBILE
 

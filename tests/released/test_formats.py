@@ -13,11 +13,10 @@ import numpy as np
 import pytest
 
 import mlgo
-from mlgo.heuristics.card import read_card
-from mlgo.heuristics.export import export
-from mlgo.heuristics.model import read_model
-from mlgo.timings.searches import outcomes
-from mlgo.timings.store import Store
+from mlgo.store.store import Store, outcomes
+from mlgo.trees.entry import read_card
+from mlgo.trees.export import export
+from mlgo.trees.model import read_model
 
 FIRST = Path(__file__).parents[1] / "data" / "released" / "1"
 THIN, WIDE = mlgo.Problem(1, 256, 256), mlgo.Problem(512, 256, 256)

@@ -2,20 +2,18 @@
 
 import math
 
+from mlgo.benches.base import Bench
 from mlgo.collect.race import Lineup, Race
-from mlgo.gemm.candidate import Candidate
-from mlgo.gemm.config import from_label
+from mlgo.gemm.config import Candidate, from_label
 from mlgo.gemm.problem import Problem
-from mlgo.heuristics.entry import Entry
-from mlgo.heuristics.forest import Forest
-from mlgo.heuristics.scores import summarise
-from mlgo.heuristics.tree import Leaf
 from mlgo.report.page import write_report
-from mlgo.timings.bench import Bench
-from mlgo.timings.records import Cell, Failure, Fault, Timing, Usage
-from mlgo.timings.setup import Setup
-from mlgo.timings.store import Store
-from mlgo.timings.verdicts import Verdict, add_verdict
+from mlgo.store.records import Cell, Failure, Fault, Setup, Timing, Usage
+from mlgo.store.store import Store
+from mlgo.store.verdicts import Verdict, add_verdict
+from mlgo.trees.entry import Entry
+from mlgo.trees.forest import Forest
+from mlgo.trees.scores import summarise
+from mlgo.trees.tree import Leaf
 
 GPU = Setup("mlgo", "1", "derived", "Made-up GPU", "driver 7", "made-up-gpu")
 MALI = Setup("mlgo", "1", "acl", "Mali-G710", "r40", "g710")

@@ -1,7 +1,7 @@
 import pytest
 
 from mlgo.errors import MlgoError
-from mlgo.heuristics.model import write_model
+from mlgo.trees.model import write_model
 from tests.report.made import DEFAULT, FAST, GPU, MALI, THIRD, A, B, entry, fill, report
 
 TIMES = {A: {DEFAULT: 100, FAST: 50}}

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from mlgo.gemm.problem import Problem
-from mlgo.heuristics.guards import Guard
-from mlgo.heuristics.tree import Branch, Leaf
-from mlgo.timings.records import Usage
+from mlgo.store.records import Usage
+from mlgo.trees.entry import Guard
+from mlgo.trees.tree import Branch, Leaf
 from tests.report.browser import Browser
 from tests.report.made import DEFAULT, FAILED, FAST, GPU, THIRD, A, B, C, entry, report
 

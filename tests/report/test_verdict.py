@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import pytest
 
-from mlgo.heuristics.export import export
-from mlgo.opencl.driver.discovery import describe, find_device
-from mlgo.opencl.plan.variant import setup_of
+from mlgo.opencl.discovery import describe, find_device
+from mlgo.opencl.plan import setup_of
 from mlgo.report.verdict import state
 from mlgo.shapes.network import DEPTHWISE
-from mlgo.timings.records import Usage
-from mlgo.timings.verdicts import Gain, RaceResult, Verdict
+from mlgo.store.records import Usage
+from mlgo.store.verdicts import Gain, RaceResult, Verdict
+from mlgo.trees.export import export
 from tests.report.made import DEFAULT, FAILED, FAST, GPU, MALI, THIRD, A, B, C, entry, raced, report
 
 

@@ -6,14 +6,14 @@ import pytest
 from mlgo import Predictor, Problem, Strategy
 from mlgo.gemm.ip import device_ip
 from mlgo.gemm.problem import DTYPES
-from mlgo.heuristics.dotmlgo.writer import render
-from mlgo.heuristics.export import export
-from mlgo.heuristics.forest import Forest
-from mlgo.heuristics.tree import Leaf
-from mlgo.learn.training import train
-from mlgo.opencl.driver.discovery import describe, find_device
-from mlgo.opencl.plan.variant import setup_of
-from mlgo.timings.records import Table
+from mlgo.learn.train import train
+from mlgo.opencl.discovery import describe, find_device
+from mlgo.opencl.plan import setup_of
+from mlgo.store.records import Table
+from mlgo.trees.dotmlgo import render
+from mlgo.trees.export import export
+from mlgo.trees.forest import Forest
+from mlgo.trees.tree import Leaf
 
 
 @pytest.fixture(autouse=True)

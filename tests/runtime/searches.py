@@ -5,10 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from mlgo import Problem
-from mlgo.opencl.driver.discovery import describe, find_device
-from mlgo.opencl.plan.variant import setup_of
-from mlgo.timings.searches import SearchResult, add_outcome, outcomes
-from mlgo.timings.store import Store
+from mlgo.opencl.discovery import describe, find_device
+from mlgo.opencl.plan import setup_of
+from mlgo.store.store import SearchResult, Store, add_outcome, outcomes
 
 CUBE = Problem(64, 64, 64)
 CONFIG = "reshaped-only-rhs[4 8 4 1 0 0 0]"

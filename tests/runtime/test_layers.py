@@ -13,10 +13,10 @@ from pyopencl.array import Array, to_device
 
 import mlgo
 from mlgo import Predictor, Problem, Quantized
-from mlgo.opencl.driver.context import Context
-from mlgo.opencl.driver.discovery import find_device
-from mlgo.runtime.matmul import engine
-from mlgo.runtime.matmul.stream import Stream
+from mlgo.opencl.context import Context
+from mlgo.opencl.discovery import find_device
+from mlgo.runtime import matmul as engine
+from mlgo.runtime.stream import Stream
 from tests.runtime.operands import whole
 
 

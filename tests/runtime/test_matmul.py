@@ -9,7 +9,7 @@ from pyopencl.array import Array, to_device
 
 import mlgo
 from mlgo import Predictor, Quantized
-from mlgo.runtime.matmul import stream
+from mlgo.runtime import stream
 from tests.runtime.operands import rng, whole
 
 

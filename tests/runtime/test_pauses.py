@@ -13,12 +13,14 @@ import pytest
 from pyopencl.array import to_device
 
 from mlgo import Predictor, Problem
-from mlgo.opencl.driver.context import Context
-from mlgo.opencl.driver.discovery import find_device
-from mlgo.runtime import allowance, chooser, idle_bench
-from mlgo.runtime.allowance import Allowance
+from mlgo.opencl.context import Context
+from mlgo.opencl.discovery import find_device
+from mlgo.runtime import chooser
+from mlgo.runtime import device as idle_bench
+from mlgo.runtime import policy as allowance
 from mlgo.runtime.neighbours import CLOSE, Neighbours, representatives
-from mlgo.runtime.tuner import ProblemTuner
+from mlgo.runtime.policy import Allowance
+from mlgo.runtime.search import ProblemTuner
 from tests.runtime.searches import CONFIG, CUBE, remembered, searches
 
 pytestmark = pytest.mark.filterwarnings("error::mlgo.MlgoWarning")

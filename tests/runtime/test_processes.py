@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from mlgo import Predictor, Problem
-from mlgo.runtime import idle_bench
+from mlgo.runtime import device as idle_bench
 
 pytestmark = pytest.mark.skipif(not os.path.exists("/proc/self/stat"), reason="needs Linux")
 FORKING = """
@@ -74,7 +74,7 @@ def test_searches_in_a_row_share_processes_and_an_idle_predictor_has_none(monkey
 def test_a_forked_child_answers_from_trees_refuses_the_driver_and_harms_nothing(trained, ip):
     run(f"""
 import mlgo.runtime.idle_bench
-mlgo.runtime.idle_bench.IDLE_S = 1000
+mlgo.runtime.device.IDLE_S = 1000
 file, ip = {str(trained())!r}, {ip!r}
 tuner, reader = mlgo.Predictor(file, budget=0.001), mlgo.Predictor(tuning_level="none")
 tuner.predict(mlgo.Problem(500, 8, 8))

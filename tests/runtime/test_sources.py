@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlgo import Predictor, Problem, Strategy
-from mlgo.gemm.features import FEATURES, features
-from mlgo.heuristics.forest import Forest
-from mlgo.heuristics.tree import COMPARISONS, Branch, Leaf
-from mlgo.runtime.trees import Trees
+from mlgo.gemm.problem import FEATURES, features
+from mlgo.runtime.sources import Trees
+from mlgo.trees.forest import Forest
+from mlgo.trees.tree import COMPARISONS, Branch, Leaf
 from tests.runtime.searches import CONFIG, CUBE, remembered, searches
 
 pytestmark = pytest.mark.filterwarnings("error::mlgo.MlgoWarning")

@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 
 from mlgo import MlgoError, Problem
-from mlgo.runtime import config_search, tuner
-from mlgo.runtime.config_search import Hints
-from mlgo.runtime.tuner import ProblemTuner
-from mlgo.timings.store import Store
+from mlgo.runtime import search as config_search
+from mlgo.runtime import search as tuner
+from mlgo.runtime.search import Hints, ProblemTuner
+from mlgo.store.store import Store
 from tests.collect.simulated import LABELS, Simulated, true_us
 
 PROBLEM = Problem(64, 64, 64)

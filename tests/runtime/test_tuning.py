@@ -11,7 +11,7 @@ import pytest
 
 import mlgo
 from mlgo import Predictor, Problem
-from mlgo.opencl.driver.discovery import describe, find_device
+from mlgo.opencl.discovery import describe, find_device
 from tests.runtime.searches import CUBE, remembered
 
 # A script with no `__main__` guard, killed as soon as it has its answer.

@@ -1,7 +1,7 @@
 import pytest
 
 from mlgo.gemm.layers import Conv, Dense, MatMul, TransposedConv
-from mlgo.shapes.acl_lowering import Target, lower_for_acl
+from mlgo.shapes.lowering import Target, lower_for_acl
 
 
 def lower(layer, ip="g710", layout="nhwc", fast_math=False):

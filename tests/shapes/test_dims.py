@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from mlgo import MlgoError
-from mlgo.shapes.dims import parse_dims
+from mlgo.shapes.network import parse_dims
 from tests.shapes.workloads import workload_of
 
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from mlgo import FormatError, MlgoError
 from mlgo.cli import shapes as shapes_command
 from mlgo.cli.app import app
-from mlgo.shapes.lists import read_list
 from mlgo.shapes.tuner_file import read_tuner_file
+from mlgo.shapes.workload import read_list
 
 DATA = Path(__file__).parents[1] / "data"
 RIGHT = {

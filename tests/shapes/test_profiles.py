@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from mlgo import FormatError, MlgoError, Problem
-from mlgo.timings.records import Usage
+from mlgo.store.records import Usage
 from tests.shapes.profiles import document, entry, event
 
 DATA = Path(__file__).parents[1] / "data"

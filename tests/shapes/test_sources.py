@@ -3,7 +3,7 @@ import json
 import pytest
 
 from mlgo import MlgoError, Problem
-from mlgo.shapes import formats
+from mlgo.shapes import workload as formats
 from mlgo.shapes.suites import SUITES
 from mlgo.tables.shapes import read_shapes
 from tests.shapes.workloads import workload_of

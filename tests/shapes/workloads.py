@@ -1,5 +1,5 @@
 from mlgo.options import ShapeOptions
-from mlgo.shapes.sources import load_workload
+from mlgo.shapes.workload import load_workload
 
 
 def workload_of(sources, **flags):

@@ -5,9 +5,9 @@ import pytest
 
 from mlgo import FormatError, Problem
 from mlgo.cli.app import app
+from mlgo.store.store import Store
 from mlgo.tables.dtypes import parse_dtype
 from mlgo.tables.timings import read_table
-from mlgo.timings.store import Store
 from tests.timings.test_store import filled
 
 WORDS = ["bf16", "f16-nt", "f16_nt", "4bit", "float8_e4m3fn", "w4.a16+relu", "x" * 40]

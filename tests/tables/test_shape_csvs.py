@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlgo import FormatError, Problem
-from mlgo.tables import content
+from mlgo.store.records import Usage
+from mlgo.tables import reader as content
 from mlgo.tables.shapes import format_shapes, parse_shapes, read_shapes
-from mlgo.timings.records import Usage
 
 BOTH = [Problem(3136, 64, 576), Problem(1, 1024, 64, b=12)]
 

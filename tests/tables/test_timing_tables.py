@@ -8,10 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlgo import FormatError, Problem
+from mlgo.store.records import Cell, Failure, Fault, Setup, Timing
+from mlgo.store.store import Store
 from mlgo.tables.timings import format_timings, read_table, read_timings
-from mlgo.timings.records import Cell, Failure, Fault, Timing
-from mlgo.timings.setup import Setup
-from mlgo.timings.store import Store
 
 P = Problem(1, 2, 3)
 

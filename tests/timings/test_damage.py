@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from mlgo import FormatError, Problem
-from mlgo.acl.runs import BenchmarkRun
+from mlgo.acl.files import BenchmarkRun
 from mlgo.cli.app import app
 from mlgo.gemm.config import from_label
-from mlgo.timings.records import Cell, Fault
-from mlgo.timings.store import Store
+from mlgo.store.records import Cell, Fault
+from mlgo.store.store import Store
 from tests.timings.test_store import filled
 
 TIMED = "WHERE fault IS NULL"

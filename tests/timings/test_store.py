@@ -5,10 +5,8 @@ from dataclasses import replace
 import pytest
 
 from mlgo import FormatError, MlgoError, Problem
-from mlgo.timings.merging import merge
-from mlgo.timings.records import Cell, Failure, Fault, Timing, Usage
-from mlgo.timings.setup import Setup
-from mlgo.timings.store import Store
+from mlgo.store.records import Cell, Failure, Fault, Setup, Timing, Usage
+from mlgo.store.store import Store, merge
 
 SETUP = Setup("mlgo", "1", "derived", "Some GPU", "1.0", "some-gpu")
 PROBLEM = Problem(3, 4, 5)

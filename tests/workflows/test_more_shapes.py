@@ -5,14 +5,14 @@ from contextlib import closing
 
 import pytest
 
+from mlgo.benches.base import Traits
+from mlgo.collect.progress import SILENT
 from mlgo.options import CollectOptions, ShapeOptions
-from mlgo.shapes.random_problems import further_problems
-from mlgo.shapes.sources import load_workload
-from mlgo.timings.bench import Traits
-from mlgo.timings.store import Store
+from mlgo.shapes.suites import further_problems
+from mlgo.shapes.workload import load_workload
+from mlgo.store.store import Store
 from mlgo.workflows import trainer
 from mlgo.workflows.collect import collect_on
-from mlgo.workflows.listener import SILENT
 from tests.collect.simulated import LABELS, Simulated
 
 

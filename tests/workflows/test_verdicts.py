@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from mlgo import Heuristics, MlgoError, Problem
+from mlgo.benches.base import DeviceLostError
 from mlgo.cli.app import app
-from mlgo.gemm.candidate import Candidate
-from mlgo.heuristics.model import read_model
-from mlgo.timings.bench import DeviceLostError
+from mlgo.gemm.config import Candidate
+from mlgo.trees.model import read_model
 from tests.collect.simulated import Simulated
 
 DEFAULT, FAST, OTHER = CONFIGS = [
@@ -174,7 +174,7 @@ def test_identical_candidates_give_one_leaf_and_no_gain(run):
 
 @pytest.mark.parametrize("races", [3, 1], ids=["raced again", "with no further race"])
 def test_a_layer_that_loses_gets_the_baseline_in_the_file(run, monkeypatch, races):
-    monkeypatch.setattr("mlgo.workflows.racing._MOST_RACES", races)
+    monkeypatch.setattr("mlgo.collect.race._MOST_RACES", races)
     verdict = run("tune first.csv --json", Fickle())
     assert [p["candidate"] for p in verdict["problems"]] == [FAST, DEFAULT, FAST, FAST]
     assert verdict["gain"] == pytest.approx(392 / 212)

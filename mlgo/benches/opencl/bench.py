@@ -1,45 +1,233 @@
-"""Our kernels as a Bench: built in many child processes, and timed in one."""
+"""Our kernels as a Bench: built in many worker processes, and timed in one."""
 
 import time
-from collections.abc import Generator, Hashable, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
-from mlgo.acl import naming
-from mlgo.acl import space as acl_space
-from mlgo.benches.opencl.backlog import Backlog, Planned
-from mlgo.benches.opencl.batches import PATIENCE, Batches
-from mlgo.benches.opencl.builds import Builds
-from mlgo.benches.opencl.process import DriverProcess, start_child
-from mlgo.benches.process import ProcessLostError
-from mlgo.gemm.candidate import Candidate
-from mlgo.gemm.config import Config, config_obstacle
+from mlgo.acl import rules as acl_space
+from mlgo.acl.advice import naming_remarks
+from mlgo.benches.base import SLOWEST_FLOPS, Bench, DeviceLostError, Request, Traits
+from mlgo.benches.opencl.builds import Builds, Built, DriverProcess, start_child
+from mlgo.benches.worker import ProcessLostError
+from mlgo.gemm.config import Candidate, Config, config_obstacle
 from mlgo.gemm.ip import Reader, acl_ip
 from mlgo.gemm.problem import DTYPES, ITEM_SIZE, Problem
-from mlgo.opencl.plan import space
-from mlgo.opencl.plan.device import Device
-from mlgo.opencl.plan.families import parse_launch
-from mlgo.opencl.plan.plan import (
+from mlgo.opencl import space
+from mlgo.opencl.device import Device
+from mlgo.opencl.families import parse_launch
+from mlgo.opencl.plan import (
+    Plan,
     Unrunnable,
+    Variant,
     buffer_obstacle,
     fit,
     make_plan,
     on_matrix_units,
     output_item_size,
+    setup_of,
+    variant_of,
 )
-from mlgo.opencl.plan.variant import Variant, setup_of, variant_of
-from mlgo.opencl.plan.work_groups import rivals
+from mlgo.opencl.space import rivals
 from mlgo.options import BenchOptions, Level
-from mlgo.timings.bench import Bench, DeviceLostError, Request, Traits
-from mlgo.timings.records import Cell, Timing
+from mlgo.store.records import Cell, Failure, Fault, Timing
+
+Planned = tuple[Plan, Variant]
+
+_PLANNING_S = 0.05  # at a stretch, if some are ready for the device
+
+TIMEOUT_S = 20.0  # for a cell, plus the time of its arithmetic at `SLOWEST_FLOPS`
+PATIENCE = 5  # times the longest overhead seen, after which a cell or a build is overdue
+
+_LEAST_OVERHEAD_S = 1.0
+_ELEMENTS_A_SECOND = 1e8  # of operands, that even a slow device allocates and fills
+_GRACE_S = 1.0  # that a batch may run past the deadline
+_FEWEST_OFFERED, _MOST_OFFERED = 16, 256  # cells; the timer takes as many as make a short batch
+_LONE_TRIES = 2  # an earlier kernel may have done the harm, so a crash gets a second try in a new process
+
+Result = Timing | Failure | None
+"""None if the deadline came first, which says nothing of the cell."""
 
 _PROBING_S = 60.0
 _KEPT_PLANS = 1 << 14  # for finals and races, which time a cell again
 _QUICK_LOAD_S = 0.1
 _EXCHANGE_S = 0.0004  # a cell's share of planning a batch, sending it and reading its results
 _SAMPLED_CELLS, _MOST_FORESEEN_CELLS = 300, 8000  # that are planned to find their builds
+
+
+# § The requests of one call, on their way to the timer: planned only as needed, and held until built.
+
+
+class Ready(NamedTuple):
+    request: Request
+    plan: Plan
+    variant: Variant
+    binary: bytes
+    lone_tries: int = 0  # after a fault it is timed alone, up to so many times
+
+
+class Backlog:
+    """Those that are built come first, so that a deadline does not find them waiting for others."""
+
+    def __init__(
+        self, requests: Sequence[Request], plan: Callable[[Request], Planned], builds: Builds, *, on_cpu: bool
+    ) -> None:
+        """A GPU is timed while the cores build. A CPU device is those cores, so there the two alternate."""
+        self.ready: deque[Ready] = deque()
+        self._plan, self._builds, self._alternate = plan, builds, on_cpu
+        self._unplanned = deque(requests)
+        self._unbuilt: dict[Variant, list[tuple[Request, Plan]]] = {}
+        self._failed: list[Cell] = []
+
+    def __bool__(self) -> bool:
+        return bool(self.ready or self._unplanned or self._unbuilt or self._failed)
+
+    def advance(self, count: int) -> None:
+        """Make `count` ready, as far as that takes no waiting."""
+        for variant, built in self._builds.finished(self._unbuilt).items():
+            for request, plan in self._unbuilt.pop(variant):
+                self._pass_on(request, plan, variant, built)
+        end = time.monotonic() + _PLANNING_S
+        while self._unplanned and len(self.ready) < count and not (self.ready and time.monotonic() > end):
+            self._admit(self._unplanned.popleft())
+
+    def wait(self, deadline: float) -> None:
+        """For a build, if there is nothing else to do."""
+        if self._unbuilt and not (self.ready or self._failed):
+            wave = dict(islice(self._unbuilt.items(), self._builds.width if self._alternate else None))
+            self._builds.start({variant: plan for variant, ((_, plan), *_) in wave.items()}, needed=True)
+            self._builds.wait_for(wave, deadline, every=self._alternate)
+
+    def failures(self) -> list[Cell]:
+        """Those that cannot be planned or built, each once."""
+        failed, self._failed = self._failed, []
+        return failed
+
+    def stalls(self, overhead_s: float) -> Iterator[Cell]:
+        """At the deadline: a cell for each build that is overdue."""
+        for variant, ((request, _), *_) in self._unbuilt.items():
+            if stall := request.stall(self._builds.running_s(variant), overhead_s):
+                yield request.answered(stall)
+
+    def _admit(self, request: Request) -> None:
+        try:
+            plan, variant = self._plan(request)
+        except Unrunnable as reason:
+            self._failed.append(request.answered(Failure(Fault.INVALID, str(reason))))
+            return
+        if variant in self._unbuilt:
+            self._unbuilt[variant].append((request, plan))
+        elif (built := self._builds.result(variant)) is not None:
+            self._pass_on(request, plan, variant, built)
+        else:
+            self._unbuilt[variant] = [(request, plan)]
+            if not self._alternate:
+                self._builds.start({variant: plan}, needed=True)
+
+    def _pass_on(self, request: Request, plan: Plan, variant: Variant, built: Built) -> None:
+        if isinstance(built, Failure):
+            self._failed.append(request.answered(built))
+        else:
+            self.ready.append(Ready(request, plan, variant, built))
+
+
+# § The timer's process, seen from outside: batches go to it, and a fault in one is traced to its cell.
+
+
+class Batches:
+    """One batch runs at a time. Its cells stay at the head of `ready` until they have a result."""
+
+    def __init__(self, process: DriverProcess, builds: Builds) -> None:
+        self.size = _FEWEST_OFFERED  # to offer next
+        self._process, self._builds = process, builds
+        self._longest_s = _LEAST_OVERHEAD_S  # that a batch has taken beside its runs
+        self._loaded: set[Variant] = set()  # whose binaries the process has
+        self._running: list[Ready] = []
+
+    @property
+    def overhead_s(self) -> float:
+        """A first launch may compile, as a build does."""
+        return max(self._longest_s, self._builds.seconds)
+
+    @property
+    def running(self) -> bool:
+        return bool(self._running)
+
+    def start(self, ready: deque[Ready], deadline: float) -> None:
+        if not ready or time.monotonic() >= deadline:
+            return
+        batch = list(islice(ready, 1 if ready[0].lone_tries else self.size))
+        if not self._process.is_open:
+            self._loaded.clear()
+        binaries = {item.variant: item.binary for item in batch if item.variant not in self._loaded}
+        trials = [(item.plan, item.variant, item.request.cutoff_us) for item in batch]
+        self._process.send("time", trials, binaries)
+        self._loaded.update(binaries)
+        self._running = batch
+
+    def finish(self, ready: deque[Ready], deadline: float) -> list[Cell]:
+        """The cells that the running batch has settled. Any other that it reached will be timed alone."""
+        alone, results = len(self._running) == 1, self._receive(deadline)
+        cells, again = [], []
+        for result in results:
+            item = ready.popleft()
+            if isinstance(result, Timing):
+                cells.append(item.request.answered(result))
+            elif not alone:
+                again.append(item._replace(lone_tries=_LONE_TRIES))
+            elif _harms(result) and (tries := (item.lone_tries or _LONE_TRIES) - 1):
+                again.append(item._replace(lone_tries=tries))
+            elif result:
+                cells.append(item.request.answered(result))
+        ready.extendleft(reversed(again))
+        if not alone:
+            self.size = min(max(2 * len(results), self.size * 3 // 4, _FEWEST_OFFERED), _MOST_OFFERED)
+        return cells
+
+    def abandon(self) -> None:
+        """The running batch is no longer wanted, and its reply would be taken for the next one's."""
+        if self._running:
+            self._receive(time.monotonic())
+
+    def _receive(self, deadline: float) -> Sequence[Result]:
+        """If the process is lost, each cell has the result that the first would have had alone."""
+        batch, self._running = self._running, []
+        # Only a batch's first cell can be a long one, and the timer admits no more once loading is slow.
+        request, started = batch[0].request, time.monotonic()
+        filling_s = _elements(request.problem) / _ELEMENTS_A_SECOND
+        limit_s = TIMEOUT_S + request.problem.flops / SLOWEST_FLOPS
+        overdue_s = PATIENCE * self.overhead_s + filling_s + request.slowest_s
+        left_s = max(deadline - started, 0)
+        if len(batch) > 1:  # leave time to find the one that hangs
+            left_s = max(left_s / 2, left_s - PATIENCE * self.overhead_s)
+        allowed_s = min(limit_s, overdue_s, left_s + _GRACE_S)
+        try:
+            results: list[Result] = self._process.receive(allowed_s)
+        except ProcessLostError as lost:
+            cut_off = lost.failure.hung and allowed_s < limit_s
+            result = request.stall(allowed_s, self.overhead_s + filling_s) if cut_off else lost.failure
+            return [result] * len(batch)
+        sampled_s = sum(sum(result.samples_us) for result in results if isinstance(result, Timing)) / 1e6
+        self._longest_s = max(self._longest_s, time.monotonic() - started - filling_s - 2 * sampled_s)
+        if any(map(_harms, results)):
+            self._process.close()  # after an error, a driver may refuse all further work
+        return results
+
+
+def _harms(result: Result) -> bool:
+    return isinstance(result, Failure) and result.fault in (Fault.CRASH, Fault.RUN)
+
+
+def _elements(problem: Problem) -> int:
+    m, n, k, b = problem.shape
+    return (m * k + k * n + m * n) * b
+
+
+# § Our kernels as a Bench: built in many child processes, and timed in one.
 
 
 def matching_devices(device: str) -> list[str]:
@@ -75,7 +263,7 @@ class KernelBench(Bench):
         self.setup = replace(setup, ip=options.ip or setup.ip)
         self.warnings = self._probe("skipped_platforms")
         if self._reader == "acl":
-            self.remarks = naming.remarks(device.name, acl_ip(device.name), options.ip)
+            self.remarks = naming_remarks(device.name, acl_ip(device.name), options.ip)
 
     def device(self, dtype: str) -> Device:
         if dtype not in self._devices:

@@ -1,20 +1,27 @@
 """Builds variants in parallel processes. A build takes 0.2 s or more, and threads do not speed it up."""
 
+import os
 import threading
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 from mlgo import interrupts
-from mlgo.benches.opencl.process import DriverProcess
-from mlgo.benches.process import ProcessLostError
-from mlgo.cores import usable_cores
-from mlgo.opencl.binaries import keep_binary, kept_binary
-from mlgo.opencl.plan.device import Device
-from mlgo.opencl.plan.plan import Plan
-from mlgo.opencl.plan.variant import Variant, source
-from mlgo.timings.records import Failure, Fault
+from mlgo.benches.base import DeviceLostError
+from mlgo.benches.worker import Child, ProcessLostError
+from mlgo.errors import MlgoError
+from mlgo.host import usable_cores
+from mlgo.opencl.device import Device, give_pocl_a_cache, keep_binary, kept_binary
+from mlgo.opencl.plan import Plan, Variant, source
+from mlgo.store.records import Failure, Fault
+
+Lock = AbstractContextManager[object]
+
+_OPENING_S = 60
+_NO_LOCK = nullcontext()
 
 TIMEOUT_S = 60.0  # for one build
 Built = bytes | Failure
@@ -23,6 +30,87 @@ _MOST_PROCESSES, _RESTING_PROCESSES = 16, 4
 _BYTES_PER_PROCESS = 1 << 31  # each holds a context, which takes some hundreds of MiB of a GPU's memory
 _CPU_BUILD_S, _GPU_BUILD_S = 2.0, 0.5  # guesses, until a build has been timed
 _REMEMBERED_BUILDS = 8  # in the running mean of their time
+
+
+# § The driver is not trusted, so it runs in child processes.
+
+
+def start_child() -> Child:
+    give_pocl_a_cache()  # here, so that all the children share it
+    # Idle BLAS threads spin, which would take cores from a CPU device while it is timed.
+    environment = {"OPENBLAS_NUM_THREADS": "1"}
+    if usable_cores() == os.cpu_count():
+        environment["POCL_AFFINITY"] = "1"  # or its threads often wake on one core, and a time doubles
+    return Child("mlgo.benches.opencl.service", "the driver", environment)
+
+
+class DriverProcess:
+    """A child with a device open. One that is lost is replaced at the next call."""
+
+    def __init__(self, device: str | None, threads: int | None, opening: Lock = _NO_LOCK) -> None:
+        """`opening` is held while the device is opened."""
+        self._device, self._threads, self._opening = device, threads, opening
+        self._child: Child | None = None
+        self._killed = self._retired = False
+
+    def call(self, method: str, *arguments: object, timeout: float) -> Any:
+        self.send(method, *arguments)
+        return self.receive(timeout)
+
+    @property
+    def is_open(self) -> bool:
+        return self._child is not None
+
+    def send(self, method: str, *arguments: object) -> None:
+        if self._retired:
+            self.close()
+        with self._closed_on_error():
+            (self._child or self._open()).send(method, *arguments)
+
+    def receive(self, timeout: float) -> Any:
+        assert self._child
+        with self._closed_on_error():
+            return self._child.receive(timeout)
+
+    def kill(self) -> None:
+        """For good, and from any thread."""
+        self._killed = True
+        if child := self._child:
+            child.kill()
+
+    def retire(self) -> None:
+        """Start to end the child, and do not wait for that."""
+        if self._child and not self._retired:
+            self._retired = True
+            self._child.kill()
+
+    def close(self) -> None:
+        if child := self._child:
+            self._child, self._retired = None, False
+            child.close()
+
+    @contextmanager
+    def _closed_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()  # its reply, if one came now, would be taken for the next call's
+            raise
+
+    def _open(self) -> Child:
+        self._child = child = start_child()
+        if self._killed:
+            child.kill()
+        try:
+            child.call("skipped_platforms", timeout=_OPENING_S)  # which loads the driver
+            with self._opening:
+                child.call("open", self._device, self._threads, timeout=_OPENING_S)
+        except (ProcessLostError, MlgoError) as error:
+            raise DeviceLostError(f"cannot open the OpenCL device: {error}") from None
+        return child
+
+
+# § Builds variants in parallel processes. A build takes 0.2 s or more, and threads do not speed it up.
 
 
 class Builds:

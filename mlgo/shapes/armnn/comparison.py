@@ -1,11 +1,110 @@
-"""Two profiles of one network, taken without and with a heuristics file: what changed, layer by layer."""
+"""TODO"""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from mlgo.errors import MlgoError
-from mlgo.shapes.armnn.runs import HOW_TO_TIME, ONE_INFERENCE, LayerRun, read_layer_runs, steady
+from mlgo.shapes.armnn.profile import (
+    GEMM_KERNEL,
+    HOW_TO_TIME,
+    ONE_INFERENCE,
+    LayerRun,
+    read_layer_runs,
+    steady,
+)
+
+_ON_GPU, _ON_CPU = ("Cl", "GpuFsa"), ("Neon", "Ref")  # how the names of workloads start
 
 TOLERANCE = 0.05  # a change below this share is taken as noise, however steady the runs are
+
+
+# § Where the time of one profile goes, and how much of it a heuristics file can touch.
+
+
+@dataclass(frozen=True, slots=True)
+class KernelTime:
+    name: str
+    launches: int  # in one inference
+    time_us: float
+    tunable: bool  # a .mlgo file chooses it
+
+
+@dataclass(frozen=True, slots=True)
+class LayerTime:
+    name: str
+    time_us: float
+    kernels: list[KernelTime]  # none where the time is the wall clock's
+
+    @property
+    def tunable_us(self) -> float:
+        return sum(kernel.time_us for kernel in self.kernels if kernel.tunable)
+
+
+@dataclass(frozen=True, slots=True)
+class Breakdown:
+    clock: str  # "kernel timers" or "wall clock"
+    layers: list[LayerTime]  # in the order run
+    kernels: list[KernelTime]  # the slowest first
+    total_us: float
+    tunable_us: float | None  # None if a GPU's kernels were not timed
+    on_gpu: bool
+    caveats: list[str]
+
+
+def break_down(path: str) -> Breakdown:
+    runs = read_layer_runs(path)
+    timed = any(any(run.kernels_us) for run in runs)
+    on_gpu = any(run.workload.startswith(_ON_GPU) for run in runs)
+    gpu_timed = any(any(run.kernels_us) for run in runs if run.workload.startswith(_ON_GPU))
+    layers, left_out = [], []
+    for number, run in enumerate(runs, 1):
+        if kernels := _kernel_times(run):
+            layers.append(LayerTime(run.title(number), sum(kernel.time_us for kernel in kernels), kernels))
+        # A layer that fell back on the CPU takes its wall time. A copy's includes waiting for the kernels.
+        elif run.wall_us and (not timed or run.workload.startswith(_ON_CPU)):
+            layers.append(LayerTime(run.title(number), steady(run.wall_us)[0], []))
+        else:
+            left_out.append(run.workload)
+    if not (total_us := sum(layer.time_us for layer in layers)):
+        raise MlgoError(f"every time in {path} is zero: {HOW_TO_TIME}")
+
+    caveats = []
+    if max(run.inferences for run in runs) < 2:
+        caveats.append(f"{path} {ONE_INFERENCE}")
+    if left_out:
+        names = ", ".join(dict.fromkeys(left_out))
+        caveats.append(
+            f"{len(left_out)} of {len(runs)} workloads have no kernel time, and are left out: {names}"
+        )
+    kernels = _by_name(kernel for layer in layers for kernel in layer.kernels)
+    tunable_us = None if on_gpu and not gpu_timed else sum(layer.tunable_us for layer in layers)
+    clock = "kernel timers" if timed else "wall clock"
+    return Breakdown(clock, layers, kernels, total_us, tunable_us, on_gpu, caveats)
+
+
+def _kernel_times(run: LayerRun) -> list[KernelTime]:
+    """Without the kernels that only the first of several inferences ran."""
+    kernels = []
+    for timer in run.kernels:
+        times_us = timer.times_us + [0.0] * (run.inferences - len(timer.times_us))
+        if times_us and (time_us := steady(times_us)[0]):
+            kernels.append(KernelTime(timer.name, 1, time_us, bool(GEMM_KERNEL.match(timer.name))))
+    return _by_name(kernels)
+
+
+def _by_name(kernels: Iterable[KernelTime]) -> list[KernelTime]:
+    groups = defaultdict(list)
+    for kernel in kernels:
+        groups[kernel.name].append(kernel)
+    totals = (
+        KernelTime(name, sum(k.launches for k in group), sum(k.time_us for k in group), group[0].tunable)
+        for name, group in groups.items()
+    )
+    return sorted(totals, key=lambda kernel: -kernel.time_us)
+
+
+# § Two profiles of one network, taken without and with a heuristics file: what changed, layer by layer.
 
 
 @dataclass(frozen=True, slots=True)

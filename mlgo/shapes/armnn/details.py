@@ -6,8 +6,7 @@ from typing import Any
 
 from mlgo.errors import FormatError, MlgoError
 from mlgo.gemm.layers import SIGNED, Conv, Dense, Layer, MatMul, Sizes, TransposedConv
-from mlgo.shapes.armnn.documents import Element, documents
-from mlgo.shapes.armnn.events import Event, events
+from mlgo.shapes.armnn.profile import Element, Event, documents, events
 from mlgo.shapes.network import DEPTHWISE, LeftOut, Network
 
 _WORKLOAD = re.compile(

@@ -10,15 +10,11 @@ from onnx import inliner
 
 from mlgo.errors import FormatError, MlgoError
 from mlgo.gemm.layers import Conv
-from mlgo.shapes.dims import Dims, bindings, unbound_axes
-from mlgo.shapes.network import MAX_LAYERS, LeftOut, Network
-from mlgo.shapes.onnx.fusion import fused_layers
-from mlgo.shapes.onnx.graph import BY_DATA, Step, Walk
-from mlgo.shapes.onnx.layers import UNKNOWN_SHAPE
-from mlgo.shapes.onnx.nodes import fed_inputs, nodes_within
-from mlgo.shapes.onnx.operators import NEEDS_RUNTIME, has_runtime
-from mlgo.shapes.onnx.tensors import MAX_VALUES
-from mlgo.wording import count
+from mlgo.shapes.network import MAX_LAYERS, Dims, LeftOut, Network, bindings, unbound_axes
+from mlgo.shapes.onnx.graph import BY_DATA, NEEDS_RUNTIME, Step, Walk, has_runtime
+from mlgo.shapes.onnx.layers import UNKNOWN_SHAPE, fused_layers
+from mlgo.shapes.onnx.nodes import MAX_VALUES, fed_inputs, nodes_within
+from mlgo.text import count
 
 MAX_NODES = 2_000_000  # once its functions are written out
 _INSTALL = 'in the clone, run pip install ".[onnxruntime]"'

@@ -11,7 +11,7 @@ import onnx
 from onnx import helper
 
 from mlgo.errors import MlgoError
-from mlgo.shapes.onnx.tensors import Tensor
+from mlgo.shapes.onnx.nodes import Tensor
 
 # Its builds report to Microsoft unless this is set before they load, and mlgo uses no network.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -16,9 +16,8 @@ from onnx.external_data_helper import uses_external_data
 
 from mlgo.errors import FormatError, MlgoError
 from mlgo.shapes.onnx.graph import Step, Walk
-from mlgo.shapes.onnx.nodes import fed_inputs, nodes_within
+from mlgo.shapes.onnx.nodes import MAX_VALUES, Tensor, fed_inputs, nodes_within
 from mlgo.shapes.onnx.runtime import Run, profile
-from mlgo.shapes.onnx.tensors import MAX_VALUES, Tensor
 
 SAMPLE_LIMIT = 4 << 30  # bytes, once expanded
 Sample = Mapping[str, Any]  # an array for each name

@@ -6,20 +6,27 @@ import time
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 
-from mlgo.acl import naming, space
-from mlgo.acl.runs import BenchmarkRun, parse_run
-from mlgo.benches.acl import device
+from mlgo.acl import rules
+from mlgo.acl.advice import named_by, naming_remarks, unnamed
+from mlgo.acl.files import BenchmarkRun, parse_run
 from mlgo.benches.acl.programs.dialects import DIALECTS, Dialect, command, program
-from mlgo.benches.acl.shell import LINK_DROPPED, LINK_TRIES, LinkDroppedError, Shell
+from mlgo.benches.acl.shell import (
+    LINK_DROPPED,
+    LINK_TRIES,
+    LinkDroppedError,
+    Shell,
+    clock_cautions,
+    gpu_name,
+    memory_bytes,
+    size_obstacle,
+)
+from mlgo.benches.base import SLOWEST_FLOPS, Bench, DeviceLostError, Request, Traits
 from mlgo.errors import FormatError, MlgoError
-from mlgo.gemm.candidate import Candidate
-from mlgo.gemm.config import Config, Strategy, clamp
+from mlgo.gemm.config import Candidate, Config, Strategy, clamp
 from mlgo.gemm.ip import acl_ip, device_ip, parse_release
 from mlgo.gemm.problem import Problem
 from mlgo.options import BenchOptions, Level
-from mlgo.timings.bench import SLOWEST_FLOPS, Bench, DeviceLostError, Request, Traits
-from mlgo.timings.records import Cell, Failure, Fault, Timing
-from mlgo.timings.setup import Setup
+from mlgo.store.records import Cell, Failure, Fault, Setup, Timing
 
 _START_S = 30  # for a program to start and build its kernels
 _USUAL_START_S = 10
@@ -53,36 +60,36 @@ class ProgramBench(Bench):
                 f"--acl {shell.directory}: there is no {needed} in that folder on the device. "
                 "ACL's build puts its benchmark programs in build/tests/gemm_tuner"
             )
-        name, source = device.gpu_name(shell)
+        name, source = gpu_name(shell)
         if not (options.ip or name):
             raise MlgoError(
                 "cannot find the GPU's name on the device: install clinfo there, or give --ip (g610)"
             )
-        self._memory = device.memory_bytes(shell)
+        self._memory = memory_bytes(shell)
         self._overhead_s = 0.0  # a running mean
         self._dialect, run = self._greet()
         self._images = not options.no_images and self._dialect.typed and self._works(_IMAGE, math.inf)
         release = parse_release(run.version)
         ip = options.ip or device_ip(name or "", release)
-        self.setup = Setup("acl", run.version, "acl", name or naming.unnamed(ip), run.driver, ip)
-        self.cautions = device.clock_cautions(shell)
+        self.setup = Setup("acl", run.version, "acl", name or unnamed(ip), run.driver, ip)
+        self.cautions = clock_cautions(shell)
         if options.reader != "mlgo":
-            named = naming.remarks(name, acl_ip(name or "", release), options.ip)
-            self.remarks = [*named, naming.named_by(source)] if source else named
+            named = naming_remarks(name, acl_ip(name or "", release), options.ip)
+            self.remarks = [*named, named_by(source)] if source else named
 
     def candidates(self, dtype: str, level: Level) -> list[Candidate]:
-        configs = space.candidates(dtype, level, images=self._images)
+        configs = rules.candidates(dtype, level, images=self._images)
         return [Candidate(config) for config in configs if program(config.strategy, dtype) in self._programs]
 
     def default(self, dtype: str) -> Candidate:
-        return Candidate(space.default(dtype))
+        return Candidate(rules.default(dtype))
 
     def obstacle(self, problem: Problem) -> str | None:
         if problem.dtype != "f32" and not self._dialect.typed:
             return f"these programs time only f32: {problem.dtype} needs ACL 20.08 or later"
         if (needed := program(Strategy.RESHAPED_ONLY_RHS, problem.dtype)) not in self._programs:
             return f"there is no {needed} in {self._shell.directory}"
-        return device.size_obstacle(problem, self._memory)
+        return size_obstacle(problem, self._memory)
 
     def form(self, problem: Problem, candidate: Candidate) -> Config | None:
         """The programs clamp nothing, so they are given what ACL's runtime would make of the config."""

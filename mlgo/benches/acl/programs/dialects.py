@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mlgo.acl.runs import PROGRAMS
+from mlgo.acl.files import PROGRAMS
 from mlgo.gemm.config import Config, Strategy
 from mlgo.gemm.problem import Problem
 

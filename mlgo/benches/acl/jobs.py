@@ -1,0 +1,114 @@
+"""What the agent runs, in the words of its requests: a bare GEMM or a layer, under a .mlgo file or none."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+from mlgo.gemm.config import Candidate
+from mlgo.gemm.layers import SIGNED, Conv, Dense, TransposedConv, WithWeights
+from mlgo.gemm.problem import Problem
+from mlgo.shapes.lowering import lower_plainly
+from mlgo.trees.dotmlgo import render
+from mlgo.trees.forest import Forest, leaves_for
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    """One of ACL's functions with its sizes. Layers that differ only in name are equal."""
+
+    fields: tuple[tuple[str, int | str], ...]
+    flops: int
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    function: Function
+    file: str = ""  # its text
+
+    @property
+    def fields(self) -> dict[str, object]:
+        return {**dict(self.function.fields), "file": as_word(self.file)}
+
+
+def as_word(text: str) -> str:
+    """In capitals, no part of it is a command to the shell, which reads what an agent leaves unread."""
+    return text.encode().hex().upper()
+
+
+@lru_cache(maxsize=1024)
+def single_leaf_file(candidate: Candidate, ip: str, dtype: str) -> str:
+    """The file that gives `candidate` for every shape; no file for ACL's own choice."""
+    if not candidate.config:
+        return ""
+    return render({(ip, dtype): Forest.constant(leaves_for(candidate.config, dtype))})
+
+
+def gemm(problem: Problem, *, signed: bool = False, layer: WithWeights | None = None) -> Function:
+    """With the `layer` that it comes from, it has the very multiply that the layer has."""
+    fields: dict[str, int | str] = {"job": "gemm", "dtype": SIGNED if signed else problem.dtype}
+    fields |= dict(zip("mnkb", problem.shape, strict=True))
+    # Float batches come from Winograd, each with its own weights. 8-bit ones are images, which share them.
+    fields["weight_batches"] = 1 if problem.dtype == "qasymm8" else problem.b
+    if isinstance(layer, Dense) or (isinstance(layer, Conv) and _is_one_product(layer, problem)):
+        exact = layer.activation if layer.activation in (None, "clip") else "relu"
+        fields |= {"weight_batches": 1, "bias": int(layer.bias), "activation": exact or ""}
+        if isinstance(layer, Conv) and layer.layout == "nhwc":
+            fields |= {
+                "height": layer.output_size[0],
+                "reads_image": int(layer.kernel == layer.stride == (1, 1)),
+            }
+    return Function(tuple(fields.items()), problem.flops)
+
+
+def rows_in_a_line(function: Function) -> int:
+    """Of a GEMM that reads its rows as an image; for any other, all its rows."""
+    fields = dict(function.fields)
+    return int(fields["m"]) // int(fields["height"] if fields.get("reads_image") else 1)
+
+
+def _is_one_product(conv: Conv, problem: Problem) -> bool:
+    """Not Winograd's, whose bias and activation come in a later kernel, nor one of several groups."""
+    return conv.groups == 1 and lower_plainly(conv) == problem.shape
+
+
+def layer_function(layer: WithWeights) -> Function:
+    fields: dict[str, int | str] = {
+        "dtype": layer.dtype,
+        "inputs": layer.inputs,
+        "outputs": layer.outputs,
+        "bias": int(layer.bias),
+        "per_channel": int(layer.per_channel),
+        "activation": layer.activation or "",
+    }
+    if isinstance(layer, Dense):
+        fields |= {"job": "dense", "rows": layer.rows, "constant": int(layer.constant)}
+        uses = layer.rows
+    else:
+        fields |= _sliding(layer)
+        uses = layer.batch * math.prod(layer.output_size) * math.prod(layer.kernel) // layer.groups
+    return Function(tuple(fields.items()), 2 * uses * layer.inputs * layer.outputs)
+
+
+def _sliding(layer: Conv | TransposedConv) -> dict[str, int | str]:
+    fields: dict[str, int | str] = {
+        "batch": layer.batch,
+        "groups": layer.groups,
+        "layout": layer.layout or "",
+    }
+    pairs = {
+        "size": layer.size,
+        "output_size": layer.output_size,
+        "kernel": layer.kernel,
+        "stride": layer.stride,
+    }
+    if isinstance(layer, Conv):
+        fields |= {"job": "conv", "fast_math": int(layer.fast_math)}
+        pairs["dilation"], padding = layer.dilation, layer.padding
+    else:
+        fields["job"] = "transposed_conv"
+        axes = zip(layer.size, layer.stride, layer.kernel, layer.output_size, strict=True)
+        cropped = [max((size - 1) * stride + kernel - output, 0) for size, stride, kernel, output in axes]
+        padding = (*(total // 2 for total in cropped), *(total - total // 2 for total in cropped))
+    for name, (height, width) in pairs.items():
+        fields |= {f"{name}_y": height, f"{name}_x": width}
+    return fields | dict(zip(("top", "left", "bottom", "right"), padding, strict=True))

@@ -1,0 +1,336 @@
+"""A bench file as a Bench. The file is not trusted, so it runs in a worker process."""
+
+import math
+import os
+import platform
+import re
+import tempfile
+import time
+from collections import defaultdict, deque
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, median, median_low
+from typing import Any
+
+from mlgo.benches.base import PRICED_RUNS, SLOWEST_FLOPS, Bench, DeviceLostError, Request, Traits
+from mlgo.benches.bench_file.source import needed_files, version
+from mlgo.benches.worker import Child, ProcessLostError
+from mlgo.errors import MlgoError
+from mlgo.files import read_file
+from mlgo.gemm.config import Candidate
+from mlgo.gemm.ip import device_ip
+from mlgo.gemm.problem import Problem
+from mlgo.options import BUDGET_S, BenchOptions, Level
+from mlgo.store.records import BENCH_FILE, Cell, Failure, Fault, Setup, Timing
+from mlgo.text import printable
+
+_STARTING_S = 1.0  # for Python, before the file's own time begins
+_FINISHING_S = 0.5
+
+LEAST_IMPORT_S = 15.0  # however short the budget: PyTorch takes most of that from a cold disk
+LEAST_PATIENCE_S = 5.0  # for a call of `measure`, beside its runs
+FIRST_CALL_S = 60.0  # and for a candidate's first call, which may compile it
+_PATIENCE = 5  # times the longest call so far, beside its runs
+_LONGEST_RUN_S = 60.0  # a run may take this long, plus its arithmetic at `SLOWEST_FLOPS`
+_GRACE_S = 1.0  # that a call may run past the deadline
+_MOST_HANGS = 3  # of a candidate that has never answered; each costs the whole wait
+_MOST_CALLS, _QUICK_S = 3, 0.002  # a cell that is quicker than this gets them all
+_REPEATS = 3  # a call that lasts this many times its answer has repeated the run by itself
+_REMEMBERED = 32  # cells, by which the next are priced
+_CELLS_A_CALL = 20_000  # that `valid` is asked about at once
+
+_MOST_BYTES = 64 << 20  # of one file
+
+
+# § A bench file is not trusted, so it runs in a child process.
+
+
+@dataclass(frozen=True, slots=True)
+class Declarations:
+    """What a bench file declares."""
+
+    labels: Sequence[str]
+    device: str | None
+    has_valid: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Raised:
+    """An error of `measure`."""
+
+    detail: str
+    is_slip: bool  # of a kind that Python raises and a device does not, such as a NameError
+
+
+class BenchProcess:
+    """One import of a bench file. A call that fails ends the process."""
+
+    def __init__(self, path: Path, limit_s: float) -> None:
+        """`path` is absolute, since the file may change its folder."""
+        self.version, self.alive, self._path = version(path), True, path
+        self._stack = tempfile.NamedTemporaryFile(prefix="mlgo-")  # noqa: SIM115
+        self._child = Child("mlgo.benches.bench_file.service", "your code", {})
+        try:
+            self.declared: Declarations = self.call(
+                "open", path, self._stack.name, limit_s, timeout=limit_s + _STARTING_S
+            )
+        except ProcessLostError as lost:
+            advice = ". If it needs longer, give a larger --budget" if lost.failure.hung else ""
+            raise MlgoError(f"{lost}, while it was imported{advice}") from None
+
+    def call(self, method: str, *arguments: object, timeout: float) -> Any:
+        try:
+            return self._child.call(method, *arguments, timeout=timeout)
+        except BaseException as error:
+            place = self._last_place()
+            self._end()  # its reply, if one came now, would be taken for the next call's
+            if isinstance(error, ProcessLostError):
+                failure: Failure = error.failure
+                raise ProcessLostError(failure.fault, printable(f"{place}: {failure.detail}")) from None
+            raise
+
+    def close(self) -> None:
+        if self.alive:
+            with suppress(ProcessLostError, MlgoError):
+                self.call("finish", timeout=_FINISHING_S)
+            self._end()
+
+    def _end(self) -> None:
+        if self.alive:
+            self.alive = False
+            self._child.close()
+            self._stack.close()
+
+    def _last_place(self) -> str:
+        """The file, with its line if `faulthandler` wrote one."""
+        stack = self._stack.read().decode(errors="replace")
+        line = re.search(rf'File "{re.escape(str(self._path))}", line (\d+)', stack)
+        return f"{self._path.name}, line {line[1]}" if line else self._path.name
+
+
+# § A bench file as a Bench.
+
+
+class FileBench(Bench):
+    """Every level holds all of the file's candidates. A cell that `valid` turns down has no form."""
+
+    def __init__(self, path: Path, options: BenchOptions) -> None:
+        self._path = Path(os.path.abspath(path))
+        self._import_s = max(getattr(options, "budget", None) or BUDGET_S, LEAST_IMPORT_S)
+        self._process = BenchProcess(self._path, self._import_s)
+        self._declared = declared = self._process.declared
+        self._columns = {Candidate(label): column for column, label in enumerate(declared.labels)}
+        self._validity: dict[Problem, bytes] = {}
+        self._warm: set[str] = set()  # the candidates that this process has been asked for
+        self._worked: set[str] = set()
+        self._hangs: dict[str, list[float]] = defaultdict(list)  # how long each was waited for
+        self._witness: Request | None = None  # the quickest cell that has worked
+        self._witness_s, self._longest_s = math.inf, 0.0
+        self._cells_s: deque[float] = deque(maxlen=_REMEMBERED)
+        self._builds_s: deque[float] = deque(maxlen=_REMEMBERED)
+        self._cell_s = self._build_s = 0.0
+
+        device = declared.device or _processor()
+        ip = options.ip or device_ip(device.lower())  # in lower case, so that no Mali gets ACL's name
+        self.setup = Setup(BENCH_FILE, self._process.version, "", device, "", ip)
+        self.traits = Traits(ranked=False, has_holes=declared.has_valid, rules_out=True)
+        if not declared.device:
+            self.remarks = [f"{path.name} sets no `device`, so its timings are filed under this CPU's name."]
+
+    def candidates(self, dtype: str, level: Level) -> list[Candidate]:
+        return list(self._columns)
+
+    def baseline(self, problem: Problem) -> Candidate | None:
+        """The first that is valid, as a caller with no tree would take."""
+        return next((candidate for candidate in self._columns if self.form(problem, candidate)), None)
+
+    def obstacle(self, problem: Problem) -> str | None:
+        return None if self.baseline(problem) else f"`valid` in {self._path.name} turns down every candidate"
+
+    def form(self, problem: Problem, candidate: Candidate) -> Candidate | None:
+        if candidate not in self._columns:
+            return None
+        if self._declared.has_valid and problem not in self._validity:
+            self.expect([problem], "normal")
+        valid = not self._declared.has_valid or self._validity[problem][self._columns[candidate]]
+        return candidate if valid else None
+
+    def overhead(self, problem: Problem, candidate: Candidate) -> float:
+        return self._cell_s + (0 if candidate in self._warm else self._build_s)
+
+    def expect(self, problems: Sequence[Problem], level: Level) -> None:
+        new = [problem for problem in problems if self._declared.has_valid and problem not in self._validity]
+        size = _CELLS_A_CALL // len(self._columns)
+        for page in (new[start : start + size] for start in range(0, len(new), size)):
+            try:
+                rows = self._running().call("valid", page, self._declared.labels, timeout=self._import_s)
+            except ProcessLostError as lost:
+                raise MlgoError(f"{lost}, while `valid` was asked") from None
+            self._validity.update(zip(page, rows, strict=True))
+
+    def measure(self, requests: Sequence[Request], deadline: float) -> Generator[Cell, None, None]:
+        for request in requests:
+            if not (result := self._result(request, deadline)):
+                return
+            yield request.answered(result)
+
+    def close(self) -> None:
+        self._process.close()
+
+    def _running(self) -> BenchProcess:
+        """A process that was lost is replaced, unless the file is no longer the one of this setup."""
+        if not self._process.alive:
+            before = self._process.version
+            try:
+                self._process = BenchProcess(self._path, self._import_s)
+            except (MlgoError, OSError) as error:
+                raise DeviceLostError(f"{self._path.name} could not be imported again: {error}") from None
+            self._warm.clear()
+            if self._process.version != before or set(self._columns) - set(self._process.declared.labels):
+                self._process.close()
+                raise DeviceLostError(
+                    f"{self._path.name} has changed since this run began, so its times would not be "
+                    "comparable: run the command again"
+                )
+        return self._process
+
+    def _result(self, request: Request, deadline: float) -> Timing | Failure | None:
+        """None if the deadline came first, which says nothing of the cell."""
+        candidate = request.candidate
+        if not self.form(request.problem, candidate):
+            return Failure(Fault.INVALID, f"{self._path.name} does not list it, or `valid` turns it down")
+        if len(self._hangs[candidate]) >= _MOST_HANGS and candidate not in self._worked:
+            return Failure(Fault.STALLED, f"not run: it hung on each of the {_MOST_HANGS} problems tried")
+        # An earlier cell may have done the harm, so a fault gets a second try, alone in a new process.
+        while time.monotonic() < deadline:
+            self._running()
+            alone, result = not self._warm, self._time(request, deadline)
+            if isinstance(result, Raised):
+                harmless = self._still_works(result, deadline)
+                result = Failure(Fault.RUN, result.detail)
+                if harmless:
+                    return result
+                self._process.close()
+            if alone or not isinstance(result, Failure) or result.fault not in (Fault.RUN, Fault.CRASH):
+                return result
+        return None
+
+    def _still_works(self, raised: Raised, deadline: float) -> bool:
+        """After some errors, such as CUDA's, every later call fails. A new process may take seconds."""
+        if not self._witness:
+            return raised.is_slip
+        with suppress(ProcessLostError):
+            return isinstance(self._call(self._witness, self._allowed_s(self._witness, deadline)), float)
+        return False
+
+    def _time(self, request: Request, deadline: float) -> Timing | Failure | Raised | None:
+        """The middle one of up to three calls. A slow cell gets two, or one if that was surely warm."""
+        is_first = request.candidate not in self._warm
+        times_us: list[float] = []
+        calls_s: list[float] = []
+        while len(times_us) < _MOST_CALLS:
+            allowed_s = self._allowed_s(request, deadline)
+            started = time.monotonic()
+            try:
+                answer = self._call(request, allowed_s)
+            except ProcessLostError as lost:
+                return self._stall(request, allowed_s, lost.failure) if lost.failure.hung else lost.failure
+            if not isinstance(answer, float):
+                return answer
+            times_us.append(answer)
+            calls_s.append(time.monotonic() - started)
+            repeated = not is_first and calls_s[0] > _REPEATS * times_us[0] / 1e6
+            if sum(calls_s) > _QUICK_S and (len(calls_s) > 1 or repeated):
+                break
+        time_us = median_low(times_us)
+        self._note(request, time_us / 1e6, calls_s, is_first)
+        return Timing(time_us, (time_us,))  # the store takes a finalist's rounds to have equal samples
+
+    def _call(self, request: Request, allowed_s: float) -> float | Raised | Failure:
+        self._warm.add(request.candidate)
+        answer: float | Raised | Failure = self._process.call(
+            "measure", request.problem, str(request.candidate), timeout=allowed_s
+        )
+        return answer
+
+    def _allowed_s(self, request: Request, deadline: float) -> float:
+        """How long one call is waited for."""
+        left_s, patience_s = max(deadline - time.monotonic(), 0), self._patience_s(request)
+        hangs_s = self._hangs[request.candidate]
+        if request.candidate not in self._worked and max(hangs_s, default=0) < FIRST_CALL_S:
+            # A compile looks like a hang, so its first try must leave time for the other candidates.
+            spare_s = left_s if hangs_s else left_s / 2
+            patience_s = max(patience_s, min(FIRST_CALL_S, spare_s))
+        return min(patience_s, left_s + _GRACE_S)
+
+    def _patience_s(self, request: Request) -> float:
+        run_s = min(request.slowest_s, _LONGEST_RUN_S + request.problem.flops / SLOWEST_FLOPS)
+        return max(LEAST_PATIENCE_S, _PATIENCE * self._longest_s) + run_s
+
+    def _stall(self, request: Request, waited_s: float, failure: Failure) -> Failure | None:
+        if waited_s < self._patience_s(request):
+            return None
+        self._hangs[request.candidate].append(waited_s)
+        return Failure(Fault.STALLED, failure.detail)
+
+    def _note(self, request: Request, run_s: float, calls_s: Sequence[float], is_first: bool) -> None:
+        """Learn from a cell that worked what the next will cost."""
+        self._worked.add(request.candidate)
+        self._longest_s = max(self._longest_s, max(calls_s) - run_s)
+        if calls_s[-1] < self._witness_s:
+            self._witness, self._witness_s = request, calls_s[-1]
+        build_s = max(calls_s[0] - calls_s[-1], 0) if is_first else 0
+        if is_first:
+            self._builds_s.append(build_s)
+            self._build_s = fmean(self._builds_s)
+        self._cells_s.append(max(sum(calls_s) - build_s - PRICED_RUNS * run_s, 0))
+        self._cell_s = median(self._cells_s)
+
+
+def _processor() -> str:
+    """Not the host's name, which a container changes on every start and a farm on every worker."""
+    with suppress(OSError):
+        if model := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return " ".join(model[1].split())
+    return f"{platform.system()} {platform.machine()}"
+
+
+# § A bench file on its way to a farm's workers, which may not share this machine's files.
+
+
+class Parcel:
+    """The file, and those in its folder that it imports or names."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path = Path(os.path.abspath(path))
+        self._version = version(path)
+        self._files = {
+            file.relative_to(path.parent): (read_file(file, limit=_MOST_BYTES), file.stat().st_mode)
+            for file in needed_files(path)
+        }
+
+    def open(self, options: BenchOptions) -> FileBench:
+        """A worker that has the same file in the same place runs it there, among all its neighbours."""
+        with suppress(OSError, MlgoError):
+            same_text = self._path.read_bytes() == self._files[Path(self._path.name)][0]
+            if same_text and version(self._path) == self._version:
+                return FileBench(self._path, options)
+        folder = tempfile.TemporaryDirectory(prefix="mlgo-")
+        for name, (content, mode) in self._files.items():
+            copy = Path(folder.name, name)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(content)
+            copy.chmod(mode)
+        return _UnpackedBench(folder, self._path.name, options)
+
+
+class _UnpackedBench(FileBench):
+    def __init__(self, folder: tempfile.TemporaryDirectory[str], name: str, options: BenchOptions) -> None:
+        self._folder = folder
+        super().__init__(Path(folder.name, name), options)
+
+    def close(self) -> None:
+        super().close()
+        self._folder.cleanup()

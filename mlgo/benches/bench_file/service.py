@@ -1,0 +1,194 @@
+"""The worker process in which a bench file runs."""
+
+import ast
+import atexit
+import faulthandler
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from typing import Any
+
+from mlgo.benches.bench_file.bench import Declarations, Raised
+from mlgo.benches.bench_file.source import parse
+from mlgo.benches.worker import serve
+from mlgo.errors import MlgoError
+from mlgo.gemm.problem import Problem
+from mlgo.store.records import Failure, Fault
+from mlgo.text import printable
+from mlgo.trees.labels import label_of
+
+_MOST_CANDIDATES = 10_000
+_LEAST_US, _MOST_US = 1e-6, 1e12
+_SLIPS = NameError, AttributeError, TypeError, LookupError, ImportError  # of Python, and not of a device
+_NEEDED = {
+    "candidates": "a list of the ways to run a product, such as dicts or strings",
+    "measure": "a function `measure(problem, candidate)` that returns the microseconds of one run",
+}
+
+_MOST_CHARACTERS = 2000  # of an error; a compiler's may hold a whole program
+
+
+# § The child process in which a bench file runs: `python -m mlgo.benches.bench_file.service`.
+
+
+class BenchFileService:
+    """The calls that a parent can make."""
+
+    def open(self, path: Path, stack_file: str, limit_s: float) -> Declarations:
+        """Import the file. If the process dies, or that takes `limit_s`, `stack_file` says where it was."""
+        self._places = Places(path)
+        stack = os.open(stack_file, os.O_WRONLY)
+        faulthandler.enable(stack)
+        faulthandler.dump_traceback_later(limit_s, file=stack)
+        try:
+            self._names = _run(path)
+        except BaseException as error:
+            raise MlgoError(self._places.explained(error, "")) from None
+        faulthandler.cancel_dump_traceback_later()
+        for name, meaning in _NEEDED.items():
+            if name not in self._names:
+                raise MlgoError(f"{path.name} has no `{name}`: a bench file needs {meaning}")
+        self._candidates = self._labelled(self._names["candidates"])
+        self._measure = self._function("measure")
+        self._valid = None if self._names.get("valid") is None else self._function("valid")
+        return Declarations(list(self._candidates), self._device(), has_valid=bool(self._valid))
+
+    def valid(self, problems: Sequence[Problem], labels: Sequence[str]) -> list[bytes]:
+        """For each problem, a 1 or a 0 for each label."""
+        return [bytes(self._is_valid(problem, label) for label in labels) for problem in problems]
+
+    def measure(self, problem: Problem, label: str) -> float | Raised | Failure:
+        try:
+            returned = self._measure(problem, deepcopy(self._candidates[label]))
+        except BaseException as error:  # `sys.exit` too
+            return Raised(self._places.explained(error, "measure"), is_slip=isinstance(error, _SLIPS))
+        with suppress(Exception):  # a scalar of numpy's or PyTorch's will do
+            if not isinstance(returned, str | bytes | bool) and _LEAST_US <= float(returned) <= _MOST_US:
+                return float(returned)
+        return Failure(
+            Fault.WRONG,
+            f"{self._places.of('measure')}: `measure` returned {printable(f'{returned!r:.40}')}, but it must "
+            "return the microseconds of one run, above zero, or else raise",
+        )
+
+    def finish(self) -> None:
+        """Let the file remove its temporary folders, since the process is about to be killed."""
+        atexit._run_exitfuncs()
+
+    def _is_valid(self, problem: Problem, label: str) -> bool:
+        assert self._valid
+        try:
+            return bool(self._valid(problem, deepcopy(self._candidates[label])))
+        except BaseException as error:
+            explained = self._places.explained(error, "valid")
+            raise MlgoError(f"{explained} (`valid` was asked about {label} on {problem})") from None
+
+    def _labelled(self, candidates: object) -> dict[str, object]:
+        place = self._places.of("candidates")
+        if not isinstance(candidates, list | tuple | range):
+            raise MlgoError(
+                f"{place}: `candidates` is of type {type(candidates).__name__}, but it must be a list, "
+                "whose first item is the default"
+            )
+        if not 0 < len(candidates) <= _MOST_CANDIDATES:
+            raise MlgoError(
+                f"{place}: `candidates` has {len(candidates):,} items: list from 1 to {_MOST_CANDIDATES:,}"
+            )
+        labelled: dict[str, object] = {}
+        for number, candidate in enumerate(candidates):
+            try:
+                label = label_of(candidate)
+            except ValueError as error:
+                place = self._places.of_candidate(number, len(candidates))
+                raise MlgoError(f"{place}: candidates[{number}]: {error}") from None
+            if label in labelled:
+                place, first = self._places.of_candidate(number, len(candidates)), list(labelled).index(label)
+                raise MlgoError(
+                    f"{place}: {candidate!r:.200} is listed twice, as candidates[{first}] and "
+                    f"candidates[{number}]: remove one"
+                )
+            labelled[label] = candidate
+        return labelled
+
+    def _function(self, name: str) -> Callable[[Problem, object], Any]:
+        function: Callable[[Problem, object], Any] = self._names[name]
+        try:
+            with suppress(ValueError):  # a compiled function may have no signature
+                inspect.signature(function, follow_wrapped=False).bind(None, None)
+        except TypeError as error:
+            raise MlgoError(
+                f"{self._places.of(name)}: `{name}` must be a function of (problem, candidate): {error}"
+            ) from None
+        return function
+
+    def _device(self) -> str | None:
+        device = self._names.get("device")
+        if device is not None and not (isinstance(device, str) and device.strip()):
+            raise MlgoError(
+                f"{self._places.of('device')}: `device` is {device!r:.60}, but it names the setup, so it "
+                'must be text such as "RTX 4090". If it is for something else, rename it'
+            )
+        return device and printable(" ".join(device.split()))
+
+
+def _run(path: Path) -> dict[str, Any]:
+    """As Python would import it from its own folder, but never from bytecode, which may be a second stale."""
+    sys.argv, sys.dont_write_bytecode = [str(path)], True
+    sys.path.insert(0, str(path.parent))
+    name = "__bench__" if path.stem in sys.modules else path.stem
+    spec = spec_from_file_location(name, path.with_suffix(".py"))
+    assert spec
+    sys.modules[name] = module = module_from_spec(spec)
+    module.__file__ = str(path)
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return vars(module)
+
+
+if __name__ == "__main__":
+    serve(BenchFileService())
+
+
+# § Names the line of a bench file that an error is about.
+
+
+class Places:
+    def __init__(self, path: Path) -> None:
+        self._path, self._tree = path, parse(path)
+
+    def explained(self, error: BaseException, function: str) -> str:
+        """The user's own error, after the last line of the bench file that led to it."""
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(self._path)]
+        place = f"{self._path.name}, line {lines[-1]}" if lines else self.of(function)
+        beside = [frame for frame in frames if Path(frame.filename).parent == self._path.parent]
+        if beside and beside[-1].filename != str(self._path):
+            place += f", then {Path(beside[-1].filename).name}, line {beside[-1].lineno}"
+        message = "".join(traceback.format_exception_only(error)).strip()
+        return printable(f"{place}: {message[:_MOST_CHARACTERS]}")
+
+    def of(self, name: str) -> str:
+        """Where a name is bound, as in `kernels.py, line 3`."""
+        node = self._binding(name)
+        return f"{self._path.name}, line {node.lineno}" if node else self._path.name
+
+    def of_candidate(self, number: int, count: int) -> str:
+        """The candidate's own line, if the list is written out."""
+        items = getattr(getattr(self._binding("candidates"), "value", None), "elts", ())
+        if len(items) == count:
+            return f"{self._path.name}, line {items[number].lineno}"
+        return self.of("candidates")
+
+    def _binding(self, name: str) -> ast.stmt | None:
+        """The last statement that defines, imports or assigns `name`."""
+        for statement in reversed(self._tree.body):
+            for node in [statement] if isinstance(statement, ast.FunctionDef) else ast.walk(statement):
+                stored = isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id
+                if name in (stored, getattr(node, "asname", None) or getattr(node, "name", None)):
+                    return statement
+        return None

@@ -1,1 +1,0 @@
-"""Several devices at once: those of one setup make one Bench."""

@@ -1,1 +1,0 @@
-"""Which cells to measure next, within a budget."""

@@ -1,1 +1,0 @@
-"""DotMLGO, the text format that ACL reads."""

@@ -1,0 +1,184 @@
+"""TODO"""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from mlgo.gemm.config import Candidate, Config, Strategy, from_label
+from mlgo.gemm.problem import DTYPES, Problem, features
+from mlgo.learn.dataset import Dataset
+from mlgo.learn.fitting import fit_tree, too_few_leaves
+from mlgo.learn.gaussian_process import Array, feature_matrix
+from mlgo.learn.grow import goes_yes, reached, relabel, with_sides
+from mlgo.learn.pins import with_pins, without_pins
+from mlgo.learn.policy import Policy
+from mlgo.trees.entry import Entry
+from mlgo.trees.forest import Forest, Leaves, deferring_leaves, leaves_for
+from mlgo.trees.scores import score
+from mlgo.trees.tree import Leaf, Tree, answer, leaves
+
+T = TypeVar("T")
+
+# Where ACL must run floats natively, it takes m0, n0 and k0 from the reshaped-only-rhs tree, or else 1, 1, 1.
+_UNTIMED_RHS = Config(Strategy.RESHAPED_ONLY_RHS, 4, 4, 4, h0=4, interleave_rhs=True, transpose_rhs=True)
+
+
+# § DotMLGO's two levels: a strategy tree, then a config tree for each strategy.
+#
+# ACL may overrule the strategy and still take the file's config for the one that it runs. So wherever the
+# tree over all candidates chooses another strategy, a config tree holds a tree trained within its own.
+
+
+def configs(data: Dataset) -> dict[int, Config]:
+    """By column. Opaque labels have none, and nor has a data type that DotMLGO lacks."""
+    if data.dtype not in DTYPES:
+        return {}
+    return {column: candidate.config for column, candidate in enumerate(data.candidates) if candidate.config}
+
+
+def guardable(data: Dataset) -> list[int]:
+    """The columns that a .mlgo file cannot name. It cannot hold a guard either, so no other gets one."""
+    if data.matrix.defers:
+        return []
+    config_of = configs(data)
+    return [column for column in range(len(data.candidates)) if column not in config_of]
+
+
+def strategies(data: Dataset) -> list[Strategy]:
+    """Those that need a tree of their own. Where the file can defer, ACL's own config serves instead."""
+    if data.matrix.defers:
+        return []
+    present = {config.strategy for config in configs(data).values()}
+    return [strategy for strategy in Strategy if strategy in present]
+
+
+def fit_within(data: Dataset, strategy: Strategy, max_leaves: int | None, seed: int) -> Tree[Config]:
+    own = {column: config for column, config in configs(data).items() if config.strategy is strategy}
+    tree = fit_tree(data.matrix.only(list(own)), max_leaves, seed)
+    return relabel(tree, list(own.values()).__getitem__)
+
+
+def project(
+    data: Dataset,
+    joint: Policy,
+    fallback_trees: Mapping[Strategy, Tree[Config]],
+    max_leaves: int | None,
+    seed: int,
+) -> Forest | None:
+    """The same choices as `joint` makes; None if DotMLGO cannot hold one of them."""
+    if data.dtype not in DTYPES:
+        return None
+    first = relabel(joint.tree, lambda ranking: ranking[0])
+    if data.matrix.defers:
+        labelled = {data.problems[row]: data.candidates[column] for row, column in joint.pins.items()}
+        return deferring_forest(
+            relabel(first, lambda column: str(data.candidates[column])), labelled, data.dtype
+        )
+    config_of = configs(data)
+    if not config_of.keys() >= {*(leaf.value for leaf in leaves(first)), *joint.pins.values()}:
+        return None
+    tree = relabel(first, config_of.__getitem__)
+    pins = {data.problems[row]: config_of[column] for row, column in joint.pins.items()}
+    trees = {}
+    for strategy, fallback_tree in fallback_trees.items():
+        own_pins = {problem: config for problem, config in pins.items() if config.strategy is strategy}
+        while True:
+            grafted = _graft(tree, strategy, fallback_tree, feature_matrix(data.matrix.shapes))
+            pinned = with_pins(grafted, _detours(data, grafted, strategy) | own_pins)
+            if max_leaves is None or len(leaves(pinned)) <= max_leaves:
+                break
+            if isinstance(fallback_tree, Leaf):
+                raise too_few_leaves(max_leaves)
+            fallback_tree = fit_within(data, strategy, len(leaves(fallback_tree)) // 2, seed)
+        trees[strategy] = relabel(pinned, lambda config: config.leaf)
+    if data.reader == "acl" and data.dtype != "qasymm8":
+        trees.setdefault(_UNTIMED_RHS.strategy, Leaf(_UNTIMED_RHS.leaf))
+    chooser = relabel(tree, lambda config: config.strategy)
+    return Forest(with_pins(chooser, {problem: config.strategy for problem, config in pins.items()}), trees)
+
+
+def deferring_forest(tree: Tree[str], pins: Mapping[Problem, str], dtype: str) -> Forest:
+    """For labels that are all `acl-default` or configs that ACL obeys."""
+
+    def projected(part: Callable[[Leaves], T]) -> Tree[T]:
+        def value(label: str) -> T:
+            return part(leaves_for(from_label(label), dtype))
+
+        return with_pins(relabel(tree, value), {problem: value(label) for problem, label in pins.items()})
+
+    return Forest(
+        projected(lambda found: found.strategy),
+        {s: projected(lambda found: found.configs[s]) for s in deferring_leaves(dtype).configs},  # noqa: B023
+    )
+
+
+def _graft(
+    tree: Tree[Config], strategy: Strategy, fallback_tree: Tree[Config], features: Array
+) -> Tree[Config]:
+    """`tree`, with `fallback_tree` wherever it chooses another strategy than `strategy`."""
+    if all(leaf.value.strategy is not strategy for leaf in leaves(tree)):
+        # Where no problem leads, any one config will do.
+        part = reached(fallback_tree, features) if len(features) else leaves(fallback_tree)[-1]
+        return relabel(part, lambda config: config)
+    if isinstance(tree, Leaf):
+        return tree
+    yes = goes_yes(tree, features)
+    return with_sides(
+        tree,
+        _graft(tree.yes, strategy, fallback_tree, features[yes]),
+        _graft(tree.no, strategy, fallback_tree, features[~yes]),
+    )
+
+
+def _detours(data: Dataset, tree: Tree[Config], strategy: Strategy) -> dict[Problem, Config]:
+    """Pins for the problems on which the config that `tree` gives has failed."""
+    columns = {config: column for column, config in configs(data).items() if config.strategy is strategy}
+    pins = {}
+    for row in np.flatnonzero(np.isinf(data.matrix.times).any(axis=1)):
+        problem, times = data.problems[row], data.matrix.times[row]
+        given = answer(tree, features(problem))
+        alive = [config for config, column in columns.items() if times[column] != math.inf]
+        if alive and given not in alive:
+            pins[problem] = alive[np.nan_to_num(times[[columns[c] for c in alive]], nan=math.inf).argmin()]
+    return pins
+
+
+# § Gives single problems another candidate in a trained entry, and changes no other answer.
+
+
+def overrule(entry: Entry, changes: Mapping[Problem, Candidate], data: Dataset) -> Entry:
+    """`data` is what the entry was trained on, by which its measured problems are scored again."""
+    problems = tuple(sorted({*entry.problems, *changes}))
+    answers = sorted({**entry.pins, **changes}.items())
+    pins = {problem: str(label) for problem, label in answers if label != entry.choose_unpinned(problem)}
+    forest = entry.forest
+    if forest and data.matrix.defers:
+        forest = deferring_forest(relabel(entry.tree, lambda ranking: ranking[0]), pins, entry.dtype)
+    elif forest:
+        forest = _overruled_forest(forest, problems, changes)
+    candidates = tuple(dict.fromkeys((*entry.candidates, *pins.values())))  # a baseline may have been barred
+    changed = replace(entry, candidates=candidates, problems=problems, pins=pins, forest=forest)
+    measured = score(data.times, {p: changed.choose(p) or "" for p in data.times}, data.baselines)
+    return replace(changed, scores=replace(entry.scores, measured=measured))
+
+
+def _overruled_forest(
+    forest: Forest, problems: Collection[Problem], changes: Mapping[Problem, Candidate]
+) -> Forest | None:
+    configs = {problem: label.config for problem, label in changes.items() if label.config}
+    if len(configs) < len(changes) or not forest.strategy:
+        return None
+    trees = dict(forest.configs)
+    for strategy in {config.strategy for config in configs.values()}:
+        leaves = {problem: config.leaf for problem, config in configs.items() if config.strategy is strategy}
+        trees[strategy] = _repinned(trees.get(strategy, Leaf(min(leaves.values()))), problems, leaves)
+    strategies = {problem: config.strategy for problem, config in configs.items()}
+    return Forest(_repinned(forest.strategy, problems, strategies), trees)
+
+
+def _repinned(tree: Tree[T], problems: Collection[Problem], changes: Mapping[Problem, T]) -> Tree[T]:
+    answers = {p: value for p in problems if (value := answer(tree, features(p))) is not None}
+    return with_pins(without_pins(tree), answers | dict(changes))

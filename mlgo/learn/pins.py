@@ -1,0 +1,145 @@
+"""TODO"""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+import scipy
+
+from mlgo.gemm.problem import FEATURES, Problem, features
+from mlgo.learn.completion import measured_regret
+from mlgo.learn.gaussian_process import Array, quantise
+from mlgo.learn.grow import between, divide, replace_leaves, with_sides
+from mlgo.trees.tree import Branch, Leaf, Tree
+
+_FALSE_PINS = 0.1  # the share of pins that may be due to luck
+_LEAF_ERRORS = 2.5  # standard errors by which a leaf must beat the default; over 2, as it is the best of many
+_LEAST_ERROR = 1e-9  # so that an exact table has every win beyond its noise
+
+T = TypeVar("T")
+
+_LARGE_LOSS = 0.03  # always worth a pin, if it is real
+_TIE = 0.004  # a loss too small to be worth a pin, or another kernel to compile
+_CHAIN = 64  # the most `==` branches in a row; ACL gives up after 1001 branches
+
+
+# § No evidence, no change: a pin or a leaf must win by more than the noise could explain.
+
+
+def beyond_noise(wins: Array, errors: Array, rivals: Array) -> Array:
+    """Which rows' `wins` are real, each being the best of so many `rivals`, by Benjamini and Hochberg's rule.
+
+    Where many rows have real wins, it asks less of each. Where none has, it rarely passes any.
+    """
+    chance = rivals * scipy.special.ndtr(-wins / np.maximum(errors, _LEAST_ERROR))
+    ordered = np.sort(chance)
+    passing = ordered[ordered <= _FALSE_PINS * np.arange(1, len(wins) + 1) / len(wins)]
+    return chance <= passing.max(initial=-1)  # type: ignore[no-any-return]
+
+
+def defer_to_default(
+    tree: Tree[int], features: Array, regret: Array, errors: Array, default: int
+) -> Tree[int]:
+    """`tree`, with the default in each leaf whose problems do not show its candidate to be faster."""
+
+    def proven(column: int, rows: Array) -> Tree[int]:
+        win = (regret[rows, default] - regret[rows, column]).sum()
+        error = np.sqrt((errors[rows][:, [default, column]] ** 2).sum())
+        return Leaf(default if win < _LEAF_ERRORS * error else column)
+
+    return replace_leaves(tree, features, proven)
+
+
+# § Pins: `==` branches that give a measured problem its winner where the tree would lose time.
+
+
+def choose_pins(shapes: Array, times: Array, errors: Array, weights: Array, chosen: Array) -> dict[int, int]:
+    """Candidates by row, most urgent first, where the tree has `chosen` badly.
+
+    Only a loss beyond the noise counts. Failures and large losses are pinned, and then smaller ones, greatest
+    first, until their mean is a tie.
+    """
+    regret = quantise(measured_regret(times), 1 << 20)
+    losses = _real_losses(regret, errors, chosen)
+    pinnable = can_be_pinned(shapes)
+    in_use = np.isin(np.arange(times.shape[1]), chosen)
+    excess = losses[losses <= _LARGE_LOSS].sum() - _TIE * len(losses)
+    pins = {}
+    for row in np.argsort(-losses, kind="stable").tolist():
+        if losses[row] <= _LARGE_LOSS and excess <= 0:
+            break
+        if pinnable[row] and losses[row] > _TIE:
+            pins[row] = winner = _winner(regret[row], in_use)
+            in_use[winner] = True
+            excess += np.nan_to_num(regret[row, winner]) - (losses[row] if losses[row] <= _LARGE_LOSS else 0)
+    return dict(sorted(pins.items(), key=lambda pin: -losses[pin[0]] * weights[pin[0]]))
+
+
+def can_be_pinned(shapes: Array) -> Array:
+    """Beyond 2**24, float32 cannot tell neighbouring sizes apart, so neither can a pin."""
+    seen_as = [tuple(shape) for shape in shapes.astype(np.float32).tolist()]
+    twins = Counter(seen_as)
+    return np.array([twins[shape] == 1 for shape in seen_as])
+
+
+def _real_losses(regret: Array, errors: Array, chosen: Array) -> Array:
+    """Each row's loss by its `chosen` candidate, or zero where noise could explain it."""
+    rows, ran = np.arange(len(chosen)), np.isfinite(regret)
+    losses = regret[rows, chosen]
+    # A choice that was not measured, where others were compared, is taken for a typical one of them.
+    for row in np.flatnonzero(np.isnan(losses) & (ran.sum(axis=1) > 1)):
+        losses[row] = max(np.median(regret[row, ran[row]]), 2 * _LARGE_LOSS)
+    losses[np.isnan(losses) | np.isinf(regret).all(axis=1)] = 0
+    winners = np.where(ran, regret, np.inf).argmin(axis=1)
+    # A finalist's time is a fresh one, so it was picked only from among the finalists.
+    peers = errors <= errors[rows, winners, None]
+    rivals = np.maximum((peers & (regret < losses[:, None])).sum(axis=1), 1)
+    real = beyond_noise(losses, np.hypot(errors[rows, chosen], errors[rows, winners]), rivals)
+    return np.where(real, losses, 0)
+
+
+def _winner(regret: Array, in_use: Array) -> int:
+    """The best candidate, or one in use that ties with it. If nothing ran, one that was not tried."""
+    untried = np.nan_to_num(regret, nan=1e6, posinf=np.inf)
+    return int(np.argmin(untried + _TIE * ~in_use))
+
+
+def room_for_pins(spare_leaves: int) -> int:
+    """A pin asks about m, n, k and b, so it adds four leaves at most; breaking up chains adds a few."""
+    pins = spare_leaves // 4
+    return pins - pins // (_CHAIN // 2)
+
+
+def with_pins(tree: Tree[T], pins: Mapping[Problem, T]) -> Tree[T]:
+    """`tree`, with other answers for just these problems."""
+    if isinstance(tree, Leaf):
+        return _match(
+            tree, {tuple(features(p)[:4]): value for p, value in pins.items() if value != tree.value}
+        )
+    yes, no = ({problem: pins[problem] for problem in side} for side in divide(tree, pins))
+    return replace(tree, yes=with_pins(tree.yes, yes), no=with_pins(tree.no, no))
+
+
+def without_pins(tree: Tree[T]) -> Tree[T]:
+    while isinstance(tree, Branch) and tree.op == "==":
+        tree = tree.no
+    if isinstance(tree, Leaf):
+        return tree
+    return with_sides(tree, without_pins(tree.yes), without_pins(tree.no))
+
+
+def _match(otherwise: Leaf[T], pins: Mapping[tuple[float, ...], T], axis: int = 0) -> Tree[T]:
+    if axis == 4:
+        return Leaf(next(iter(pins.values())))
+    sizes = sorted({shape[axis] for shape in pins})
+    if len(sizes) > _CHAIN:
+        middle = between(*sizes[len(sizes) // 2 - 1 :][:2])
+        halves = ({s: v for s, v in pins.items() if (s[axis] <= middle) == low} for low in (True, False))
+        return Branch(FEATURES[axis], "<=", middle, *(_match(otherwise, half, axis) for half in halves))
+    tree: Tree[T] = otherwise
+    for size in reversed(sizes):
+        same = {shape: value for shape, value in pins.items() if shape[axis] == size}
+        tree = Branch(FEATURES[axis], "==", size, _match(otherwise, same, axis + 1), tree)
+    return tree

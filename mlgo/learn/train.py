@@ -1,0 +1,98 @@
+"""From a table of times to a model: for each data type, a tree, its pins, DotMLGO's trees and scores."""
+
+import multiprocessing
+
+import numpy as np
+import sklearn.tree  # noqa: F401  # now, and scipy with it: the jobs must not each load them
+from joblib import Parallel, cpu_count, delayed
+from threadpoolctl import threadpool_limits
+
+from mlgo.errors import MlgoError
+from mlgo.gemm.ip import Reader
+from mlgo.gemm.problem import dtypes_of
+from mlgo.learn.dataset import Dataset, dataset
+from mlgo.learn.distil import folds
+from mlgo.learn.forest import fit_within, guardable, project, strategies
+from mlgo.learn.gaussian_process import Array
+from mlgo.learn.grow import relabel
+from mlgo.learn.policy import fit, fit_unpinned, within_limit
+from mlgo.store.records import Table
+from mlgo.text import first_few
+from mlgo.trees.entry import Entry
+from mlgo.trees.scores import summarise
+
+FOLDS = 5
+_PROBLEMS_PER_THREAD = 64  # on fewer, the arrays are so small that threads only queue for the interpreter
+
+
+def train(
+    table: Table,
+    *,
+    reader: Reader | None = None,
+    images: bool = True,
+    max_leaves: int | None = None,
+    seed: int = 0,
+    fork: bool = False,
+) -> list[Entry]:
+    """One entry for each data type. `reader` is acl or mlgo; by default, whom the timings are for.
+
+    With `fork`, the fits run in copies of this process, and not in threads. It must not have used a driver.
+    """
+    reader = reader or table.reader
+    if not table.times:
+        raise MlgoError("there are no timings to learn from: run `mlgo collect` or `mlgo import` first")
+    datasets = [dataset(table, dtype, reader, images) for dtype in dtypes_of(table.times)]
+    with threadpool_limits(1):  # on matrices this small, BLAS's own threads only wait for each other
+        return [_entry(table, data, max_leaves, seed % 2**32, fork) for data in datasets]
+
+
+def _entry(table: Table, data: Dataset, max_leaves: int | None, seed: int, fork: bool) -> Entry:
+    matrix, problems, dtype = data.matrix, data.problems, data.dtype
+    labels = list(map(str, data.candidates))
+    splits = list(folds(len(problems), FOLDS, np.random.RandomState(seed)))
+    jobs = [
+        delayed(fit)(matrix, max_leaves, seed, guardable=guardable(data)),
+        *(delayed(_guess)(data, rest, held, max_leaves, seed) for rest, held in splits),
+        *(delayed(fit_within)(data, strategy, max_leaves, seed) for strategy in strategies(data)),
+    ]
+    workers = min(cpu_count(), len(jobs), len(jobs) if fork else 1 + len(problems) // _PROBLEMS_PER_THREAD)
+    joint, *others = Parallel(workers, multiprocessing.get_context("fork") if fork else "threading")(jobs)
+    unseen = {
+        problems[row]: labels[column] for guess in others[: len(splits)] for row, column in guess.items()
+    }
+    fallback_trees = dict(zip(strategies(data), others[len(splits) :], strict=True))
+    joint, forest, shortfall = within_limit(
+        joint, matrix, lambda kept: project(data, kept, fallback_trees, max_leaves, seed)
+    )
+    pins = {problems[row]: labels[column] for row, column in sorted(joint.pins.items())}
+    by_tree = {p: labels[column] for p, column in zip(problems, joint.choices(matrix.shapes), strict=True)}
+    return Entry(
+        ip=table.setup.ip if table.setup else "",
+        dtype=dtype,
+        reader=data.reader,
+        setup=table.setup,
+        ranges={name: (int(s.min()), int(s.max())) for name, s in zip("mnkb", matrix.shapes.T, strict=True)},
+        scores=summarise(data.times, unseen=unseen, measured=by_tree | pins, baselines=data.baselines),
+        left_out=data.left_out,
+        warnings=(*table.cautions, *_failed_everywhere(table, dtype), *shortfall),
+        tree=relabel(joint.tree, lambda ranking: tuple(labels[column] for column in ranking)),
+        guards={labels[column]: guard for column, guard in joint.guards.items()},
+        candidates=tuple(labels[column] for column in joint.columns),
+        pins=pins,
+        forest=forest,
+        problems=tuple(problems),
+    )
+
+
+def _guess(data: Dataset, rest: Array, held: Array, max_leaves: int | None, seed: int) -> dict[int, int]:
+    """Columns by row, from a learner that has seen nothing of the rows `held`."""
+    policy = fit_unpinned(data.matrix.rows(rest), max_leaves, seed, guardable(data))
+    return dict(zip(held.tolist(), policy.choices(data.matrix.shapes[held]).tolist(), strict=True))
+
+
+def _failed_everywhere(table: Table, dtype: str) -> tuple[str, ...]:
+    lost = sorted(p for p, row in table.times.items() if p.dtype == dtype and min(row.values()) == np.inf)
+    if not lost:
+        return ()
+    named = first_few(lost, 3, "; ")
+    return (f"every candidate that was tried failed on {named}, so no answer there is known to run",)

@@ -1,1 +1,0 @@
-"""The steps from a table of regrets to one small tree and its pins."""

@@ -1,0 +1,284 @@
+"""TODO"""
+
+import math
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+from pyopencl.characterize import has_src_build_cache
+
+from mlgo.opencl.commands import INPUT_TYPES, SharedKernel
+from mlgo.opencl.device import Device, cache_folder, keep_binary, kept_binary
+from mlgo.opencl.discovery import describe
+from mlgo.opencl.families.launch import Launch
+from mlgo.opencl.plan import Variant, kernel_file, source
+
+_GATHER_BYTES = 160  # of the View in kernels/gather.cl
+_START, _END = cl.profiling_info.START, cl.profiling_info.END
+_building = threading.RLock()  # threads gain nothing by building together, and warning filters are global
+
+SPIN_SOURCE = (
+    "kernel void spin(global float *x, int turns) { float y = *x; while (turns--) y = y * y + 0.1f; *x = y; }"
+)
+_APPLE_TICK_NS = 125 / 3  # a 24 MHz counter
+_LONG_RUN_NS = 30e6  # far below any watchdog
+_LEAST_RUN_TO_OVERHEAD = 10
+_TRIES = 3  # other work can only delay the host, so the shortest counts
+
+# The spellings in dot.cl and in mma.cl, in order of preference, with the extension that suggests each.
+_DOTS = {
+    "KHR": "cl_khr_integer_dot_product",
+    "ARM_ACCUMULATE": "cl_arm_integer_dot_product_accumulate_int8",
+    "ARM": "cl_arm_integer_dot_product_int8",
+    "PTX": "cl_nv_device_attribute_query",
+}
+_MATRIX_UNITS = {"PTX": "cl_nv_device_attribute_query"}
+
+_MMA_PROBE = """
+kernel void probe(global uint *words) {
+    local uint exchange[EXCHANGE_WORDS + 1];
+    int g = get_local_id(0) / 4, t = get_local_id(0) % 4;
+    global uint *a = words + g * 8 + t, *b = a + 16 * 8;
+    Sum4 sums = mma((uint4)(a[0], a[64], a[4], a[68]), (uint2)(b[0], b[4]), 1, exchange);
+    global uint *c = words + 24 * 8 + g * 8 + 2 * t;
+    c[0] = sums.x, c[1] = sums.y, c[64] = sums.z, c[65] = sums.w;
+}"""
+
+
+# § An open device, with the programs built for it.
+
+
+class Context:
+    def __init__(self, context: cl.Context, device: cl.Device) -> None:
+        self.cl, self.cl_device = context, device
+        self.queue = self.new_queue(profiling=True)
+        self.rehearsed: set[tuple[Variant, Launch]] = set()
+        self.device = replace(describe(device), image_pitch=self._find_image_pitch())
+        self.binaries: dict[Variant, bytes] = {}  # from other processes
+        self._zeros: dict[tuple[int, int], cl.Buffer] = {}
+        self._probed: dict[str, Device] = {}
+        self._kernels: dict[Variant, dict[str, SharedKernel]] = {}
+
+    @classmethod
+    def on(cls, device: cl.Device) -> "Context":
+        return cls(cl.Context([device]), device)
+
+    def new_queue(self, *, profiling: bool) -> cl.CommandQueue:
+        """Profiling adds nearly 2 us to each launch on a GPU."""
+        properties = cl.command_queue_properties.PROFILING_ENABLE if profiling else 0
+        return cl.CommandQueue(self.cl, self.cl_device, properties)  # type: ignore[arg-type]
+
+    def device_for(self, dtype: str) -> Device:
+        """The device, with the arithmetic that it turns out to have for `dtype`."""
+        if dtype not in self._probed:
+            self._probed[dtype] = Prober(self.device, self.queue, self.build).device_for(dtype)
+        return self._probed[dtype]
+
+    def kernels(self, variant: Variant) -> dict[str, SharedKernel]:
+        """By name. They are built on first use, from `binaries` if they are there."""
+        if variant not in self._kernels:
+            with _building:
+                if variant not in self._kernels:
+                    program = self._load(variant)
+                    names = program.kernel_names.split(";")
+                    self._kernels[variant] = {
+                        name: SharedKernel(program, name, self.cl_device) for name in names
+                    }
+        return self._kernels[variant]
+
+    @cached_property
+    def gather(self) -> SharedKernel:
+        return SharedKernel(self.build(kernel_file("gather")), "gather", self.cl_device, _GATHER_BYTES)
+
+    def build(self, code: str | bytes) -> cl.Program:
+        with _building, warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)  # NVIDIA logs even a clean build
+            if isinstance(code, str):
+                return from_source(self.cl, self.cl_device, code)
+            return from_binary(self.cl, self.cl_device, code)
+
+    def zeros(self, size: int, number: int) -> cl.Buffer:
+        """One of some small buffers that are kept, and to which nothing but zeros may be written."""
+        if (size, number) not in self._zeros:
+            self._zeros[size, number] = cl.Buffer(self.cl, cl.mem_flags.COPY_HOST_PTR, hostbuf=bytes(size))
+        return self._zeros[size, number]
+
+    def spinner(self) -> "Spinner":
+        return Spinner(self.queue, self.build(SPIN_SOURCE))
+
+    @cached_property
+    def tick_ns(self) -> float:
+        """The unit of this driver's event times."""
+        return find_tick_ns(self.spinner())
+
+    def duration_us(self, events: list[cl.Event]) -> float:
+        """The device time of some commands of a profiling queue, which must have run."""
+        ticks = 0
+        for event in events:
+            ticks += event.get_profiling_info(_END) - event.get_profiling_info(_START)  # type: ignore[operator]
+        return ticks * self.tick_ns / 1000
+
+    def image(
+        self, pixel: cl.ImageFormat, size: tuple[int, int], buffer: cl.Buffer | None, pitch: int
+    ) -> cl.Image:
+        """A view of `buffer`, whose rows are `pitch` bytes apart, or else an image with memory of its own."""
+        descriptor = cl.ImageDescriptor()  # `create_image` refuses a 2D view
+        descriptor.image_type, descriptor.shape = cl.mem_object_type.IMAGE2D, (*size, 1)
+        descriptor.array_size = descriptor.num_mip_levels = descriptor.num_samples = 0
+        descriptor.buffer, descriptor.pitches = buffer, (pitch if buffer else 0, 0)
+        return cl.Image(self.cl, cl.mem_flags.READ_ONLY, pixel, desc=descriptor)
+
+    def _load(self, variant: Variant) -> cl.Program:
+        if binary := self.binaries.pop(variant, None):
+            with suppress(cl.Error):  # it was kept by an earlier run, and the driver no longer takes it
+                return self.build(binary)
+        return self.build(source(variant))
+
+    def _find_image_pitch(self) -> int | None:
+        """pyopencl cannot query the alignment, so find the least at which the driver makes a view."""
+        if self.cl_device.image_support and "cl_khr_image2d_from_buffer" in self.cl_device.extensions:
+            pixel = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.HALF_FLOAT)
+            for pixels in (16, 32, 64, 128, 256):
+                with suppress(cl.Error):
+                    self.image(
+                        pixel, (1, 2), cl.Buffer(self.cl, cl.mem_flags.READ_WRITE, pixels * 16), pixels * 8
+                    )
+                    return pixels
+        return None
+
+
+# § Builds programs, and keeps their binaries on disk for a driver that does not.
+
+
+def from_binary(context: cl.Context, device: cl.Device, binary: bytes) -> cl.Program:
+    program: cl.Program = cl.Program(context, [device], [binary]).build(devices=[device])
+    return program
+
+
+def from_source(context: cl.Context, device: cl.Device, source: str) -> cl.Program:
+    if not cache_folder("pytools"):
+        # Where pyopencl keeps the code that sets a kernel's arguments. It reads PYOPENCL_NO_CACHE only once.
+        cl._PYOPENCL_NO_CACHE = True
+    keeping = not has_src_build_cache(device)
+    if keeping and (binary := kept_binary(describe(device), source)):
+        with suppress(cl.Error):  # the driver no longer takes it
+            return from_binary(context, device, binary)
+    program: cl.Program = cl.Program(context, source).build(devices=[device], cache_dir=False)  # type: ignore[arg-type]
+    if keeping:
+        keep_binary(describe(device), source, program.binaries[program.devices.index(device)])
+    return program
+
+
+# § Checks a driver's event times against the host's clock. They should be nanoseconds, and Apple's are not.
+
+
+class Spinner:
+    """Keeps the device busy, for a time in proportion to `turns`."""
+
+    def __init__(self, queue: cl.CommandQueue, program: cl.Program) -> None:
+        self._queue = queue
+        self._kernel = cl.Kernel(program, "spin")
+        self._word = cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.zeros(1, np.float32))
+        self._kernel.set_scalar_arg_dtypes([None, np.int32])
+
+    def __call__(self, turns: float) -> cl.Event:
+        return self._kernel(self._queue, (1,), (1,), self._word, np.int32(turns))
+
+
+def find_tick_ns(spin: Callable[[float], cl.Event]) -> float:
+    """The nanoseconds in a tick: exactly 1, unless a run that dwarfs the cost of a launch disagrees."""
+    overhead_ns, _ = _shortest_run(spin, 0)
+    for power in range(14, 31):
+        host_ns, ticks = _shortest_run(spin, 2**power)
+        if ticks < 1.1 * host_ns < 3 * ticks:
+            break
+        if host_ns > _LONG_RUN_NS:
+            if ticks <= 0 or host_ns < _LEAST_RUN_TO_OVERHEAD * overhead_ns:
+                break  # the driver has no clock, or the device is too busy to tell
+            tick_ns = (host_ns - overhead_ns) / ticks
+            # Every process should find the same, so a known tick is taken exactly.
+            return _APPLE_TICK_NS if math.isclose(tick_ns, _APPLE_TICK_NS, rel_tol=0.2) else tick_ns
+    return 1.0
+
+
+def _shortest_run(spin: Callable[[float], cl.Event], turns: int) -> tuple[int, int]:
+    """By the host's clock and by the event's."""
+    runs = []
+    for _ in range(_TRIES):
+        start = time.perf_counter_ns()
+        event = spin(turns)
+        event.wait()
+        runs.append((time.perf_counter_ns() - start, event.profile.end - event.profile.start))
+    return min(runs)
+
+
+# § Finds the arithmetic that a device really has, by building a small kernel and checking its result.
+
+
+class Prober:
+    def __init__(self, device: Device, queue: cl.CommandQueue, build: Callable[[str], cl.Program]) -> None:
+        self._device, self._queue, self._build = device, queue, build
+        self._extensions = queue.device.extensions.split()
+
+    def device_for(self, dtype: str) -> Device:
+        likely = (name for name, extension in _MATRIX_UNITS.items() if extension in self._extensions)
+        return replace(
+            self._device,
+            half_math=dtype == "f16" and self.has_half(),
+            dot=self._find_dot() if dtype == "qasymm8" else None,
+            matrix=next((name for name in likely if self.multiplies_matrices(name, dtype)), None),
+        )
+
+    def has_half(self) -> bool:
+        """NVIDIA compiles half arithmetic without listing `cl_khr_fp16`, so ask the compiler."""
+        if self._device.kind == "CPU" and "cl_khr_fp16" not in self._extensions:
+            return False  # PoCL prints its compiler's complaints, and has no half unless it says so
+        halves = np.array([1.5, -2, 3, 0.25], np.float16).view(np.uint32)
+        expected = np.array([1.5 * 3 + 1.5, -2 * 0.25 - 2], np.float16).view(np.uint32)[0]
+        prelude = """#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+            typedef union { uint bits; half2 v; } Pair;
+            uint fused(Pair a, Pair b) { a.v += a.v * b.v; return a.bits; }"""
+        return self._computes(prelude, "fused((Pair){a}, (Pair){b})", halves, expected)
+
+    def multiplies_matrices(self, spelling: str, dtype: str) -> bool:
+        """Whether one warp's `mma` gives the product that mma.cl promises, in the places that it promises."""
+        rows = np.random.default_rng(0).integers(0, 200, (16 + 8, 32 // INPUT_TYPES[dtype].itemsize))
+        expected = (rows[:16] @ rows[16:].T + 1).ravel()
+        operands = rows.astype(INPUT_TYPES[dtype]).view(np.uint32).ravel()
+        prelude = source(
+            Variant(("types", "mma"), ((dtype.upper(), True), ("N0", 2), (f"MATRIX_{spelling}", True)))
+        )
+        words = self._run(prelude + _MMA_PROBE, np.append(operands, np.zeros(16 * 8, np.uint32)), items=32)
+        return words is not None and np.array_equal(words[operands.size :], expected)
+
+    def _find_dot(self) -> str | None:
+        bytes_ = np.array([1, 2, 3, 255, 5, 6, 7, 254], np.uint8).view(np.uint32)
+        for name, extension in _DOTS.items():
+            # One Mali driver hides an extension that it has, so a Mali is asked about each of Arm's.
+            likely = extension in self._extensions or (self._device.is_mali and "ARM" in name)
+            prelude = f"#define DOT_{name} 1\n{kernel_file('dot')}"
+            if likely and self._computes(prelude, "dot4(a, b, 9u)", bytes_, 5 + 12 + 21 + 255 * 254 + 9):
+                return name
+        return None
+
+    def _computes(self, prelude: str, expression: str, words: NDArray[np.uint32], expected: int) -> bool:
+        """Whether `expression` of the two `words`, a and b, builds and gives `expected`."""
+        probe = f"kernel void probe(global uint *w) {{ uint a = w[0], b = w[1]; *w = {expression}; }}"
+        result = self._run(f"{prelude}\n{probe}", words, items=1)
+        return result is not None and bool(result[0] == expected)
+
+    def _run(self, code: str, words: NDArray[np.uint32], items: int) -> NDArray[np.uint32] | None:
+        """What one work-group of the kernel `probe` makes of `words`; None if it does not build or run."""
+        buffer = cl.Buffer(self._queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=words)
+        with suppress(cl.Error):
+            cl.Kernel(self._build(code), "probe")(self._queue, (items,), (items,), buffer)
+            cl.enqueue_copy(self._queue, result := np.empty_like(words), buffer)
+            return result
+        return None

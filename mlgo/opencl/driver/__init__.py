@@ -1,1 +1,0 @@
-"""The calls into an OpenCL driver: finding devices, building kernels and enqueuing them."""

@@ -1,0 +1,47 @@
+"""The kernel families, and the launch rule: of all that they offer for a config, take the cheapest."""
+
+from functools import lru_cache
+
+from mlgo.opencl.device import Device
+from mlgo.opencl.families.direct import AclLaunch, PlainLaunch, SplitLaunch, StagedLaunch
+from mlgo.opencl.families.launch import Launch, Tiling
+from mlgo.opencl.families.matrix import MatrixDirectLaunch, MatrixStagedLaunch
+from mlgo.opencl.layout import ceil_div, power_of_two
+
+FAMILIES: tuple[type[Launch], ...] = (
+    PlainLaunch,
+    SplitLaunch,
+    StagedLaunch,
+    MatrixDirectLaunch,
+    MatrixStagedLaunch,
+    AclLaunch,
+)
+
+
+_MANY = 64  # tiles along a side, or steps of K: no group has more
+
+
+def options(device: Device, tiling: Tiling) -> tuple[Launch, ...]:
+    """They depend on a problem only through these rough counts, so most are found again."""
+    counts = tiling.across, tiling.down, ceil_div(tiling.k, tiling.step)
+    across, down, steps = (min(power_of_two(count), _MANY) for count in counts)
+    return _options(device, tiling._replace(across=across, down=down, batches=1, k=steps * tiling.step))
+
+
+@lru_cache(maxsize=4096)
+def _options(device: Device, tiling: Tiling) -> tuple[Launch, ...]:
+    families = (family for family in FAMILIES if family.on_matrix_units == tiling.on_matrix_units)
+    return tuple(launch for family in families for launch in family.options(device, tiling))
+
+
+@lru_cache(maxsize=1024)
+def derive(device: Device, tiling: Tiling) -> Launch:
+    return min(options(device, tiling), key=lambda launch: launch.cycles(device, tiling))
+
+
+def parse_launch(text: str) -> Launch:
+    """The launch whose `str()` is `text`."""
+    name, *numbers = text.split()
+    x, y, z, depth = map(int, numbers)
+    (family,) = (family for family in FAMILIES if family.family == name)
+    return family((x, y, z) if x else None, depth)

@@ -1,0 +1,116 @@
+"""The GEMM operator: the commands that carry out a plan."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from itertools import count
+from typing import NamedTuple
+
+import pyopencl as cl
+
+from mlgo.gemm.problem import ITEM_SIZE, Problem
+from mlgo.opencl.commands import Command, ImageCopy, KernelRun, WorkSizes, enqueue
+from mlgo.opencl.context import Context
+from mlgo.opencl.layout import KernelJob, round_up
+from mlgo.opencl.plan import Plan, Variant, make_plan, variant_of
+
+Allocator = Callable[[int], cl.Buffer]
+
+# Fixed, because PoCL compiles a kernel again for each work-group size that it meets.
+_PACK_GROUP = (16, 4, 1)
+_TILE_BYTES = 64  # enough for a column of any tile
+_JOBS = 64  # that an operator keeps ready for the driver
+
+
+class Packed(NamedTuple):
+    """A right operand as the multiply reads it, once `commands` have run."""
+
+    memory: cl.Buffer | cl.Image
+    commands: list[Command]
+    backing: cl.Buffer | None = None  # the buffer that an image views, kept alive with it
+
+
+class Destination(NamedTuple):
+    """The output, and what the job may ask to be applied on the way there."""
+
+    out: cl.Buffer
+    bias: cl.Buffer | None = None
+    scales: cl.Buffer | None = None
+
+
+class Gemm:
+    def __init__(self, context: Context, plan: Plan, variant: Variant | None = None) -> None:
+        """`variant` spares finding the plan's."""
+        self.plan, self.variant, self._context = plan, variant or variant_of(plan), context
+        self.kernels = context.kernels(self.variant)
+        self._item = ITEM_SIZE[plan.problem.dtype]
+        self._lhs_bytes = plan.lhs.values * plan.problem.b * self._item
+        self.rhs_bytes = plan.rhs.values * plan.rhs_batches * self._item
+        self._encode = lru_cache(_JOBS)(plan.encode)
+        multiply, group = self.kernels["multiply"], plan.launch.group
+        self._scratch = (cl.LocalMemory(plan.local_bytes),) if multiply.takes_scratch else ()
+        if plan.launch.group_is_optional and plan.launch.group_size > multiply.max_group:
+            group = None
+        self.sizes: dict[str, WorkSizes] = {
+            "pack_lhs": _pack_sizes(*plan.lhs.packers[::-1], plan.problem.b),
+            "pack_rhs": _pack_sizes(*plan.rhs.packers, plan.rhs_batches),
+            "multiply": (plan.grid, group),
+        }
+
+    def pack_rhs(self, rhs: cl.Buffer, job: KernelJob, allocate: Allocator) -> Packed:
+        """A native operand is its own packing, which takes no command."""
+        layout = self.plan.rhs
+        if not layout.packed:
+            return Packed(rhs, [])
+        packed = allocate(self.rhs_bytes)
+        pack = self._pack("pack_rhs", rhs, packed, job)
+        if not layout.image:
+            return Packed(packed, [pack])
+
+        size = layout.pitch // 4, layout.rows * self.plan.rhs_batches
+        viewed = packed if self.plan.device.image_pitch else None
+        image = self._context.image(self._pixel(), size, viewed, layout.pitch * self._item)
+        return Packed(image, [pack] if viewed else [pack, ImageCopy(packed, image, size)], viewed)
+
+    def multiply(
+        self, lhs: cl.Buffer, rhs: Packed, target: Destination, job: KernelJob, allocate: Allocator
+    ) -> list[Command]:
+        """All that runs on every call."""
+        commands: list[Command] = []
+        if self.plan.lhs.packed:
+            matrix, lhs = lhs, allocate(self._lhs_bytes)
+            commands.append(self._pack("pack_lhs", matrix, lhs, job))
+        buffers, constants = (lhs, rhs.memory, *target), (self._encode(job), *self._scratch)
+        commands.append(KernelRun(self.kernels["multiply"], self.sizes["multiply"], buffers, constants))
+        return commands
+
+    def _pack(self, name: str, matrix: cl.Buffer, packed: cl.Buffer, job: KernelJob) -> KernelRun:
+        return KernelRun(self.kernels[name], self.sizes[name], (matrix, packed), (self._encode(job),))
+
+    def _pixel(self) -> cl.ImageFormat:
+        if self.plan.tiling.lanes.size == 2:
+            return cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.UNSIGNED_INT16)
+        channel = cl.channel_type.FLOAT if self._item == 4 else cl.channel_type.HALF_FLOAT
+        return cl.ImageFormat(cl.channel_order.RGBA, channel)
+
+
+def rehearse(context: Context, queue: cl.CommandQueue, operator: Gemm) -> None:
+    """Run its kernels on one tile of zeros, once. Some drivers compile at a kernel's first launch."""
+    plan = operator.plan
+    if (key := (operator.variant, plan.launch)) in context.rehearsed:
+        return
+    problem = Problem(plan.config.m0, 1, 1, dtype=plan.problem.dtype)
+    gemm = Gemm(context, make_plan(plan.device, problem, plan.config, plan.launch))
+
+    places = count()
+
+    def zeros(size: int = _TILE_BYTES) -> cl.Buffer:
+        return context.zeros(size, next(places))
+
+    packed = gemm.pack_rhs(zeros(), KernelJob(), zeros)
+    commands = packed.commands + gemm.multiply(zeros(), packed, Destination(zeros()), KernelJob(), zeros)
+    enqueue(queue, commands)[-1].wait()
+    context.rehearsed.add(key)
+
+
+def _pack_sizes(*items: int) -> WorkSizes:
+    return tuple(map(round_up, items, _PACK_GROUP)), _PACK_GROUP

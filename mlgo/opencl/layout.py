@@ -1,0 +1,191 @@
+"""TODO"""
+
+import math
+import struct
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mlgo.gemm.config import Config, Strategy
+from mlgo.gemm.problem import ITEM_SIZE, Problem
+from mlgo.opencl.device import Device
+
+HALF_RUN = 32  # products summed in half before the sum is carried into float
+_GPU_LOAD_BYTES = 16
+
+JOB = struct.Struct("32i4I6i2f")
+
+NO_BIAS, REAL_BIAS, INTEGER_BIAS = range(3)  # an integer bias counts in the units of an 8-bit product's sums
+ACTIVATIONS = (None, "relu", "relu6", "gelu", "silu")
+# What an 8-bit product leaves. Sums are requantised in integers, and real numbers in float.
+SUMS, SUMS_AS_BYTES, REALS, REALS_AS_BYTES = range(4)
+FLIP = 0x80808080  # makes signed bytes unsigned, and back
+
+
+# § How a config's values sit in registers.
+
+
+@dataclass(frozen=True)
+class Lanes:
+    size: int  # bytes
+    fold: int  # values of K in each
+
+    @classmethod
+    def of(cls, device: Device, dtype: str, config: Config) -> "Lanes":
+        # A dot product takes four neighbours along K, which only a transposed right operand has.
+        folds = dtype == "qasymm8" and device.dot and config.transpose_rhs and config.k0 % 4 == 0
+        return cls(2 if dtype == "f16" and device.half_math else 4, 4 if folds else 1)
+
+    def chunk(self, count: int) -> int:
+        """The most lanes that a GPU moves at once, among `count` that start aligned."""
+        return math.gcd(count, _GPU_LOAD_BYTES // self.size)
+
+
+# § The shape of one operand in memory. kernels/operand.cl gives the formula for each value's place.
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+def power_of_two(count: int) -> int:
+    """The least power of two that is `count` or more."""
+    return 1 << (count - 1).bit_length()
+
+
+@dataclass(frozen=True)
+class OperandLayout:
+    """Equal layouts hold equal bytes, so a packing can be reused wherever the layout is the same."""
+
+    extent: int  # M on the left, N on the right
+    k: int
+    size: int  # m0 or n0
+    k0: int
+    k_fast: bool  # a block's lines run along K
+    packed: bool = False
+    blocks: int = 1  # v0 or h0
+    interleave: bool = False
+    image: bool = False
+    alignment: int = 1  # of a packed row, in values
+    fragments: bool = False  # packed for matrix units, by the formula in kernels/fragment.cl
+
+    @property
+    def line(self) -> int:
+        return self.k0 if self.k_fast else self.size
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.extent, self.size)
+
+    @property
+    def rows(self) -> int:
+        """Packed rows in one batch."""
+        return ceil_div(self.tiles, self.blocks)
+
+    @property
+    def pitch(self) -> int:
+        """Values in a packed row."""
+        return round_up(round_up(self.k, self.k0) * self.blocks * self.size, self.alignment)
+
+    @property
+    def packers(self) -> tuple[int, int]:
+        """The work-items that pack it, along i and along K. Each writes a line, or 16 bytes of a fragment."""
+        steps = ceil_div(self.k, self.k0)
+        if self.fragments:
+            return self.tiles * 8, steps * 8
+        return (self.tiles * self.size, steps) if self.k_fast else (self.tiles, steps * self.k0)
+
+    @property
+    def values(self) -> int:
+        """In one batch."""
+        return self.rows * self.pitch if self.packed else self.extent * self.k
+
+
+def lhs_layout(problem: Problem, config: Config) -> OperandLayout:
+    sizes = problem.m, problem.k, config.m0, config.k0
+    if config.strategy is not Strategy.RESHAPED:
+        return OperandLayout(*sizes, k_fast=True)
+    # ACL transposes exactly one side, which leaves the lines of both running the same way.
+    return OperandLayout(*sizes, config.transpose_rhs, True, config.v0, config.interleave_lhs)
+
+
+def fragment_layout(problem: Problem) -> OperandLayout:
+    """Strips of 16 columns, in steps of 64 bytes."""
+    step = 64 // ITEM_SIZE[problem.dtype]
+    return OperandLayout(problem.n, problem.k, 16, step, k_fast=True, packed=True, fragments=True)
+
+
+def rhs_layout(device: Device, problem: Problem, config: Config) -> OperandLayout:
+    sizes = problem.n, problem.k, config.n0, config.k0
+    if config.strategy is Strategy.NATIVE:
+        return OperandLayout(*sizes, k_fast=False)
+    image = config.export_cl_image
+    alignment = 4 * (device.image_pitch or 1) if image else 1
+    return OperandLayout(
+        *sizes, config.transpose_rhs, True, config.h0, config.interleave_rhs, image, alignment
+    )
+
+
+# § What one call tells the kernels beside its buffers: `Job` in kernels/job.cl. None of it costs a build.
+
+
+class View(NamedTuple):
+    """Where a batch of matrices lies in a buffer, counted in values. With integer division, [z, i, j] is at
+
+    offset + z / period * outer + z % period * inner + i * row + j * col
+    """
+
+    offset: int
+    period: int
+    outer: int
+    inner: int
+    row: int
+    col: int
+
+    @classmethod
+    def dense(cls, batches: int, rows: int, cols: int, *, shared: bool = False) -> "View":
+        """Row-major. If `shared`, one matrix serves every batch."""
+        return cls(0, batches, 0, 0 if shared or batches == 1 else rows * cols, cols, 1)
+
+
+class Epilogue(NamedTuple):
+    """What is done to each sum before it is stored."""
+
+    bias: int = NO_BIAS
+    bias_offset: int = 0
+    bias_stride: int = 1
+    activation: int = 0  # its place in ACTIVATIONS
+
+
+class Quantization(NamedTuple):
+    """Zero points are those of unsigned bytes: a signed operand has a flip, and 128 more.
+
+    Sums as bytes are ((sum * multiplier + half) >> shift) + out_zero. Real numbers are sum * scale, times the
+    column's own if `per_column`; as bytes, they are then multiplied by `inverse_out_scale`.
+    """
+
+    lhs_zero: int = 0
+    rhs_zero: int = 0
+    lhs_flip: int = 0
+    rhs_flip: int = 0
+    result: int = SUMS
+    out_zero: int = 0
+    out_flip: int = 0
+    multiplier: int = 0
+    shift: int = 0
+    per_column: bool = False
+    scale: float = 1.0
+    inverse_out_scale: float = 1.0
+
+
+class KernelJob(NamedTuple):
+    """The default is the bare product of row-major matrices."""
+
+    lhs: View | None = None
+    rhs: View | None = None
+    out: View | None = None
+    epilogue: Epilogue = Epilogue()
+    quantization: Quantization = Quantization()

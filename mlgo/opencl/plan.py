@@ -1,0 +1,238 @@
+"""TODO"""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib.resources import files
+from typing import NamedTuple
+
+from mlgo.gemm.config import Config, clamp, config_obstacle
+from mlgo.gemm.ip import Reader, device_ip
+from mlgo.gemm.problem import ITEM_SIZE, Problem
+from mlgo.opencl.device import Device
+from mlgo.opencl.families import derive, matrix
+from mlgo.opencl.families.direct import AclLaunch
+from mlgo.opencl.families.launch import Launch, Macros, Tiling
+from mlgo.opencl.layout import (
+    HALF_RUN,
+    JOB,
+    KernelJob,
+    OperandLayout,
+    View,
+    fragment_layout,
+    lhs_layout,
+    rhs_layout,
+)
+from mlgo.store.records import Setup
+
+MAX_VALUES = 2**31 - 2**24  # in a buffer: the kernels index with an int, and look a little past the edge
+
+# Part of every setup. Raise it with any change to the kernels or the launch rule that can move a time:
+# tests/opencl/test_version.py fails until that is decided.
+KERNEL_VERSION = "2"
+
+_COMMON_SOURCES = ("types", "job", "output")
+
+
+# § Everything about running one config on one problem that can be worked out without a driver.
+
+
+class Unrunnable(Exception):  # noqa: N818
+    """This device cannot run this config on this problem. The message says why."""
+
+
+@dataclass(frozen=True)  # with slots, it would take ten times as long to pickle
+class Plan:
+    device: Device
+    problem: Problem
+    config: Config  # clamped to the problem
+    tiling: Tiling
+    launch: Launch
+    lhs: OperandLayout
+    rhs: OperandLayout
+    shared_rhs: bool = False  # one right operand serves every batch
+
+    @property
+    def local_bytes(self) -> int:
+        return self.launch.local_bytes(self.tiling)
+
+    @property
+    def rhs_batches(self) -> int:
+        return 1 if self.shared_rhs else self.problem.b
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return self.launch.grid(self.tiling)
+
+    def encode(self, job: KernelJob) -> bytes:
+        (m, n, k, b), lhs, rhs = self.problem.shape, self.lhs, self.rhs
+        return JOB.pack(
+            *(m, n, k, b),
+            *(job.lhs or View.dense(b, m, k)),
+            *(lhs.blocks, lhs.pitch if lhs.packed else 0, lhs.rows),
+            *(job.rhs or View.dense(b, k, n, shared=self.shared_rhs)),
+            *(rhs.blocks, rhs.pitch if rhs.packed else 0, 0 if self.shared_rhs else rhs.rows),
+            *(job.out or View.dense(b, m, n)),
+            *job.epilogue,
+            *job.quantization,
+        )
+
+
+def make_plan(
+    device: Device,
+    problem: Problem,
+    config: Config,
+    launch: Launch | None = None,
+    *,
+    reader: Reader = "mlgo",
+    shared_rhs: bool = False,
+) -> Plan:
+    """Raises `Unrunnable`. Without `launch`, it is derived, or is ACL's own if ACL is the `reader`."""
+    if reason := config_obstacle(config, problem.dtype):
+        raise Unrunnable(reason)
+    if on_matrix_units(device, problem, config, launch, reader):
+        tiling, rhs = Tiling.of_warps(problem, config), fragment_layout(problem)
+    else:
+        config = fit(config, problem, reader)
+        tiling, rhs = Tiling.of(device, problem, config), rhs_layout(device, problem, config)
+    launch = launch or (AclLaunch.default(tiling) if reader == "acl" else derive(device, tiling))
+    plan = Plan(device, problem, config, tiling, launch, lhs_layout(problem, config), rhs, shared_rhs)
+    if reason := _obstacle(plan):
+        raise Unrunnable(reason)
+    return plan
+
+
+def on_matrix_units(
+    device: Device, problem: Problem, config: Config, launch: Launch | None, reader: Reader
+) -> bool:
+    return launch.on_matrix_units if launch else reader != "acl" and matrix.takes(device, problem, config)
+
+
+def fit(config: Config, problem: Problem, reader: Reader) -> Config:
+    """As ACL clamps it, but with m0 cut down for a single row alone, since each height is a build."""
+    clamped = clamp(config, problem)
+    stands = reader == "acl" or problem.m == 1 or clamped.m0 == config.m0
+    return clamped if stands else replace(clamped, m0=config.m0)
+
+
+def buffer_obstacle(device: Device, values: int, item_size: int) -> str | None:
+    if values > MAX_VALUES:
+        return f"a matrix of {values:,} values is past the kernels' limit of {MAX_VALUES:,}"
+    if values * item_size > device.max_buffer_bytes:
+        size, limit = values * item_size >> 20, device.max_buffer_bytes >> 20
+        return f"a matrix of {size:,} MiB is past the device's largest buffer, {limit:,} MiB"
+    return None
+
+
+def output_item_size(dtype: str) -> int:
+    return 2 if dtype == "f16" else 4
+
+
+def _obstacle(plan: Plan) -> str | None:
+    device, problem = plan.device, plan.problem
+    if plan.launch.on_matrix_units and not device.matrix:
+        return "the device has no matrix units"
+    if plan.rhs.image:
+        size = plan.rhs.pitch // 4, plan.rhs.rows * plan.rhs_batches
+        if device.max_image is None:
+            return "the device has no images"
+        if size[0] > device.max_image[0] or size[1] > device.max_image[1]:
+            return "an image of {}×{} pixels is past the device's {}×{}".format(*size, *device.max_image)
+    if not plan.launch.group_is_optional and plan.launch.group_size > device.max_group:
+        return f"the device's work-groups hold at most {device.max_group} items"
+    if plan.local_bytes > device.local_bytes:
+        return (
+            f"it needs {plan.local_bytes:,} bytes of local memory, and the device has {device.local_bytes:,}"
+        )
+    operand = max(plan.lhs.values * problem.b, plan.rhs.values * plan.rhs_batches)
+    return buffer_obstacle(device, operand, ITEM_SIZE[problem.dtype]) or buffer_obstacle(
+        device, problem.m * problem.n * problem.b, output_item_size(problem.dtype)
+    )
+
+
+# § A variant is one build of the kernels. It knows no M, N, K, B, v0 or h0, so it serves every shape.
+
+
+class Variant(NamedTuple):
+    sources: tuple[str, ...]  # files in kernels/
+    macros: tuple[tuple[str, int | str], ...]
+
+
+def setup_of(device: Device, reader: Reader = "mlgo") -> Setup:
+    # A CPU device can be given fewer threads, and its timings then differ.
+    driver = device.driver + (f", {device.compute_units} threads" if device.kind == "CPU" else "")
+    launch = "acl" if reader == "acl" else "derived"
+    return Setup("mlgo", KERNEL_VERSION, launch, device.name, driver, device_ip(device.name))
+
+
+def variant_of(plan: Plan) -> Variant:
+    config, launch = plan.config, plan.launch
+    macros: Macros = {
+        plan.problem.dtype.upper(): True,
+        "CPU": plan.device.kind == "CPU",
+        "M0": config.m0,
+        "N0": config.n0,
+        "K0": config.k0,
+        **launch.macros(plan.tiling),
+    }
+    if launch.on_matrix_units:
+        macros |= {f"MATRIX_{plan.device.matrix}": True, "OUT_UNIT": 4}
+    else:
+        macros |= _work_item_macros(plan)
+    workaround = () if plan.device.wide_calls else ("wide",)
+    return Variant((*workaround, *_COMMON_SOURCES, *launch.sources), tuple(macros.items()))
+
+
+def _work_item_macros(plan: Plan) -> Macros:
+    """For operand.cl and tile.cl, in which a work-item has a tile of its own."""
+    lanes = plan.tiling.lanes
+    macros: Macros = {
+        "FOLD": lanes.fold,
+        "HALF_MATH": lanes.size == 2,
+        "HALF_RUN": HALF_RUN,
+        "OUT_UNIT": math.gcd(plan.config.n0, 16 if plan.device.kind == "CPU" else 4),
+    }
+    if lanes.fold > 1:
+        macros[f"DOT_{plan.device.dot}"] = True
+    for side, layout in (("LHS", plan.lhs), ("RHS", plan.rhs)):
+        macros |= {f"{side}_{name}": value for name, value in _side(plan, layout, side == "LHS").items()}
+    return macros
+
+
+def _side(plan: Plan, layout: OperandLayout, left: bool) -> Macros:
+    lanes = plan.tiling.lanes
+    if layout.image:
+        unit = 4
+    elif plan.device.kind == "CPU":  # whose multiply-add takes a scalar on the left and a row on the right
+        unit = 1 if left else math.gcd(layout.line // lanes.fold, 16)
+    else:
+        unit = lanes.chunk(layout.line // lanes.fold)
+    return {
+        "IS_LEFT": left,
+        "EXTENT": "m" if left else "n",
+        "SIZE": layout.size,
+        "K_FAST": layout.k_fast,
+        "PACKED": layout.packed,
+        "INTERLEAVE": layout.interleave,
+        "IMAGE": layout.image,
+        "UNIT": unit,
+        "PACK_UNIT": math.gcd(layout.line, 16),
+        "CHUNK": lanes.chunk(layout.size),
+    }
+
+
+def source(variant: Variant) -> str:
+    values = ((name, value if isinstance(value, str) else int(value)) for name, value in variant.macros)
+    defines = (f"#define {name} {value}" for name, value in values)
+    return "\n".join((*defines, *map(kernel_file, variant.sources)))
+
+
+@cache
+def kernel_file(name: str) -> str:
+    """The text of kernels/<name>.cl; once for each side if it speaks of `side`."""
+    text = (files("mlgo.opencl") / "kernels" / f"{name}.cl").read_text()
+    if "SIDE_" not in text:
+        return text
+    word = re.compile(r"(?<![a-z])side(?![a-z])")
+    return "".join(word.sub(side, text).replace("SIDE", side.upper()) for side in ("lhs", "rhs"))

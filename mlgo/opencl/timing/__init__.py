@@ -1,1 +1,0 @@
-"""Timing one plan on an open device, and checking its product."""

@@ -1,1 +1,0 @@
-"""Runs a chosen config on the caller's arrays."""

@@ -1,1 +1,0 @@
-"""What column-major libraries record of their calls: TunableOp, hipBLASLt and rocBLAS."""

@@ -1,1 +1,0 @@
-"""TFLite networks. Needs the `tflite` extra."""

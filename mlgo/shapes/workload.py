@@ -1,0 +1,228 @@
+"""TODO"""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+from itertools import chain
+from pathlib import Path
+
+from mlgo.errors import FormatError, MlgoError
+from mlgo.files import Kind, kind_of, read_file
+from mlgo.gemm.ip import ACL_IPS
+from mlgo.gemm.layers import SIGNED, Conv, Layer, Lowered, TransposedConv, problem_dtype
+from mlgo.gemm.problem import DTYPES, MAX_DIMENSION, Problem
+from mlgo.options import ShapeOptions
+from mlgo.shapes.armnn.details import read_profile
+from mlgo.shapes.blas import read_bench_log, read_tunableop
+from mlgo.shapes.lowering import Shape, Target, as_acl_runs_it, lower_for_acl, lower_plainly
+from mlgo.shapes.network import EMPTY, Dims, LeftOut, Network, parse_dims
+from mlgo.shapes.suites import GENERAL, SUITES, read_suite
+from mlgo.shapes.tuner_file import read_tuner_file
+from mlgo.store.records import Usage
+from mlgo.tables.dtypes import DtypeWordError, parse_dtype
+from mlgo.tables.reader import read_content
+from mlgo.tables.shapes import merge, parse_shapes
+
+_Rules = Callable[[Layer], Shape | str]
+
+_PLAIN = "Each convolution is taken as one GEMM, as after im2col."
+_SIGNED = (
+    "Signed 8-bit layers are tuned as qasymm8. ACL takes their configs from the qasymm8 trees but keeps its "
+    "built-in strategy, since DotMLGO has no name for the type."
+)
+
+NETWORK_LIMIT = 4 << 30
+_NETWORK_FORMATS = {Kind.TFLITE: "tflite", Kind.ONNX: "onnx"}
+
+_READERS = {Kind.TUNABLEOP: read_tunableop, Kind.BLAS_LOG: read_bench_log}
+
+
+# § From the SOURCEs of a command to the problems that they hold.
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    name: str  # what a verdict calls it
+    problems: dict[Problem, Usage]  # in the order first met
+    assumed: list[str]  # lines to print
+    left_out: list[LeftOut]
+    layers: Sequence[Lowered] = ()  # for ACL: the convolution and dense layers, in order
+    is_network: bool = True  # so its total time is what counts; `general` is only a sample of shapes
+
+
+def load_workload(options: ShapeOptions) -> Workload:
+    """`ip`, `layout` and `fast_math` matter only where the reader is ACL."""
+    reader, layout, fast_math = options.reader or "mlgo", options.layout, options.fast_math
+    wanted, sizes = list(dict.fromkeys(map(parse_dtype, options.dtypes))), parse_dims(options.dims)
+    ip = options.ip and options.ip.lower().removeprefix("mali-")
+    target = Target(ip, layout, fast_math) if reader == "acl" else None
+    if target and (foreign := [dtype for dtype in wanted if dtype not in DTYPES]):
+        raise MlgoError(f"--dtype {foreign[0]}: ACL's trees are for {', '.join(DTYPES)} only")
+    rules = partial(lower_for_acl, target=target) if target else lower_plainly
+    networks = {source: read_source(source, sizes, options.input) for source in options.sources}
+
+    uses: list[Iterable[tuple[Problem, Usage]]] = []
+    left_out: list[LeftOut] = []
+    for source, network in networks.items():
+        if isinstance(network, UntypedList) and not wanted:
+            raise FormatError(f"{network.why}. Mend it, or name the type with --dtype")
+        found = list(_lower(network, wanted, rules))
+        if not network.problems and all(isinstance(item, LeftOut) for item in found):
+            raise MlgoError(_no_gemm(source, [item for item in found if isinstance(item, LeftOut)], target))
+        uses += [item for item in found if not isinstance(item, LeftOut)], _take_listed(network, wanted)
+        left_out += (item for item in found if isinstance(item, LeftOut))
+    problems = merge(chain.from_iterable(uses))
+
+    assumed = [line for network in networks.values() for line in network.assumed]
+    assumed += (line for network in networks.values() for line in network.assumed_for.get(reader, ()))
+    layers = [layer for n in networks.values() for layer in n.layers if not isinstance(layer, LeftOut)]
+    if layers and target:
+        assumed.insert(0, _describe(target))
+    elif any(isinstance(layer, Conv | TransposedConv) for layer in layers):
+        assumed.insert(0, _PLAIN)
+    if layers and not target and (fast_math or layout != "nhwc"):
+        assumed.append("--layout and --fast-math change nothing without --for acl.")
+    if wanted:
+        assumed.append(f"--dtype makes every type {' and '.join(wanted)}, whatever the source's own.")
+    if not wanted and any(layer.dtype == SIGNED for layer in layers):
+        assumed.append(_SIGNED)
+    axes = {axis for network in networks.values() for axis in network.axes}
+    assumed += (f"--dim {name} is unused: no source has such an axis." for name in sizes if name not in axes)
+    name = ", ".join(map(os.path.basename, options.sources))
+    is_network = GENERAL not in options.sources
+    lowered = list(_acl_layers(layers, wanted, target)) if target and is_network else []
+    return Workload(
+        name, problems, list(dict.fromkeys(assumed)), list(dict.fromkeys(left_out)), lowered, is_network
+    )
+
+
+def _acl_layers(layers: list[Layer], dtypes: list[str], target: Target) -> Iterator[Lowered]:
+    for typed in (replace(layer, dtype=dtype) for layer in layers for dtype in dtypes or [layer.dtype]):
+        if typed.dtype in (*DTYPES, SIGNED) and (layer := as_acl_runs_it(typed, target)):
+            found = _lower_layer(layer, partial(lower_for_acl, target=target))
+            yield Lowered(layer, None if isinstance(found, LeftOut) else found[0])
+
+
+def _lower(network: Network, dtypes: list[str], rules: _Rules) -> Iterator[tuple[Problem, Usage] | LeftOut]:
+    for layer in network.layers:
+        if isinstance(layer, LeftOut):
+            yield layer
+        else:
+            for dtype in dtypes or [layer.dtype]:
+                yield _lower_layer(replace(layer, dtype=dtype), rules, dtypes)
+
+
+def _take_listed(network: Network, dtypes: list[str]) -> Iterator[tuple[Problem, Usage]]:
+    """The problems that a source gives outright. They leave it, so that a long list is never held twice."""
+    network.problems.reverse()
+    while network.problems:
+        p, usage = network.problems.pop()
+        for dtype in dtypes or [p.dtype]:
+            yield p if dtype == p.dtype else Problem(p.m, p.n, p.k, b=p.b, dtype=dtype), usage
+
+
+def _lower_layer(layer: Layer, rules: _Rules, wanted: Sequence[str] = ()) -> tuple[Problem, Usage] | LeftOut:
+    dtype = problem_dtype(layer)
+    if isinstance(shape := rules(layer), str):
+        return LeftOut(layer.name, shape)
+    if dtype not in (*DTYPES, *wanted):
+        return LeftOut(layer.name, f"of type {dtype}, which has no kernels (--dtype names another)")
+    if min(shape) < 1:
+        return LeftOut(layer.name, EMPTY)
+    if max(shape) > MAX_DIMENSION:
+        return LeftOut(layer.name, f"too large: a dimension is above {MAX_DIMENSION}")
+    m, n, k, b = shape
+    return Problem(m, n, k, b=b, dtype=dtype), Usage(1, (layer.name,))
+
+
+def _describe(target: Target) -> str:
+    gpu = target.ip if target.ip in ACL_IPS else "its newest GPUs (--ip names another, such as g76)"
+    fast_math = "with" if target.fast_math else "without"
+    return (
+        f"Layers become the GEMMs that ACL makes on {gpu}, in {target.layout.upper()}, {fast_math} fast math."
+    )
+
+
+def _no_gemm(source: str, left_out: list[LeftOut], target: Target | None) -> str:
+    reasons = Counter(layer.reason for layer in left_out)
+    if not reasons:
+        return f"{source} has no GEMM to tune: it holds no convolution, dense layer or matrix product"
+    listing = "".join(f"\n  {count} left out: {reason}" for reason, count in reasons.most_common(10))
+    return f"{source} has no GEMM to tune{' under --for acl' if target else ''}:{listing}"
+
+
+# § Which kind of source this is, and so which reader gets it.
+
+
+def read_source(source: str, dims: Dims, sample: Path | None) -> Network:
+    network = _read(source, dims, sample)
+    if sample and not network.ran:
+        network.assumed.append(f"--input is unused for {source}: only an ONNX network is run on a sample.")
+    for axis, sizes in dims.items():
+        if axis in network.axes and network.ran:
+            network.assumed.append(f"--dim {axis} is unused for {source}: the sample sets its sizes.")
+        elif axis in network.axes and len(sizes) > 1:
+            listing = ", ".join(map(str, sizes))
+            network.assumed.append(f"{axis} takes {len(sizes)} sizes, and each counts once: {listing}.")
+    return network
+
+
+def _read(source: str, dims: Dims, sample: Path | None) -> Network:
+    if source in SUITES:
+        return read_suite(source, dims)
+    if not os.path.exists(source):
+        raise MlgoError(
+            f"{source} is neither a file nor a built-in suite. The suites are {', '.join(SUITES)}"
+        )
+    if (suffix := os.path.splitext(source)[1][1:].lower()) in _NETWORK_FORMATS.values():
+        return _read_network(suffix, source, read_file(source, limit=NETWORK_LIMIT), dims, sample)
+    content = read_content(source)
+    kind = kind_of(content)
+    if kind in _NETWORK_FORMATS:
+        return _read_network(_NETWORK_FORMATS[kind], source, content, dims, sample)
+    if kind is Kind.PROFILE:
+        return read_profile(source, content)
+    if kind is Kind.WORK_GROUPS:
+        return read_tuner_file(source, content)
+    if kind is Kind.OTHER_BINARY and not source.lower().endswith((".csv", ".tsv", ".txt", ".xlsx")):
+        raise MlgoError(
+            f"{source} is of no kind that mlgo reads: give an ONNX or TFLite network, a shape CSV, "
+            "an Arm NN profile, an acl_tuner.csv, or a file of TunableOp, hipBLASLt or rocBLAS"
+        )
+    return read_list(source, content)
+
+
+def _read_network(kind: str, path: str, content: bytes, dims: Dims, sample: Path | None) -> Network:
+    if not find_spec(kind):
+        raise MlgoError(f'reading {path} needs the {kind} extra: in the clone, run pip install ".[{kind}]"')
+    if kind == "onnx":
+        from mlgo.shapes.onnx.reader import read_onnx
+
+        return read_onnx(path, content, dims, sample)
+    from mlgo.shapes.tflite import read_tflite
+
+    return read_tflite(path, content, dims)
+
+
+# § Text that lists shapes outright: a shape CSV, or what another tool wrote.
+
+
+@dataclass(slots=True, kw_only=True)
+class UntypedList(Network):
+    """A shape CSV whose types cannot be read, so that it serves only with --dtype."""
+
+    why: str
+
+
+def read_list(path: str, content: bytes) -> Network:
+    if (kind := kind_of(content)) in _READERS:
+        return _READERS[kind](path, content)
+    try:
+        problems, assumed = parse_shapes(path, content)
+    except DtypeWordError as error:
+        problems, assumed = parse_shapes(path, content, typed=False)
+        return UntypedList(problems=list(problems.items()), assumed=assumed, why=str(error))
+    return Network(problems=list(problems.items()), assumed=assumed)

@@ -1,0 +1,186 @@
+"""What was measured, under which conditions, and how noisy it was."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from itertools import chain, pairwise
+from statistics import median
+
+from mlgo.gemm.config import ACL_DEFAULT
+from mlgo.gemm.ip import Reader
+from mlgo.gemm.problem import Problem
+from mlgo.value import Value
+
+BENCH_FILE = "file"
+
+_MAD_TO_STD = 1.4826  # for a normal distribution
+_MAD_ERROR = 1.2  # its relative error from one sample; a few repeats get the upper end
+_FEWEST_PAIRS = 2  # a rough figure is better than none
+
+
+# § The conditions under which something was measured.
+
+
+class Setup(Value, ignore="ip"):
+    """What made a timing. Timings of different setups never mix."""
+
+    bench: str  # "mlgo" (our kernels), "acl" (ACL's programs), "file" (a bench file) or "table"
+    kernels: str  # their version
+    launch: str  # "derived" or "acl"; empty for a table
+    device: str
+    driver: str
+    ip: str = ""  # only a name for the device, and empty if unknown
+
+    def __str__(self) -> str:
+        bench = "your kernels, version" if self.is_bench_file else self.bench
+        parts = f"{bench} {self.kernels}".strip(), self.launch and f"{self.launch} launch", self.driver
+        return f"{self.device} ({'; '.join(filter(None, parts))})"
+
+    @property
+    def reader(self) -> Reader:
+        """Whom these timings are for."""
+        return "acl" if self.launch == "acl" else "mlgo"
+
+    @property
+    def is_table(self) -> bool:
+        return self.bench == "table"
+
+    @property
+    def times_our_kernels(self) -> bool:
+        """Such timings are only a stand-in for ACL's."""
+        return self.bench == "mlgo"
+
+    @property
+    def is_bench_file(self) -> bool:
+        """Its kernels are the user's own, which neither ACL nor `Predictor` can run."""
+        return self.bench == BENCH_FILE
+
+    def differences(self, other: "Setup") -> list[str]:
+        names = (name for name in self._types if name != "ip")
+        pairs = ((name, getattr(self, name), getattr(other, name)) for name in names)
+        return [f"{name} {ours!r}, not {theirs!r}" for name, ours, theirs in pairs if ours != theirs]
+
+
+# § What was measured.
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    """The device time of all that runs on every call."""
+
+    time_us: float
+    samples_us: tuple[float, ...] = ()  # as the device reported them
+    pack_us: float | None = None  # packing the right operand, which is not counted
+    rounds: int = 1  # above 1 for a finalist, timed again in turn with its close rivals
+
+
+class Fault(StrEnum):
+    INVALID = "invalid"  # this device or library cannot run the config
+    BUILD = "build-failed"
+    RUN = "run-failed"
+    CRASH = "crashed"
+    TIMEOUT = "timed-out"
+    STALLED = "stalled"  # overdue, but load may be to blame, so a later run tries it once more
+    WRONG = "wrong"  # a wrong product, or an impossible time
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    fault: Fault
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.fault}: {self.detail}"
+
+    @property
+    def hung(self) -> bool:
+        """Whether it was waited for in vain. A launch that a watchdog would end is "not run"."""
+        return self.fault in (Fault.TIMEOUT, Fault.STALLED) and not self.detail.startswith("not run")
+
+
+@dataclass(frozen=True, slots=True)
+class Cell:
+    problem: Problem
+    candidate: str
+    result: Timing | Failure
+    launch: str | None = None  # only where the request named one; a store keeps such timings apart
+
+    @property
+    def time_us(self) -> float:
+        """Infinite for a failure, so that it never wins."""
+        return self.result.time_us if isinstance(self.result, Timing) else math.inf
+
+
+@dataclass(frozen=True, slots=True)
+class Drift:
+    """One reading of a device's speed."""
+
+    slowdown: float  # of the reference cell, against its stored time
+    shift: bool = False  # the change is lasting, so later times are corrected by it
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """How often a network runs a problem, and in which layers."""
+
+    count: int = 1
+    names: tuple[str, ...] = ()
+
+
+@dataclass(slots=True)
+class Table:
+    """The times of one setup, by problem and then by candidate.
+
+    A cell that was not measured is absent, and one that failed is infinite.
+    """
+
+    times: dict[Problem, dict[str, float]] = field(default_factory=dict)
+    usage: dict[Problem, Usage] = field(default_factory=dict)  # only for problems that a user asked for
+    defaults: dict[str, str] = field(default_factory=dict)  # the bench's untuned candidate, by dtype
+    setup: Setup | None = None  # None for a timing table, which names no device
+    other_baselines: dict[Problem, str] = field(default_factory=dict)  # where the baseline is not the default
+    noise: float | None = None  # the standard deviation of the log of one timing; None if none was repeated
+    rounds: dict[tuple[Problem, str], int] = field(default_factory=dict)  # of the cells timed more than once
+    cautions: tuple[str, ...] = ()  # the bench's, when it last ran
+
+    @property
+    def reader(self) -> Reader:
+        """Whom these timings are for."""
+        if self.setup:
+            return self.setup.reader
+        return "acl" if ACL_DEFAULT in self.defaults.values() else "mlgo"
+
+    def baselines(self, problems: Iterable[Problem]) -> dict[Problem, str]:
+        """What runs with no file, on those of `problems` for which the timings say."""
+        labels = ((p, self.other_baselines.get(p) or self.defaults.get(p.dtype)) for p in problems)
+        return {problem: label for problem, label in labels if label}
+
+
+# § How far a timing can be trusted, judged by the cells that were timed more than once.
+
+
+def repeat_noise(repeats: Iterable[Sequence[float]]) -> float | None:
+    """The standard deviation of a timing's logarithm, from cells' repeats. A few wild ones do not count."""
+    steps = [abs(math.log(later / earlier)) for times in repeats for earlier, later in pairwise(times)]
+    if len(steps) < _FEWEST_PAIRS:
+        return None
+    return _MAD_TO_STD * median(steps) / math.sqrt(2) * (1 + _MAD_ERROR / math.sqrt(len(steps)))
+
+
+def finalist_noise(by_problem: Iterable[Iterable[Timing]]) -> float | None:
+    """The same, from how the ratio of two finalists moves between rounds. A change of speed cancels in it."""
+    # Twins share one timing, and count once.
+    rows = [list(filter(None, dict.fromkeys(map(_round_times, timings)))) for timings in by_problem]
+    pairs = (pair for row in rows for pair in pairwise(row))
+    noise = repeat_noise([a / b for a, b in zip(*pair, strict=False)] for pair in pairs)
+    return repeat_noise(chain.from_iterable(rows)) if noise is None else noise / math.sqrt(2)
+
+
+def _round_times(timing: Timing) -> tuple[float, ...]:
+    """A finalist's time in each round. Samples of one round agree too well to show a timing's noise."""
+    size, uneven = divmod(len(timing.samples_us), timing.rounds)
+    if uneven or not size or min(timing.samples_us) <= 0:
+        return ()
+    starts = range(0, len(timing.samples_us), size)
+    return tuple(median(timing.samples_us[start : start + size]) for start in starts)

@@ -1,0 +1,425 @@
+"""TODO"""
+
+import csv
+import gzip
+import io
+import json
+import math
+import os
+import re
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from operator import itemgetter
+from typing import NamedTuple
+
+from mlgo.errors import FormatError
+from mlgo.files import StrPath, read_file, write_file
+from mlgo.gemm.problem import MAX_DIMENSION, Problem
+from mlgo.tables.dtypes import holds_usual_dtype, parse_dtype
+from mlgo.text import count, first_few
+
+LIMIT = 256 << 20  # about five million rows of timings
+
+# A spreadsheet runs what starts with one of =+-@, and a reader trims spaces. An apostrophe stops both.
+_FRAGILE = re.compile(r"\A'*[=+\-@\s]|\s\Z")
+
+_GAP = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
+_TWO_WAY = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")  # 1,024 is about one or about a thousand
+_WITH_MARK = {
+    mark: re.compile(rf"[+-]?(\d*|[1-9]\d?\d?(\{group}\d{{3}})+)(\{mark}\d*)?([eE][+-]?\d+)?")
+    for mark, group in (".,", ",.")
+}
+
+# In lower case and with no punctuation. Of several in one header, the earliest here is taken.
+_OTHER_NAMES = {
+    "m": "sizem msize dimm mdim gemmm mrows",
+    "n": "sizen nsize dimn ndim gemmn ncols ncolumns",
+    "k": "sizek ksize dimk kdim gemmk kdepth kinner",
+    "b": "batchcount batches numbatches nbatches nbatch batch batchsize bsz bbatch",
+    "dtype": "datatype atype adtype dtypea inputdtype inputtype indtype intype elementtype precision type",
+    "count": "counts calls callcount numcalls ncalls invocations occurrences instances",
+    "name": "names layername layer layers label opname nodename op operator",
+    "candidate": "config configuration variant kernel kernelname",
+    "time_us": "us usec timeusec microseconds timemicroseconds latencyus durationus runtimeus",
+}
+VAGUE = frozenset({"precision", "type"})  # may head data types, or such words as `conv` and `high`
+
+_SEPARATORS = ",;\t| "
+COMMENT = re.compile(r"\s*(#(?!N/A|[A-Z/0]+[!?])|```)")  # but #N/A and #REF! are broken cells
+
+MAX_LINE = 1 << 17  # characters; the csv module's own limit for a cell
+_BLANK = re.compile(r"[\s:=-]*")  # or a rule, as under a header in Markdown
+_TOTAL = frozenset({"Total", "TOTAL", "total", "Grand Total"})
+_HEAD = 1000  # lines searched for the header, and rows searched for the decimal mark
+_MOST_KNOWN = 1 << 16
+_NUMERIC = ("m", "n", "k", "b", "count", "time_us", "acl_default_us")
+_DEFAULTS = {"b": "1", "dtype": "f32", "count": "1"}
+_WORKBOOKS = b"PK\3\4", b"\xd0\xcf\x11\xe0"
+
+
+# § The bytes of a table or a log, gzipped or not, and their encoding.
+
+
+def read_content(path: StrPath) -> bytes:
+    content = read_file(path, limit=LIMIT)
+    if not content.startswith(b"\x1f\x8b"):
+        return content
+    try:
+        content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(LIMIT + 1)
+    except (EOFError, OSError, zlib.error) as error:
+        raise FormatError(f"{path} is a truncated or damaged gzip file: {error}") from None
+    if len(content) > LIMIT:
+        raise FormatError(f"{path} expands past the limit of {LIMIT >> 20} MiB for a table or a log")
+    return content
+
+
+def require_text(path: StrPath, content: bytes) -> str:
+    """The encoding, which is UTF-8, UTF-16 or UTF-32. Any other could only be guessed, so it is refused."""
+    encoding = json.detect_encoding(content)
+    try:
+        content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line, byte = error.object.count(b"\n", 0, error.start) + 1, error.object[error.start]
+        raise FormatError(
+            f"{path}, line {line}: the byte 0x{byte:02X} is not {error.encoding.upper()}, so the file has "
+            "another encoding, such as Windows-1252, or is damaged. Save it as UTF-8 (in Excel, CSV UTF-8)"
+        ) from None
+    return encoding
+
+
+def write_content(path: StrPath, text: str) -> None:
+    """Gzipped if the name ends in .gz, with no time stamp, so that equal tables are equal files."""
+    zipped = os.fspath(path).lower().endswith(".gz")
+    write_file(path, gzip.compress(text.encode(), compresslevel=6, mtime=0) if zipped else text)
+
+
+# § Free text in a cell. It stays text in a spreadsheet, and comes back as it was.
+
+
+def format_text(text: str) -> str:
+    if _FRAGILE.search(text):
+        text = f"'{text}"
+    return '"' + text.replace('"', '""') + '"' if re.search(r'[",;\t\r\n]', text) else text
+
+
+def parse_text(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FRAGILE.search(cell[1:]) else cell.strip()
+
+
+def line_numbers(lines: Sequence[int]) -> str:
+    """`line 3`, or `lines 3, 4, 5, 6, 7 and 2 more`."""
+    return f"{'lines' if lines[1:] else 'line'} {first_few(lines, 5)}"
+
+
+# § Numbers as a spreadsheet writes them, with either decimal mark and with digits grouped.
+
+
+class Numbers:
+    """Reads the numbers of one table. A cell that could mean two things is settled by the others."""
+
+    def __init__(self, separator: str, sample: Iterable[str]) -> None:
+        self._separator = separator
+        shown = {marks[0] for cell in sample if len(marks := _marks(_tidy(cell))) == 1}
+        self._shown = shown.pop() if len(shown) == 1 else None
+        self._mark = self._shown or ("," if separator == ";" else ".")
+
+    def real(self, column: str, cell: str) -> float:
+        """NaN for what is no number."""
+        if self._mark == ".":
+            try:
+                return float(cell)
+            except ValueError:
+                pass
+        return self._read(column, _tidy(cell), whole=False)
+
+    def whole(self, column: str, cell: str) -> int:
+        value = float(cell) if cell.isdecimal() else self._read(column, _tidy(cell), whole=True)
+        if not (value.is_integer() and 1 <= value <= MAX_DIMENSION):
+            found = repr(cell.strip()[:40]) if cell.strip() else "empty"
+            raise FormatError(f"{column} is {found}, but must be a whole number from 1 to {MAX_DIMENSION}")
+        return int(value)
+
+    def _read(self, column: str, text: str, *, whole: bool) -> float:
+        if not (marks := _marks(text)):
+            return math.nan
+        if (two_way := _TWO_WAY.fullmatch(text)) and two_way[1] != self._mark and not self._shown:
+            only_thousands = whole and (self._separator == "," or not text.endswith("000"))
+            if not only_thousands:
+                raise FormatError(
+                    f"{column} is {text!r}, and no other cell shows whether {two_way[1]!r} marks decimals "
+                    "or thousands: save the numbers with no thousands separator"
+                )
+        mark = self._mark if self._mark in marks else marks[0]
+        try:
+            return float(text.replace("," if mark == "." else ".", "").replace(",", "."))
+        except ValueError:
+            return math.nan
+
+
+def is_number(cell: str) -> bool:
+    return any(map(str.isdigit, cell)) and bool(_marks(_tidy(cell)))
+
+
+def _tidy(cell: str) -> str:
+    return _GAP.sub("", cell.strip())
+
+
+def _marks(text: str) -> list[str]:
+    """The decimal marks under which `text` is a number."""
+    return [mark for mark, pattern in _WITH_MARK.items() if pattern.fullmatch(text)]
+
+
+# § Which of our columns each heading of a table stands for.
+
+
+@dataclass(frozen=True, slots=True)
+class Columns:
+    kind: str  # what to call the table in a message
+    names: tuple[str, ...]
+    required: tuple[str, ...]
+    headerless: tuple[str, ...] = ()  # the order in a file that has no header, if one may lack it
+
+    def name(self, headings: Sequence[str], ignoring: Collection[str] = ()) -> list[str]:
+        """Our name for each heading that has one. The others stay as they are."""
+        keys = [heading_key(heading) for heading in headings]
+        ours = {}
+        for name in self.names:
+            spellings = (heading_key(name), *_OTHER_NAMES.get(name, "").split())
+            if found := next((key for key in spellings if key in keys and key not in ignoring), None):
+                ours[found] = name
+        return [ours.get(key, heading.strip()) for key, heading in zip(keys, headings, strict=True)]
+
+
+def heading_key(heading: str) -> str:
+    """`Time (µs)` is `timeus`."""
+    return re.sub(r"[\W_]", "", re.sub("[µμ]", "u", heading.lower()))
+
+
+# § Finds how a table starts: its separator, its header and the titles above it.
+
+
+class TableStart(NamedTuple):
+    separator: str
+    headings: Sequence[str]
+    skip: int  # lines before the first row
+    titles: list[int]  # the numbers of those that hold other words than the header
+
+
+def find_start(path: StrPath, head: Sequence[str], columns: Columns) -> TableStart:
+    """`head` is the file's first lines."""
+    nearest: list[str] = []
+    for number, separator, row in _splits(head, _SEPARATORS):
+        names = columns.name(row)
+        # A title may well hold the words M, N and K, so spaces part only a line of nothing else.
+        if separator == " " and not all(name in columns.names for name in names if heading_key(name)):
+            continue
+        found = [name for name in columns.required if name in names]
+        if len(found) == len(columns.required):
+            return TableStart(separator, row, number, _with_words(head[: number - 1]))
+        nearest = max(nearest, found, key=len)
+    if columns.headerless and not nearest and (start := _headerless_start(head)):
+        separator, skip = start
+        return TableStart(separator, columns.headerless, skip, _with_words(head[:skip]))
+    raise FormatError(f"{path} {_why_no_header(head, columns, nearest)}")
+
+
+def _why_no_header(head: Sequence[str], columns: Columns, found: list[str]) -> str:
+    kind, required = columns.kind, columns.required
+    needs = f"a {kind} needs a header with {', '.join(required)}"
+    if not any(map(str.strip, head)):
+        return f"is empty: {needs}"
+    if any("\0" in line for line in head):
+        return f"is not UTF-8 text: save the {kind} as CSV UTF-8"
+    if found:
+        return f"has no column {', '.join(name for name in required if name not in found)}: {needs}"
+    return f"has no header: {needs}"
+
+
+def _with_words(lines: Sequence[str]) -> list[int]:
+    return [number for number, line in enumerate(lines, 1) if heading_key(line) not in ("", "sep")]
+
+
+def _splits(lines: Sequence[str], separators: str) -> Iterator[tuple[int, str, list[str]]]:
+    for number, line in enumerate(lines, 1):
+        for separator in separators:
+            if separator in line:
+                cells = csv.reader([line.rstrip()], delimiter=separator, skipinitialspace=True)
+                yield number, separator, next(cells, [])
+
+
+def _is_remark(row: Sequence[str]) -> bool:
+    return not any(map(str.strip, row)) or bool(COMMENT.match(row[0]))
+
+
+def _headerless_start(head: Sequence[str]) -> tuple[str, int] | None:
+    """The separator and the lines to skip, if numbers come before anything that could be a header."""
+    for number, separator, row in _splits(head, _SEPARATORS):
+        cells = [cell for cell in row if cell.strip()]
+        numbers = sum(map(is_number, cells))
+        # A row with a bad cell is still a row, so that the error names it. A title has many words.
+        if len(row) >= 3 and numbers >= (len(cells) if separator == " " else 2) and not _is_remark(row):
+            above = _splits(head[: number - 1], separator.strip(" "))
+            headed = any(sum(map(bool, r)) >= len(cells) and not _is_remark(r) for *_, r in above)
+            return None if headed else (separator, number - 1)
+    return None
+
+
+# § The one CSV reader. It gives each row's cells by column.
+
+
+class Sheet:
+    """Use as `with sheet.rows() as rows`: an error raised in the block gains the file's name and line."""
+
+    def __init__(self, path: StrPath, content: bytes, columns: Columns) -> None:
+        if content.startswith(_WORKBOOKS):
+            raise FormatError(f"{path} is a workbook or another archive: save the {columns.kind} as CSV")
+        self.path, self._content, self._columns = path, content, columns
+        self._encoding = require_text(path, content)
+        self._separator, self._headings, self._skip, self._titles = find_start(path, self._head(), columns)
+        self.line = 0
+        self._not_dtypes: Collection[str] = ()
+        with self.rows() as rows:
+            sample = [dict(zip(columns.names, row, strict=True)) for row in islice(rows, _HEAD)]
+        if not any(holds_usual_dtype(row["dtype"]) for row in sample):
+            self._not_dtypes = VAGUE
+        self.numbers = Numbers(self._separator, (row.get(name, "") for row in sample for name in _NUMERIC))
+        self._known: dict[str, int] = {}  # sizes by their text, which a long list repeats
+
+    @contextmanager
+    def rows(self, *extra: str) -> Iterator[Iterator[tuple[str, ...]]]:
+        """Each row's cells in the order of `Columns.names` and then `extra`. A missing column is empty."""
+        self._names: dict[str, str] = {}  # of each heading met so far
+        self._skipped = list(self._titles)
+        self._new_headers: list[int] = []
+        try:
+            yield self._rows((*self._columns.names, *extra))
+        except FormatError as error:
+            raise type(error)(f"{self.path}, line {self.line}: {error}") from None
+        except csv.Error as error:
+            raise FormatError(f"{self.path}, after line {self.line}: unbalanced quotes ({error})") from None
+
+    @property
+    def ignored(self) -> list[str]:
+        """The headings of the file's other columns."""
+        return [heading for heading, name in self._names.items() if name not in self._columns.names]
+
+    def remarks(self) -> list[str]:
+        """How the columns were taken and which lines were skipped, once the rows have been read."""
+        renamed = [
+            f"{old} as {new}" for old, new in self._names.items() if heading_key(old) != heading_key(new)
+        ]
+        remarks = []
+        if renamed:
+            remarks.append(f"read {', '.join(renamed)}")
+        if ignored := self.ignored:
+            remarks.append(f"ignored the {'columns' if ignored[1:] else 'column'} {', '.join(ignored):.1000}")
+        if self._new_headers:
+            remarks.append(f"read on under another header at {line_numbers(self._new_headers)}")
+        if self._skipped:
+            remarks.append(
+                f"skipped {line_numbers(self._skipped)}, as a title, comment, total or row with no shape"
+            )
+        return [f"{self.path}: {remark}." for remark in remarks]
+
+    def default_remarks(self, empty: Mapping[str, int]) -> list[str]:
+        """The defaults that were taken. `empty` counts the rows that have no value, by column."""
+        missing = [
+            name for name in _DEFAULTS if name in self._columns.names and name not in self._names.values()
+        ]
+        taken = ", ".join(f"{name} = {_DEFAULTS[name]}" for name in missing)
+        remarks = [f"{self.path}: took {taken}, since no column says otherwise."] if missing else []
+        remarks += (
+            f"{self.path}: took {name} = {_DEFAULTS[name]} in {count(rows, 'row')} with none."
+            for name, rows in empty.items()
+            if rows and name not in missing
+        )
+        return remarks
+
+    def problem(self, m: str, n: str, k: str, b: str, dtype: str) -> Problem:
+        known = self._known.get
+        return Problem(
+            known(m) or self.whole("m", m),
+            known(n) or self.whole("n", n),
+            known(k) or self.whole("k", k),
+            b=known(b) or self.whole("b", b.strip() or "1"),
+            dtype=parse_dtype(dtype.strip() or "f32"),
+        )
+
+    def whole(self, column: str, cell: str) -> int:
+        if size := self._known.get(cell):
+            return size
+        size = self.numbers.whole(column, cell)
+        if len(self._known) < _MOST_KNOWN:
+            self._known[cell] = size
+        return size
+
+    def _rows(self, names: Sequence[str]) -> Iterator[tuple[str, ...]]:
+        self.line = self._skip
+        header = self._header(self._headings)
+        width, m, pick = _layout(header, names)
+        lines = islice(self._lines(), self._skip, None)
+        reader = csv.reader(lines, delimiter=self._separator, skipinitialspace=True, strict=True)
+        for row in reader:
+            self.line = self._skip + reader.line_num
+            if row and row[0] in _TOTAL:
+                self._skipped.append(self.line)
+                continue
+            if len(row) != width or not row[m].isdigit():
+                if not any(map(is_number, row[m : m + 1])):
+                    if _BLANK.fullmatch("".join(row)):
+                        continue
+                    # Tables that were joined end to end each have a header.
+                    if set(self._columns.required) <= set(self._columns.name(row)):
+                        previous, header = header, self._header(row)
+                        width, m, pick = _layout(header, names)
+                        if header != previous:
+                            self._new_headers.append(self.line)
+                        continue
+                    if COMMENT.match(row[0]) or self._is_caption(row, header):
+                        self._skipped.append(self.line)
+                        continue
+                if any(map(str.strip, row[width:])):
+                    raise FormatError(
+                        f"{len(row)} cells under {width} columns ({', '.join(header)[:200]}): "
+                        f"a value that holds {self._separator!r} needs quotes"
+                    )
+                row += [""] * (width - len(row))
+            row.append("")
+            yield pick(row)
+
+    def _header(self, headings: Sequence[str]) -> list[str]:
+        header = self._columns.name(headings, self._not_dtypes)
+        if twice := [name for name in self._columns.names if header.count(name) > 1]:
+            raise FormatError(f"two columns are named {twice[0]}")
+        self._names |= {old.strip(): new for old, new in zip(headings, header, strict=True) if new}
+        return header
+
+    def _is_caption(self, row: Sequence[str], header: Sequence[str]) -> bool:
+        """Whether a row is a title between tables, or a layer that has no shape."""
+        needed = (cell for cell, name in zip(row, header, strict=False) if name in self._columns.required)
+        filled = [cell.strip() for cell in needed if cell.strip()]
+        return len(filled) <= 1 and not any(cell[0].isdigit() for cell in filled)
+
+    def _lines(self) -> Iterator[str]:
+        text = io.TextIOWrapper(io.BytesIO(self._content), self._encoding, newline="")
+        while line := text.readline(MAX_LINE):
+            if len(line) == MAX_LINE:
+                raise FormatError(f"a line is longer than the limit of {MAX_LINE} characters")
+            yield line
+
+    def _head(self) -> list[str]:
+        try:
+            return list(islice(self._lines(), _HEAD))
+        except FormatError as error:
+            raise FormatError(f"{self.path} is not a {self._columns.kind}: {error}") from None
+
+
+def _layout(
+    header: list[str], names: Sequence[str]
+) -> tuple[int, int, Callable[[list[str]], tuple[str, ...]]]:
+    """The width, the place of m, and what picks `names` from a row that ends in a spare empty cell."""
+    places = (header.index(name) if name in header else -1 for name in names)
+    return len(header), header.index("m"), itemgetter(*places)

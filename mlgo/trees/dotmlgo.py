@@ -1,0 +1,296 @@
+"""Reads and writes DotMLGO, accepting just what ACL accepts. The grammar is in docs/formats.md."""
+
+import io
+import re
+from collections.abc import Collection, Iterator
+from decimal import Decimal
+from typing import Any
+
+from mlgo.errors import FormatError, MlgoError
+from mlgo.gemm.config import FIELDS, FLAGS, Strategy
+from mlgo.gemm.problem import DTYPES, FEATURES, float32
+from mlgo.trees.forest import CONFIG_KINDS, STRATEGY_KIND, Forest, Forests
+from mlgo.trees.tree import COMPARISONS, MAX_NODES, Condition, Leaf, Tree, assemble, nodes
+
+_INT_MAX = 2**31 - 1
+_FLOAT32_MAX = (2 - 2**-23) * 2.0**127
+_NUMERIC = frozenset("0123456789.")
+_END = ""
+
+# A number, a bracket or a word. A word runs to a comma, a bracket or the line's end: a space does not end it.
+_TOKEN = re.compile(r"\d*+\.\d*|\d+|[\[\]]|[^\s,](?:[^,\[\]]*[^\s,\[\]])?", re.ASCII)
+
+Position = tuple[int, int]
+"""A token's line, and how many tokens follow it there."""
+
+MAX_TREES = 100
+MAX_BYTES = 1 << 28
+_STRATEGY_OF_KIND = {kind: strategy for strategy, kind in CONFIG_KINDS.items()}
+
+
+_ReadNode = tuple[Position, Leaf[Any] | Condition, tuple[int, ...]]  # the last are its children's ids
+
+
+# § DotMLGO's words and numbers, cut and rounded as ACL's tokenizer does.
+
+
+class Tokens:
+    """A cursor over a file. Each method takes one token or raises, naming its line and column."""
+
+    def __init__(self, text: str, source: str) -> None:
+        self._text, self._source = text, source
+        self._lines = enumerate(io.StringIO(text + "\n", newline="\n"), 1)
+        self._pending: list[str] = []  # the rest of this line, last first
+        self._value, self._line = _END, 1
+        self._advance()
+
+    @property
+    def place(self) -> Position:
+        return self._line, len(self._pending)
+
+    def error(self, message: str, place: Position | None = None) -> FormatError:
+        line, following = place or self.place
+        text = self._text.split("\n", line)[line - 1]
+        at_end = place is None and self._value == _END
+        column = len(text) if at_end else [token.start() for token in _TOKEN.finditer(text)][~following]
+        return FormatError(f"{self._source}: line {line}, column {column + 1}: {message}")
+
+    def accept(self, word: str) -> bool:
+        if found := self._value == word:
+            self._advance()
+        return found
+
+    def expect(self, *words: str) -> None:
+        for word in words:
+            if self._value != word:
+                raise self._unexpected(f"'{word}'")
+            self._advance()
+
+    def one_of(self, words: Collection[str]) -> str:
+        if self._value not in words:
+            raise self._unexpected(" or ".join(f"'{word}'" for word in words))
+        return self._advance()
+
+    def word(self, what: str) -> str:
+        if self._value in (_END, "[", "]") or self._value[0] in _NUMERIC:
+            raise self._unexpected(what)
+        return self._advance()
+
+    def integer(self, what: str) -> int:
+        """Saturates, as reading a C++ int does."""
+        digits = self._value
+        if not (digits.isdigit() and digits.isascii()):
+            raise self._unexpected(f"{what} (a whole number)")
+        self._advance()
+        return int(digits) if len(digits) < 10 else min(int(digits.lstrip("0")[:11] or 0), _INT_MAX)
+
+    def threshold(self) -> float:
+        if self._value[:1] not in _NUMERIC or "." not in self._value:
+            raise self._unexpected("a threshold with a dot and no sign or exponent")
+        return _nearest_float32("0" + self._advance())
+
+    def end(self) -> None:
+        if self._value != _END:
+            raise self._unexpected("'<heuristic' or the end of the file")
+
+    def _unexpected(self, wanted: str) -> FormatError:
+        found = "the end of the file" if self._value == _END else ascii(self._value[:40])
+        return self.error(f"expected {wanted}, found {found}")
+
+    def _advance(self) -> str:
+        """Step to the next token, and return the one left behind."""
+        if not self._pending:
+            for number, text in self._lines:
+                self._line = number
+                if tokens := _TOKEN.findall(text):
+                    self._pending = tokens[::-1]
+                    break
+        taken, self._value = self._value, self._pending.pop() if self._pending else _END
+        return taken
+
+
+def _nearest_float32(digits: str) -> float:
+    wide = min(float(digits), _FLOAT32_MAX)
+    narrow = float32(wide)
+    other = 2 * wide - narrow
+    if other != narrow and float32(other) == other:
+        # Rounding to a double landed halfway between two float32 values: the digits decide.
+        from decimal import Decimal
+
+        if Decimal(digits) != Decimal(wide):
+            return max(narrow, other) if Decimal(digits) > Decimal(wide) else min(narrow, other)
+    return narrow
+
+
+# § Reads DotMLGO, accepting just what ACL accepts. The grammar is in docs/formats.md.
+
+
+class _TableRow:
+    """A row of the heuristics table, and what has been read of its tree."""
+
+    def __init__(self, place: Position, key: tuple[str, str], kind: str) -> None:
+        self.place, self.key, self.kind = place, key, kind
+        self.nodes: dict[int, _ReadNode] = {}
+        self.tree: Tree[Any] | None = None
+
+
+def parse(content: bytes, source: str) -> Forests:
+    tokens = Tokens(content.decode(errors="surrogateescape"), source)
+    _header(tokens)
+    rows = _table(tokens)
+    while tokens.accept("<heuristic"):
+        _tree(tokens, rows)
+    tokens.end()
+
+    trees: dict[tuple[str, str], dict[str, Tree[Any]]] = {}
+    for number, row in rows.items():
+        if row.tree is None:
+            raise tokens.error(f"row {number} of the table has no tree", row.place)
+        trees.setdefault(row.key, {})[row.kind] = row.tree
+    return {
+        key: Forest(kinds.pop(STRATEGY_KIND, None), {_STRATEGY_OF_KIND[k]: t for k, t in kinds.items()})
+        for key, kinds in trees.items()
+    }
+
+
+def _header(tokens: Tokens) -> None:
+    tokens.expect("<header>", "gemm-version", "[")
+    for _ in range(3):
+        tokens.integer("a version")
+    tokens.expect("]", "ip-type")
+    tokens.one_of(("gpu", "cpu"))
+    tokens.expect("</header>")
+
+
+def _table(tokens: Tokens) -> dict[int, _TableRow]:
+    rows: dict[int, _TableRow] = {}
+    tokens.expect("<heuristics-table>")
+    while not tokens.accept("</heuristics-table>"):
+        place, number = tokens.place, tokens.integer("a tree's id")
+        ip = tokens.word("an ip that does not start with a digit")
+        tokens.integer("a count of cores")
+        dtype = tokens.one_of(DTYPES)
+        tokens.one_of(("best-performance", "best-memory-usage"))
+        tokens.one_of(("static", "dynamic"))
+        kind = tokens.one_of((STRATEGY_KIND, *_STRATEGY_OF_KIND))
+        tokens.expect("[")
+        while not tokens.accept("]"):
+            tokens.word("a variable's name or ']'")
+        if len(rows) == MAX_TREES:
+            raise tokens.error(f"a file holds at most {MAX_TREES} trees", place)
+        if number in rows:
+            raise tokens.error(f"tree id {number} is used twice", place)
+        if any((row.key, row.kind) == ((ip, dtype), kind) for row in rows.values()):
+            raise tokens.error(f"a second {kind} tree for {ip!a} and {dtype}", place)
+        rows[number] = _TableRow(place, (ip, dtype), kind)
+    return rows
+
+
+def _tree(tokens: Tokens, rows: dict[int, _TableRow]) -> None:
+    start, number = tokens.place, tokens.integer("a tree's id")
+    if number not in rows:
+        raise tokens.error(f"tree {number} has no row in the table", start)
+    row = rows[number]
+    tokens.expect(">")
+    while True:
+        place = tokens.place
+        if (tag := tokens.one_of(("b", "l", "</heuristic>"))) == "</heuristic>":
+            break
+        node = tokens.integer("a node's id")
+        if node in row.nodes:
+            raise tokens.error(f"node id {node} is used twice", place)
+        if len(row.nodes) == MAX_NODES or row.tree:
+            limit = "is already complete" if row.tree else f"has more than {MAX_NODES:,} nodes"
+            raise tokens.error(f"tree {number} {limit}", place)
+        if tag == "l":
+            row.nodes[node] = place, Leaf(_leaf(tokens, row.kind), place[0]), ()
+        else:
+            condition = _condition(tokens)
+            children = tokens.integer("a child's id"), tokens.integer("a child's id")
+            row.nodes[node] = place, condition, children
+    row.tree = row.tree or _link(tokens, row.nodes, start)
+
+
+def _condition(tokens: Tokens) -> Condition:
+    tokens.expect("var")
+    place, feature = tokens.place, tokens.word("a feature")
+    if not feature.isascii() or feature.lower() not in FEATURES:
+        raise tokens.error(f"unknown feature {feature[:40]!a}: use one of {', '.join(FEATURES)}", place)
+    op = tokens.one_of(COMPARISONS)
+    tokens.expect("num")
+    return feature.lower(), op, tokens.threshold()
+
+
+def _leaf(tokens: Tokens, kind: str) -> Strategy | tuple[int, ...]:
+    tokens.expect(kind)
+    if kind == STRATEGY_KIND:
+        return Strategy(tokens.one_of(CONFIG_KINDS))
+    tokens.expect("[")
+    values = {name: tokens.integer(name) for name in FIELDS[_STRATEGY_OF_KIND[kind]]}
+    tokens.expect("]")
+    return tuple(min(value, 1) if name in FLAGS else value for name, value in values.items())
+
+
+def _link(tokens: Tokens, nodes: dict[int, _ReadNode], start: Position) -> Tree[Any]:
+    """The tree rooted at node 0, which must reach every node exactly once."""
+    unseen, preorder, stack = dict(nodes), [], [(0, start)]
+    while stack:
+        number, parent = stack.pop()
+        if number not in unseen:
+            fault = "is reached twice" if number in nodes else "does not exist"
+            raise tokens.error(f"node {number} {fault}", parent)
+        place, content, children = unseen.pop(number)
+        preorder.append(content)
+        stack += ((child, place) for child in reversed(children))
+    for number, (place, *_) in unseen.items():
+        raise tokens.error(f"node {number} cannot be reached from node 0", place)
+    return assemble(preorder)
+
+
+# § Writes DotMLGO.
+
+
+def require_ip(ip: str) -> None:
+    """Raise unless `ip` stays one word in a file."""
+    if not re.fullmatch(r"[A-Za-z][\w.+-]*", ip, re.ASCII):
+        raise MlgoError(
+            f"{ip!r} cannot be an ip: it must start with a letter, and hold only letters, digits and . _ + -"
+        )
+
+
+def render(forests: Forests) -> str:
+    rows: list[str] = []
+    trees: list[str] = []
+    for (ip, dtype), forest in forests.items():
+        require_ip(ip)
+        configs = {kind: forest.configs.get(strategy) for strategy, kind in CONFIG_KINDS.items()}
+        for kind, tree in {STRATEGY_KIND: forest.strategy, **configs}.items():
+            if tree is not None:
+                trees += f"<heuristic, {len(rows)}>", *_lines(tree, kind), "</heuristic>"
+                # ACL ignores the core count, the priority, the behaviour and the variables.
+                rows.append(f"{len(rows)}, {ip}, 1, {dtype}, best-performance, static, {kind}, [m, n, k, b]")
+    if len(rows) > MAX_TREES:
+        raise MlgoError(f"these models make {len(rows)} trees, but ACL loads at most {MAX_TREES} from a file")
+    header = "<header>", "gemm-version, [1, 2, 1]", "ip-type, gpu", "</header>"
+    return "\n".join((*header, "<heuristics-table>", *rows, "</heuristics-table>", *trees, ""))
+
+
+def spell(threshold: float) -> str:
+    """The fewest digits that read back as this float32, with a dot and no exponent."""
+    shortest = next(t for n in range(1, 18) if float32(float(t := f"{threshold:.{n}g}")) == threshold)
+    digits = f"{Decimal(shortest):f}"
+    return digits if "." in digits else digits + ".0"
+
+
+def _lines(tree: Tree[Any], kind: str) -> Iterator[str]:
+    preorder = list(nodes(tree))
+    ends = list(range(1, len(preorder) + 1))  # the id after each node's subtree
+    for number in reversed(range(len(preorder))):
+        if not isinstance(preorder[number], Leaf):
+            ends[number] = ends[ends[number + 1]]
+    for number, node in enumerate(preorder):
+        if isinstance(node, Leaf):
+            yield f"l, {number}, {kind}, {node.value if kind == STRATEGY_KIND else list(node.value)}"
+        else:
+            condition = f"var, {node.feature}, {node.op}, num, {spell(node.threshold)}"
+            yield f"b, {number}, {condition}, {number + 1}, {ends[number + 1]}"

@@ -1,0 +1,196 @@
+"""What training makes of one ip and data type: a tree, its guards and pins, and the facts about them."""
+
+import hashlib
+import math
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
+
+from mlgo.document import format_document, read_document
+from mlgo.files import StrPath
+from mlgo.gemm.ip import ACL_IPS, Reader
+from mlgo.gemm.problem import Problem, features, float32, is_dtype
+from mlgo.store.records import Setup
+from mlgo.trees.forest import Forest
+from mlgo.trees.scores import Scores
+from mlgo.trees.tree import Tree, answer, leaves
+from mlgo.value import Value
+
+T = TypeVar("T")
+
+SIZES = ("m", "n", "k", "b")
+PRODUCTS = ("mn", "mk", "nk", "mnkb")  # the three matrices, and the work
+MAX_LIMIT = 2**53 - 1  # exported code multiplies in doubles, which compare exactly with any limit up to this
+
+REACH = 2  # how far beyond the trained range, as a factor, the trees are trusted
+
+Ranking: TypeAlias = tuple[str, ...]  # labels, the best first
+
+
+# § Where a candidate that has failed may still be chosen. A leaf's ranking skips it everywhere else.
+
+
+class Guard(Value):
+    """Conditions on the exact sizes, all of which must hold."""
+
+    multiples: dict[str, int] = {}  # noqa: RUF012 (by size)
+    least: dict[str, int] = {}  # noqa: RUF012 (by size)
+    most: dict[str, int] = {}  # noqa: RUF012 (by size or product)
+    erratic: bool = False  # it also fails where they hold, so only a caller who gives `valid` is offered it
+
+    def __post_init__(self) -> None:
+        for limits, terms in (self.multiples, SIZES), (self.least, SIZES), (self.most, SIZES + PRODUCTS):
+            for term, limit in limits.items():
+                if term not in terms or not 0 < limit <= MAX_LIMIT:
+                    raise ValueError(f"a guard cannot compare {term!r:.20} with {limit}")
+
+    def __str__(self) -> str:
+        return " and ".join(self.conditions() + ["the caller's `valid` takes it"] * self.erratic)
+
+    def admits(self, shape: Sequence[int]) -> bool:
+        return not self.erratic and self.holds(shape)
+
+    def holds(self, shape: Sequence[int]) -> bool:
+        """Whether m, n, k and b meet the conditions."""
+        sizes = dict(zip(SIZES, shape, strict=True))
+        return (
+            all(sizes[name] % step == 0 for name, step in self.multiples.items())
+            and all(sizes[name] >= limit for name, limit in self.least.items())
+            and all(math.prod(sizes[name] for name in term) <= limit for term, limit in self.most.items())
+        )
+
+    def conditions(self, *, double: str = "{}") -> list[str]:
+        """As Python and C both write them. `double` converts a product's factors, lest it overflow."""
+        terms = {name: name for name in SIZES} | {p: " * ".join(map(double.format, p)) for p in PRODUCTS}
+        return [
+            *(f"{name} % {step} == 0" for name, step in self.multiples.items()),
+            *(f"{name} >= {limit}" for name, limit in self.least.items()),
+            *(f"{terms[term]} <= {limit}" for term, limit in self.most.items()),
+        ]
+
+
+def first_admitted(ranking: Sequence[T], guards: Mapping[T, Guard], shape: Sequence[int], otherwise: T) -> T:
+    return next((c for c in ranking if c not in guards or guards[c].admits(shape)), otherwise)
+
+
+def possible_answers(ranking: Sequence[T], guards: Mapping[T, Guard], otherwise: T) -> list[T]:
+    """What `first_admitted` can give, in order. Each but the last has a guard, and the last needs none."""
+    answers: list[T] = []
+    for candidate in ranking:
+        if candidate not in guards:
+            return [*answers, candidate]
+        if not guards[candidate].erratic:
+            answers.append(candidate)
+    return answers if answers[-1:] == [otherwise] else [*answers, otherwise]
+
+
+# § The card beside a .mlgo file: all that DotMLGO cannot say about its trees.
+
+
+class Facts(Value, kw_only=True):
+    """Where the trees of one ip and data type came from, and how well they do."""
+
+    ip: str  # empty where the timings named no device
+    dtype: str
+    reader: Reader
+    setup: Setup | None
+    ranges: dict[str, tuple[int, int]]  # the least and greatest m, n, k and b in training
+    scores: Scores
+    left_out: dict[str, int] = {}  # noqa: RUF012 (how many candidates were barred, by reason)
+    warnings: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not is_dtype(self.dtype):
+            raise ValueError(f"unknown dtype {self.dtype!r:.40}")
+        if set(self.ranges) != set("mnkb"):
+            raise ValueError("ranges should have m, n, k and b")
+
+    @property
+    def acl_may_read(self) -> bool:
+        """Whether the trees were trained for ACL, or stand under an ip that it will look up."""
+        return self.reader == "acl" or self.ip in ACL_IPS
+
+    def covers(self, problem: Problem) -> bool:
+        """Whether m, n, k and b each lie within a factor of 2 of the trained range."""
+        for name, (low, high) in self.ranges.items():
+            if not low / REACH <= getattr(problem, name) <= high * REACH:
+                return False
+        return problem.dtype == self.dtype
+
+
+class Card(Value):
+    sha256: str  # of the .mlgo file
+    entries: tuple[Facts, ...]
+
+    def describes(self, content: bytes) -> bool:
+        """False if the .mlgo file, whose bytes these are, has changed since the card was written."""
+        return self.sha256 == digest(content)
+
+    def facts(self, ip: str, dtype: str) -> Facts | None:
+        return next((facts for facts in self.entries if (facts.ip, facts.dtype) == (ip, dtype)), None)
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def card_path(heuristics: StrPath) -> str:
+    return f"{os.fspath(heuristics)}.json"
+
+
+def read_card(heuristics: StrPath) -> Card | None:
+    """The card beside the .mlgo file `heuristics`, or None if it has none."""
+    path = card_path(heuristics)
+    return read_document(path, "card", Card) if os.path.exists(path) else None
+
+
+def format_card(card: Card) -> str:
+    return format_document("card", card)
+
+
+# § What training makes of one ip and data type: a tree, its guards and pins, and the facts about them.
+
+
+class Entry(Facts, kw_only=True):
+    tree: Tree[Ranking]  # over all candidates
+    guards: dict[str, Guard] = {}  # noqa: RUF012 (where a ranking's candidate is not skipped, by label)
+    candidates: Ranking  # all of them: those that run most widely first, and of those the fastest
+    pins: dict[Problem, str]  # the measured problems on which `tree` is overruled
+    forest: Forest | None  # the same choices as DotMLGO's trees; None if DotMLGO cannot hold them
+    problems: tuple[Problem, ...]  # those trained on
+
+    def choose(self, problem: Problem) -> str | None:
+        """The label of the chosen candidate; None only if the tree is deeper than ACL would look."""
+        return self.pinned_shapes.get(_as_float32(problem)) or self.choose_unpinned(problem)
+
+    def choose_unpinned(self, problem: Problem) -> str | None:
+        ranking = answer(self.tree, features(problem))
+        return first_admitted(ranking, self.guards, problem.shape, self.candidates[0]) if ranking else None
+
+    def possible_answers(self, ranking: Ranking) -> list[str]:
+        """Those of one leaf, in order: each where its guard admits it, and the last anywhere else."""
+        return possible_answers(ranking, self.guards, self.candidates[0])
+
+    @cached_property
+    def answers(self) -> set[str]:
+        """All that `choose` can give."""
+        labels = {label for leaf in leaves(self.tree) for label in self.possible_answers(leaf.value)}
+        return labels | set(self.pins.values())
+
+    @cached_property
+    def pinned_shapes(self) -> dict[tuple[int, ...], str]:
+        """The pins as they are matched. Like a tree, they see each size rounded to float32."""
+        return {_as_float32(problem): label for problem, label in self.pins.items()}
+
+    @property
+    def facts(self) -> Facts:
+        return Facts(**fields_of_facts(self))
+
+
+def _as_float32(problem: Problem) -> tuple[int, ...]:
+    return tuple(int(float32(size)) for size in problem.shape)
+
+
+def fields_of_facts(facts: Facts) -> dict[str, Any]:
+    return {name: getattr(facts, name) for name in Facts._types}
