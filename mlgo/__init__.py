@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from mlgo.runtime.quantized import Quantized
     from mlgo.workflows.python_api import tune
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Config",
     "FormatError",

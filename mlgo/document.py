@@ -1,13 +1,14 @@
-"""Versioned JSON files, read into values whose annotations are the schema."""
+"""Versioned JSON files, read into dataclasses whose annotations are the schema."""
 
 import json
 import re
+from dataclasses import fields, is_dataclass
+from enum import StrEnum
 from types import UnionType
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from mlgo.errors import FormatError, MlgoError
 from mlgo.files import StrPath, read_file
-from mlgo.value import Value
 
 T = TypeVar("T")
 
@@ -49,8 +50,8 @@ def read_document(path: StrPath, kind: str, *schemas: type[T]) -> T:
 
 def encode(value: Any) -> Any:
     """`value` in JSON's own types."""
-    if isinstance(value, Value):
-        value = vars(value)
+    if is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
     if isinstance(value, dict):
         return {key: encode(item) for key, item in value.items()}
     return [encode(item) for item in value] if isinstance(value, tuple | list) else value
@@ -83,7 +84,10 @@ def decode(schema: Any, value: Any, where: str) -> Any:
     elif origin is dict:
         _require(isinstance(value, dict), where, "an object", value)
         return {decode(parts[0], k, where): decode(parts[1], v, f"{where}.{k}") for k, v in value.items()}
-    elif issubclass(schema, Value):
+    elif issubclass(schema, StrEnum):
+        _require(value in list(schema), where, " or ".join(schema), value)
+        return schema(value)
+    elif is_dataclass(schema):
         return _record(schema, value, where)
     elif schema is float:
         _require(type(value) in (int, float) and abs(value) < 3e38, where, _NAMES[float], value)
@@ -96,9 +100,10 @@ def decode(schema: Any, value: Any, where: str) -> Any:
 
 def _record(schema: Any, value: Any, where: str) -> Any:
     _require(isinstance(value, dict), where, "an object", value)
-    if missing := [name for name in schema._types if name not in value]:
+    types = {field.name: field.type for field in fields(schema)}
+    if missing := [name for name in types if name not in value]:
         raise ValueError(f"{where} has no {missing[0]!r}")
-    values = {name: decode(kind, value[name], f"{where}.{name}") for name, kind in schema._types.items()}
+    values = {name: decode(kind, value[name], f"{where}.{name}") for name, kind in types.items()}
     try:
         return schema(**values)
     except ValueError as error:

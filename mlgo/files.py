@@ -7,6 +7,8 @@ damaged file is still known.
 import json
 import os
 import re
+import shutil
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from enum import StrEnum
@@ -24,11 +26,6 @@ _START, _MOST = 4096, 256 << 20  # bytes. A profile may stand anywhere in a log,
 _HEAD = 1000  # lines, in which a table's header may stand
 
 StrPath = str | os.PathLike[str]
-
-
-# § Which kind of data a file holds. Its content says so, and never its name.
-#
-# A kind takes in more than its reader accepts, so that a damaged file is still known.
 
 
 class Kind(StrEnum):
@@ -84,10 +81,8 @@ def kind_of_file(path: str) -> Kind | None:
 
 
 def kind_of(content: bytes) -> Kind | None:
-    """Gzip and UTF-16 change no kind. None for an empty file, and for text of no known kind."""
+    """The kind of `content`, gzipped or not and in any UTF. None if it is empty, or text of no known kind."""
     if content.startswith(b"\x1f\x8b"):
-        import zlib  # a prediction imports this module, and has no use for that one
-
         try:
             content = zlib.decompressobj(wbits=31).decompress(content, _MOST)
         except zlib.error:
@@ -135,11 +130,10 @@ def _is_row(line: str) -> bool:
     return len(cells) >= 3 and any(re.fullmatch(r'[\s"]*\d[\d.]*[\s"]*', cell) for cell in cells)
 
 
-# § Files appear whole or not at all, and never in place of another kind of data.
-Output = tuple[StrPath, Kind | None]  # a path, and the kind of data that is meant for it
+OutputFile = tuple[StrPath, Kind | None]  # a path, and the kind of data that is meant for it
 
 
-def require_outputs(*outputs: Output, inputs: Sequence[StrPath] = ()) -> None:
+def require_outputs(*outputs: OutputFile, inputs: Sequence[StrPath] = ()) -> None:
     """The one rule of what may be written where.
 
     Every write here applies it. A command applies it first too, so that no work is wasted.
@@ -194,7 +188,7 @@ def write_file(path: StrPath, content: str | bytes) -> None:
 
 
 def write_files(contents: Mapping[StrPath, str | bytes]) -> None:
-    """Write all of them, or leave all as they were."""
+    """Write all of the files, or leave all as they were."""
     encoded = {path: text.encode() if isinstance(text, str) else text for path, text in contents.items()}
     with replacing(*((path, kind_of(content)) for path, content in encoded.items())) as drafts:
         for (path, content), draft in zip(encoded.items(), drafts, strict=True):
@@ -203,7 +197,7 @@ def write_files(contents: Mapping[StrPath, str | bytes]) -> None:
 
 
 @contextmanager
-def replacing(*outputs: Output) -> Iterator[list[str]]:
+def replacing(*outputs: OutputFile) -> Iterator[list[str]]:
     """Yield a name to write each output to. They take their places if the block ends well."""
     require_outputs(*outputs)
     paths = [path for path, _ in outputs]
@@ -227,14 +221,8 @@ def read_file(path: StrPath, *, limit: int) -> bytes:
     return content
 
 
-def user_cache() -> str:
-    return os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-
-
 def _rename_all(paths: Sequence[StrPath], drafts: Sequence[str]) -> None:
     """The last rename commits. If that is never made, the others are undone."""
-    import shutil  # slow to load, and a prediction imports this module
-
     target = os.path.realpath(paths[0])
     with _explained(paths[0]), _spare_file(target) as backup:
         if paths[1:] and os.path.exists(target):
@@ -258,7 +246,7 @@ def _same_file(one: StrPath, other: StrPath) -> bool:
 
 
 def _spare_name(path: StrPath) -> str:
-    """Beside the file that `path` leads to, so that a rename can put it there."""
+    """A new name beside the file that `path` leads to, so that a rename can put a draft there."""
     folder, name = os.path.split(os.path.realpath(path))
     return os.path.join(folder, f".{name}.{os.urandom(4).hex()}.tmp")
 

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from mlgo.errors import MlgoError
+from mlgo.gemm.config import Level
 from mlgo.gemm.ip import Reader
-
-Level = Literal["rapid", "normal", "exhaustive"]
 
 STORE = Path("timings.db")
 MODEL = Path("model.json")
@@ -50,9 +49,7 @@ SetupId = Annotated[
     int | None, Flag("--setup ID", "Which setup of the store; the last collected by default.")
 ]
 Ip = Annotated[str | None, Flag("--ip NAME", "The name under which a file holds a GPU's trees: g710.")]
-For = Annotated[
-    Reader | None, Flag("--for", "Who will read the file: acl for ACL's timings and Mali GPUs, else mlgo.")
-]
+For = Annotated[Reader | None, Flag("--for", "Who will read the file: acl for ACL's timings, else mlgo.")]
 NoImages = Annotated[bool, Flag("--no-images", "Leave out configs that read the weights as an image.")]
 FunctionName = Annotated[str | None, Flag("--name NAME", "The function's name in code; pick by default.")]
 Layout = Annotated[Literal["nhwc", "nchw"], Flag("--layout", "The tensor layout that ACL will run.")]
@@ -64,7 +61,7 @@ Seed = Annotated[int, Flag("--seed N", "Seeds every random choice.", least=0)]
 
 @dataclass(frozen=True, kw_only=True)
 class ReaderOptions:
-    """Whom the file is for. That decides both how layers are lowered and what is timed."""
+    """The flags that say whom the file is for, which decides how layers are lowered and what is timed."""
 
     reader: For = None
     ip: Ip = None
@@ -72,7 +69,7 @@ class ReaderOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class ShapeOptions(ReaderOptions):
-    """Which problems."""
+    """The flags that name problems."""
 
     sources: Annotated[
         Sequence[str],
@@ -103,7 +100,7 @@ class ShapeOptions(ReaderOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class BenchOptions(ReaderOptions):
-    """What to measure on."""
+    """The flags that say what to measure on."""
 
     device: Annotated[
         str | None, Flag("--device D", "A number from `mlgo devices`, cpu, gpu or part of a name.")
@@ -116,11 +113,7 @@ class BenchOptions(ReaderOptions):
     ] = None
     acl: Annotated[
         str | None,
-        Flag(
-            "--acl DIR",
-            "Time ACL: an installation such as /usr, or a folder with mlgo-agent or ACL's benchmark "
-            "programs.",
-        ),
+        Flag("--acl DIR", "Time ACL: an installation such as /usr, or a folder with mlgo-agent."),
     ] = None
     ssh: Annotated[str | None, Flag("--ssh HOST", "Run ACL on this host.")] = None
     adb: Annotated[str | None, Flag("--adb SERIAL", "Run ACL on this phone.")] = None
@@ -150,8 +143,8 @@ class CollectOptions(BenchOptions, ShapeOptions):
         float | None,
         Flag(
             "--budget 90s",
-            "Stop after this long: 90s, or 5m with --acl (10m with its benchmark programs), unless --level "
-            "is exhaustive or --max-measurements is given.",
+            "Stop after this long: 90s, or 5m with --acl, unless --level is exhaustive or "
+            "--max-measurements is given.",
             parse=parse_seconds,
         ),
     ] = None
@@ -170,10 +163,6 @@ class VerifyOptions(BenchOptions, ShapeOptions):
     ] = STORE
     budget: Annotated[
         float | None,
-        Flag(
-            "--budget 20s",
-            "Stop after this long: 20s, or 1m with --acl (2m with its benchmark programs).",
-            parse=parse_seconds,
-        ),
+        Flag("--budget 20s", "Stop after this long: 20s, or 1m with --acl.", parse=parse_seconds),
     ] = None
     seed: Seed = 0

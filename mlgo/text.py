@@ -18,14 +18,14 @@ FAILURE_COUNTS = "each counted as at least 7 times its best"
 
 
 def duration(time_us: float) -> str:
-    """Three significant digits, in the unit that suits them."""
+    """A time to three significant digits, in the unit that suits them."""
     rounded = float(f"{time_us:.3g}")
     size, unit = (1e6, "s") if rounded >= 1e6 else (1e3, "ms") if rounded >= 1e3 else (1, "us")
     return f"{figure(time_us / size)} {unit}"
 
 
 def figure(value: float) -> str:
-    """At least three significant digits, and no exponent."""
+    """A number with at least three significant digits, and no exponent."""
     return f"{value:,.{max(0, 2 - math.floor(math.log10(float(f'{value:.3g}'))))}f}"
 
 
@@ -42,7 +42,7 @@ def count(number: int, noun: str, plural: str = "") -> str:
 
 
 def first_few(items: Sequence[object], most: int, separator: str = ", ") -> str:
-    """As in `a, b, c and 2 more`."""
+    """The start of a list, as in `a, b, c and 2 more`."""
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return separator.join(map(str, items[:most])) + more
 
@@ -52,7 +52,7 @@ def label(candidate: str) -> str:
 
 
 def describe_config(config: Config) -> str:
-    """To follow "which"."""
+    """A config in words, to follow "which"."""
     packs = _PACKS[config.strategy] + " into an image" * config.export_cl_image
     return f"packs {packs}, and has block sizes of {config.m0} in M, {config.n0} in N and {config.k0} in K"
 
@@ -62,7 +62,7 @@ def shape(problem: Problem) -> str:
 
 
 def printable(text: str) -> str:
-    """Names come from users' files. They must not drive the terminal, nor hold what no file can."""
+    """Escape what could drive a terminal, or that no file can hold. Names come from users' files."""
     return re.sub(r"[^ -~\n]", lambda c: c[0] if c[0].isprintable() else ascii(c[0])[1:-1], text)
 
 

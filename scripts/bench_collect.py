@@ -21,7 +21,7 @@ from mlgo.benches.base import Bench, Request
 from mlgo.collect.collect import collect
 from mlgo.gemm.config import Candidate
 from mlgo.gemm.problem import Problem
-from mlgo.options import Level
+from mlgo.gemm.config import Level
 from mlgo.store.records import Cell, Setup, Timing, Usage
 from mlgo.store.store import Store
 

@@ -16,7 +16,8 @@ from mlgo.benches.opencl.bench import KernelBench
 from mlgo.collect.collect import collect
 from mlgo.gemm.config import Candidate
 from mlgo.learn.train import train
-from mlgo.options import BenchOptions, Level
+from mlgo.gemm.config import Level
+from mlgo.options import BenchOptions
 from mlgo.store.records import Usage
 from mlgo.store.store import Store
 from mlgo.tables.timings import read_table

@@ -23,7 +23,8 @@ from mlgo.benches.base import Bench, Request
 from mlgo.cli.output import print_table
 from mlgo.gemm.config import Candidate
 from mlgo.gemm.problem import Problem
-from mlgo.options import HEURISTICS, CollectOptions, Level
+from mlgo.gemm.config import Level
+from mlgo.options import HEURISTICS, CollectOptions
 from mlgo.store.records import Cell, Setup, Timing
 from mlgo.trees.load import read_choosers
 from mlgo.trees.tree import leaves

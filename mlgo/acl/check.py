@@ -37,7 +37,7 @@ class Finding:
 
 
 def findings(forests: Forests) -> list[Finding]:
-    """One for each leaf that ACL would not run just as it is written, in the order of the file."""
+    """A finding for each leaf that ACL would not run just as it is written, in the order of the file."""
     found = []
     for (ip, dtype), forest in forests.items():
         deferring = _deferring(dtype) if forest.may_defer(dtype) else ()
@@ -58,7 +58,7 @@ def warnings(forests: Forests) -> list[str]:
     """What concerns a whole tree, or one that is missing."""
     lines = [] if forests else ["the file holds no trees, so it changes nothing"]
     for (ip, dtype), forest in forests.items():
-        general = advice.ip_warnings(ip, dtype, None, defers=forest.may_defer(dtype))
+        general = advice.ip_warnings(ip, dtype, defers=forest.may_defer(dtype))
         if ip not in ACL_IPS:
             lines += general
             continue

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlgo.benches.base import WorkGroups
 from mlgo.errors import FormatError, MlgoError
 from mlgo.files import lenient_text, read_file, write_file
 from mlgo.gemm.config import FIELDS, Config, Strategy, from_leaf
@@ -20,7 +19,7 @@ from mlgo.store.records import Failure, Fault, Timing
 
 _OUTPUT_STAGE = "fused_output_stage_fixedpoint"
 # ACL's benchmark programs, by strategy, and whether it is quantized. Quantized native has none.
-PROGRAMS = {
+_PROGRAMS = {
     (Strategy.NATIVE, False): "benchmark_cl_gemm_native",
     (Strategy.RESHAPED_ONLY_RHS, False): "benchmark_cl_gemm_reshaped_rhs_only",
     (Strategy.RESHAPED, False): "benchmark_cl_gemm_reshaped",
@@ -28,9 +27,9 @@ PROGRAMS = {
     (Strategy.RESHAPED, True): "benchmark_cl_gemmlowp_reshaped",
 }
 SUFFIXES = (".gemmtuner_benchmark", ".gemm_benchmark", ".mlgo_benchmark")
-_MAX_BYTES = 1 << 22
+_MAX_RUN_BYTES = 1 << 22
 _MS_PER_UNIT = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3}
-_KIND_OF_PROGRAM = {name: kind for kind, name in PROGRAMS.items()}
+_KIND_OF_PROGRAM = {name: kind for kind, name in _PROGRAMS.items()}
 _RUN_ONCE = ("gemm_reshape_rhs_matrix", "gemmlowp_matrix_b_reduction")  # for constant weights
 # ACL escapes nothing, and these strings may hold quotes: build flags, paths and compiler logs.
 _UNESCAPED = (
@@ -39,13 +38,13 @@ _UNESCAPED = (
     ('"errors" : ["', '"], "expected_errors" : '),
 )
 
-_LIMIT = 64 << 20
+WorkGroups = Mapping[str, str]
+"""`acl_tuner.csv`: by a kernel's id, its work-group size as `x;y;z`."""
+
+_MAX_TABLE_BYTES = 64 << 20
 _HEADER = "lws"
 _BATCH_SIZES = "wbsm"  # in the header, it means that every row has a fourth number
 _ROW = re.compile(r"([^;]+);(\d+;\d+;\d+)(;-?\d+)?")
-
-
-# § The JSON that a benchmark program writes about one run, from ACL 19.11 to today.
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +90,7 @@ def read_runs(path: Path) -> tuple[list[BenchmarkRun], list[str]]:
         raise MlgoError(f"{path} holds no {', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]} file")
     for file in sorted(files):
         try:
-            runs.append(parse_run(lenient_text(read_file(file, limit=_MAX_BYTES))))
+            runs.append(parse_run(lenient_text(read_file(file, limit=_MAX_RUN_BYTES))))
         except (MlgoError, OSError) as error:
             skipped.append(f"skipped {file}: {error.strerror if isinstance(error, OSError) else error}")
     if not runs:
@@ -172,9 +171,6 @@ def _arguments(
     return problem, from_leaf(strategy, leaf)
 
 
-# § `acl_tuner.csv` as ACL reads it: a header, then `id;x;y;z` for each kernel.
-
-
 def parse_work_groups(text: str, name: object = "the agent's table") -> dict[str, str]:
     table = {}
     for number, line in enumerate(text.splitlines(), 1):
@@ -192,12 +188,12 @@ def format_work_groups(table: WorkGroups) -> str:
 
 
 def read_work_groups(path: Path) -> dict[str, str]:
-    """Empty if there is no such file."""
+    """The table in a file; empty if there is no such file."""
     return parse_work_groups(_text(path), path)
 
 
 def add_work_groups(path: Path, table: WorkGroups) -> None:
-    """Rows that the file has stay as they are: they may be another network's, or tuned with more care."""
+    """Add rows to a file. Its own stay, since they may be another network's, or tuned with more care."""
     text = _text(path) or _HEADER
     known = parse_work_groups(text, path)
     new = {kernel: size for kernel, size in table.items() if kernel not in known}
@@ -210,4 +206,4 @@ def _rows(table: WorkGroups, ending: str = "") -> str:
 
 
 def _text(path: Path) -> str:
-    return read_file(path, limit=_LIMIT).decode(errors="replace") if path.exists() else ""
+    return read_file(path, limit=_MAX_TABLE_BYTES).decode(errors="replace") if path.exists() else ""

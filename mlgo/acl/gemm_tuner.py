@@ -22,7 +22,7 @@ NAMES = {
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """One file. Repeats are not merged, so each has a vote."""
+    """The times in one benchmark file. Repeats are not merged, so each has a vote."""
 
     problem: Problem
     config: Config
@@ -86,7 +86,7 @@ def spell(config: Config) -> str:
 
 
 def json_files(ranked: Sequence[Record]) -> dict[str, str]:
-    """By name, as the script has written them since 20.08."""
+    """The output files by name, as the script has written them since 20.08."""
     selection: dict[str, str] = {}
     configs: dict[str, dict[str, list[dict[str, str]]]] = defaultdict(lambda: defaultdict(list))
     for record in ranked:
@@ -105,7 +105,7 @@ def json_files(ranked: Sequence[Record]) -> dict[str, str]:
 
 
 def csv_files(ranked: Sequence[Record]) -> dict[str, str]:
-    """By name, as 19.11 wrote them. It knew no image and only f32, so other types get files of their own."""
+    """The output files of 19.11, by name. It knew no image and only f32, so other types get their own."""
     files: dict[str, io.StringIO] = defaultdict(io.StringIO)
     for record in ranked:
         config, dtype, name = record.config, record.problem.dtype, NAMES[record.config.strategy]

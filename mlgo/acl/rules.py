@@ -5,10 +5,11 @@ from dataclasses import replace
 from functools import cache
 from itertools import product
 
-from mlgo.gemm.config import Config, Strategy, config_obstacle, from_leaf
+from mlgo.gemm.config import Config, Level, Strategy, config_obstacle, from_leaf
 from mlgo.gemm.problem import ITEM_SIZE
-from mlgo.options import Level
 
+# The configs worth timing are defined by rule, and not fitted to a GPU. Each choice that makes up a config is
+# some steps away from the usual one. A level holds the configs within so many steps in all.
 _REACH = {"rapid": 1, "normal": 2, "exhaustive": 5}
 # One step's operands, (m0 + n0) * k0 values, should leave a Mali's 64 registers room for the sums.
 _OPERAND_BYTES = 192
@@ -28,9 +29,6 @@ _LAYOUTS = {
     Strategy.RESHAPED: {(4, 2, True): 0, (2, 2, False): 1, (16, 16, True): 2},
     Strategy.NATIVE: {(1, 1, False): 0},
 }
-
-
-# § What ACL v52.3.0 does with an answer: run it, fall back without a word, or stop the application.
 
 
 def strategies(dtype: str) -> tuple[Strategy, ...]:
@@ -78,21 +76,10 @@ def _overlooked(config: Config, dtype: str) -> list[str]:
     return [name for name, found in missed.items() if found]
 
 
-# § The configs worth timing for ACL: all obeyed, and defined by rule rather than fitted to a GPU.
-#
-# Each choice that makes up a config is some steps away from the usual one. A level holds the configs
-# within so many steps in all, and the nearest come first.
-
-
 def candidates(dtype: str, level: Level, *, images: bool) -> list[Config]:
-    """Most promising first. Each level begins with the level below."""
+    """The obeyed configs of a level, most promising first. Each level begins with the level below."""
     within = (config for steps, config in _ranked(dtype) if steps <= _REACH[level])
     return [config for config in within if images or not config.export_cl_image]
-
-
-def default(dtype: str) -> Config:
-    """The centre of this space, for the benchmark programs. They cannot time ACL's own choice."""
-    return _ranked(dtype)[0][1]
 
 
 @cache
@@ -121,7 +108,7 @@ def _grid(dtype: str) -> Iterator[tuple[int, Config]]:
 
 
 def _depths(m0: int, n0: int, dtype: str) -> dict[int, int]:
-    """k0 -> steps, from the deepest whose operands fit."""
+    """The steps of each k0, counted from the deepest whose operands fit."""
     fitting = (k0 for k0 in (16, 8, 4) if (m0 + n0) * k0 * ITEM_SIZE[dtype] <= _OPERAND_BYTES)
     usual = next(fitting, 4)
     return {k0: 2 * abs(k0.bit_length() - usual.bit_length()) for k0 in (2, 4, 8, 16)}
@@ -152,7 +139,7 @@ def neighbours(own: Config, dtype: str, *, images: bool) -> list[Config]:
 
 
 def _as(strategy: Strategy, config: Config) -> Config:
-    """Less the fields that `strategy` lacks."""
+    """`config` under another strategy, less the fields that `strategy` lacks."""
     return from_leaf(strategy, replace(config, strategy=strategy).leaf)
 
 

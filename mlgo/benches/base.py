@@ -1,28 +1,32 @@
-"""The boundary between choosing what to measure and measuring it."""
+"""The boundary between choosing what to measure and measuring it.
+
+A bench takes and gives plain data, and answers for many problems at once, so a farm can forward every call.
+"""
 
 import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
+from mlgo.acl.files import WorkGroups
 from mlgo.errors import MlgoError
-from mlgo.gemm.config import Candidate
+from mlgo.gemm.config import Candidate, Level
 from mlgo.gemm.layers import Lowered
 from mlgo.gemm.problem import Problem
-from mlgo.options import BUDGET_S, RACE_S, Level
+from mlgo.options import BUDGET_S, RACE_S
 from mlgo.store.records import Cell, Drift, Failure, Fault, Setup, Timing
 
 # A search sets each request's limits from the best time that it has seen, or expects, of the problem.
 CLEAR_LOSER = 1.6  # times that; a first run this slow is not worth several samples
 SLOWEST = 200  # times that; a run that takes longer may have hung
-
 SLOWEST_FLOPS = 2e8  # of any working kernel, for a time limit where no run has been timed
-PRICED_RUNS = 6  # of a cell, warm-up included. Collection prices these itself, so `overhead` leaves them out.
+USUAL_RUNS = 6  # of a cell, warm-up included
 
+Clock = Callable[[], float]
+Cells = Mapping[Problem, Sequence[Candidate]]
 Events = Generator[Cell | Drift, None, None]
-WorkGroups = Mapping[str, str]
-"""ACL's table: by a kernel's id, its work-group size as `x;y;z`."""
 
 
 class DeviceLostError(MlgoError):
@@ -34,7 +38,7 @@ class Request:
     problem: Problem
     candidate: Candidate
     cutoff_us: float = math.inf  # a first run slower than this is a clear loser
-    launch: str | None = None  # one of `Bench.launches`, in place of the bench's own
+    launch: str | None = None  # for our kernels, in place of the derived one
     slowest_s: float = math.inf  # by the times seen so far, no working candidate takes longer for one run
 
     def answered(self, result: Timing | Failure) -> Cell:
@@ -48,121 +52,105 @@ class Request:
 
 
 @dataclass(frozen=True, slots=True)
-class Traits:
-    """How benches differ. Callers ask these, and never which bench they have."""
+class Costs:
+    """What a cell would cost now."""
 
-    on_device: bool = True  # cells take a device's time, so a large problem is dear, and the device may fail
-    repeatable: bool = True  # timing a cell again tells something new
-    ranked: bool = True  # the most promising candidates come first
-    has_holes: bool = False  # many cells do not exist, so they must be found before any are counted
-    rules_out: bool = False  # a cell with no form is known not to run, and no unlisted candidate can
-    runs_any_shape: bool = False  # so it may be given shapes that the user did not name
-    runs_layers: bool = False  # it has an `application`
-    budget_s: float = BUDGET_S  # for a collection, where the user gives none
-    race_s: float = RACE_S  # and for a race
+    cell_s: float = 0.0  # beside its runs
+    build_s: float = 0.0  # more, unless its candidate is built
+    built: frozenset[str] = frozenset()
+    runs: int = USUAL_RUNS
+
+    def overhead_s(self, candidate: Candidate) -> float:
+        return self.cell_s + (0 if candidate in self.built else self.build_s)
 
 
-class Monitor(Protocol):
-    def measure(self, requests: Sequence[Request], references: Sequence[Cell], deadline: float) -> Events:
-        """As `Bench.measure`, with times corrected to the speed at which `references` were timed.
-
-        A cell that comes twice was timed again, and the later result stands.
-        """
-
-
-class Bench(ABC):
-    """Something that times cells. A new one needs only a `setup`, `candidates` and `measure`."""
+@dataclass(frozen=True, slots=True)
+class Description:
+    """What a bench is. Callers ask this, and never which bench they have."""
 
     setup: Setup
-    traits: Traits = Traits()
     remarks: Sequence[str] = ()  # what the user should know before it measures
     warnings: Sequence[str] = ()  # what is amiss on this machine
     cautions: Sequence[str] = ()  # warnings that must also reach whoever deploys the trees
-    problems: Sequence[Problem] | None = None  # the only ones that it can time, if it has such a list
+    recorded: Sequence[Problem] | None = None  # the problems of a bench that only repeats a table's times
+    ranked: bool = True  # the most promising candidates come first
+    rules_out: bool = False  # a cell with no form is known not to run, and no unlisted candidate can
+    runs_any_shape: bool = False  # so it may be given shapes that the user did not name
+    samples_are_runs: bool = True  # so their sum is the time for which the device was busy
+    remote: bool = False  # each call is a trip, so one large one is better than many small ones
+    budget_s: float = BUDGET_S  # for a collection, where the user gives none
+    race_s: float = RACE_S  # and for a race
+    devices: int = 1  # that measure side by side
+    costs: Costs = Costs()
+
+    @property
+    def on_device(self) -> bool:
+        """Whether cells take a device's time. Timing one again then tells something new."""
+        return self.recorded is None
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """The candidates for a data type."""
+
+    default: Candidate | None = None  # the untuned one, which is in every level
+    levels: Mapping[Level, Sequence[Candidate]] = field(default_factory=dict)  # those worth timing
+
+
+@dataclass(frozen=True, slots=True)
+class Inspection:
+    """What a bench can do with one problem, as far as it knows without timing it."""
+
+    obstacle: str | None = None  # why the problem must be skipped
+    offer: Offer = field(default_factory=Offer)
+    baseline: Candidate | None = None  # what runs with no file
+    # What each candidate that was asked about comes to; it is absent if there is no such cell.
+    # Candidates of equal form are the same code and launch, so one timing serves them all.
+    forms: Mapping[Candidate, Hashable] = field(default_factory=dict)
+    leads: Sequence[Candidate] = ()  # to try before those asked about, if any were
+
+
+class Bench(ABC):
+    """Something that times cells."""
 
     @abstractmethod
-    def candidates(self, dtype: str, level: Level) -> Sequence[Candidate]:
-        """Those worth timing. Each level holds those of the level below."""
+    def describe(self) -> Description:
+        """What the bench is now. Only its `devices` and `costs` change while it is open."""
+
+    @abstractmethod
+    def inspect(self, cells: Cells) -> dict[Problem, Inspection]:
+        """Look at each problem, and at the candidates given for it, which may be none."""
+
+    def prepare(self, problems: Sequence[Problem], candidates: Sequence[Candidate]) -> None:  # noqa: B027
+        """Start on the builds of these cells, the first candidates first, if that holds up no timing.
+
+        With no problems, few builds are still to come, and the bench may let its builders go.
+        """
 
     @abstractmethod
     def measure(self, requests: Sequence[Request], deadline: float) -> Generator[Cell, None, None]:
         """Time each request afresh, yielding cells as they finish, in any order.
 
         A bad candidate gives a `Failure`; a lost device raises `DeviceLostError`. It returns soon
-        after `deadline` (by `time.monotonic`; may be infinite) and yields nothing for what was left,
-        but for the `Request.stall` of a cell that it had to cut off.
+        after `deadline`, which may be infinite, and yields nothing for what was left, but for the
+        `Request.stall` of a cell that it had to cut off.
         """
-
-    def default(self, dtype: str) -> Candidate | None:
-        """The untuned candidate, which is in every level."""
-        return self.candidates(dtype, "rapid")[0]
-
-    def baseline(self, problem: Problem) -> Candidate | None:
-        """What runs with no file. A library that has rules of its own gives another for each problem."""
-        return self.default(problem.dtype)
-
-    def leads(self, problem: Problem) -> Sequence[Candidate]:
-        """Candidates to try on this problem before the others, among which they need not be."""
-        return ()
-
-    def obstacle(self, problem: Problem) -> str | None:
-        """Why this problem must be skipped (it is too large for the device), or None."""
-        return None
-
-    def form(self, problem: Problem, candidate: Candidate) -> Hashable | None:
-        """What the candidate comes to on this problem; None if there is no such cell.
-
-        Candidates of equal form are the same code and launch, so one timing serves them all.
-        """
-        return candidate
-
-    def overhead(self, problem: Problem, candidate: Candidate) -> float:
-        """The seconds that this cell would now cost apart from its runs, a build included if one is due."""
-        return 0.0
-
-    def launches(self, problem: Problem, candidate: Candidate, level: Level) -> Sequence[str]:
-        """The ways to launch a cell that are worth tuning: the bench's own, then the most promising."""
-        return ()
-
-    @property
-    def devices(self) -> int:
-        """How many measure side by side."""
-        return 1
-
-    def expect(self, problems: Sequence[Problem], level: Level) -> None:  # noqa: B027
-        """Be told what is coming, so that a remote bench can answer many questions in one trip."""
-
-    def build_wait_s(self, request: Request) -> float:
-        """How long this cell would wait for a build of its own; zero if it needs none."""
-        return 0.0
-
-    def prepare(  # noqa: B027
-        self, problems: Sequence[Problem], candidates: Sequence[Candidate], until: float = 0
-    ) -> None:
-        """Start on the builds of these cells, the first candidates first, if that holds up no timing.
-
-        It waits for them `until` then, by `time.monotonic`.
-        """
-
-    def rest(self) -> None:  # noqa: B027
-        """Be told that a search is over, and that few new cells will follow."""
-
-    def expect_end(self, deadline: float) -> None:  # noqa: B027
-        """Be told when the run ends, so that a remote bench waits no longer than that for a lost device."""
-
-    def expect_layers(self, layers: Sequence[Lowered]) -> None:  # noqa: B027
-        """Be told the layers that the problems come from."""
-
-    def application(self, file: str, work_groups: WorkGroups) -> "Application":
-        """This bench with the text of a .mlgo file and a table of work-group sizes loaded."""
-        raise NotImplementedError
-
-    def monitored(self, monitor: Callable[["Bench"], Monitor]) -> Monitor:
-        """Put each of the bench's devices under a `monitor` of its own, since each drifts by itself."""
-        return monitor(self)
 
     def close(self) -> None:  # noqa: B027
         """End every process that the bench started."""
+
+    # Every deadline and budget goes by this, so that a simulated device can keep its own time.
+    clock: Clock = staticmethod(time.monotonic)
+
+
+class Monitor(Protocol):
+    """Watches one device while it measures."""
+
+    def measure(self, requests: Sequence[Request], references: Sequence[Cell], deadline: float) -> Events:
+        """Measure as a bench does, with times corrected to the speed at which `references` were timed.
+
+        A cell that comes twice was timed again, and the later result stands.
+        """
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,4 +171,16 @@ class Application(Bench):
 
     @abstractmethod
     def deployment(self, dtype: str, expected: Mapping[Problem, str]) -> Deployment:
-        """For the layers of one data type. `expected` are the choices that were raced."""
+        """What the file means for the layers of one data type. `expected` are the choices that were raced."""
+
+
+class LayerBench(Bench):
+    """A bench that can also run a network's own layers, as ACL's agent can."""
+
+    @abstractmethod
+    def use_layers(self, layers: Sequence[Lowered]) -> None:
+        """From now on, time each problem as the layers that it comes from run it."""
+
+    @abstractmethod
+    def application(self, file: str, work_groups: WorkGroups) -> Application:
+        """This bench with the text of a .mlgo file and a table of work-group sizes loaded."""

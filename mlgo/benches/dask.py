@@ -5,13 +5,12 @@ import hashlib
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import mlgo
 from mlgo.benches.base import Bench
@@ -25,32 +24,14 @@ _SCHEDULER_S = 30  # for it to answer
 _SILENT_S = 4.0  # a worker beats every 0.5 to 2 s, and Dask itself waits minutes for one that has frozen
 
 
-# § Which mlgo this process runs. A client and its workers exchange pickles, so theirs must be the same.
-
-
 def _digest() -> str:
-    """Of the sources, since two checkouts of one release may differ."""
+    """A digest of the sources, since two checkouts of one release may differ."""
     sources = sorted(path for path in Path(mlgo.__file__).parent.rglob("*") if path.suffix in (".py", ".cl"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:8]
 
 
+# A client and its workers exchange pickles, so they must run the same mlgo.
 VERSION = f"mlgo {mlgo.__version__} (sources {_digest()})"
-
-
-# § Where a farm's tasks run: on the workers of a Dask scheduler, or in a thread for each local GPU.
-
-
-class Cluster(Protocol):
-    def workers(self) -> set[str]:
-        """The addresses of those present now."""
-
-    def opening(self, worker: str, opener: BenchOpener) -> Callable[[], Bench]:
-        """What a worker should call to open its own device."""
-
-    def submit(self, worker: str, function: Callable[[], T]) -> Future[T]:
-        """Run `function` there and nowhere else."""
-
-    def close(self) -> None: ...
 
 
 @dataclass(slots=True)
@@ -104,7 +85,7 @@ class DaskCluster:
         from distributed.protocol import pickle
 
         def run(packed: bytes, ours: str) -> object:
-            """Nested, so that Dask sends its code, and it runs whatever mlgo the worker has."""
+            """Run a task. It is nested so that Dask sends its code, whatever mlgo the worker has."""
             try:
                 theirs = import_module("mlgo.benches.dask").VERSION
             except ImportError:
@@ -122,23 +103,3 @@ class DaskCluster:
 
     def close(self) -> None:
         self._client.close()
-
-
-class LocalCluster:
-    """Threads are enough, since each bench measures in a process of its own. No port is opened."""
-
-    def __init__(self, devices: Sequence[str]) -> None:
-        self._threads = {device: ThreadPoolExecutor(1) for device in devices}
-
-    def workers(self) -> set[str]:
-        return set(self._threads)
-
-    def opening(self, worker: str, opener: BenchOpener) -> Callable[[], Bench]:
-        return partial(opener.open, device=worker)
-
-    def submit(self, worker: str, function: Callable[[], T]) -> Future[T]:
-        return self._threads[worker].submit(function)
-
-    def close(self) -> None:
-        for thread in self._threads.values():
-            thread.shutdown()

@@ -6,14 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mlgo.acl.advice import NO_STAND_IN
 from mlgo.benches.base import Bench
+from mlgo.errors import MlgoError
 from mlgo.options import BenchOptions
 
 _WORKER_FLAGS = ("device", "acl", "ssh", "adb")
 
 
-def open_bench(options: BenchOptions, *, threads: int | None = None) -> Bench:
-    """`threads` limits a CPU device."""
+def open_bench(options: BenchOptions) -> Bench:
     if options.replay:
         from mlgo.benches.replay import open_replay
 
@@ -26,13 +27,15 @@ def open_bench(options: BenchOptions, *, threads: int | None = None) -> Bench:
         from mlgo.benches.acl.bench import open_acl_bench
 
         return open_acl_bench(options.acl, options)
+    if options.reader == "acl":
+        raise MlgoError(NO_STAND_IN)
     from mlgo.benches.opencl.bench import KernelBench
 
-    return KernelBench(options, threads)
+    return KernelBench(options)
 
 
 def compile_agent(directory: str, output: Path) -> str:
-    """On this machine, with $CXX. Returns the library of ACL's that it was linked with."""
+    """Compile the agent here, with $CXX. Returns the library of ACL's that it was linked with."""
     from mlgo.benches.acl.compiler import compile_to
     from mlgo.benches.acl.shell import Shell, transport
 
@@ -66,6 +69,6 @@ class BenchOpener:
         return self._table or open_bench(replace(self._options, **own_flags))
 
     def open_as_worker(self) -> Bench:
-        """A worker's environment names its device, since the client's flags cannot name one for each."""
+        """Open the device that the worker's environment names, which the client's flags cannot do."""
         variables = {flag: os.getenv(f"MLGO_{flag.upper()}") for flag in _WORKER_FLAGS}
         return self.open(**{flag: value for flag, value in variables.items() if value})

@@ -7,11 +7,11 @@ from collections.abc import Generator, Sequence
 from functools import cache
 
 from mlgo.acl.rules import obeyed
-from mlgo.benches.base import Bench, Request, Traits
+from mlgo.benches.base import Bench, Cells, Description, Inspection, Offer, Request
 from mlgo.files import StrPath
-from mlgo.gemm.config import ACL_DEFAULT, Candidate
+from mlgo.gemm.config import ACL_DEFAULT, LEVELS, Candidate
 from mlgo.gemm.problem import Problem
-from mlgo.options import BenchOptions, Level
+from mlgo.options import BenchOptions
 from mlgo.store.records import Cell, Failure, Fault, Setup, Timing
 from mlgo.tables.timings import read_timings, table_defaults, table_setup
 
@@ -19,12 +19,9 @@ _NO_TIME = "the table has no time for it"
 
 
 class Replay(Bench):
-    """Reveals only the cells that it is asked for. Every level holds all of the table's candidates."""
-
-    traits = Traits(on_device=False, repeatable=False, ranked=False, has_holes=True)
+    """A bench that reveals only the cells that it is asked for. Every level holds all the candidates."""
 
     def __init__(self, setup: Setup, cells: Sequence[Cell], remarks: Sequence[str] = ()) -> None:
-        self.setup, self.remarks = setup, remarks
         # Plain numbers, since a farm sends the table to each worker and objects are slow to pack.
         self._rows: dict[Problem, dict[str, tuple[float, tuple[float, ...]] | Failure]] = defaultdict(dict)
         labels: dict[str, set[str]] = defaultdict(set)
@@ -33,22 +30,22 @@ class Replay(Bench):
             plain = result if isinstance(result, Failure) else (result.time_us, result.samples_us)
             self._rows[cell.problem][cell.candidate] = plain
             labels[cell.problem.dtype].add(cell.candidate)
-        self._defaults = table_defaults(cells)
-        self.problems = sorted(self._rows)
+        self._description = Description(setup, remarks, recorded=sorted(self._rows), ranked=False)
+        defaults = table_defaults(cells)
         # Sorted, since the order of a table's rows might give its winners away.
-        self._candidates = {dtype: sorted(map(Candidate, some)) for dtype, some in labels.items()}
+        self._offers = {
+            dtype: Offer(
+                ACL_DEFAULT if dtype in defaults else None,
+                dict.fromkeys(LEVELS, sorted(map(Candidate, some))),
+            )
+            for dtype, some in labels.items()
+        }
 
-    def candidates(self, dtype: str, level: Level) -> Sequence[Candidate]:
-        return self._candidates.get(dtype, [])
+    def describe(self) -> Description:
+        return self._description
 
-    def default(self, dtype: str) -> Candidate | None:
-        return ACL_DEFAULT if dtype in self._defaults else None
-
-    def obstacle(self, problem: Problem) -> str | None:
-        return None if problem in self._rows else _NO_TIME
-
-    def form(self, problem: Problem, candidate: Candidate) -> str | None:
-        return candidate if candidate in self._rows[problem] else None
+    def inspect(self, cells: Cells) -> dict[Problem, Inspection]:
+        return {problem: self._inspect(problem, candidates) for problem, candidates in cells.items()}
 
     def measure(self, requests: Sequence[Request], deadline: float = math.inf) -> Generator[Cell, None, None]:
         for request in requests:
@@ -56,6 +53,12 @@ class Replay(Bench):
                 return
             plain = self._rows[request.problem].get(request.candidate) or Failure(Fault.INVALID, _NO_TIME)
             yield request.answered(plain if isinstance(plain, Failure) else Timing(*plain))
+
+    def _inspect(self, problem: Problem, candidates: Sequence[Candidate]) -> Inspection:
+        if problem not in self._rows:
+            return Inspection(_NO_TIME)
+        offer, row = self._offers[problem.dtype], self._rows[problem]
+        return Inspection(None, offer, offer.default, {c: c for c in candidates if c in row})
 
 
 def open_replay(path: StrPath, options: BenchOptions) -> Replay:

@@ -1,4 +1,4 @@
-"""The command line: one module a command, for parsing and printing only.
+"""The command line, which only parses and prints.
 
-Commands import what they need when they run, so that `--help` and `predict` start at once.
+Each command imports its workflow when it runs, so that `--help` and `predict` start at once.
 """

@@ -1,24 +1,27 @@
-"""While a workflow measures: a bar on a terminal, or else a line now and then."""
+"""What is printed while a command measures: its progress, and a summary of each collection."""
 
 import sys
 import time
+from collections.abc import Iterator
 from typing import Self
 
+import typer
 from rich import progress as bars
 from rich.console import Console
 
-from mlgo.cli.output import note, warn
-from mlgo.collect.progress import Listener, Progress
-from mlgo.store.records import Setup
+from mlgo.cli.terminal import Printer, note, print_text, warn
+from mlgo.collect.progress import Progress, Summary
+from mlgo.options import CollectOptions
+from mlgo.store.records import Failure, Fault, Setup
 from mlgo.text import count, elapsed
 
 _LINE_S = 15  # between lines
 
 
-class ProgressPrinter(Listener):
+class ProgressPrinter(Printer):
     def __init__(self, *, verbose: bool = True) -> None:
+        super().__init__()
         self._verbose = verbose
-        self._warned: set[str] = set()
         columns = bars.BarColumn(), bars.TextColumn("{task.description}"), _TimeLeft()
         self._bars = bars.Progress(
             *columns,
@@ -38,14 +41,6 @@ class ProgressPrinter(Listener):
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if sys.stderr.isatty():
             self._bars.stop()
-
-    def say(self, remark: str) -> None:
-        note(remark)
-
-    def warn(self, warning: str) -> None:
-        if warning not in self._warned:
-            self._warned.add(warning)
-            warn(warning)
 
     def detail(self, remark: str) -> None:
         if self._verbose:
@@ -76,3 +71,80 @@ class _TimeLeft(bars.ProgressColumn):
     def render(self, task: bars.Task) -> str:
         ends = task.fields.get("ends")
         return f"{elapsed(max(ends - time.monotonic(), 0))} left" if ends else ""
+
+
+class CollectionPrinter(ProgressPrinter):
+    def __init__(self, options: CollectOptions, *, verbose: bool = True, json: bool = False) -> None:
+        """It prints a summary only if `verbose`. With `json`, it leaves standard output for that."""
+        super().__init__(verbose=verbose)
+        self._options, self._print = options, note if json else print_text
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        super().__exit__(kind)
+        if kind is KeyboardInterrupt:
+            note(f"Interrupted. What was measured is in {self._options.store}, and the same command resumes.")
+            raise typer.Exit(130) from None
+
+    def collected(self, summary: Summary) -> None:
+        self._remove_bar(summary.setup)
+        _print_warnings(summary)
+        if summary.cells and self._verbose:
+            self._print("\n".join(_describe(summary, self._options)))
+
+
+def _describe(summary: Summary, options: CollectOptions) -> Iterator[str]:
+    seconds = summary.seconds
+    where = (
+        f"{summary.devices} devices of {summary.setup.device}"
+        if summary.devices > 1
+        else summary.setup.device
+    )
+    again = f", and {count(summary.retimed, 'repeat')}" if summary.retimed else ""
+    yield (
+        f"Measured {count(summary.measured, 'cell')}{again} on {where} in {elapsed(seconds)}: "
+        f"{_rate(summary.measured / seconds)} cells a second."
+    )
+    yield "A cell is one candidate on one problem."
+    if summary.background:
+        yield f"{summary.background:,} of them are of `general`, so that the trees know other shapes too."
+    if summary.grown:
+        yield f"Since the budget lasted, `general` grew by {count(summary.grown, 'problem')}."
+    if summary.ruled_out:
+        yield f"`valid` turns down {count(summary.ruled_out, 'cell')}: those are never run, and not counted."
+    if summary.busy_s:
+        yield (
+            f"The device was busy {summary.busy_s / summary.devices / seconds:.1%} of the time; "
+            f"choosing cells took {summary.planning_s / seconds:.1%}."
+        )
+    if summary.slowdowns:
+        span = f"{min(summary.slowdowns):.2f} to {max(summary.slowdowns):.2f} times its first time"
+        if summary.shifts:
+            yield f"Drift: the reference cell took {span}. Times are corrected for it; raw samples are not."
+        else:
+            yield f"No lasting drift: the reference cell took {span}."
+    left = f"Left unmeasured: {summary.unmeasured:,} of {count(summary.cells, 'cell')}"
+    if not summary.unmeasured:
+        yield f"{left}."
+    elif summary.complete:
+        yield f"{left}, none likely to win (--level exhaustive measures them all)."
+    else:
+        limit = "--max-measurements" if summary.measured == options.max_measurements else "The budget"
+        bare = f", with {count(len(summary.untimed), 'problem')} still untimed" if summary.untimed else ""
+        yield f"{left}{bare}. {limit} ended the run; the same command measures more."
+
+
+def _print_warnings(summary: Summary) -> None:
+    for warning in summary.warnings():
+        warn(warning)
+    failures = [cell.result for cell in summary.failures if isinstance(cell.result, Failure)]
+    if failures:
+        note(
+            "A cell is one candidate on one shape. One that failed never wins, and is skipped next time "
+            "unless you give --retry-failed."
+        )
+    if any(failure.fault is Fault.STALLED for failure in failures):
+        note("One that stalled gets a second try all the same, since other load may have been the cause.")
+
+
+def _rate(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 10 or not rate else f"{rate:.2g}"

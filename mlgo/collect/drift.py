@@ -6,7 +6,6 @@ cells.
 """
 
 import math
-import time
 from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import closing
@@ -25,13 +24,13 @@ _SCATTERS = 3  # and so is one within this many times the reference's usual scat
 _REMEMBERED_READINGS = 9  # from which that scatter is taken
 _OVERTIME_S = 0.5  # for the reading that closes a run
 _STREAK = 12  # this many failures in a row put the device in doubt
-_SLOW_START_S = 0.1  # a cell with more overhead than this starts a process, as ACL's programs do
+_SLOW_START_S = 0.1  # a cell with more overhead than this makes readings dear
 _MAX_PROBE_SHARE = 0.1  # of the time, where readings cost that much
 
 
 class DriftMonitor:
     def __init__(self, bench: Bench) -> None:
-        self._bench = bench
+        self._bench, self._clock = bench, bench.clock
         self._slowdown = 1.0
         self._scatter: deque[float] = deque([0.0], maxlen=_REMEMBERED_READINGS)
         self._probed: Sequence[Cell] = ()
@@ -42,7 +41,7 @@ class DriftMonitor:
         if references and references != self._probed:  # it may have warmed or cooled since the last run
             yield from self._probe(references, deadline)
         waiting = list(requests)
-        while waiting and time.monotonic() < deadline:
+        while waiting and self._clock() < deadline:
             size = self._size(waiting)
             stretch, waiting, before = waiting[:size], waiting[size:], self._slowdown
             timed, cut_off = yield from self._checked(stretch, references, deadline)
@@ -51,7 +50,7 @@ class DriftMonitor:
                 yield from self._checked(timed, references, deadline)
 
     def _size(self, waiting: list[Request]) -> int:
-        """A stretch ends with a problem, unless that would double it."""
+        """The length of the next stretch. It ends with a problem, unless that would double it."""
         size, most = self._stretch, min(len(waiting), 2 * self._stretch)
         while size < most and waiting[size].problem == waiting[size - 1].problem:
             size += 1
@@ -90,7 +89,7 @@ class DriftMonitor:
                         break
         if busy_s:
             self._stretch = int(min(max(_STRETCH_S * len(timed) / busy_s, _FEWEST), _MOST))
-        if references and (suspects or (timed and time.monotonic() >= self._next_probe_at)):
+        if references and (suspects or (timed and self._clock() >= self._next_probe_at)):
             yield from self._probe(references, deadline + _OVERTIME_S)
         yield from suspects
         return timed, list(left.values()) if streak >= _STREAK else []
@@ -107,9 +106,9 @@ class DriftMonitor:
             readings.append(math.log(time_us / reference.time_us / self._slowdown))
         self._probed = references
         self._scatter.append(abs(readings[0]))  # shifts count too: if they keep coming, they are noise
-        overhead_s = self._bench.overhead(reference.problem, Candidate(reference.candidate))
+        overhead_s = self._bench.describe().costs.cell_s
         pause_s = overhead_s / _MAX_PROBE_SHARE if overhead_s > _SLOW_START_S else 0
-        self._next_probe_at = time.monotonic() + pause_s
+        self._next_probe_at = self._clock() + pause_s
         if min(readings) > tolerance or max(readings) < -tolerance:
             self._slowdown *= math.exp(median(readings))
             yield Drift(self._slowdown, shift=True)
@@ -117,7 +116,7 @@ class DriftMonitor:
             yield Drift(self._slowdown * math.exp(readings[-1]))
 
     def _time(self, reference: Cell, deadline: float) -> float | None:
-        """None if the deadline came first, or if this run's flags rule the reference out."""
+        """The reference's time. None if the deadline came first, or if this run's flags rule it out."""
         request = Request(reference.problem, Candidate(reference.candidate))
         for _ in range(2):
             cells = list(self._bench.measure([request], deadline))
@@ -126,6 +125,6 @@ class DriftMonitor:
             if isinstance(cells[0].result, Timing):
                 return cells[0].time_us
         raise DeviceLostError(
-            f"{self._bench.setup.device} has stopped working: {reference.candidate} ran on "
+            f"{self._bench.describe().setup.device} has stopped working: {reference.candidate} ran on "
             f"{reference.problem} before, and now fails ({cells[0].result})"
         )

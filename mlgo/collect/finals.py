@@ -20,7 +20,7 @@ FINALISTS = 4  # of one problem, beside its baseline
 
 
 def choose(grid: Grid) -> dict[int, list[int]]:
-    """By row, the columns to time together. A finalist settled before may lead them, to set the scale.
+    """The columns to time together, by row. A finalist settled before may lead them, to set the scale.
 
     A baseline that is close is always among them, since a win over it must be shown to be beyond the noise.
     """

@@ -16,7 +16,7 @@ CellIndex = tuple[int, int]  # a cell's row and column
 
 
 class Grid:
-    """Rows go from the least work to the most; columns from the default to the least promising."""
+    """The cells of some problems. Rows go from the least work to the most, and columns by promise."""
 
     def __init__(
         self,
@@ -27,12 +27,14 @@ class Grid:
         is_network: bool = False,
     ) -> None:
         """The goal for a network is its total time. For any other problems, it is to learn of them all."""
-        self.bench, self.traits, self.is_network = bench, bench.traits, is_network
+        self.bench, self.description, self.is_network = bench, bench.describe(), is_network
         self.problems = sorted(usage, key=lambda problem: (problem.flops, problem))
         self.counts = np.array([usage[problem].count for problem in self.problems], dtype=float)
-        dtype, baselines = self.problems[0].dtype, list(map(bench.baseline, self.problems))
-        leads = list(map(bench.leads, self.problems))
-        offered = bench.default(dtype), *baselines, *candidates, *chain(*leads)
+        inspected = bench.inspect(dict.fromkeys(self.problems, candidates[:1])).values()
+        baselines, leads = [x.baseline for x in inspected], [x.leads for x in inspected]
+        self.baselines = dict(zip(self.problems, baselines, strict=True))
+        self.default = next(iter(inspected)).offer.default
+        offered = self.default, *baselines, *candidates, *chain(*leads)
         self.candidates = list(dict.fromkeys(filter(None, offered)))
         self.rows = {problem: row for row, problem in enumerate(self.problems)}
         self.columns: dict[str, int] = {label: column for column, label in enumerate(self.candidates)}
@@ -67,7 +69,7 @@ class Grid:
 
     @property
     def unfinished_rows(self) -> list[int]:
-        """Those with a baseline still to time, which a run that had ended by itself would not leave."""
+        """The rows with a baseline still to time, which a run that ended by itself would not leave."""
         return np.flatnonzero((self.missing & self.is_baseline).any(axis=1)).tolist()
 
     @property
@@ -76,9 +78,6 @@ class Grid:
         wins = np.isfinite(self.times) & (self.times == self.best[:, None])
         return [self.candidates[column] for column in np.unique(wins.argmax(axis=1)[wins.any(axis=1)])]
 
-    def overhead(self, row: int, column: int) -> float:
-        return self.bench.overhead(self.problems[row], self.candidates[column])
-
     def wants(self, row: int, column: int) -> bool:
         return math.isnan(self.times[row, column]) or bool(self.retry[row, column])
 
@@ -86,9 +85,8 @@ class Grid:
         self.changes += 1
         for problem, known in times.items():
             self.times[self.rows[problem]] = [known.get(label, math.nan) for label in self.candidates]
-        if self.traits.has_holes:
-            for row in np.flatnonzero(~np.isfinite(self.times).all(axis=1)).tolist():
-                self.twins(row)
+        if self.description.rules_out or not self.description.on_device:  # so many cells do not exist
+            self._inspect(np.flatnonzero(~np.isfinite(self.times).all(axis=1)).tolist())
             self.times[self.absent] = np.nan  # the store has those that were ruled out as failures
 
     def settle(self, finalists: Mapping[Problem, set[str]]) -> None:
@@ -96,23 +94,15 @@ class Grid:
             self.settled[self.rows[problem], [self.columns[c] for c in labels if c in self.columns]] = True
 
     def postpone(self, hung: Collection[str]) -> None:
-        """A baseline that has worked more often than not keeps its turn: every gain is measured from it."""
+        """Put off the cells of `hung` candidates, but for a baseline that has worked more often than not."""
         trusted = np.isfinite(self.times).sum(axis=0) > np.isinf(self.times).sum(axis=0)
         suspect = np.array([label in hung for label in self.candidates])
         self.postponed = np.isnan(self.times) & suspect & ~(self.is_baseline & trusted)
 
     def twins(self, row: int) -> list[list[int]]:
-        """For each column, all those of the same form. Asked a row at a time, since forms take work."""
+        """For each column, all those of the same form. Forms take work, so a row waits until it is needed."""
         if row not in self._twins:
-            forms = [self.bench.form(self.problems[row], label) for label in self.candidates]
-            groups: dict[Hashable, list[int]] = {None: []}
-            for column, form in enumerate(forms):
-                if form is not None:
-                    groups.setdefault(form, []).append(column)
-            self._twins[row] = [groups[form] for form in forms]
-            self.absent[row] = [form is None for form in forms]
-            self.retry[row] &= ~self.absent[row]
-            self.changes += None in forms
+            self._inspect(self.rows.values() if self.description.remote else [row])
         return self._twins[row]
 
     def distinct(self, row: int, columns: Iterable[int]) -> Iterable[int]:
@@ -133,3 +123,17 @@ class Grid:
             self.times[row, column], self.settled[row, column] = cell.time_us, settled
             self.retry[row, column] = self.stalled[row, column] = False
         return [Cell(cell.problem, self.candidates[column], cell.result) for column in columns]
+
+    def _inspect(self, rows: Iterable[int]) -> None:
+        if not (new := [self.problems[row] for row in rows if row not in self._twins]):
+            return
+        for problem, inspection in self.bench.inspect(dict.fromkeys(new, self.candidates)).items():
+            row, forms = self.rows[problem], list(map(inspection.forms.get, self.candidates))
+            groups: dict[Hashable, list[int]] = {None: []}
+            for column, form in enumerate(forms):
+                if form is not None:
+                    groups.setdefault(form, []).append(column)
+            self._twins[row] = [groups[form] for form in forms]
+            self.absent[row] = [form is None for form in forms]
+            self.retry[row] &= ~self.absent[row]
+            self.changes += None in forms

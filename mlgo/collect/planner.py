@@ -1,8 +1,15 @@
-"""TODO"""
+"""Which cells to measure next.
+
+First the baselines and a survey: every candidate on a few unlike problems, or else the bench's leads on the
+problems that matter most. Then cover: each problem gets its likeliest winners. Then refinement, wherever a
+cell's expected gain is highest for its price.
+
+A budget decides the order, but whether any work is left depends on the store alone. So a run that
+ended by itself leaves nothing for the next.
+"""
 
 import heapq
 import math
-import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
@@ -12,14 +19,13 @@ import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
-from mlgo.benches.base import PRICED_RUNS
+from mlgo.benches.base import USUAL_RUNS
 from mlgo.collect.grid import CellIndex, Grid
 from mlgo.collect.progress import Budget
 from mlgo.learn.completion import Estimate, estimate, shape_distances
 
 _SHORT_US = 170  # in a sample, problems quicker than this count much alike
 _FLOPS_A_US = 2e4  # a slow device's, until there is a timing to go by
-_SAMPLED_CELLS = 8  # whose overhead is asked, since on a farm each question is a trip
 
 _BASELINES_SHARE = 1 / 4  # of the budget; if they cost more, they wait for the cover, which goes by price
 
@@ -52,9 +58,6 @@ _RANK_DISCOUNT = 1 / 2  # a row's cells compete for one win: the nth is worth 1 
 _SHARING_CHANCE = 1 / 2  # that a promising cell of a candidate is measured, and so shares its build
 
 
-# § What cells would cost now, in the currency of whichever limit is tighter.
-
-
 def expected_us(grid: Grid) -> NDArray[np.float64]:
     """Each row's best time or, where it has none, that of rows with about as much work."""
     best, work = grid.best, np.log([float(problem.flops) for problem in grid.problems])
@@ -67,7 +70,7 @@ def expected_us(grid: Grid) -> NDArray[np.float64]:
 
 def stakes(grid: Grid) -> NDArray[np.float64]:
     """What a gain is worth in each row: in a network, its share of the time. A sample is more even."""
-    if not grid.traits.on_device:
+    if not grid.description.on_device:
         return grid.counts
     time_us = expected_us(grid)
     return grid.counts * (time_us if grid.is_network else np.sqrt(time_us + _SHORT_US))  # type: ignore[no-any-return]
@@ -75,25 +78,21 @@ def stakes(grid: Grid) -> NDArray[np.float64]:
 
 def cell_seconds(grid: Grid) -> NDArray[np.float64]:
     """For each row, the time that a cell takes if it needs no build."""
-    return (PRICED_RUNS * expected_us(grid) / 1e6 + _fixed_seconds(grid)) / grid.bench.devices
-
-
-def _fixed_seconds(grid: Grid) -> float:
-    """What every cell costs beside its runs: the least overhead of some that were timed, and so built."""
-    timed = np.argwhere(np.isfinite(grid.times))
-    return min((grid.overhead(*cell) for cell in timed[:: len(timed) // _SAMPLED_CELLS + 1]), default=0.0)
+    now = grid.bench.describe()
+    return (now.costs.runs * expected_us(grid) / 1e6 + now.costs.cell_s) / now.devices
 
 
 class Prices:
-    """A price is in seconds if there is a budget, and never under a cell's share of `--max-measurements`.
+    """What cells would cost now, in the currency of whichever limit is tighter.
 
+    A price is in seconds if there is a budget, and never under a cell's share of `--max-measurements`.
     Cells that need no device all cost the same, and the clock is not read, so a replay can be repeated.
     """
 
     def __init__(self, grid: Grid, budget: Budget) -> None:
         self._grid = grid
-        self._in_cells = not grid.traits.on_device or (budget.seconds == math.inf and budget.limited)
-        self._cell_s, self._fixed_s = cell_seconds(grid), _fixed_seconds(grid)
+        self._in_cells = not grid.description.on_device or (budget.seconds == math.inf and budget.limited)
+        self._cell_s, self._costs = cell_seconds(grid), grid.bench.describe().costs
         self.runs: NDArray[np.float64]  # for each row, of a cell that needs no build
         if self._in_cells:
             self.total, self.left = budget.cells, budget.cells_left
@@ -108,8 +107,9 @@ class Prices:
             )
             self.runs = np.maximum(self._cell_s, least)
 
-    def build(self, row: int, column: int) -> float:
-        return 0.0 if self._in_cells else max(self._grid.overhead(row, column) - self._fixed_s, 0)
+    def build(self, column: int) -> float:
+        is_free = self._in_cells or self._grid.candidates[column] in self._costs.built
+        return 0.0 if is_free else self._costs.build_s
 
     def afford(self, cells: Iterable[CellIndex], amount: float) -> list[CellIndex]:
         """As many of the first `cells` as `amount` pays for, and at least one."""
@@ -117,7 +117,7 @@ class Prices:
         taken: list[CellIndex] = []
         for row, column in cells:
             amount -= self.runs[row]
-            if build := self.build(row, column):
+            if build := self.build(column):
                 # Shapes share most builds: the more cells of a candidate, the likelier that the next has one.
                 unbuilt[column] += 1
                 amount -= build / unbuilt[column]
@@ -128,19 +128,9 @@ class Prices:
 
     def of_seconds(self, seconds: float) -> float:
         """What a stretch of time is worth."""
-        if not self._grid.traits.on_device:
+        if not self._grid.description.on_device:
             return 0.0
         return seconds / float(np.median(self._cell_s)) if self._in_cells else seconds
-
-
-# § Which cells to measure next.
-#
-# First the baselines and a survey: every candidate on a few unlike problems, or else the bench's leads on the
-# problems that matter most. Then cover: each problem gets its likeliest winners. Then refinement, wherever a
-# cell's expected gain is highest for its price.
-#
-# A budget decides the order, but whether any work is left depends on the store alone. So a run that
-# ended by itself leaves nothing for the next.
 
 
 class Planner:
@@ -155,10 +145,10 @@ class Planner:
             if cells := self._baselines(prices) or self._survey(prices, self._survey_amount(prices)):
                 return cells
             self._surveying = False
-        started = time.monotonic()
+        started = grid.bench.clock()
         with _thread_pools().limit(limits=1):  # idle BLAS threads spin, which would slow a CPU device
             guess = estimate(grid.problems, grid.candidates, grid.times)
-        least = min(prices.of_seconds(_MEASURING_PER_PLANNING * (time.monotonic() - started)), prices.left)
+        least = min(prices.of_seconds(_MEASURING_PER_PLANNING * (grid.bench.clock() - started)), prices.left)
         amount = min(max(prices.total / _ROUNDS, least), prices.left)
         return (
             self._cover(prices, guess, amount)
@@ -171,7 +161,7 @@ class Planner:
         grid, missing = self._grid, self._grid.missing
         rows = [row for row in self._order if missing[row].any()]
         rows = rows[: max(_PAGE_CELLS // len(grid.candidates), 1)]
-        if grid.traits.on_device:
+        if grid.description.on_device:
             if np.isinf(grid.best).all():  # nothing works yet, so go slowly
                 rows = [min(rows)]
             elif untimed := [row for row in rows if np.isnan(grid.times[row]).all()]:
@@ -203,13 +193,13 @@ class Planner:
         grid, wanted, eligible = self._grid, self._grid.missing, self._order
         if any(grid.leads):
             return prices.afford(self._by_stakes(), amount) if amount > 0 else []
-        if grid.traits.on_device:
+        if grid.description.on_device:
             eligible = [row for row in eligible if row <= _SURVEYED_QUANTILE * len(grid.problems)]
             if self._surveying:  # a slow problem can wait until the rest are covered
                 wanted[prices.runs * _COVER_CELLS > amount] = False
         count = min(max(len(grid.problems) // _PROBLEMS_PER_SURVEYED, _FEWEST_SURVEYED), _MOST_SURVEYED)
         surveyed = np.array(eligible[:count])
-        if grid.traits.ranked:
+        if grid.description.ranked:
             # Builds are dear, so a survey cut short should leave a few problems by the first candidates.
             rows, columns = np.nonzero(wanted[surveyed])
             reach = np.maximum(rows / len(surveyed), columns / len(grid.candidates))
@@ -223,7 +213,7 @@ class Planner:
         return prices.afford(cells, amount) if amount > 0 else []
 
     def _by_stakes(self) -> Iterator[CellIndex]:
-        """Where the bench has leads: each row's own, in turn with the usual candidates.
+        """The survey of a bench that has leads: each row's own, in turn with the usual candidates.
 
         Rows get cells in proportion to their stakes, as parties get seats by D'Hondt's method.
         """
@@ -263,7 +253,7 @@ class Planner:
             """The baseline at any price; then rivals that need no dear build; then the most promising."""
             bounds = lower_bound[row]
             columns = [c for c in np.argsort(bounds, kind="stable").tolist() if bounds[c] < np.inf]
-            yield from (c for c in columns if grid.is_baseline[row, c] or prices.build(row, c) <= dear)
+            yield from (c for c in columns if grid.is_baseline[row, c] or prices.build(c) <= dear)
             yield from sorted(columns, key=lambda column: 0 if tried[column] else column)
 
         cells = ((row, c) for row in rows for c in islice(grid.distinct(row, choose(row)), lacking[row]))
@@ -272,7 +262,7 @@ class Planner:
 
 @cache
 def _thread_pools() -> ThreadpoolController:
-    """Finding them scans every loaded library."""
+    """The libraries' thread pools, found once, since that scans every loaded library."""
     return ThreadpoolController()
 
 
@@ -288,9 +278,6 @@ def _far_apart(grid: Grid, rng: np.random.Generator) -> list[int]:
     return order
 
 
-# § The cells most likely to beat their row's best, for what they cost.
-
-
 def refine(
     grid: Grid, prices: Prices, guess: Estimate, amount: float, least: float, *, spend_all: bool
 ) -> list[CellIndex]:
@@ -299,8 +286,8 @@ def refine(
     scale = np.maximum(guess.std, _LEAST_STD) / _STD_PER_SCALE
     gain = np.where(grid.missing, scale * np.logaddexp(0, -guess.regret / scale), -1)
     # By stored times alone, so that the next run agrees on what is worthwhile.
-    cell_s = PRICED_RUNS * expected_us(grid)[:, None] / 1e6 + _LEAST_CELL_S
-    if not grid.traits.on_device:
+    cell_s = USUAL_RUNS * expected_us(grid)[:, None] / 1e6 + _LEAST_CELL_S
+    if not grid.description.on_device:
         cell_s[:] = _SLOW_CELL_S
     threshold = (0 if spend_all else _WORTHWHILE_GAIN) * np.minimum(cell_s / _SLOW_CELL_S, 1) ** 2
     worthwhile = gain >= threshold
@@ -310,7 +297,7 @@ def refine(
     # A long problem costs more to measure, but a wrong choice there loses more time too.
     rank = np.argsort(np.argsort(-gain, axis=1, kind="stable"), axis=1)
     value = gain * stakes(grid)[:, None] / (1 + _RANK_DISCOUNT * rank)
-    builds = np.array([prices.build(row, column) for column, row in enumerate(value.argmax(axis=0))])
+    builds = np.array([prices.build(column) for column in range(len(grid.candidates))])
     promising = worthwhile & (rank < 2 * _CELLS_PER_ROW)  # in this round or the next
     sharing = np.maximum(_SHARING_CHANCE * promising.sum(axis=0), 1)
     merit = value / (prices.runs[:, None] + builds / sharing)

@@ -1,26 +1,25 @@
 """What a run may spend, and what it tells its caller as it goes and when it ends."""
 
 import math
-import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from mlgo.collect.grid import Grid
 from mlgo.gemm.problem import Problem
-from mlgo.store.records import Cell, Setup
+from mlgo.store.records import Cell, Failure, Setup
+from mlgo.text import count
 
-_PROGRESS_S = 0.1  # between reports
-
-
-# § What a run may spend: seconds, cells, both or neither.
+_LISTED = 5  # of the skipped problems
 
 
 class Budget:
-    """A limit that was not given is infinite."""
+    """What a run may spend: seconds, cells, both or neither. A limit that was not given is infinite."""
 
-    def __init__(self, seconds: float, cells: float, *, within: "Budget | None" = None) -> None:
-        self.seconds, self.cells = seconds, cells
-        self.started = time.monotonic()
+    def __init__(
+        self, seconds: float, cells: float, clock: Callable[[], float], *, within: "Budget | None" = None
+    ) -> None:
+        self.seconds, self.cells, self._clock = seconds, cells, clock
+        self.started = self._clock()
         self.deadline = self.started + seconds
         self.measured = 0
         self._within = within
@@ -31,11 +30,11 @@ class Budget:
 
     @property
     def elapsed(self) -> float:
-        return time.monotonic() - self.started
+        return self._clock() - self.started
 
     @property
     def seconds_left(self) -> float:
-        return max(self.deadline - time.monotonic(), 0)
+        return max(self.deadline - self._clock(), 0)
 
     @property
     def cells_left(self) -> float:
@@ -47,25 +46,26 @@ class Budget:
 
     def leave_at_least(self, seconds: float) -> None:
         """Put the deadline off if need be, but never to more than the whole budget from now."""
-        self.deadline = max(self.deadline, time.monotonic() + min(seconds, self.seconds))
+        self.deadline = max(self.deadline, self._clock() + min(seconds, self.seconds))
 
     def count(self) -> None:
         self.measured += 1
         if self._within:
             self._within.count()
 
+    def inner(self, seconds: float, cells: float) -> "Budget":
+        """A smaller budget that starts now. Cells counted there count here too."""
+        return Budget(seconds, cells, self._clock, within=self)
+
     def part(self, share: float) -> "Budget":
-        """A share of what is left. Cells counted there count here too."""
+        """A share of what is left."""
         cells = self.cells_left * share
-        return Budget(self.seconds_left * share, math.ceil(cells) if cells < math.inf else cells, within=self)
-
-
-# § What a run tells its caller, as it goes and when it ends.
+        return self.inner(self.seconds_left * share, math.ceil(cells) if cells < math.inf else cells)
 
 
 @dataclass(slots=True)
 class Summary:
-    """A cell that stands for several candidates of equal form counts once in `measured`."""
+    """What a collection did. A cell that stands for several candidates of equal form is measured once."""
 
     setup: Setup
     setup_id: int
@@ -86,8 +86,22 @@ class Summary:
     shifts: int = 0  # changes of the device's speed, for which times were corrected
     devices: int = 1
     seconds: float = 0.0
-    busy_s: float = 0.0  # the sum of all raw samples
+    busy_s: float = 0.0  # the sum of all raw samples, if those are all that the device ran
     planning_s: float = 0.0
+
+    def warnings(self) -> Iterator[str]:
+        """What went wrong, in words."""
+        for problem, reason in list(self.skipped.items())[:_LISTED]:
+            yield f"skipped {problem}: {reason}"
+        if len(self.skipped) > _LISTED:
+            yield f"skipped {count(len(self.skipped) - _LISTED, 'more problem')}"
+        if self.measured and not (self.timed or self.complete):
+            yield "no problem has a time yet: give a larger --budget, or smaller problems"
+        failures = [(cell, cell.result) for cell in self.failures if isinstance(cell.result, Failure)]
+        for fault, number in Counter(failure.fault for _, failure in failures).most_common():
+            cell, failure = next(pair for pair in failures if pair[1].fault is fault)
+            detail = f": {failure.detail.splitlines()[0][:300]}" if failure.detail else ""
+            yield f"{count(number, 'cell')} {fault}, first {cell.candidate} on {cell.problem}{detail}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,11 +115,11 @@ class Progress:
 OnProgress = Callable[[Progress], None]
 
 
-# § How a workflow tells its caller what is happening.
-
-
 class Listener:
-    """This one ignores everything. On a farm its methods are called from a thread for each setup."""
+    """How a command tells its caller what is happening. This one ignores everything.
+
+    On a farm its methods are called from a thread for each setup.
+    """
 
     def say(self, remark: str) -> None:
         """A line that the user should see now."""
@@ -124,33 +138,3 @@ class Listener:
 
 
 SILENT = Listener()
-
-
-# § Tells the caller how far a run is.
-
-
-class ProgressReporter:
-    """It counts through the limits of a run or, if there are none, through the grids to fill."""
-
-    def __init__(self, summary: Summary, budget: Budget, report: OnProgress | None) -> None:
-        self._summary, self._budget, self._report = summary, budget, report
-        self._grids: list[Grid] = []
-        self._missing, self._due = 0, 0.0
-
-    def start(self, grids: list[Grid]) -> None:
-        self._grids = grids
-        self._missing = self._count()
-        self.tick()
-
-    def tick(self) -> None:
-        budget = self._budget
-        if not self._report or (elapsed := budget.elapsed) < self._due:
-            return
-        self._due = elapsed + _PROGRESS_S
-        filled = 1 - self._count() / self._missing if self._missing else 0
-        done = min(max(filled, elapsed / budget.seconds, budget.measured / budget.cells), 1)
-        left = elapsed * (1 - done) / done if done else None  # with a budget, that is what is left of it
-        self._report(Progress(self._summary.setup, self._summary.measured, done, left))
-
-    def _count(self) -> int:
-        return sum(int(grid.unmeasured.sum()) for grid in self._grids)

@@ -1,35 +1,37 @@
-"""TODO"""
+"""The race: fresh timings of a file's choices against the baseline, in shuffled rounds, and its verdict.
+
+A winner is picked for its low time, so the timings that chose it cannot also score it. Nothing here comes
+from the store, and nothing timed here goes into its cells.
+"""
 
 import math
 import random
-import time
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import scipy
 from numpy.typing import NDArray
 
-from mlgo.acl.files import read_work_groups
+from mlgo.acl.files import WorkGroups
 from mlgo.acl.rules import crash, obeyed
-from mlgo.benches.base import Application, Bench, DeviceLostError, Request, WorkGroups
+from mlgo.benches.base import Application, Bench, DeviceLostError, LayerBench, Offer, Request
 from mlgo.collect.progress import Listener, Progress
 from mlgo.errors import MlgoError
-from mlgo.files import Kind, require_outputs
 from mlgo.gemm.config import ACL_DEFAULT, Candidate, config_obstacle
+from mlgo.gemm.ip import Reader
+from mlgo.gemm.layers import LeftOut
 from mlgo.gemm.problem import Problem
 from mlgo.learn.completion import best_by_total_time
 from mlgo.learn.dataset import dataset
-from mlgo.options import WORK_GROUPS, BenchOptions
+from mlgo.options import BenchOptions
 from mlgo.shapes.suites import neighbours
 from mlgo.shapes.workload import Workload
 from mlgo.store.records import Cell, Table, Timing, Usage
-from mlgo.store.verdicts import Gain, RacedProblem, RaceResult, Verdict
+from mlgo.store.verdicts import Gain, RacedProblem, RaceResult, Stop, Verdict
 from mlgo.text import count, printable, shape
 from mlgo.trees.dotmlgo import render
-from mlgo.trees.forest import Forest
 from mlgo.trees.load import Chooser
 
 _CONFIDENCE = 0.95
@@ -43,14 +45,11 @@ _CellKey = tuple[Problem, str]
 
 _LEAST_KNOWN = 0.5  # of the network's arithmetic, for its best single candidate to count as known
 
-ALL_LEFT_OUT = "every problem had to be left out"
+_NO_CELLS = "the bench has no time for its baseline or for the file's choice"
 _UNSEEN_SHAPES = 8
 _UNSEEN_SHARE, _MOST_UNSEEN_SHARE = 0.2, 0.5  # of the time: for their rounds, and with their builds too
 _MOST_RACES = 3  # each new one is another chance for luck, so there are few
 _SPARE_ROUNDS = 2  # beyond the fewest, that a new race must have time for
-
-
-# § From a race's rounds to a gain and its interval.
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +79,7 @@ def gain(rival: Rounds, file: Rounds) -> Gain:
 
 
 def _costs_us(side: Rounds) -> NDArray[np.float64]:
-    """A problem's time is the geometric mean of its rounds, which one disturbed round moves little."""
+    """Each problem's cost, by the geometric mean of its rounds, which one disturbed round moves little."""
     first = side.times_us[:, :1]  # taken out, so that equal times give that very time
     return side.counts * first[:, 0] * np.exp(np.log(side.times_us / first).mean(axis=1))  # type: ignore[no-any-return]
 
@@ -89,12 +88,6 @@ def _log_totals(side: Rounds) -> NDArray[np.float64]:
     """Each round's effect on the logarithm of the total, up to a constant: a problem counts by its share."""
     costs = _costs_us(side)
     return costs / costs.sum() @ np.log(side.times_us)  # type: ignore[no-any-return]
-
-
-# § The race: fresh timings of a file's choices against the baseline, in shuffled rounds.
-#
-# A winner is picked for its low time, so the timings that chose it cannot also score it. Nothing here comes
-# from the store, and nothing timed here goes into its cells.
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,18 +101,22 @@ class Lineup:
 
 
 class Race:
+    """One race, which can be run on until its interval is narrow."""
+
     def __init__(self, bench: Bench, lineups: Sequence[Lineup], single: Candidate | None, seed: int) -> None:
         """`single`, the best single candidate, runs on every problem too."""
         self._bench, self._lineups, self._single = bench, lineups, single
+        self._on_device = bench.describe().on_device
         self._random = random.Random(seed)
         # Candidates of equal form are the same code. One timing serves them all, so they cannot differ.
         self._timed_as: dict[_CellKey, Candidate] = {}
-        for lineup in lineups:
+        rivals = {x.problem: [c for c in (x.baseline, x.choice, single) if c] for x in lineups}
+        for problem, inspection in bench.inspect(rivals).items():
             by_form: dict[Hashable, Candidate] = {}
-            for candidate in filter(None, (lineup.baseline, lineup.choice, single)):
-                form = bench.form(lineup.problem, candidate)
+            for candidate in rivals[problem]:
+                form = inspection.forms.get(candidate)
                 first = candidate if form is None else by_form.setdefault(form, candidate)
-                self._timed_as[lineup.problem, candidate] = first
+                self._timed_as[problem, candidate] = first
         self._times: dict[_CellKey, list[float]] = {
             (p, first): [] for (p, _), first in self._timed_as.items()
         }
@@ -131,10 +128,10 @@ class Race:
     def run(self, enough: float, deadline: float, on_round: Callable[[int], None]) -> None:
         """Race on until the interval is narrow, or there is one and it is past `enough`, or it is `deadline`.
 
-        Both are by `time.monotonic`. `on_round` is told how many cells each round timed.
+        Both are by the bench's clock. `on_round` is told how many cells each round timed.
         """
-        while not self._finished() and (self.rounds < self._fewest_rounds or time.monotonic() < enough):
-            started = time.monotonic()
+        while not self._finished() and (self.rounds < self._fewest_rounds or self._bench.clock() < enough):
+            started = self._bench.clock()
             requests = self._shuffled()
             try:
                 cells = {
@@ -146,15 +143,15 @@ class Race:
             if len(cells) < len(requests):  # half a round would favour whoever came first
                 return
             self._enter(cells)
-            self.round_s = time.monotonic() - started
+            self.round_s = self._bench.clock() - started
             on_round(len(cells))
 
     def result(self, conceded: Collection[Problem] = ()) -> RaceResult:
-        """With the file's choice replaced by the baseline on the problems `conceded`."""
+        """The result so far, with the file's choice replaced by the baseline on the problems `conceded`."""
         lineups = [replace(x, choice=x.baseline) if x.problem in conceded else x for x in self._lineups]
         if reason := self._why_no_times():
-            untimed = tuple(map(_untimed, lineups))
-            return RaceResult(problems=untimed, rounds=self.rounds, reason=reason, out_of_time=not self._lost)
+            untimed, stop = tuple(map(_untimed, lineups)), None if self._lost else Stop.OUT_OF_TIME
+            return RaceResult(problems=untimed, rounds=self.rounds, reason=reason, stop=stop)
         result = RaceResult(problems=tuple(map(self._raced, lineups)), rounds=self.rounds)
         if failed := [raced for raced in result.problems if raced.loses and raced.file_failure]:
             first = f"first {failed[0].candidate} on {failed[0].problem}: {failed[0].file_failure}"
@@ -175,10 +172,10 @@ class Race:
 
     @property
     def _fewest_rounds(self) -> int:
-        return FEWEST_ROUNDS if self._bench.traits.repeatable else 1
+        return FEWEST_ROUNDS if self._on_device else 1
 
     def _finished(self) -> bool:
-        if self._lost or self.rounds >= (_MOST_ROUNDS if self._bench.traits.repeatable else 1):
+        if self._lost or self.rounds >= (_MOST_ROUNDS if self._on_device else 1):
             return True
         if self.rounds < _TRUSTED_ROUNDS:
             return False
@@ -186,7 +183,7 @@ class Race:
         return not (found and found.low) or found.ratio / found.low <= 1 + _NARROW
 
     def _shuffled(self) -> list[Request]:
-        """A problem's rivals run back to back, so that a change of speed meets them alike."""
+        """One round's requests. Rivals run back to back, so that a change of speed meets them alike."""
         rivals: dict[Problem, dict[Candidate, None]] = {}
         for (problem, _), candidate in self._timed_as.items():
             if (problem, candidate) not in self._failures:
@@ -213,7 +210,7 @@ class Race:
 
     def _why_no_times(self) -> str:
         if self._lost:
-            return f"{self._bench.setup.device} failed during the race: {self._lost}"
+            return f"{self._bench.describe().setup.device} failed during the race: {self._lost}"
         if self.rounds < self._fewest_rounds:
             return (
                 f"the budget ended after {count(self.rounds, 'round')}, and an interval needs {FEWEST_ROUNDS}"
@@ -257,75 +254,71 @@ def _untimed(lineup: Lineup) -> RacedProblem:
     )
 
 
-# § Who races on each problem: the baseline, the file's choice and the best single candidate.
-
-
-def lineups_of(
+def _lineups(
     bench: Bench, usage: Mapping[Problem, Usage], chooser: Chooser, single: Candidate | None
 ) -> list[Lineup]:
-    """Where the bench has no baseline, `single` stands in. A problem that lacks either cell has no lineup."""
-    lineups = []
-    for problem, use in usage.items():
-        if not (baseline := bench.baseline(problem) or single):
+    """Who races on each problem that has both cells. Where the bench has no baseline, `single` stands in."""
+    description, lineups = bench.describe(), []
+    for problem, inspection in bench.inspect(dict.fromkeys(usage, ())).items():
+        if inspection.obstacle or not (baseline := inspection.baseline or single):
             continue
         choice = chooser.choose(problem)
         if isinstance(bench, Application):
             choice = bench.choice(problem, choice)
-        elif not (choice and _runs(choice, problem, bench)):
+        elif not (choice and _runs(choice, problem, inspection.offer, description.setup.reader)):
             choice = baseline
-        # A choice that the bench rules out does race, and fails: exported code would give it too.
-        if bench.traits.rules_out or all(bench.form(problem, c) is not None for c in (baseline, choice)):
-            lineups.append(Lineup(problem, use, baseline, choice))
-    return lineups
+        lineups.append(Lineup(problem, usage[problem], baseline, choice))
+    if description.rules_out:  # such a choice does race, and fails: exported code would give it too
+        return lineups
+    inspected = bench.inspect({x.problem: (x.baseline, x.choice) for x in lineups})
+    return [x for x in lineups if inspected[x.problem].forms.keys() >= {x.baseline, x.choice}]
 
 
-def best_single(
+def _best_single(
     bench: Bench, usage: Mapping[Problem, Usage], stored: Table, options: BenchOptions
 ) -> Candidate | None:
-    """By total time on `usage`, which is of one data type; None if too little of it has been timed."""
-    times = stored.times if bench.traits.on_device else _every_cell(bench, usage)
+    """The candidate with the least total time on `usage`; None if too little of that has been timed."""
+    description = bench.describe()
+    times = stored.times if description.on_device else _every_cell(bench, usage)
     known = {problem: times[problem] for problem in usage if problem in times}
     flops = {problem: problem.flops * use.count for problem, use in usage.items()}
     if known and sum(flops[problem] for problem in known) >= _LEAST_KNOWN * sum(flops.values()):
-        dtype, reader = next(iter(usage)).dtype, options.reader or bench.setup.reader
+        dtype, reader = next(iter(usage)).dtype, options.reader or description.setup.reader
         with suppress(MlgoError):  # no candidate is left to choose from
             return best_by_total_time(dataset(Table(known), dtype, reader, not options.no_images), usage)
     return None
 
 
-def _runs(choice: Candidate, problem: Problem, bench: Bench) -> bool:
+def _runs(choice: Candidate, problem: Problem, offer: Offer, reader: Reader) -> bool:
     """Whether the file's reader would run this answer, and not fall back on its baseline."""
     if choice == ACL_DEFAULT:
-        return bench.default(problem.dtype) == ACL_DEFAULT
+        return offer.default == ACL_DEFAULT
     if not choice.config:
         return True
-    if bench.setup.reader == "acl":
+    if reader == "acl":
         return obeyed(choice.config, problem.dtype) or bool(crash(choice.config, problem.dtype))
     return not config_obstacle(choice.config, problem.dtype)
 
 
 def _every_cell(bench: Bench, usage: Mapping[Problem, Usage]) -> dict[Problem, dict[str, float]]:
-    """Of a bench whose cells cost nothing. One that it lacks counts as failed."""
+    """All the times of a recorded bench. A cell that it lacks counts as failed."""
     times: dict[Problem, dict[str, float]] = {problem: {} for problem in usage}
-    requests = [Request(p, candidate) for p in usage for candidate in bench.candidates(p.dtype, "exhaustive")]
+    inspected = bench.inspect(dict.fromkeys(usage, ()))
+    requests = [Request(p, c) for p in usage for c in inspected[p].offer.levels["exhaustive"]]
     for cell in bench.measure(requests, math.inf):
         times[cell.problem][cell.candidate] = cell.time_us
     return times
 
 
-# § From a file's trees and a workload to a verdict: who races, on what, and for how long.
-
-
 @dataclass(frozen=True, slots=True)
 class Window:
-    """By `time.monotonic`: when to stop if there is an interval, and when to stop regardless."""
+    """When to stop racing if there is an interval, and when to stop regardless, by the bench's clock."""
 
     enough: float
     deadline: float = math.inf
 
-    def part(self, share: float) -> "Window":
+    def part(self, share: float, now: float) -> "Window":
         """A share of what is left. It may still run to the deadline to get an interval."""
-        now = time.monotonic()
         return replace(self, enough=now + share * (self.enough - now))
 
 
@@ -337,7 +330,8 @@ class Referee:
     ) -> None:
         self._bench, self._options, self._seed = bench, options, seed
         self._window, self._listener = window, listener
-        self._started, self._cells = time.monotonic(), 0
+        self._description, self._clock = bench.describe(), bench.clock
+        self._started, self._cells = self._clock(), 0
 
     def verdicts(
         self,
@@ -347,25 +341,25 @@ class Referee:
         work_groups: WorkGroups,
         *,
         concede: bool,
-    ) -> Iterator[Verdict]:
-        """One for each data type in `choosers`, which gives its trees or the reason why there are none.
+    ) -> list[Verdict]:
+        """A verdict for each data type in `choosers`, which gives its trees or the reason why there are none.
 
         `table` has the stored timings, which only nominate the best single candidate. With `concede`, a
         problem that loses is raced again with the baseline as its choice, and the file must then follow.
         """
-        self._bench.expect_layers(workload.layers)
+        verdicts = []
         for number, (dtype, chooser) in enumerate(choosers.items()):
             verdict = Verdict(
                 network=printable(workload.name),
                 dtype=dtype,
                 race=RaceResult(reason=printable(chooser) if isinstance(chooser, str) else ""),
-                left_out=_printable((layer.name, layer.reason) for layer in workload.left_out),
+                left_out=_printable(workload.left_out),
             )
             if isinstance(chooser, Chooser):
                 usage = {problem: use for problem, use in workload.problems.items() if problem.dtype == dtype}
-                window = self._window.part(1 / (len(choosers) - number))
+                window = self._window.part(1 / (len(choosers) - number), self._clock())
                 try:
-                    application = application_of(self._bench, chooser, work_groups)
+                    application = self._application(chooser, work_groups)
                     verdict = self._judge(
                         application or self._bench, verdict, usage, chooser, table, window, concede
                     )
@@ -374,7 +368,35 @@ class Referee:
                         verdict = replace(verdict, layers=sum(x.problem in timed for x in workload.layers))
                 except DeviceLostError as error:
                     verdict = replace(verdict, race=RaceResult(reason=printable(str(error))))
-            yield verdict
+            verdicts.append(verdict)
+        return verdicts
+
+    def deploy(
+        self, choosers: Mapping[str, Chooser | str], verdicts: Iterable[Verdict]
+    ) -> tuple[list[Verdict], WorkGroups]:
+        """Complete the verdicts on real layers with the cost at start-up, and give the work-group sizes.
+
+        `choosers` are the file as it will be used, and `verdicts` raced their choices.
+        """
+        completed: list[Verdict] = []
+        work_groups: dict[str, str] = {}
+        for verdict in verdicts:
+            chooser = choosers[verdict.dtype]
+            if verdict.layers and isinstance(chooser, Chooser) and (loaded := self._application(chooser, {})):
+                raced = {x.problem: x.candidate for x in verdict.race.problems}
+                with suppress(DeviceLostError):  # the verdict stands without a table
+                    found = loaded.deployment(verdict.dtype, raced)
+                    work_groups |= found.work_groups
+                    surprises = tuple(map(printable, found.surprises))
+                    verdict = replace(verdict, programs=found.programs, surprises=surprises)
+            completed.append(verdict)
+        return completed, work_groups
+
+    def _application(self, chooser: Chooser, work_groups: WorkGroups) -> Application | None:
+        if not (chooser.forest and isinstance(self._bench, LayerBench)):
+            return None
+        file = render({(self._description.setup.ip, chooser.dtype): chooser.forest})
+        return self._bench.application(file, work_groups)
 
     def _judge(
         self,
@@ -386,32 +408,29 @@ class Referee:
         window: Window,
         concede: bool,
     ) -> Verdict:
-        bench.expect(list(usage), "rapid")
-        obstacles = {problem: why for problem in usage if (why := bench.obstacle(problem))}
-        runnable = {problem: use for problem, use in usage.items() if problem not in obstacles}
-        single = best_single(bench, runnable, table, self._options)
-        lineups = lineups_of(bench, runnable, chooser, single)
+        inspected = bench.inspect(dict.fromkeys(usage, ()))
+        runnable = {problem: use for problem, use in usage.items() if not inspected[problem].obstacle}
+        single = _best_single(bench, runnable, table, self._options)
+        lineups = _lineups(bench, runnable, chooser, single)
         raced = {lineup.problem for lineup in lineups}
         skipped = (
-            (name, obstacles.get(problem, "the bench has no time for its baseline or for the file's choice"))
+            LeftOut(name, inspected[problem].obstacle or _NO_CELLS)
             for problem, use in usage.items()
             if problem not in raced
             for name in use.names or [shape(problem)]
         )
         verdict = replace(verdict, left_out=verdict.left_out + _printable(skipped))
         if not lineups:
-            return replace(verdict, race=RaceResult(reason=ALL_LEFT_OUT))
-
+            unraced = RaceResult(reason="every problem had to be left out", stop=Stop.ALL_LEFT_OUT)
+            return replace(verdict, race=unraced)
         known = {*usage, *(table.times if chooser.trained_on is None else chooser.trained_on)}
-        others = lineups_of(
-            bench, dict.fromkeys(self._unseen(sorted(raced), known), Usage()), chooser, single
-        )
-        named = window.part(1 - self._unseen_share(others, window))
+        others = _lineups(bench, dict.fromkeys(self._unseen(sorted(raced), known), Usage()), chooser, single)
+        named = window.part(1 - self._unseen_share(others, window), self._clock())
         result = (self._until_none_loses if concede else self._race)(bench, lineups, single, named)
         verdict = replace(
             verdict,
             race=result,
-            baseline_is_single=not any(map(bench.baseline, raced)),
+            baseline_is_single=not any(inspected[problem].baseline for problem in raced),
             ignored=sum(lineup.choice != chooser.choose(lineup.problem) for lineup in lineups),
             given_baseline=sum(
                 now.candidate != x.choice for now, x in zip(result.problems, lineups, strict=True)
@@ -422,9 +441,10 @@ class Referee:
         return verdict
 
     def _unseen_share(self, lineups: Sequence[Lineup], window: Window) -> float:
-        """New shapes may each need a build before their first round."""
-        builds_s = sum(self._bench.overhead(x.problem, c) for x in lineups for c in {x.baseline, x.choice})
-        left_s = window.enough - time.monotonic()
+        """The share of the time for new shapes, which may each need a build before their first round."""
+        costs = self._bench.describe().costs
+        builds_s = sum(costs.overhead_s(c) for x in lineups for c in {x.baseline, x.choice})
+        left_s = window.enough - self._clock()
         return min(_UNSEEN_SHARE + builds_s / left_s, _MOST_UNSEEN_SHARE) if left_s > 0 else _UNSEEN_SHARE
 
     def _race(
@@ -439,13 +459,13 @@ class Referee:
     ) -> RaceResult:
         for number in range(_MOST_RACES):
             race = Race(bench, lineups, single, self._seed + number)
-            self._run(race, window.part(1 / 2))  # the other half is kept for a new race, if one is needed
+            self._run(race, window.part(1 / 2, self._clock()))  # half is kept for a new race, if need be
             if not _losers(race.result()):
                 self._run(race, window)
             if not (losers := _losers(result := race.result())):
                 return result
             lineups = [replace(x, choice=x.baseline) if x.problem in losers else x for x in lineups]
-            if time.monotonic() + (FEWEST_ROUNDS + _SPARE_ROUNDS) * race.round_s > window.enough:
+            if self._clock() + (FEWEST_ROUNDS + _SPARE_ROUNDS) * race.round_s > window.enough:
                 break
         # No new race can be held. Dropping its worst problems flatters this one, so its lower bound stays.
         mended = race.result(conceded=losers)
@@ -458,74 +478,21 @@ class Referee:
 
     def _report(self, cells: int) -> None:
         self._cells += cells
-        now, end = time.monotonic(), self._window.enough
+        now, end = self._clock(), self._window.enough
         done = (now - self._started) / (max(end, now) - self._started)
-        self._listener.progress(Progress(self._bench.setup, self._cells, done, max(end - now, 0)))
+        self._listener.progress(Progress(self._description.setup, self._cells, done, max(end - now, 0)))
 
     def _unseen(self, problems: Sequence[Problem], known: set[Problem]) -> list[Problem]:
-        """Some that training never saw: near `problems`, unless the bench has a list of its own."""
-        if self._bench.problems is None:
-            found = neighbours(problems, _UNSEEN_SHAPES, known, self._seed)
-        else:
-            others = [p for p in self._bench.problems if p.dtype == problems[0].dtype and p not in known]
-            found = random.Random(self._seed).sample(others, min(len(others), _UNSEEN_SHAPES))
-        return [problem for problem in found if not self._bench.obstacle(problem)]
+        """Some problems that training never saw: near `problems`, unless the bench has a list of its own."""
+        if (recorded := self._description.recorded) is None:
+            return neighbours(problems, _UNSEEN_SHAPES, known, self._seed)
+        others = [p for p in recorded if p.dtype == problems[0].dtype and p not in known]
+        return random.Random(self._seed).sample(others, min(len(others), _UNSEEN_SHAPES))
 
 
 def _losers(result: RaceResult) -> set[Problem]:
     return {raced.problem for raced in result.problems if raced.loses}
 
 
-def _printable(layers: Iterable[tuple[str, str]]) -> tuple[tuple[str, str], ...]:
-    return tuple((printable(name), printable(reason)) for name, reason in dict.fromkeys(layers))
-
-
-# § After a race on real layers: what the file costs at start-up, and its work-group table.
-
-
-def work_groups_path(heuristics: Path) -> Path:
-    return heuristics.with_name(WORK_GROUPS)
-
-
-def deployed_work_groups(bench: Bench, workload: Workload, heuristics: Path, *, adding: bool) -> WorkGroups:
-    """The rows already beside the file. They stay, so the race must run with them.
-
-    With `adding`, the table is to gain rows after the race, and it is refused now if it could not.
-    """
-    if not (bench.traits.runs_layers and workload.layers):
-        return {}
-    path = work_groups_path(heuristics)
-    if adding:
-        require_outputs((path, Kind.WORK_GROUPS), inputs=[heuristics])
-    return read_work_groups(path)
-
-
-def application_of(bench: Bench, chooser: Chooser, work_groups: WorkGroups) -> Application | None:
-    if not isinstance(chooser.trees, Forest) or not bench.traits.runs_layers:
-        return None
-    return bench.application(render({(bench.setup.ip, chooser.dtype): chooser.trees}), work_groups)
-
-
-def deploy(
-    bench: Bench, choosers: Mapping[str, Chooser | str], verdicts: Iterable[Verdict]
-) -> tuple[list[Verdict], WorkGroups]:
-    """`choosers` are the file as it will be used, by data type, and `verdicts` raced their choices."""
-    completed: list[Verdict] = []
-    work_groups: dict[str, str] = {}
-    for verdict in verdicts:
-        chooser = choosers[verdict.dtype]
-        if (
-            verdict.layers
-            and isinstance(chooser, Chooser)
-            and (application := application_of(bench, chooser, {}))
-        ):
-            with suppress(DeviceLostError):  # the verdict stands without a table
-                found = application.deployment(
-                    verdict.dtype, {x.problem: x.candidate for x in verdict.race.problems}
-                )
-                work_groups |= found.work_groups
-                verdict = replace(
-                    verdict, programs=found.programs, surprises=tuple(map(printable, found.surprises))
-                )
-        completed.append(verdict)
-    return completed, work_groups
+def _printable(layers: Iterable[LeftOut]) -> tuple[LeftOut, ...]:
+    return tuple(LeftOut(printable(x.name), printable(x.reason), x.omission) for x in dict.fromkeys(layers))

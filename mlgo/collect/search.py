@@ -2,7 +2,6 @@
 
 import math
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -21,7 +20,7 @@ from mlgo.collect.planner import Planner, cell_seconds, expected_us
 from mlgo.collect.progress import Budget, Summary
 from mlgo.errors import MlgoError
 from mlgo.store.records import Cell, Drift, Failure, Fault, Timing
-from mlgo.store.store import Store, hung_candidates
+from mlgo.store.store import Store
 
 _PAUSE_S = 0.2  # between commits, and so the most that a kill can lose
 
@@ -32,9 +31,6 @@ _FINALS_S = 6.0  # of rounds at a time, which is what a kill can lose
 _FINALS_MARGIN = 2  # finals are given this many times their estimated cost
 _FIRST_STEP = 8  # the first timings climb through the problems by at least this factor of work
 _LARGEST_STEP = 1000  # a problem that much larger than any timed might take the whole budget
-
-
-# § Results on their way to the store.
 
 
 class BackgroundWriter:
@@ -85,12 +81,12 @@ class BackgroundWriter:
             self._closed.wait(_PAUSE_S)
 
     def _commit(self) -> None:
-        """After a failed write, the store is not touched again."""
+        """Write what is waiting. After a failed write, the store is not touched again."""
         with self._writing:
             if self._error or not (results := self._waiting[:]):
                 return
             try:
-                with self._store.database.transaction(write=True):
+                with self._store.together(write=True):
                     self._store.add(self._setup, (cell for cell in results if isinstance(cell, Cell)))
                     for drift in (result for result in results if isinstance(result, Drift)):
                         self._store.add_drift(self._setup, drift.slowdown)
@@ -100,10 +96,9 @@ class BackgroundWriter:
                 del self._waiting[: len(results)]
 
 
-# § One run on one setup: requests go to the device, and results to the grid, the store and the summary.
-
-
 class Recorder:
+    """One run on one setup: requests go to the device, and results to the grid, store and summary."""
+
     def __init__(
         self,
         monitor: Monitor,
@@ -118,13 +113,13 @@ class Recorder:
         self._early_failures: list[Cell] = []
         self._version = store.version()
         self._references: list[Cell] = []
-        self.hung = hung_candidates(store, self._setup)
+        self.hung = store.hung_candidates(self._setup)
 
     def load(self, grid: Grid) -> None:
         interrupts.check()
         self._writer.flush()
         grid.load(self._store.table(self._setup, grid.problems).times)
-        if grid.traits.repeatable:
+        if grid.description.on_device:
             grid.settle(self._store.finalists(self._setup, grid.problems))
 
     def load_stalls(self, grid: Grid) -> None:
@@ -145,7 +140,7 @@ class Recorder:
             wanted[row].append(Request(problem, candidate, CLEAR_LOSER * best[row], slowest_s=slowest_s[row]))
         requests = [request for row in wanted.values() for request in row]
         due = {(request.problem, request.candidate) for request in requests}
-        working = not grid.traits.on_device or bool(np.isfinite(best).any())
+        working = not grid.description.on_device or bool(np.isfinite(best).any())
         for cell in self._time(grid, requests, budget):
             cell = _unless_stalled_before(grid, cell)
             if (key := (cell.problem, cell.candidate)) in due:
@@ -215,7 +210,7 @@ class Recorder:
                     self._summary.failures.append(cell)
 
     def find_references(self) -> bool:
-        """Any settled cells will do, since all stored times are corrected to one speed."""
+        """Whether there are reference cells. Any settled ones will do: all stored times are at one speed."""
         if len(self._references) < WITNESSES:
             self._writer.flush()
             self._references = self._store.finalists_near(self._setup, REFERENCE_US, WITNESSES)
@@ -229,7 +224,7 @@ class Recorder:
         )
 
     def _unknown(self, grid: Grid, cells: Sequence[CellIndex]) -> Iterator[CellIndex]:
-        """Those that need the device: one of each form, unless a twin or another collector has timed it."""
+        """The cells that need the device: one of each form, unless a twin or another run has timed it."""
         self._writer.flush()
         if (version := self._store.version()) != self._version:
             self._version = version
@@ -249,6 +244,7 @@ class Recorder:
             yield row, column
 
     def _time(self, grid: Grid, requests: Sequence[Request], budget: Budget) -> Iterator[Cell]:
+        keeps_busy = grid.description.on_device and grid.description.samples_are_runs
         with closing(self._monitor.measure(requests, self._references, budget.deadline)) as events:
             for event in events:
                 if isinstance(event, Drift):
@@ -256,7 +252,7 @@ class Recorder:
                     self._summary.shifts += event.shift
                     self._writer.add([event])
                     continue
-                if isinstance(event.result, Timing) and grid.traits.on_device:
+                if isinstance(event.result, Timing) and keeps_busy:
                     self._summary.busy_s += sum(event.result.samples_us) / 1e6
                 yield event
                 self._tick()
@@ -275,10 +271,9 @@ def _unless_stalled_before(grid: Grid, cell: Cell) -> Cell:
     return cell
 
 
-# § Collects one grid: take first timings, measure what the planner asks for, and settle the finalists.
-
-
 class GridCollector:
+    """Takes a grid's first timings, measures what the planner asks for, and settles the finalists."""
+
     def __init__(
         self, recorder: Recorder, grid: Grid, summary: Summary, seed: int, retry_failed: bool
     ) -> None:
@@ -297,7 +292,7 @@ class GridCollector:
         return bool(grid.retry.any() or grid.postponed.any())
 
     def run(self, budget: Budget, fill: bool) -> bool:
-        """Whether nothing worthwhile is left. With `fill`, every cell is worthwhile."""
+        """Measure, and say whether nothing worthwhile is left. With `fill`, every cell is."""
         grid, stuck, complete = self.grid, False, False
         planner = Planner(grid, budget, self._seed)
         while budget.seconds_left:
@@ -307,7 +302,7 @@ class GridCollector:
                 self._first_timings(budget)
                 self._postpone()
             with self._planning():
-                finalists = finals.choose(grid) if grid.traits.repeatable else {}
+                finalists = finals.choose(grid) if grid.description.on_device else {}
                 reserve_s = self._reserve(finalists, budget)
                 hurried = stuck or budget.seconds_left <= reserve_s
                 cells = [(row, column) for row, column in np.argwhere(grid.retry).tolist()]
@@ -315,7 +310,7 @@ class GridCollector:
                     cells = planner.page() if fill else planner.next()
             changes = grid.changes
             if cells and budget.cells_left and not hurried:
-                window = Budget(budget.seconds_left - reserve_s, budget.cells_left, within=budget)
+                window = budget.inner(budget.seconds_left - reserve_s, budget.cells_left)
                 self._recorder.measure(grid, cells, window)
                 stuck = grid.changes == changes  # the bench could fit none of them in the time left
             elif finalists:
@@ -335,7 +330,7 @@ class GridCollector:
     def _first_timings(self, budget: Budget) -> None:
         """Time the baseline on ever larger problems, which prices the rest and gives reference cells."""
         grid, recorder = self.grid, self._recorder
-        if not grid.traits.on_device:
+        if not grid.description.on_device:
             return
         recorder.find_references()
         flops = 0
@@ -348,7 +343,7 @@ class GridCollector:
                     recorder.measure(grid, [(row, column)], budget)
                     if grid.times[row, column] >= REFERENCE_US:
                         break
-        if grid.traits.repeatable and not recorder.find_references() and np.isfinite(grid.times).any():
+        if grid.description.on_device and not recorder.find_references() and np.isfinite(grid.times).any():
             distance = np.nan_to_num(np.abs(np.log(grid.times / REFERENCE_US)), nan=np.inf)
             rows = np.argsort(distance.min(axis=1), kind="stable")[:WITNESSES].tolist()
             nearest = {row: [int(distance[row].argmin())] for row in rows if grid.best[row] < np.inf}
@@ -379,6 +374,6 @@ class GridCollector:
 
     @contextmanager
     def _planning(self) -> Iterator[None]:
-        started = time.monotonic()
+        started = self.grid.bench.clock()
         yield
-        self._summary.planning_s += time.monotonic() - started
+        self._summary.planning_s += self.grid.bench.clock() - started

@@ -2,27 +2,25 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal, get_args
 
 from mlgo.gemm.problem import Problem
-from mlgo.value import Value
-
-if TYPE_CHECKING:
-    from dataclasses import KW_ONLY
 
 _RHS_FLAGS = ("interleave_rhs", "transpose_rhs", "export_cl_image")
 FLAGS = ("interleave_lhs", *_RHS_FLAGS)
+Level = Literal["rapid", "normal", "exhaustive"]
+"""How many candidates to consider. Each level holds those of the one before."""
+LEVELS: tuple[Level, ...] = get_args(Level)
+
 VECTOR_WIDTHS = (2, 3, 4, 8, 16)
 
 _LABEL = re.compile(r"(native|reshaped-only-rhs|reshaped)\[(\d{1,10}(?: \d{1,10})*)\]", re.ASCII)
 
 _NAMED_NUMBER = re.compile(r"([A-Za-z_]*)[^A-Za-z0-9]{0,3}?([0-9]{1,9})")
 _MOST_PARAMETERS = 16  # a label with more numbers than this is a hash or a dump, not a list of settings
-
-
-# § A way to run a product: exactly the fields of a DotMLGO leaf.
 
 
 class Strategy(StrEnum):
@@ -40,7 +38,8 @@ FIELDS = {
 }
 
 
-class Config(Value):
+@dataclass(frozen=True)
+class Config:
     """A work-item computes m0 rows by n0 columns, taking k0 of K a step.
 
     A packed row holds v0 (left) or h0 (right) blocks side by side, and h0 = 0 means all of them.
@@ -51,7 +50,7 @@ class Config(Value):
     m0: int
     n0: int
     k0: int
-    _: "KW_ONLY"
+    _: KW_ONLY
     v0: int = 1
     h0: int = 1
     interleave_lhs: bool = False
@@ -117,15 +116,12 @@ def config_obstacle(config: Config, dtype: str) -> str | None:
     return None
 
 
-# § One way to run a product, as benches, tables and the learner know it.
-
-
 class Candidate(str):
     """A label, with what it spells. It is compared, sorted and stored as its text, and parsed once."""
 
     @cached_property
     def config(self) -> Config | None:
-        """None if the label is opaque, as a Triton kernel's is."""
+        """The config that it spells; None if the label is opaque, as a Triton kernel's is."""
         return from_label(self)
 
     @cached_property

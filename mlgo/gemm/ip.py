@@ -35,7 +35,7 @@ def version_in(build_information: str) -> str:
 
 
 def parse_release(version: str) -> Release | None:
-    """As in `v24.11` and `v52.3.0`. A build from a branch says `v0.0`, and so has none."""
+    """The release in a version such as `v24.11` or `v52.3.0`. A branch's build, `v0.0`, has none."""
     match = re.match(r"v([1-9]\d*)\.(\d+)", version)
     return (int(match[1]), int(match[2])) if match else None
 

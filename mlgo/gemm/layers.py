@@ -1,6 +1,7 @@
 """The layers that can become GEMMs, in words that belong to no network format."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import NamedTuple
 
 from mlgo.gemm.problem import Problem
@@ -78,6 +79,20 @@ Layer = WithWeights | MatMul
 class Lowered(NamedTuple):
     layer: WithWeights
     problem: Problem | None  # None if it runs with no GEMM
+
+
+class Omission(StrEnum):
+    """Why a layer gives no problem. A store keeps these words."""
+
+    NO_GEMM = "no-gemm"  # it runs as none, so no file could speed it up
+    UNSUPPORTED = "unsupported"  # it may hold a GEMM, which could not be read, sized or run
+
+
+@dataclass(frozen=True, slots=True)
+class LeftOut:
+    name: str
+    reason: str  # for the user
+    omission: Omission = Omission.UNSUPPORTED
 
 
 def problem_dtype(layer: Layer) -> str:

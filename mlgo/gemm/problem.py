@@ -5,13 +5,9 @@ import operator
 import re
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from dataclasses import KW_ONLY, dataclass
 
 from mlgo.errors import MlgoError
-from mlgo.value import Value
-
-if TYPE_CHECKING:
-    from dataclasses import KW_ONLY
 
 ITEM_SIZE = {"f32": 4, "f16": 2, "qasymm8": 1}
 DTYPES = tuple(ITEM_SIZE)  # those of our kernels and of DotMLGO
@@ -25,14 +21,12 @@ MAX_DIMENSION = 2**32 - 1
 FEATURES = ("m", "n", "k", "b", "r_mn", "r_mk", "r_nk", "r_mnk", "workload")
 
 
-# § The question that everything here answers: which way to run this product?
-
-
 class DtypeError(MlgoError, ValueError):
     """Our kernels were asked for a data type that they do not run."""
 
 
-class Problem(Value):
+@dataclass(frozen=True, order=True)
+class Problem:
     """`b` independent products of an m×k and a k×n matrix of `dtype`.
 
     Our kernels run f32, f16 and qasymm8. For a user's own, the type is any lower-case word, such as
@@ -43,7 +37,7 @@ class Problem(Value):
     m: int
     n: int
     k: int
-    _: "KW_ONLY"
+    _: KW_ONLY
     b: int = 1
     dtype: str = "f32"
 
@@ -57,12 +51,6 @@ class Problem(Value):
                 object.__setattr__(self, name, size := operator.index(size))
             if type(size) is not int or not 0 <= size <= MAX_DIMENSION:
                 raise ValueError(_bad_dimension(name, size))
-
-    def __hash__(self) -> int:
-        return hash((self.m, self.n, self.k, self.b, self.dtype))
-
-    def __lt__(self, other: "Problem") -> bool:
-        return (*self.shape, self.dtype) < (*other.shape, other.dtype)
 
     def __str__(self) -> str:
         return f"{self.m},{self.n},{self.k},{self.b} {self.dtype}"
@@ -83,7 +71,7 @@ class Problem(Value):
 
 
 def dtypes_of(problems: Iterable[Problem]) -> list[str]:
-    """Their data types: ours first, and then the user's by name."""
+    """The data types of `problems`: ours first, and then the user's by name."""
     present = {problem.dtype for problem in problems}
     return [dtype for dtype in DTYPES if dtype in present] + sorted(present.difference(DTYPES))
 
@@ -97,15 +85,12 @@ def _bad_dimension(name: str, size: object) -> str:
     return f"{name} is {size!r}, but a dimension is a whole number from 1 to {MAX_DIMENSION}"
 
 
-# § The nine numbers that a DotMLGO tree can ask about, rounded step by step as ACL rounds them.
-
-
 def float32(value: float) -> float:
     return array("f", (value,))[0]
 
 
 def features(problem: Problem) -> Sequence[float]:
-    """The values of `FEATURES`. Storing into a float32 array does each rounding."""
+    """The values of `FEATURES`, rounded step by step as ACL does. The float32 array does each rounding."""
     m, n, k, b = values = array("f", problem.shape)
     divide = operator.truediv if n and k else _divide
     values.fromlist([divide(m, n), divide(m, k), divide(n, k), 0, m * n])
@@ -116,5 +101,5 @@ def features(problem: Problem) -> Sequence[float]:
 
 
 def _divide(a: float, b: float, /) -> float:
-    """As C does, where `b` may be zero."""
+    """Divide as C does, where `b` may be zero."""
     return a / b if b else a * math.inf

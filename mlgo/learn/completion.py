@@ -43,7 +43,8 @@ _STEPS, _ESTIMATE_TOLERANCE = 60, 0.03  # a rough solution ranks cells as well a
 
 # § Regret, log(time / best time), for every cell of a table, measured or not.
 #
-# Missing cells come from the Gaussian process. Unlike the planner's `estimate`, it is solved to the last digits
+# Missing cells come from the Gaussian process. Unlike the planner's `estimate`, it is solved to the
+# last digits
 # here, so that a model does not depend on the machine that trained it.
 
 

@@ -1,18 +1,17 @@
 """Scores a .mlgo file or a model on a table of times."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from mlgo.acl.rules import obeyed
 from mlgo.errors import MlgoError
-from mlgo.files import StrPath
 from mlgo.gemm.config import ACL_DEFAULT, Candidate
 from mlgo.store.records import Table
-from mlgo.trees.load import Chooser, read_choosers
+from mlgo.trees.load import Chooser, TreeFile
 from mlgo.trees.scores import Choices, Score, Scores, Times, score, summarise
-from mlgo.value import Value
 
 
-class Evaluation(Value):
+@dataclass(frozen=True)
+class Evaluation:
     ip: str
     dtype: str
     overall: Score
@@ -21,9 +20,9 @@ class Evaluation(Value):
     scores: Scores  # it has no `unseen` or `measured` for a .mlgo file, which does not list its problems
 
 
-def evaluate(path: StrPath, table: Table) -> list[Evaluation]:
+def evaluate(file: TreeFile, table: Table) -> list[Evaluation]:
     """One for each ip and data type in the file whose choices the table has timed."""
-    held, evaluations, example = read_choosers(path), [], ""
+    held, evaluations, example = file.choosers, [], ""
     for trees in held:
         times = {problem: row for problem, row in table.times.items() if problem.dtype == trees.dtype}
         chosen = {problem: str(trees.choose(problem) or "no answer") for problem in times}
@@ -33,13 +32,13 @@ def evaluate(path: StrPath, table: Table) -> list[Evaluation]:
     if not example:
         ours, theirs = {trees.dtype for trees in held}, {problem.dtype for problem in table.times}
         raise MlgoError(
-            f"{path} has trees for {', '.join(sorted(ours)) or 'no data type'}, but the table's problems "
-            f"are {', '.join(sorted(theirs))}"
+            f"{file.path} has trees for {', '.join(sorted(ours)) or 'no data type'}, but the table's "
+            f"problems are {', '.join(sorted(theirs))}"
         )
     if all(len(row) < 2 for row in table.times.values()):
         raise MlgoError("no problem in the table has two candidates, so there is no best to score against")
     if not evaluations:
-        raise MlgoError(f"the table has no time for anything that {path} chooses: {example}")
+        raise MlgoError(f"the table has no time for anything that {file.path} chooses: {example}")
     return evaluations
 
 

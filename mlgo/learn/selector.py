@@ -18,10 +18,9 @@ from mlgo.learn.dataset import TimeMatrix, apparent_noise
 from mlgo.learn.gaussian_process import Array
 from mlgo.learn.grow import relabel
 from mlgo.learn.policy import fit
-from mlgo.report.page import outline
 from mlgo.trees.entry import possible_answers
 from mlgo.trees.scores import share_of_best
-from mlgo.trees.tree import leaves
+from mlgo.trees.tree import leaves, outline
 
 
 class KernelSelector(BaseEstimator):  # type: ignore[misc]

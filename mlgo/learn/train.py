@@ -1,12 +1,14 @@
 """From a table of times to a model: for each data type, a tree, its pins, DotMLGO's trees and scores."""
 
 import multiprocessing
+from typing import Any
 
 import numpy as np
 import sklearn.tree  # noqa: F401  # now, and scipy with it: the jobs must not each load them
 from joblib import Parallel, cpu_count, delayed
 from threadpoolctl import threadpool_limits
 
+from mlgo.acl.advice import NO_STAND_IN
 from mlgo.errors import MlgoError
 from mlgo.gemm.ip import Reader
 from mlgo.gemm.problem import dtypes_of
@@ -39,11 +41,20 @@ def train(
     With `fork`, the fits run in copies of this process, and not in threads. It must not have used a driver.
     """
     reader = reader or table.reader
+    if reader == "acl" and table.setup and reader not in table.setup.readers:
+        raise MlgoError(f"--for acl: {NO_STAND_IN}")
     if not table.times:
         raise MlgoError("there are no timings to learn from: run `mlgo collect` or `mlgo import` first")
     datasets = [dataset(table, dtype, reader, images) for dtype in dtypes_of(table.times)]
     with threadpool_limits(1):  # on matrices this small, BLAS's own threads only wait for each other
         return [_entry(table, data, max_leaves, seed % 2**32, fork) for data in datasets]
+
+
+class Service:
+    """Training in a worker process, which has used no driver and so may fork."""
+
+    def train(self, table: Table, options: dict[str, Any]) -> list[Entry]:
+        return train(table, fork=True, **options)
 
 
 def _entry(table: Table, data: Dataset, max_leaves: int | None, seed: int, fork: bool) -> Entry:

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Literal
 
 from mlgo.errors import MlgoError
-from mlgo.files import user_cache, write_file
+from mlgo.files import write_file
+from mlgo.host import user_cache
 
 Kind = Literal["discrete GPU", "integrated GPU", "CPU"]
 

@@ -48,8 +48,6 @@ class Gemm:
         self._encode = lru_cache(_JOBS)(plan.encode)
         multiply, group = self.kernels["multiply"], plan.launch.group
         self._scratch = (cl.LocalMemory(plan.local_bytes),) if multiply.takes_scratch else ()
-        if plan.launch.group_is_optional and plan.launch.group_size > multiply.max_group:
-            group = None
         self.sizes: dict[str, WorkSizes] = {
             "pack_lhs": _pack_sizes(*plan.lhs.packers[::-1], plan.problem.b),
             "pack_rhs": _pack_sizes(*plan.rhs.packers, plan.rhs_batches),

@@ -8,11 +8,10 @@ from importlib.resources import files
 from typing import NamedTuple
 
 from mlgo.gemm.config import Config, clamp, config_obstacle
-from mlgo.gemm.ip import Reader, device_ip
+from mlgo.gemm.ip import device_ip
 from mlgo.gemm.problem import ITEM_SIZE, Problem
 from mlgo.opencl.device import Device
 from mlgo.opencl.families import derive, matrix
-from mlgo.opencl.families.direct import AclLaunch
 from mlgo.opencl.families.launch import Launch, Macros, Tiling
 from mlgo.opencl.layout import (
     HALF_RUN,
@@ -24,7 +23,7 @@ from mlgo.opencl.layout import (
     lhs_layout,
     rhs_layout,
 )
-from mlgo.store.records import Setup
+from mlgo.store.records import OUR_KERNELS, Setup
 
 MAX_VALUES = 2**31 - 2**24  # in a buffer: the kernels index with an int, and look a little past the edge
 
@@ -85,34 +84,31 @@ def make_plan(
     config: Config,
     launch: Launch | None = None,
     *,
-    reader: Reader = "mlgo",
     shared_rhs: bool = False,
 ) -> Plan:
-    """Raises `Unrunnable`. Without `launch`, it is derived, or is ACL's own if ACL is the `reader`."""
+    """Plan a config on a problem, or raise `Unrunnable`. With no `launch`, one is derived."""
     if reason := config_obstacle(config, problem.dtype):
         raise Unrunnable(reason)
-    if on_matrix_units(device, problem, config, launch, reader):
+    if on_matrix_units(device, problem, config, launch):
         tiling, rhs = Tiling.of_warps(problem, config), fragment_layout(problem)
     else:
-        config = fit(config, problem, reader)
+        config = fit(config, problem)
         tiling, rhs = Tiling.of(device, problem, config), rhs_layout(device, problem, config)
-    launch = launch or (AclLaunch.default(tiling) if reader == "acl" else derive(device, tiling))
+    launch = launch or derive(device, tiling)
     plan = Plan(device, problem, config, tiling, launch, lhs_layout(problem, config), rhs, shared_rhs)
     if reason := _obstacle(plan):
         raise Unrunnable(reason)
     return plan
 
 
-def on_matrix_units(
-    device: Device, problem: Problem, config: Config, launch: Launch | None, reader: Reader
-) -> bool:
-    return launch.on_matrix_units if launch else reader != "acl" and matrix.takes(device, problem, config)
+def on_matrix_units(device: Device, problem: Problem, config: Config, launch: Launch | None) -> bool:
+    return launch.on_matrix_units if launch else matrix.takes(device, problem, config)
 
 
-def fit(config: Config, problem: Problem, reader: Reader) -> Config:
+def fit(config: Config, problem: Problem) -> Config:
     """As ACL clamps it, but with m0 cut down for a single row alone, since each height is a build."""
     clamped = clamp(config, problem)
-    stands = reader == "acl" or problem.m == 1 or clamped.m0 == config.m0
+    stands = problem.m == 1 or clamped.m0 == config.m0
     return clamped if stands else replace(clamped, m0=config.m0)
 
 
@@ -139,7 +135,7 @@ def _obstacle(plan: Plan) -> str | None:
             return "the device has no images"
         if size[0] > device.max_image[0] or size[1] > device.max_image[1]:
             return "an image of {}×{} pixels is past the device's {}×{}".format(*size, *device.max_image)
-    if not plan.launch.group_is_optional and plan.launch.group_size > device.max_group:
+    if plan.launch.group_size > device.max_group:
         return f"the device's work-groups hold at most {device.max_group} items"
     if plan.local_bytes > device.local_bytes:
         return (
@@ -159,11 +155,10 @@ class Variant(NamedTuple):
     macros: tuple[tuple[str, int | str], ...]
 
 
-def setup_of(device: Device, reader: Reader = "mlgo") -> Setup:
+def setup_of(device: Device) -> Setup:
     # A CPU device can be given fewer threads, and its timings then differ.
     driver = device.driver + (f", {device.compute_units} threads" if device.kind == "CPU" else "")
-    launch = "acl" if reader == "acl" else "derived"
-    return Setup("mlgo", KERNEL_VERSION, launch, device.name, driver, device_ip(device.name))
+    return Setup(OUR_KERNELS, KERNEL_VERSION, "derived", device.name, driver, device_ip(device.name))
 
 
 def variant_of(plan: Plan) -> Variant:

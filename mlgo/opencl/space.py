@@ -5,16 +5,15 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import product
 
-from mlgo.gemm.config import Config, Strategy, config_obstacle
+from mlgo.gemm.config import Config, Level, Strategy, config_obstacle
 from mlgo.gemm.problem import ITEM_SIZE
 from mlgo.opencl.device import Device
 from mlgo.opencl.families import options
-from mlgo.opencl.families.direct import PlainLaunch, SplitLaunch, acl_grid
+from mlgo.opencl.families.direct import PlainLaunch, SplitLaunch
 from mlgo.opencl.families.launch import Launch
 from mlgo.opencl.families.matrix import matrix_config
 from mlgo.opencl.layout import ceil_div, power_of_two
 from mlgo.opencl.plan import Plan
-from mlgo.options import Level
 
 _REACH = {"rapid": 0, "normal": 1, "exhaustive": 3}
 # A warp's tile on matrix units, and its steps: thin layers want a small one, to fill the GPU, and large ones
@@ -163,9 +162,11 @@ def rivals(plan: Plan, level: Level) -> list[Launch]:
     if derived.on_matrix_units:  # each of whose groups is a build
         others = (launch for launch in options(device, plan.tiling) if launch != derived)
         return sorted(others, key=lambda launch: launch.cycles(device, plan.tiling))
-    across, down, batches = acl_grid(plan.tiling)
+    across, down = power_of_two(plan.tiling.across), power_of_two(plan.tiling.down)  # as in ACL's grid
     # Where a launch splits K, its third axis counts slices.
-    third = power_of_two(ceil_div(plan.problem.k, plan.config.k0)) if derived.splits_k else batches
+    third = (
+        power_of_two(ceil_div(plan.problem.k, plan.config.k0)) if derived.splits_k else plan.tiling.batches
+    )
 
     def distance(group: tuple[int, ...]) -> tuple[bool, float]:
         octaves = (abs(math.log2(a / b)) for a, b in zip(group, derived.group or group, strict=True))

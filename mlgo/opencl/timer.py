@@ -19,7 +19,7 @@ from mlgo.opencl.device import Device
 from mlgo.opencl.gemm import Gemm, Packed, rehearse
 from mlgo.opencl.layout import OperandLayout
 from mlgo.opencl.plan import Plan, Variant, make_plan, source, variant_of
-from mlgo.store.records import Failure, Fault, Timing
+from mlgo.store.records import Failure, Fault, Skip, Timing
 
 T = TypeVar("T")
 
@@ -186,7 +186,7 @@ class Timer:
             return failure or _Ticket(PlanRunner(self.context, self._operands, gemm), cutoff_us)
         except cl.Error as error:
             # NVIDIA runs many groups above the limit that it reports, so it is asked only afterwards.
-            if not plan.launch.group_is_optional and plan.launch.group_size > limit:
+            if plan.launch.group_size > limit:
                 return Failure(Fault.INVALID, f"this kernel's work-groups hold at most {limit} items")
             return Failure(Fault.RUN, _cause(error))
 
@@ -309,7 +309,11 @@ def too_long(plan: Plan, best_flops_per_us: float, time_us: Callable[[Plan], flo
         if expected_us < limit_us:
             break
         if part_us > limit_us / 16:
-            return Failure(Fault.TIMEOUT, f"not run: one launch would take {expected_us / 1e6:.1f} s")
+            return Failure(
+                Fault.TIMEOUT,
+                f"not run: one launch would take {expected_us / 1e6:.1f} s",
+                Skip.WOULD_TIME_OUT,
+            )
         flops *= 8  # the part was too small to fill the GPU
     return None
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -18,25 +18,33 @@ from mlgo.acl.advice import export_warnings, how_to_load
 from mlgo.errors import MlgoError
 from mlgo.files import StrPath, write_file
 from mlgo.gemm.config import ACL_DEFAULT, FIELDS, Strategy, from_leaf
+from mlgo.gemm.ip import device_ip
 from mlgo.gemm.problem import Problem, features
 from mlgo.options import CODE, HEURISTICS, MODEL, STORE, WORK_GROUPS
+from mlgo.outputs import Output, for_acl, output_at
 from mlgo.report import plots
-from mlgo.report.usage import how_to_call, snippet
-from mlgo.report.verdict import KEEP, Statement, interval, not_raced, state, verify_command, worth_installing
+from mlgo.report.verdict import (
+    KEEP,
+    Statement,
+    interval,
+    not_raced,
+    state,
+    terms_of,
+    verify_command,
+    worth_installing,
+)
 from mlgo.store.records import Cell, Failure, Fault, Setup, Table, Usage
 from mlgo.store.store import Store
-from mlgo.store.verdicts import RacedProblem, Verdict, verdicts
+from mlgo.store.verdicts import RacedProblem, Verdict
 from mlgo.text import count
-from mlgo.trees.dotmlgo import spell
 from mlgo.trees.entry import Entry
-from mlgo.trees.export import is_code
 from mlgo.trees.forest import CONFIG_KINDS, STRATEGY_KIND, deferring_leaves
 from mlgo.trees.scores import Times
-from mlgo.trees.tree import Leaf, Tree, answer, assemble, leaves, nodes
+from mlgo.trees.tree import Leaf, Tree, answer, assemble, leaves, nodes, outline
 
-T = TypeVar("T")
+_MOST_LINES = 200  # of a tree
+_NUMPY_TYPES = {"f32": "float32", "f16": "float16", "qasymm8": "uint8"}
 
-_MOST_LINES = 200
 
 _TEMPLATES = Environment(
     loader=PackageLoader("mlgo.report"),
@@ -45,40 +53,6 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-
-
-# § A tree as indented lines of if, elif and else.
-
-
-@dataclass(frozen=True)
-class OutlineLine(Generic[T]):
-    depth: int
-    keyword: Literal["if", "elif", "else", ""]  # empty for a tree of one leaf
-    condition: str
-    leaf: Leaf[T] | None  # None where a further test follows
-
-    def __str__(self) -> str:
-        test = f"{self.keyword} {self.condition}".strip()
-        parts = f"{test}:" if test else "", str(self.leaf.value) if self.leaf else ""
-        return "  " * self.depth + " ".join(filter(None, parts))
-
-
-def outline(tree: Tree[T]) -> Iterator[OutlineLine[T]]:
-    stack = [(tree, 0, False)]
-    while stack:
-        node, depth, otherwise = stack.pop()
-        if isinstance(node, Leaf):
-            yield OutlineLine(depth, "else" if otherwise else "", "", node)
-            continue
-        condition = f"{node.feature} {node.op} {spell(node.threshold).removesuffix('.0')}"
-        leaf = node.yes if isinstance(node.yes, Leaf) else None
-        yield OutlineLine(depth, "elif" if otherwise else "if", condition, leaf)
-        stack.append((node.no, depth, True))
-        if not leaf:
-            stack.append((node.yes, depth + 1, False))
-
-
-# § Trees as lines to read.
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,46 +69,6 @@ class Listing:
     lines: list[Line]
     leaves: int
     omitted: int  # leaves beyond the last line
-
-
-def listing(
-    tree: Tree[Any], problems: Iterable[Problem] = (), label: Callable[[Any], Sequence[str]] = tuple
-) -> Listing:
-    """Each leaf comes with the number of `problems` that reach it."""
-    labels = [label(leaf.value) for leaf in leaves(tree)]
-    numbers = iter(range(len(labels)))
-    # Leaves are numbered, so that two with one label are counted apart.
-    numbered = assemble(
-        Leaf(next(numbers)) if isinstance(n, Leaf) else (n.feature, n.op, n.threshold) for n in nodes(tree)
-    )
-    reached = Counter(answer(numbered, features(problem)) for problem in problems)
-    lines = []
-    for line in islice(outline(numbered), _MOST_LINES):
-        leaf, through = (labels[line.leaf.value], reached[line.leaf.value]) if line.leaf else ((), 0)
-        lines.append(Line(line.depth, line.keyword, line.condition, leaf, through))
-    return Listing(lines, len(labels), len(labels) - sum(bool(line.leaf) for line in lines))
-
-
-def as_written(entry: Entry) -> dict[str, Listing]:
-    """The trees of the .mlgo file, by the names that it gives them."""
-    if not (entry.forest and entry.forest.strategy):
-        return {}
-    deferring = deferring_leaves(entry.dtype) if entry.forest.may_defer(entry.dtype) else None
-
-    def strategy_label(strategy: Strategy) -> list[str]:
-        return [ACL_DEFAULT if deferring and strategy is deferring.strategy else strategy]
-
-    def config_label(strategy: Strategy, leaf: tuple[int, ...]) -> list[str]:
-        defers = deferring and leaf == deferring.configs.get(strategy)
-        return [ACL_DEFAULT if defers else str(from_leaf(strategy, leaf))]
-
-    found = {STRATEGY_KIND: listing(entry.forest.strategy, label=strategy_label)}
-    for strategy, tree in entry.forest.configs.items():
-        found[CONFIG_KINDS[strategy]] = listing(tree, label=partial(config_label, strategy))
-    return found
-
-
-# § One self-contained page. The templates escape every value, so names and labels stay text.
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,24 +95,21 @@ def write_report(
     entries: Sequence[Entry],
     *,
     model: StrPath = MODEL,
-    heuristics: StrPath | None = None,
-    name: str | None = None,
+    output: Output | None = None,
 ) -> list[str]:
     """Write the page, and return its verdict as plain sentences. That is the latest race of these trees.
 
-    `model` and `heuristics` are what the instructions call the files, which need not exist yet. `name` is
-    that of the function, if the trees are exported as code.
+    `model` and `output` are the files that the instructions name, which need not exist yet.
     """
     table, origin = store.table_with_noise(setup), store.setups()[setup]
-    matched = matching(entries, store, setup, table)
-    flags = ["--store", str(store.database.path)] if store.database.path.resolve() != STORE.resolve() else []
-    command, races = verify_command(os.fspath(model), origin, flags), verdicts(store, setup)
-    parts = [_part(entry, store, setup, table, verdict_on(entry, races), command) for entry in matched]
+    matched = _matching(entries, store, setup, table)
+    flags = ["--store", str(store.path)] if store.path.resolve() != STORE.resolve() else []
+    command, races = verify_command(os.fspath(model), origin, flags), store.verdicts(setup)
+    parts = [_part(entry, store, setup, table, _verdict_on(entry, races), command) for entry in matched]
     raced = [part.verdict for part in parts if part.verdict]
     keep = KEEP if raced and not worth_installing(raced) else None
-    remarks = list(notices(entries, matched, table))
-    fits_dotmlgo = not origin.is_bench_file and all(entry.forest for entry in matched)
-    heuristics = heuristics or (HEURISTICS if fits_dotmlgo else CODE)
+    remarks = list(_notices(entries, matched, table))
+    output = output or output_at(HEURISTICS if origin.readers and all(e.forest for e in matched) else CODE)
     slowdowns = [slowdown for _, slowdown in store.drift(setup)]
     page = _TEMPLATES.get_template("page.html").render(
         parts=parts,
@@ -188,19 +119,19 @@ def write_report(
         cautions=_cautions(matched, origin, table.cautions),
         setup=origin,
         setup_id=setup,
-        store=store.database.path.name,
+        store=store.path.name,
         noise=table.noise,
         slowdowns=slowdowns,
         drift=plots.drift_plot(slowdowns) if len(slowdowns) > 1 else None,
         model=os.fspath(model),
-        heuristics=os.fspath(heuristics),
-        name=name,
-        how_to_call=how_to_call(heuristics, matched, name=name) if is_code(heuristics) else None,
-        acl_may_read=any(entry.acl_may_read for entry in matched),
+        terms=terms_of(origin),
+        output=output,
+        how_to_call=output.call(matched),
+        for_acl=for_acl(matched),
         how_to_load=how_to_load(
-            heuristics, WORK_GROUPS if any(verdict.programs for verdict in raced) else None
+            output.path, WORK_GROUPS if any(verdict.programs for verdict in raced) else None
         ),
-        snippet=partial(snippet, os.fspath(heuristics), matched[0].ip, origin, parts[0].layers[0].problem),
+        snippet=partial(_snippet, str(output.path), matched[0].ip, origin, parts[0].layers[0].problem),
     )
     write_file(path, page.encode(errors="backslashreplace"))  # a name may hold half a surrogate pair
     sentences = [sentence for part in parts for sentence in part.statement.sentences]
@@ -208,7 +139,7 @@ def write_report(
 
 
 def load_templates() -> None:
-    """Compile them ahead of the first page, which takes longer than filling them."""
+    """Compile the templates ahead of the first page, which takes longer than filling them."""
     for name in _TEMPLATES.list_templates(["html"]):
         _TEMPLATES.get_template(name)
 
@@ -225,17 +156,17 @@ def _part(
         state(verdict, store.setups()[setup]) if verdict else not_raced(entry.dtype, command),
         layers,
         cells=sum(map(len, times.values())),
-        failures=failures(store, setup, times),
+        failures=_failures(store, setup, times),
         territories=territories,
         marks={territory.label: territory.mark for territory in territories},
         maps={plane: plots.winner_map(territories, plane) for plane in plots.PLANES if territories},
-        tree=listing(entry.tree, entry.problems),
-        written=as_written(entry),
+        tree=_listing(entry.tree, entry.problems),
+        written=_as_written(entry),
     )
 
 
 def _cautions(entries: Sequence[Entry], setup: Setup, of_bench: Sequence[str]) -> list[str]:
-    """A model trained on a dump has forgotten whose kernels were timed, but the store has not."""
+    """The page's warnings. A model trained on a dump has lost its setup, so the store's stands in."""
     placed = [replace(entry, setup=setup, ip=entry.ip or setup.ip) for entry in entries]
     lines = (line for e in placed for line in (*e.warnings, *(export_warnings(e) if e.ip else ())))
     return list(dict.fromkeys((*of_bench, *lines)))
@@ -256,10 +187,7 @@ _TEMPLATES.filters.update(
 )
 
 
-# § What a store holds about one entry of a model: its race, its layers and its failures.
-
-
-def verdict_on(entry: Entry, verdicts: Sequence[Verdict]) -> Verdict | None:
+def _verdict_on(entry: Entry, verdicts: Sequence[Verdict]) -> Verdict | None:
     """The first of `verdicts` in whose races the file made just the choices that `entry` makes."""
     for verdict in verdicts:
         raced = (*verdict.race.problems, *(verdict.unseen.problems if verdict.unseen else ()))
@@ -273,7 +201,7 @@ def verdict_on(entry: Entry, verdicts: Sequence[Verdict]) -> Verdict | None:
 
 
 def _layers(entry: Entry, verdict: Verdict | None, table: Table) -> list[RacedProblem]:
-    """Those of the race, the costliest first. With no race: those collected, with no times, by their work."""
+    """The raced problems, the costliest first. With no race, the collected ones, by their work."""
     if verdict:
         rows = list(verdict.race.problems)
     else:
@@ -287,9 +215,9 @@ def _layers(entry: Entry, verdict: Verdict | None, table: Table) -> list[RacedPr
     return sorted(rows, key=lambda row: (-row.count * (row.file_us or 0), -row.count * row.problem.flops))
 
 
-def failures(store: Store, setup: int, times: Times) -> Mapping[Fault, Sequence[Cell]]:
+def _failures(store: Store, setup: int, times: Times) -> Mapping[Fault, Sequence[Cell]]:
     found = defaultdict(list)
-    with store.database.transaction():
+    with store.together():
         for problem, row in times.items():
             for label in (label for label, time_us in row.items() if time_us == math.inf):
                 if isinstance(result := store.result(setup, problem, label), Failure):
@@ -297,12 +225,9 @@ def failures(store: Store, setup: int, times: Times) -> Mapping[Fault, Sequence[
     return found
 
 
-# § Whether a model can be judged by a store's timings.
-
-
-def matching(entries: Sequence[Entry], store: Store, setup: int, table: Table) -> list[Entry]:
+def _matching(entries: Sequence[Entry], store: Store, setup: int, table: Table) -> list[Entry]:
     """The entries that `table`, the times of `setup`, can judge. It is an error if there is none."""
-    path, setups = store.database.path, store.setups()
+    path, setups = store.path, store.setups()
     ours = [entry for entry in entries if entry.setup in (None, setups[setup])]
     if not ours and (theirs := entries[0].setup):
         numbers = {other: number for number, other in setups.items()}
@@ -321,7 +246,7 @@ def matching(entries: Sequence[Entry], store: Store, setup: int, table: Table) -
     return found
 
 
-def notices(entries: Sequence[Entry], matched: Sequence[Entry], table: Table) -> Iterator[str]:
+def _notices(entries: Sequence[Entry], matched: Sequence[Entry], table: Table) -> Iterator[str]:
     """Where the model and the store have parted ways."""
     judged = {entry.dtype for entry in matched}
     for dtype in sorted({problem.dtype for problem in table.times} - judged):
@@ -343,3 +268,59 @@ def _unlearnt(entry: Entry, table: Table) -> str | None:
     else:
         noun, more = "cell", sum(map(len, rows.values())) - entry.scores.cells
     return count(more, f"{entry.dtype} {noun}") if more > 0 else None
+
+
+def _listing(
+    tree: Tree[Any], problems: Iterable[Problem] = (), label: Callable[[Any], Sequence[str]] = tuple
+) -> Listing:
+    """A tree as lines of if, elif and else. Each leaf comes with the number of `problems` that reach it."""
+    labels = [label(leaf.value) for leaf in leaves(tree)]
+    # Leaves are numbered, so that two with one label are counted apart.
+    numbers = iter(range(len(labels)))
+    numbered = assemble(
+        Leaf(next(numbers)) if isinstance(n, Leaf) else (n.feature, n.op, n.threshold) for n in nodes(tree)
+    )
+    reached = Counter(answer(numbered, features(problem)) for problem in problems)
+    lines = []
+    for line in islice(outline(numbered), _MOST_LINES):
+        leaf, through = (labels[line.leaf.value], reached[line.leaf.value]) if line.leaf else ((), 0)
+        lines.append(Line(line.depth, line.keyword, line.condition, leaf, through))
+    return Listing(lines, len(labels), len(labels) - sum(bool(line.leaf) for line in lines))
+
+
+def _as_written(entry: Entry) -> dict[str, Listing]:
+    """The trees of the .mlgo file, by the names that it gives them."""
+    if not (entry.forest and entry.forest.strategy):
+        return {}
+    deferring = deferring_leaves(entry.dtype) if entry.forest.may_defer(entry.dtype) else None
+
+    def strategy_label(strategy: Strategy) -> list[str]:
+        return [ACL_DEFAULT if deferring and strategy is deferring.strategy else strategy]
+
+    def config_label(strategy: Strategy, leaf: tuple[int, ...]) -> list[str]:
+        defers = deferring and leaf == deferring.configs.get(strategy)
+        return [ACL_DEFAULT if defers else str(from_leaf(strategy, leaf))]
+
+    found = {STRATEGY_KIND: _listing(entry.forest.strategy, label=strategy_label)}
+    for strategy, tree in entry.forest.configs.items():
+        found[CONFIG_KINDS[strategy]] = _listing(tree, label=partial(config_label, strategy))
+    return found
+
+
+def _snippet(file: str, ip: str, setup: Setup, problem: Problem) -> str:
+    """One call of `problem`, with its weights prepared beforehand, as every timing assumes."""
+    m, n, k, b = problem.shape
+    batch = (b,) if b > 1 else ()
+    a, w = (f"np.ones({(*batch, *size)}, np.{_NUMPY_TYPES[problem.dtype]})" for size in ((m, k), (k, n)))
+    if problem.dtype == "qasymm8":
+        a, w = (f"mlgo.Quantized({values}, scale=1.0, zero_point=0)" for values in (a, w))
+    named = f", ip={ip!r}" if ip and ip != device_ip(setup.device) else ""
+    return f"""\
+import mlgo
+import numpy as np
+
+a = {a}
+w = {w}
+with mlgo.Predictor({file!r}{named}) as predictor:
+    weights = predictor.prepare(w)  # once: the times above do not count packing the weights
+    c = predictor.matmul(a, weights)"""

@@ -25,9 +25,6 @@ _LEFT, _BOTTOM, _MARGIN = 52, 40, 10  # pixels around the plotted area
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
 
 
-# § The few candidates that win most, and the marks by which the whole page knows them.
-
-
 @dataclass(frozen=True, slots=True)
 class Mark:
     colour: str
@@ -55,7 +52,10 @@ class Territory:
 
 
 def territories(times: Times, chosen: Iterable[str]) -> list[Territory]:
-    """Largest first. A tie goes to the candidate that wins most, or noise would scatter the map."""
+    """The few candidates that win most, largest first.
+
+    A tie goes to the candidate that wins most, or noise would scatter the map.
+    """
     contenders = {
         problem: {label for label, time_us in row.items() if time_us <= best * (1 + TIE)}
         for problem, row in times.items()
@@ -70,11 +70,6 @@ def territories(times: Times, chosen: Iterable[str]) -> list[Territory]:
         found.append(Territory(leader, mark, [p for p, labels in contenders.items() if leader in labels]))
         contenders = {p: labels for p, labels in contenders.items() if leader not in labels}
     return [*found, Territory(None, OTHER, list(contenders))] if contenders else found
-
-
-# § The pictures, as SVG. Legends and captions are the page's, so no user's text reaches them.
-#
-# They are only dots and a line, and a plotting library would add seconds to each `tune`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +109,7 @@ def winner_map(territories: Sequence[Territory], plane: str) -> str:
 
 
 def drift_plot(slowdowns: Sequence[float]) -> str:
-    """By reading and not by the clock, since a store's runs may lie days apart."""
+    """The reference cell's times, by reading and not by the clock, since runs may lie days apart."""
     readings = range(1, len(slowdowns) + 1)
     ticks = {float(reading): str(reading) for reading in readings[:: math.ceil(len(readings) / 6)]}
     across = _Axis("reading", 0.5, len(readings) + 0.5, ticks, 380)
@@ -141,7 +136,7 @@ def _size_axis(name: str, powers: Iterable[float], pixels: int) -> _Axis:
 
 
 def _url(across: _Axis, up: _Axis, marks: str) -> str:
-    """`marks` are placed from the lower left corner of the plotted area, so their y is negative."""
+    """A plot as a data URL. `marks` are placed from its lower left corner, so their y is negative."""
     width, height = _LEFT + across.pixels + _MARGIN, _MARGIN + up.pixels + _BOTTOM
     xs = {round(across.offset(value), 1): label for value, label in across.ticks.items()}
     ys = {round(-up.offset(value), 1): label for value, label in up.ticks.items()}

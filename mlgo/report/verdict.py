@@ -2,20 +2,51 @@
 
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlgo.gemm.config import ACL_DEFAULT, from_label
-from mlgo.store.records import Setup
-from mlgo.store.verdicts import NO_GEMM, Gain, RacedProblem, RaceResult, Verdict
+from mlgo.gemm.layers import LeftOut, Omission
+from mlgo.store.records import ACL_AGENT, ACL_BENCHMARKS, BENCH_FILE, OUR_KERNELS, TABLE, Setup
+from mlgo.store.verdicts import Gain, RacedProblem, RaceResult, Verdict
 from mlgo.text import OWN_CHOICE, count, describe_config, duration, first_few, ratio, shape
 
 KEEP = "Keep what you have: this file is not shown to be faster."
 _NAMED = 3  # layers, for each reason
 
 
-# § A verdict in words, for the terminal and the page. Every figure here comes from a race.
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """How the terminal and the page speak of one kind of bench."""
+
+    timed: str
+    flags: Callable[[Setup], list[str]] = lambda _: []  # that open it again, as far as a store records them
+    place: str = "Device"
+    file: str = "the file"
+    baseline: str = "the default config"
+    default_is: str = "mlgo's untuned config"
+    more: str = "a higher --level"  # that may find a gain
+
+
+def _acl_flags(setup: Setup) -> list[str]:
+    return ["--acl", "DIR", *(["--ip", setup.ip] if setup.ip else [])]
+
+
+_TERMS = {
+    OUR_KERNELS: Terms("mlgo's own kernels"),
+    TABLE: Terms("a recorded table", lambda setup: ["--replay", setup.device], place="Table"),
+    ACL_AGENT: Terms("ACL, through mlgo's agent", _acl_flags),
+    ACL_BENCHMARKS: Terms("ACL's benchmark programs", _acl_flags),
+    BENCH_FILE: Terms(
+        "your own kernels, through a bench file",
+        lambda _: ["--bench", "FILE.py"],
+        file="the picker",
+        baseline="your default candidate",
+        default_is="the first valid candidate of the bench file",
+        more="other candidates",
+    ),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,13 +73,17 @@ class _Sides(NamedTuple):
     baseline: str
 
 
+def terms_of(setup: Setup) -> Terms:
+    return _TERMS.get(setup.bench) or Terms(setup.bench)
+
+
 def worth_installing(verdicts: Iterable[Verdict]) -> bool:
     outcomes = {verdict.race.outcome for verdict in verdicts}
     return "faster" in outcomes and "slower" not in outcomes
 
 
 def state(verdict: Verdict, setup: Setup) -> Statement:
-    sides = _Sides("the picker" if setup.is_bench_file else "the file", _baseline_name(verdict, setup))
+    sides = _Sides(terms_of(setup).file, _baseline_name(verdict, setup))
     return Statement(
         f"For {verdict.network} in {verdict.dtype}, {_claim(verdict.race, sides)}.{_coverage(verdict)}",
         _times(verdict, sides),
@@ -66,16 +101,7 @@ def not_raced(dtype: str, command: str) -> Statement:
 
 
 def verify_command(file: str, setup: Setup, flags: Sequence[str] = ()) -> str:
-    """With the flags that open the bench of `setup` again, as far as a store records them."""
-    if setup.is_table:
-        bench = ["--replay", setup.device]
-    elif setup.is_bench_file:
-        bench = ["--bench", "FILE.py"]
-    elif setup.times_our_kernels:
-        bench = []
-    else:
-        bench = ["--acl", "DIR", *(["--ip", setup.ip] if setup.ip else [])]
-    return shlex.join(["mlgo", "verify", file, *bench, *flags])
+    return shlex.join(["mlgo", "verify", file, *terms_of(setup).flags(setup), *flags])
 
 
 def _baseline_name(verdict: Verdict, setup: Setup) -> str:
@@ -83,7 +109,7 @@ def _baseline_name(verdict: Verdict, setup: Setup) -> str:
         return OWN_CHOICE
     if verdict.baseline_is_single:
         return "the best single candidate"
-    return "your default candidate" if setup.is_bench_file else "the default config"
+    return terms_of(setup).baseline
 
 
 def _against_acl(verdict: Verdict) -> bool:
@@ -130,24 +156,20 @@ def _times(verdict: Verdict, sides: _Sides) -> str:
     )
 
 
-def _left_out(verdict: Verdict) -> dict[str, list[str]]:
-    """The names of the layers, by reason. One that runs at several sizes is still one layer."""
+def _left_out(verdict: Verdict) -> list[LeftOut]:
+    """The layers that no total counts. One that runs at several sizes is still one layer."""
     layers = list(verdict.left_out)
     for raced in verdict.race.problems:
         if raced.baseline_failure:
             reason = f"the baseline gave {raced.baseline_failure}"
-            layers += ((name, reason) for name in raced.names or [shape(raced.problem)])
-    by_reason = defaultdict(list)
-    for name, reason in dict.fromkeys(layers):
-        by_reason[reason].append(name)
-    return by_reason
+            layers += (LeftOut(name, reason) for name in raced.names or [shape(raced.problem)])
+    return list(dict.fromkeys(layers))
 
 
 def _coverage(verdict: Verdict) -> str:
-    """A GEMM that is missing could change the gain. A layer that runs as none is beyond any file."""
-    by_reason = _left_out(verdict)
-    layers = sum(map(len, by_reason.values()))
-    gemms = sum(len(names) for reason, names in by_reason.items() if not reason.endswith(NO_GEMM))
+    """What the gain leaves out. A missing GEMM could change it; a layer that runs as none could not."""
+    left_out = _left_out(verdict)
+    layers, gemms = len(left_out), sum(layer.omission is not Omission.NO_GEMM for layer in left_out)
     if not (layers and verdict.race.gain):
         return ""
     if not gemms:
@@ -158,7 +180,10 @@ def _coverage(verdict: Verdict) -> str:
 
 def _cautions(verdict: Verdict, sides: _Sides) -> Iterator[str]:
     race, unseen, file = verdict.race, verdict.unseen, sides.file.capitalize()
-    for reason, names in _left_out(verdict).items():
+    by_reason = defaultdict(list)
+    for layer in _left_out(verdict):
+        by_reason[layer.reason].append(layer.name)
+    for reason, names in by_reason.items():
         yield f"Left out: {count(len(names), 'layer')} ({first_few(names, _NAMED)}): {reason}."
     if surprises := verdict.surprises:
         yield (
@@ -170,7 +195,7 @@ def _cautions(verdict: Verdict, sides: _Sides) -> Iterator[str]:
     if race.gain and (losers := [raced for raced in race.problems if raced.loses]):
         yield f"{file} is slower on {count(len(losers), 'shape')}, {_worst(losers)}."
     if unseen and (losers := [raced for raced in unseen.problems if raced.loses]):
-        verb = "were" if losers[1:] else "was"
+        verb = "were" if len(losers) > 1 else "was"
         yield (
             f"Other shapes may be slower with {sides.file}: {len(losers)} of {len(unseen.problems)} "
             f"new ones {verb}, {_worst(losers)}."
@@ -192,14 +217,13 @@ def _context(verdict: Verdict, setup: Setup, sides: _Sides) -> Iterator[str]:
     if _single_wins(race):
         yield from _single(verdict, sides)
     if setup.reader == "acl" and not _against_acl(verdict):
-        kernels = ", and these kernels are only a stand-in for its own" if setup.times_our_kernels else ""
-        yield f"{OWN_CHOICE} was not timed{kernels}."
+        yield f"{OWN_CHOICE} was not timed."
     if race.rounds == 1:
         yield "A table cannot be timed afresh. If its times chose the trees, their noise flatters the file."
 
 
 def _changes(race: RaceResult, sides: _Sides) -> str:
-    """This is where a config is shown in words."""
+    """What the file changes, with its most common config in words."""
     changed = Counter(raced.candidate for raced in race.problems if raced.candidate != raced.baseline)
     if not changed:
         return f"{sides.file.capitalize()} keeps {sides.baseline} on every shape."
@@ -228,10 +252,8 @@ def _details(verdict: Verdict, setup: Setup, sides: _Sides) -> Iterator[str]:
     named = f": {min(baselines)}" if len(baselines) == 1 else ""
     if verdict.baseline_is_single:
         yield f"A table has no default, so its best single candidate stands in{named}."
-    elif setup.is_bench_file:
-        yield f"The default is the first valid candidate of the bench file{named}."
-    elif named and not _against_acl(verdict):
-        yield f"The default is mlgo's untuned config{named}."
+    elif not _against_acl(verdict):
+        yield f"The default is {terms_of(setup).default_is}{named}."
 
 
 def _single_wins(race: RaceResult) -> bool:
@@ -253,10 +275,8 @@ def _single(verdict: Verdict, sides: _Sides) -> Iterator[str]:
         yield "The default is also the best single candidate."
 
 
-# § A verdict as plain data, for `--json` and for Python.
-
-
 def plain_verdict(setup: Setup, verdict: Verdict) -> dict[str, object]:
+    """A verdict as plain data, for `--json` and for Python."""
     race = verdict.race
     return {
         "dtype": verdict.dtype,
@@ -268,7 +288,7 @@ def plain_verdict(setup: Setup, verdict: Verdict) -> dict[str, object]:
         "layers": verdict.layers,
         "kernels_built": verdict.programs and dict(zip(("baseline", "file"), verdict.programs, strict=True)),
         "surprises": list(verdict.surprises),
-        "left_out": [{"name": name, "reason": reason} for name, reason in verdict.left_out],
+        "left_out": [{"name": layer.name, "reason": layer.reason} for layer in verdict.left_out],
         "unseen": verdict.unseen and _race(verdict.unseen),
     }
 

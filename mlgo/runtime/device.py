@@ -8,42 +8,40 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from mlgo.benches.base import Bench
-from mlgo.benches.opening import open_bench
 from mlgo.gemm.config import Config
 from mlgo.gemm.problem import Problem
 from mlgo.host import usable_cores
-from mlgo.options import BenchOptions
 from mlgo.runtime import forks
 from mlgo.store.records import Setup
 
 if TYPE_CHECKING:
     import pyopencl as cl
 
+    from mlgo.benches.opencl.bench import KernelBench
     from mlgo.opencl.device import Device
 
 IDLE_S = 5.0  # searches that follow one another more closely share the processes and their builds
 
 
-# § The tuner's bench, whose child processes each hold a context on the device.
-
-
 class IdleBench:
-    """Opens a bench for a search, and ends its processes once no other has followed for a while."""
+    """The tuner's bench. Its processes each hold a context, so they end once it has been idle a while."""
 
     def __init__(self, device: str | None, threads: int | None) -> None:
-        self._options, self._threads = BenchOptions(device=device, reader="mlgo"), threads
+        self._device, self._threads = device, threads
         self._lock = threading.RLock()
-        self._bench: Bench | None = None
+        self._bench: KernelBench | None = None
         self._close_bench: Callable[[], object] = lambda: None
         self._timer: threading.Timer | None = None
 
     @contextmanager
-    def opened(self) -> Iterator[Bench]:
+    def opened(self) -> Iterator[KernelBench]:
+        from mlgo.benches.opencl.bench import KernelBench
+        from mlgo.options import BenchOptions
+
         with self._lock:
             self._stop_timer()
             if self._bench is None:
-                self._bench = open_bench(self._options, threads=self._threads)
+                self._bench = KernelBench(BenchOptions(device=self._device), self._threads)
                 self._close_bench = forks.finalize(self, self._bench.close)
             try:
                 yield self._bench
@@ -53,7 +51,7 @@ class IdleBench:
                 self._timer.start()
 
     def close(self) -> None:
-        """The next search opens it again."""
+        """End its processes. The next search opens it again."""
         with self._lock:
             self._stop_timer()
             self._bench = None
@@ -68,9 +66,6 @@ class IdleBench:
         if self._timer:
             self._timer.cancel()
             self._timer = None
-
-
-# § The device that a predictor serves. No driver is loaded until one of these questions needs it.
 
 
 class LazyDevice:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, cast
 
-from mlgo.errors import MlgoError
+from mlgo.errors import ForkError
 
 # The OpenCL loader maps a driver when it is first asked for platforms.
 _DRIVERS = rb"lib(pocl|nvidia-opencl|RusticlOpenCL|MesaOpenCL|intelocl|igdrcl|amdocl)|/dev/mali"
@@ -20,10 +20,6 @@ _DRIVERS = rb"lib(pocl|nvidia-opencl|RusticlOpenCL|MesaOpenCL|intelocl|igdrcl|am
 _claimed = False  # this process has used the driver
 _inherited = False  # a process from which it was forked had
 _handlers: weakref.WeakKeyDictionary[object, Callable[[Any], None]] = weakref.WeakKeyDictionary()
-
-
-class ForkError(MlgoError):
-    """Raised even where a predictor would warn and go on."""
 
 
 def refuse_inherited_driver() -> None:
@@ -55,13 +51,13 @@ def abandon(handles: object) -> None:
 
 
 def finalize(owner: object, clean_up: Callable[[], object]) -> Callable[[], object]:
-    """As `weakref.finalize`, but a forked child leaves its parent's processes and files alone."""
+    """Like `weakref.finalize`, but a forked child leaves its parent's processes and files alone."""
     parent = os.getpid()
     return weakref.finalize(owner, lambda: clean_up() if os.getpid() == parent else None)
 
 
 def _application_used_driver() -> bool:
-    """Importing pyopencl does no harm, so on Linux we look for a driver itself."""
+    """Whether a driver is mapped. Importing pyopencl alone does no harm."""
     if "pyopencl" not in sys.modules or not os.path.exists("/proc/self/maps"):
         return False
     with open("/proc/self/maps", "rb") as maps:

@@ -21,9 +21,7 @@ from mlgo.opencl.layout import INTEGER_BIAS, NO_BIAS, REAL_BIAS, Epilogue, Kerne
 from mlgo.opencl.plan import Unrunnable, make_plan
 from mlgo.opencl.space import default
 from mlgo.runtime import forks
-from mlgo.runtime.call_options import Options
 from mlgo.runtime.operands import (
-    ArrayShape,
     Call,
     Signature,
     check,
@@ -33,10 +31,11 @@ from mlgo.runtime.operands import (
     unwrap,
     view_of,
 )
+from mlgo.runtime.predictor import Options
 from mlgo.runtime.profile import Profile
 from mlgo.runtime.quantized import Quantized, quantize
 from mlgo.runtime.sources import Choice
-from mlgo.runtime.stream import Stream, Weights, shared_context
+from mlgo.runtime.stream import ArrayShape, Decision, Stream, Weights, shared_context
 
 _NO_EPILOGUE = Epilogue()
 
@@ -44,17 +43,8 @@ Predict = Callable[[Problem], Choice]
 _STREAMS = 16
 
 
-# § The one place where `matmul` settles what runs. The kernels and the profile both follow it.
-
-
-class Decision(NamedTuple):
-    predicted: Choice
-    choice: Choice  # what runs: the prediction, unless this device cannot run it
-    gemm: Gemm
-
-
 def decide(context: Context, signature: Signature, predicted: Choice) -> Decision:
-    """A prediction may have been made with no device open, or for another device than the caller's queue."""
+    """Settle what runs. A prediction may have been made with no device open, or for another device."""
     problem, choice = signature.problem, predicted
     device = context.device_for(problem.dtype)
     plan_for = partial(make_plan, device, problem, shared_rhs=signature.shared_rhs)
@@ -71,18 +61,19 @@ def decide(context: Context, signature: Signature, predicted: Choice) -> Decisio
     return Decision(predicted, choice, Gemm(context, plan))
 
 
-# § Turns a checked call into the commands that carry it out.
-
-
 class Encoded(NamedTuple):
     commands: list[Command]
     out: cl.Buffer
     packing: Enqueued  # of prepared weights, which has already run
     keep: object  # memory that the commands reach without naming it
 
+    def launches(self, events: Sequence[cl.Event]) -> Enqueued:
+        """All that ran for the call, given the events of its commands."""
+        return [*self.packing, *zip(self.commands, events, strict=True)]
+
 
 def encode(stream: Stream, gemm: Gemm, call: Call, allocate: Allocator, reuse: bool) -> Encoded:
-    """Host arrays are uploaded now, and with `reuse` prepared weights are packed now, if they never were."""
+    """The commands of a call. Host arrays are uploaded now, and with `reuse`, weights are packed now."""
     sign, a, b, bias, activation, out, out_type, out_view, quantization, scales, _, _ = call
     commands: list[Command] = []
     epilogue = Epilogue(NO_BIAS, 0, 1, activation) if activation else _NO_EPILOGUE
@@ -120,7 +111,7 @@ def _place(
     allocate: Allocator,
     commands: list[Command],
 ) -> tuple[Any, View | None]:
-    """In its own buffer if the kernels can read it there. Else row-major, which may add to `commands`."""
+    """An operand in its own buffer if the kernels can read it there, or else copied by `commands`."""
     if not isinstance(array, Array):
         return stream.upload(array, shape, allocate), None
     if view := view_of(array, shape[: len(shape) - rows - columns], rows, columns):
@@ -128,9 +119,6 @@ def _place(
     buffer, gather = stream.gather(array, shape, allocate)
     commands.append(gather)
     return buffer, None
-
-
-# § A product that is configured once, and then only enqueued.
 
 
 class Bound:
@@ -166,9 +154,6 @@ class Bound:
 def _refuse() -> int:
     forks.refuse_inherited_driver()
     raise MlgoError("this product went with the Predictor that bound it, which is closed")
-
-
-# § `matmul` and `bind`: take the caller's operands to the device, and run the chosen GEMM on them.
 
 
 class Engine:
@@ -207,7 +192,7 @@ class Engine:
             if queue is None:
                 cl.enqueue_copy(stream.queue, product := np.empty(sign.out, call.out_type), encoded.out)
         if self.profile:
-            self.profile.add(call, stream.context, decision, encoded, events, started)
+            self.profile.add(call, stream.context, decision.choice, encoded.launches(events), started)
         if out is None and queue is None:
             return product if sign.out else product[()]
         if out is None:
@@ -300,7 +285,7 @@ class Engine:
         return product if call.queue is None else to_device(call.queue, np.asarray(product))
 
     def _stream(self, queue: cl.CommandQueue | None) -> Stream:
-        """For the caller's queue, or for our own."""
+        """The stream of the caller's queue, or of our own."""
         with self._lock:
             if queue not in self._streams:
                 context = (
@@ -316,7 +301,7 @@ class Engine:
 def _run_profiled(profile: Profile, call: Call, stream: Stream, decision: Decision, encoded: Encoded) -> int:
     started = time.perf_counter()
     events = enqueue(stream.queue, encoded.commands)
-    profile.add(call, stream.context, decision, encoded, events, started)
+    profile.add(call, stream.context, decision.choice, encoded.launches(events), started)
     return cl.status_code.SUCCESS
 
 

@@ -9,6 +9,7 @@ from mlgo.gemm.problem import Problem
 
 CLOSE = 1.0  # under this distance, problems have the same winners or nearly: one size differs by under 4x
 REACH = 4.0  # from this distance on, another problem's winner is no better a guess than the default
+NEAREST = 8  # neighbours, that a search learns from
 _TILE = 8  # a product with fewer rows or columns cannot fill a usual tile, and so wants another
 
 Point = tuple[float, ...]
@@ -23,14 +24,14 @@ class Neighbours:
             self._points.setdefault(problem.dtype, []).append((_point(problem), problem))
 
     def nearest(self, problem: Problem, count: int, within: float = math.inf) -> list[Problem]:
-        """Nearest first, and without `problem` itself."""
+        """The nearest problems, in order, and without `problem` itself."""
         here = _point(problem)
         found = ((_between(here, point), other) for point, other in self._points.get(problem.dtype, ()))
         return [other for _, other in heapq.nsmallest(count, (f for f in found if 0 < f[0] < within))]
 
 
 def representatives(problems: Sequence[Problem]) -> Iterator[Problem]:
-    """One of middling size, and then always the farthest from those so far, until all are close to one."""
+    """Problems that stand for all: one of middling size, then always the farthest, until all are close."""
     if not problems:
         return
     problems = sorted(problems, key=lambda problem: (problem.flops, problem))
@@ -45,7 +46,7 @@ def representatives(problems: Sequence[Problem]) -> Iterator[Problem]:
 
 @lru_cache(maxsize=8192)
 def _point(problem: Problem) -> Point:
-    """Doubling a size is half a step. Doubling M or N below a tile is two steps."""
+    """A problem's place. Doubling a size is half a step. Doubling M or N below a tile is two steps."""
     m, n, k, b = (math.log2(max(size, 1)) / 2 for size in problem.shape)
     return m + 3 * min(m, math.log2(_TILE) / 2), n + 3 * min(n, math.log2(_TILE) / 2), k, b
 

@@ -15,19 +15,14 @@ from mlgo.gemm.problem import Problem
 from mlgo.opencl.commands import INPUT_TYPES, OUTPUT_TYPES
 from mlgo.opencl.layout import ACTIVATIONS, REALS, SUMS, Quantization, View
 from mlgo.opencl.plan import MAX_VALUES
-from mlgo.runtime.call_options import Options
+from mlgo.runtime.predictor import Options
 from mlgo.runtime.quantized import Quantized, column_scales, quantization, require_sums_fit
-from mlgo.runtime.stream import Weights
-
-ArrayShape = tuple[int, ...]
+from mlgo.runtime.stream import ArrayShape, Weights
 
 _SOME_ADDRESS = 1 << 12
 
 _FLOAT32, _INT32 = np.dtype(np.float32), np.dtype(np.int32)
 _NOT_QUANTIZED = Quantization()
-
-
-# § numpy's rules for `matmul`: from two operands' shapes and types to a problem.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -79,9 +74,6 @@ def signature(
     return Signature(
         problem, shared, batch + a[-2:], rhs, out, math.prod(out), batch, bool(rows), bool(columns)
     )
-
-
-# § Where a pyopencl array's values lie, so that the kernels can use it in place.
 
 
 def view_of(array: Array, batch: ArrayShape, rows: bool, columns: bool) -> View | None:
@@ -150,9 +142,6 @@ def _stand_in(array: Array, start: int) -> NDArray[Any]:
     data = _SOME_ADDRESS + start + array.offset, True
     layout = {"shape": array.shape, "strides": array.strides, "typestr": array.dtype.str}
     return np.asarray(SimpleNamespace(__array_interface__={"version": 3, "data": data, **layout}))
-
-
-# § The arguments of one `matmul` or `bind`, checked before anything is enqueued.
 
 
 class Call(NamedTuple):

@@ -1,54 +1,62 @@
-"""TODO"""
-
-from __future__ import annotations
+"""How much a predictor may tune."""
 
 import math
 import threading
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, get_args
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Literal
 
-if TYPE_CHECKING:
-    from mlgo.options import Level
-    from mlgo.store.store import SearchResult
+from mlgo.gemm.config import LEVELS, Level
+from mlgo.store.records import SearchResult
 
-SECONDS = 30.0
+TuningLevel = Literal["auto", "none", "rapid", "normal", "exhaustive"]
+Budget = float | Literal["auto"] | None
+
+BUDGET_S = 30.0  # for one search, where none is given
+ALLOWANCE_S = 30.0  # for all the pauses of a bounded policy
 LEAST_BUDGET_S = 0.5  # for one search
 _MARGIN_S = 1.5  # for a last search that runs past its budget
 _SHARE = 1 / 5  # of what is left, for one search. The first also pay for the builds that the rest use.
 
 
-# § What a search may spend, and whether that goes beyond an earlier search.
+class TuningPolicy:
+    """The level and budget of a search. Threads may share a policy.
 
+    One that was told nothing is `bounded`: `matmul` must not stall for long, so all its searches share one
+    allowance of seconds.
+    """
 
-class Effort(NamedTuple):
-    level: Level
-    budget: float  # seconds; infinite for no limit
-    level_was_given: bool
+    def __init__(
+        self,
+        level: TuningLevel = "auto",
+        budget: Budget = "auto",
+        *,
+        has_tuning_file: bool = False,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        if level not in ("auto", "none", *LEVELS):
+            raise ValueError(f"tuning_level is {level!r}, not one of auto, none, {', '.join(LEVELS)}")
+        if budget not in ("auto", None) and (isinstance(budget, str) or not budget > 0):
+            raise ValueError(f"budget is {budget!r}, but must be seconds above zero, or None for no limit")
+        self.tunes = level != "none"
+        self.bounded = level == budget == "auto" and not has_tuning_file
+        self.level: Level = level if level in LEVELS else "exhaustive"
+        self.budget = BUDGET_S if budget == "auto" else float(budget or math.inf)
+        self._level_was_given, self._clock = level != "auto", clock
+        self.left_s, self._spending = ALLOWANCE_S, threading.Lock()
 
-    def goes_beyond(self, outcome: SearchResult) -> bool:
-        """Whether to resume a search. A complete one resumes only for what the user asked for by name."""
-        from mlgo.options import Level
-
-        deeper, longer = get_args(Level).index(self.level) > outcome.depth, self.budget > outcome.budget
-        if outcome.complete:
-            return (deeper and self.level_was_given) or (math.isinf(self.budget) and (deeper or longer))
+    def resumes(self, search: SearchResult) -> bool:
+        """Whether to go on with a search. A complete one goes on only for what the user asked for by name."""
+        deeper, longer = LEVELS.index(self.level) > LEVELS.index(search.level), self.budget > search.budget
+        if search.complete:
+            return (deeper and self._level_was_given) or (math.isinf(self.budget) and (deeper or longer))
         return deeper or longer
 
-
-# § Seconds of tuning, to be shared among shapes that are not known in advance.
-
-
-class Allowance:
-    """Threads may share it, and spend in turn."""
-
-    def __init__(self, seconds: float) -> None:
-        self.left, self._lock = seconds, threading.Lock()
-
     @property
-    def budget(self) -> float:
-        """For the next search; zero once the allowance is spent."""
-        usable = self.left - _MARGIN_S
+    def brief_budget(self) -> float:
+        """The seconds for the next search out of the allowance; zero once that is spent."""
+        usable = self.left_s - _MARGIN_S
         return max(_SHARE * usable, LEAST_BUDGET_S) if usable >= LEAST_BUDGET_S else 0.0
 
     def spend(self, search: Callable[[float, float], None]) -> None:
@@ -65,15 +73,24 @@ class Allowance:
             except Exception as error:
                 errors.append(error)
 
-        with self._lock:
-            if not self.budget:
+        with self._spending:
+            if not self.brief_budget:
                 return
-            started = time.monotonic()
-            thread = threading.Thread(target=run, args=(self.budget, started), daemon=True)
+            started = self._clock()
+            thread = threading.Thread(target=run, args=(self.brief_budget, started), daemon=True)
             try:
                 thread.start()
-                thread.join(self.left - _MARGIN_S / 3)
+                thread.join(self.left_s - _MARGIN_S / 3)
             finally:
-                self.left -= time.monotonic() - started
+                self.left_s -= self._clock() - started
         if errors:
             raise errors[0]
+
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """Give the block a whole allowance, and leave none: whoever warms up wants no pause later."""
+        self.left_s = ALLOWANCE_S
+        try:
+            yield
+        finally:
+            self.left_s = 0

@@ -2,51 +2,46 @@
 
 from __future__ import annotations
 
-import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Literal, Self, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from mlgo.errors import MlgoError, warn
 from mlgo.files import StrPath
 from mlgo.gemm.problem import Problem
 from mlgo.runtime import forks
-from mlgo.runtime.call_options import Activation, Options
-from mlgo.runtime.chooser import BoundedChooser, ConfigChooser, Report
+from mlgo.runtime.chooser import ConfigChooser, Report
 from mlgo.runtime.device import LazyDevice
-from mlgo.runtime.policy import Effort
+from mlgo.runtime.policy import Budget, TuningLevel, TuningPolicy
 from mlgo.runtime.sources import Choice, Sources
 
 if TYPE_CHECKING:
     import pyopencl as cl
 
-    from mlgo.options import Level
     from mlgo.runtime.matmul import Bound, Engine
     from mlgo.runtime.quantized import Output
     from mlgo.runtime.stream import Weights
 
-TuningLevel = Literal["none", "rapid", "normal", "exhaustive"]
-LEVELS: tuple[TuningLevel, ...] = ("none", "rapid", "normal", "exhaustive")
 
+_ARM_LEVELS = ("none", "rapid", "normal", "exhaustive")  # by number
 _BACKENDS = ("GpuAcc", "GpuFsa")
 _PATHS = {"TuningFile": "tuning_file", "MLGOTuningFilePath": "file"}
 
 
-# § The predictor: a config for any problem, and the products that run with it.
+Activation = Literal["relu", "relu6", "gelu", "silu"]
 
 
-class _DefaultLevel(str):
-    """Equal to what a caller might give, but known to be the default."""
+class Options(NamedTuple):
+    """The keywords that `matmul` and `bind` share."""
 
-
-class _DefaultBudget(int):
-    """Equal to what a caller might give, but known to be the default."""
-
-
-_LEVEL, _BUDGET = cast(TuningLevel, _DefaultLevel("exhaustive")), _DefaultBudget(30)
+    bias: Any
+    activation: Activation | None
+    out: Any
+    output: Any
+    name: str
 
 
 class Predictor:
@@ -65,8 +60,8 @@ class Predictor:
         device: str | int | None = None,
         ip: str | None = None,
         strict: bool = False,
-        tuning_level: TuningLevel = _LEVEL,
-        budget: float | None = _BUDGET,
+        tuning_level: TuningLevel = "auto",
+        budget: Budget = "auto",
         tuning_file: StrPath | None = None,
         miss_file: StrPath | None = None,
         num_threads: int = -1,
@@ -75,32 +70,24 @@ class Predictor:
         reuse_weights: bool = True,
         profiling: bool = False,
     ) -> None:
-        if tuning_level not in LEVELS:
-            raise ValueError(f"tuning_level is {tuning_level!r}, not one of {', '.join(LEVELS)}")
-        if budget is not None and not budget > 0:
-            raise ValueError(f"budget is {budget!r}, but must be seconds above zero, or None for no limit")
+        policy = TuningPolicy(tuning_level, budget, has_tuning_file=tuning_file is not None)
         if ip is None:
             forks.refuse_inherited_driver()
         self._engine_options = convert_to_uint8, memory_pool, reuse_weights, profiling
         self._engine: Engine | None = None
         self._lock = threading.Lock()
         self._device = LazyDevice(device, num_threads)
-        sources = Sources(self._device, file, ip, tuning_file, tuning=tuning_level != "none", strict=strict)
-        effort = None
-        if tuning_level != "none":
-            seconds = math.inf if budget is None else float(budget)
-            effort = Effort(cast("Level", str(tuning_level)), seconds, tuning_level is not _LEVEL)
-        bare = tuning_level is _LEVEL and budget is _BUDGET and tuning_file is None
-        self._chooser = (BoundedChooser if bare else ConfigChooser)(
-            self._device, sources, effort, miss_file, strict=strict, as_uint8=convert_to_uint8
+        sources = Sources(self._device, file, ip, tuning_file, tuning=policy.tunes, strict=strict)
+        self._chooser = ConfigChooser(
+            self._device, sources, policy, miss_file, strict=strict, as_uint8=convert_to_uint8
         )
         forks.on_fork(self._forked)
 
     @classmethod
     def from_backend_options(cls, options: Mapping[str, object], **keywords: Any) -> Self:
-        """From the options of Arm NN's `GpuAcc` or `GpuFsa` back end, and any of our own `keywords`."""
+        """A predictor from the options of Arm NN's `GpuAcc` or `GpuFsa` back end, and any of our own."""
 
-        return cls(**(translate(options, LEVELS, warn) | keywords))
+        return cls(**(_translate(options) | keywords))
 
     def __enter__(self) -> Self:
         return self
@@ -142,7 +129,7 @@ class Predictor:
         output: Output = None,
         name: str = "",
     ) -> Bound:
-        """As `matmul`, but returns a call that only enqueues. `a` and `out` are pyopencl arrays."""
+        """Like `matmul`, but returns a call that only enqueues. `a` and `out` are pyopencl arrays."""
         options = Options(bias, activation, out, output, name)
         return (self._engine or self._start()).bind(a, b, options, self._chooser.choose)
 
@@ -156,7 +143,20 @@ class Predictor:
         Give the `queue` of your pyopencl operands, if any, since each context has its own builds.
         """
 
-        warm_up(self._chooser, self._engine or self._start(), problems, queue)
+        engine = self._engine or self._start()
+        import pyopencl as cl
+
+        if isinstance(problems, Problem):
+            raise TypeError("warm_up takes several problems: put this one in a list")
+        if queue is not None and not isinstance(queue, cl.CommandQueue):
+            raise TypeError(f"queue is {queue!r:.60}, not a pyopencl.CommandQueue")
+        wanted = list(dict.fromkeys(map(self._chooser.runnable, problems)))
+        with _bar("mlgo: tuning") as report:
+            self._chooser.plan(wanted, report)
+        with _bar("mlgo: building") as report:
+            for done, problem in enumerate(wanted):
+                report(done / len(wanted))
+                engine.warm_up(problem, self._chooser.choose(problem), queue)
 
     def load(self, path: StrPath) -> None:
         """Merge another tuning file in. With tuning off, it lasts only as long as this predictor."""
@@ -190,27 +190,22 @@ class Predictor:
             return self._engine
 
     def _forked(self) -> None:
-        """Every call that needs the engine now goes to `_start`, which refuses."""
+        """Drop the engine, so that every call that needs it goes to `_start`, which refuses."""
         if self._engine:
             forks.abandon(self._engine)
         self._engine, self._lock = None, threading.Lock()
 
 
-# § The options of Arm NN's `GpuAcc` and `GpuFsa` back ends, as keywords of `Predictor`.
-
-
-def translate(
-    options: Mapping[str, object], levels: Sequence[str], warn: Callable[[str], None]
-) -> dict[str, Any]:
-    """`options` are a back end's, or are grouped under its name. A bad one is warned of and left out."""
-    keywords: dict[str, Any] = {"tuning_level": levels[0]}  # Arm NN's default
+def _translate(options: Mapping[str, object]) -> dict[str, Any]:
+    """Our keywords for a back end's options, bare or under its name. A bad one is warned of and left out."""
+    keywords: dict[str, Any] = {"tuning_level": _ARM_LEVELS[0]}  # Arm NN's default
     pending = list(options.items())
     for name, value in pending:
         if name in _BACKENDS and isinstance(value, Mapping):
             pending += value.items()
         elif name == "TuningLevel":
-            if type(value) is int and 0 <= value < len(levels):
-                keywords["tuning_level"] = levels[value]
+            if type(value) is int and 0 <= value < len(_ARM_LEVELS):
+                keywords["tuning_level"] = _ARM_LEVELS[value]
             else:
                 warn(f"TuningLevel is {value!r}, not 0, 1, 2 or 3, so tuning is off")
         elif name in _PATHS:
@@ -226,27 +221,6 @@ def translate(
         else:
             warn(f"{name!r} is not TuningLevel, {', '.join(_PATHS)} or KernelProfilingEnabled: ignored")
     return keywords
-
-
-# § `Predictor.warm_up`: the tuning and the builds that `matmul` would otherwise pause for.
-
-
-def warm_up(
-    chooser: ConfigChooser, engine: Engine, problems: Iterable[Problem], queue: cl.CommandQueue | None
-) -> None:
-    import pyopencl as cl
-
-    if isinstance(problems, Problem):
-        raise TypeError("warm_up takes several problems: put this one in a list")
-    if queue is not None and not isinstance(queue, cl.CommandQueue):
-        raise TypeError(f"queue is {queue!r:.60}, not a pyopencl.CommandQueue")
-    wanted = list(dict.fromkeys(map(chooser.runnable, problems)))
-    with _bar("mlgo: tuning") as report:
-        chooser.plan(wanted, report)
-    with _bar("mlgo: building") as report:
-        for done, problem in enumerate(wanted):
-            report(done / len(wanted))
-            engine.warm_up(problem, chooser.choose(problem), queue)
 
 
 @contextmanager

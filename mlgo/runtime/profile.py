@@ -1,24 +1,19 @@
 """Each `matmul`, in the layout of Arm NN's profiling details, which `mlgo shapes` reads."""
 
-from __future__ import annotations
-
 import json
 import threading
 import time
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
 from mlgo.files import StrPath, write_file
-from mlgo.opencl.commands import Command, KernelRun
+from mlgo.opencl.commands import Command, Enqueued, KernelRun
 from mlgo.opencl.context import Context
 from mlgo.runtime.operands import Call
 from mlgo.runtime.sources import Choice
-
-if TYPE_CHECKING:
-    from mlgo.runtime.matmul import Decision, Encoded
 
 _WORKLOAD = "ClBatchMatMulWorkload"
 _TYPES = {
@@ -47,18 +42,10 @@ class Profile:
         self._settled = 0
         self._lock = threading.RLock()
 
-    def add(
-        self,
-        call: Call,
-        context: Context,
-        decision: Decision,
-        encoded: Encoded,
-        events: list[cl.Event],
-        started: float,
-    ) -> None:
+    def add(self, call: Call, context: Context, choice: Choice, ran: Enqueued, started: float) -> None:
         """`started` is the `perf_counter` of the call's start."""
         wall_us = (time.perf_counter() - started) * 1e6
-        signature, choice, in_type = call.signature, decision.choice, call.a.dtype
+        signature, in_type = call.signature, call.a.dtype
         m, n, k, b = signature.problem.shape
         details: dict[str, object] = {
             "Input 0": _tensor((b, m, k), in_type),
@@ -68,7 +55,6 @@ class Profile:
             "Config": str(choice.config),
             "Source": choice.source,
         }
-        ran = *encoded.packing, *zip(encoded.commands, events, strict=True)
         kernels = [(_label(command, choice), event) for command, event in ran]
         with self._lock:
             self._calls.append(_ProfiledCall(call.name, details, wall_us, context, kernels))
@@ -111,7 +97,7 @@ def _tensor(shape: tuple[int, ...], dtype: np.dtype[Any]) -> dict[str, str]:
 
 
 def _label(command: Command, choice: Choice) -> str:
-    """After ACL's kernel of the same job, so that tools for its profiles know it."""
+    """A command's name, after ACL's kernel of the same job, so that tools for its profiles know it."""
     if not isinstance(command, KernelRun):
         return "copy_to_image"
     names = {
@@ -128,7 +114,7 @@ def _listed(sizes: tuple[int, ...]) -> str:
 
 
 def _time_us(context: Context, event: cl.Event) -> float:
-    """Zero on a caller's queue that was made without profiling, as in Arm NN."""
+    """An event's time; zero on a caller's queue that was made without profiling, as in Arm NN."""
     event.wait()
     if not event.command_queue.properties & cl.command_queue_properties.PROFILING_ENABLE:
         return 0.0

@@ -2,22 +2,23 @@
 
 import math
 import statistics
-import time
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from itertools import chain
 
-from mlgo.benches.base import CLEAR_LOSER, SLOWEST, Bench, Request
+from mlgo.benches.base import CLEAR_LOSER, SLOWEST, Offer, Request
+from mlgo.benches.opencl.bench import KernelBench
 from mlgo.collect import finals
 from mlgo.errors import MlgoError
-from mlgo.gemm.config import Candidate
+from mlgo.gemm.config import Candidate, Level
 from mlgo.gemm.problem import Problem
-from mlgo.options import Level
+from mlgo.runtime.neighbours import CLOSE, NEAREST, Neighbours
 from mlgo.shapes.suites import assorted_problems
-from mlgo.store.records import Cell, Timing, Usage
-from mlgo.store.store import SearchResult, Store, add_outcome, add_work_groups, hung_candidates, work_groups
+from mlgo.store.records import Cell, SearchResult, Timing, Usage
+from mlgo.store.store import Store
+
+Searches = Mapping[Problem, SearchResult]
 
 _WAVE = 32  # configs asked for at once, which keeps parallel builds busy
 _FEWEST_SIMILAR, _SIMILAR_SHARE = 8, 1 / 8  # of a level's configs, those most like the best may beat it
@@ -36,66 +37,66 @@ _PATIENCE, _PATIENCE_S = 8, 0.15
 _MOST_LAUNCHES = 256  # likewise
 
 
-# § The search for one problem's config, which starts from what is known of its neighbours.
-
-
-@dataclass(frozen=True, slots=True)
-class Hints:
-    """What a search starts from."""
-
-    leads: Sequence[str] = ()  # the configs to time first
-    in_use: frozenset[str] = frozenset()  # configs that the application builds in any case
-    neighbours: Sequence[Problem] = ()  # tuned problems, nearest first
-    close: Sequence[Problem] = ()  # those of them on which a loss stands for a loss here
-
-
-def worth_building(bench: Bench, request: Request, best_us: float) -> bool:
-    """A quick product would have to run too often for a slightly better kernel to repay its build."""
+def _worth_building(bench: KernelBench, request: Request, best_us: float) -> bool:
+    """Whether a slightly better kernel would repay its build. On a quick product it would not."""
     return bench.build_wait_s(request) <= _REPAYING_RUNS * best_us / 1e6
 
 
 class ConfigSearch:
-    """What an earlier search of the problem left in the store is not measured again, but for finalists."""
+    """The search for one problem's config. What is in the store is not measured again, but for finalists."""
 
     def __init__(
-        self, bench: Bench, store: Store, setup: int, problem: Problem, level: Level, hints: Hints
+        self,
+        bench: KernelBench,
+        store: Store,
+        setup: int,
+        problem: Problem,
+        offer: Offer,
+        level: Level,
+        leads: Sequence[str],
+        searches: Searches,
     ) -> None:
         self._bench, self._store, self._setup, self._problem = bench, store, setup, problem
-        self._in_use, self._hung = hints.in_use, hung_candidates(store, setup)
-        self._is_first = not hints.neighbours
-        leads = [Candidate(label) for label in (*hints.leads, bench.default(problem.dtype)) if label]
-        self._leads = [lead for lead in leads if lead not in self._hung] or leads
-        self._foreseen = bench.candidates(problem.dtype, "rapid" if level == "rapid" else "normal")
-        self._offered = bench.candidates(problem.dtype, level)
+        self._clock, self._hung = bench.clock, store.hung_candidates(setup)
+        # The application builds these in any case.
+        self._in_use = {search.candidate for p, search in searches.items() if p.dtype == problem.dtype}
+        tuned = Neighbours(searches)
+        neighbours, close = tuned.nearest(problem, NEAREST), tuned.nearest(problem, NEAREST, CLOSE)
+        self._is_first = not neighbours
+        earlier = searches[problem].candidate if problem in searches else None
+        first = [Candidate(label) for label in (earlier, *leads, offer.default) if label]
+        self._leads = [lead for lead in first if lead not in self._hung] or first
+        self._usual, self._offered = offer.levels["rapid"], offer.levels[level]
+        self._foreseen = offer.levels["rapid" if level == "rapid" else "normal"]
         self._held: list[Cell] = []  # failures, kept from the store until the device is seen to work
         self._due: list[Cell] = []  # for the next commit
-        self._committed_at = time.monotonic()
+        self._committed_at = self._clock()
 
-        known = store.table(setup, [problem, *hints.neighbours]).times
+        known = store.table(setup, [problem, *neighbours]).times
         self.times = {Candidate(label): time_us for label, time_us in known.get(problem, {}).items()}
         # Each config's time over the best, on the nearest neighbour that tried it.
         self._ratios: dict[Candidate, float] = {}
         self._lost = set(self._hung)  # unlikely to win here
-        for neighbour in hints.neighbours:
+        for neighbour in neighbours:
             times = known.get(neighbour, {})
             if (best := min(times.values(), default=math.inf)) < math.inf:
                 for label in times.keys() - self._ratios.keys():
                     self._ratios[Candidate(label)] = times[label] / best
-                    if neighbour in hints.close and times[label] > _CONTENDER * best:
+                    if neighbour in close and times[label] > _CONTENDER * best:
                         self._lost.add(label)
 
-        self._forms: dict[Candidate, Hashable] = {}
+        candidates = list(dict.fromkeys(chain(self._leads, self._offered, self._ratios, self.times)))
+        self._forms = bench.inspect({problem: candidates})[problem].forms
         self._twins: dict[Hashable, list[Candidate]] = defaultdict(list)
-        for candidate in dict.fromkeys(chain(self._leads, self._offered, self._ratios, self.times)):
-            self._forms[candidate] = bench.form(problem, candidate)
-            self._twins[self._forms[candidate]].append(candidate)
+        for candidate, form in self._forms.items():
+            self._twins[form].append(candidate)
 
     def run(self, deadline: float, *, insist: bool) -> tuple[Candidate | None, bool]:
         """The winner, and whether the search is complete. With no deadline, it times every config.
 
         With `insist`, one config is timed even past the deadline. Otherwise there may be no winner.
         """
-        unlimited, now = math.isinf(deadline), time.monotonic()
+        unlimited, now = math.isinf(deadline), self._clock()
         finals_at = now + (deadline - now) * (1 - finals.SHARE)
         if self._is_first:  # so that later searches find their kernels built
             problems = [self._problem, *assorted_problems(self._problem.dtype)]
@@ -125,18 +126,17 @@ class ConfigSearch:
         count = max(_FEWEST_SIMILAR, int(_SIMILAR_SHARE * len(self._offered)))
         similar = sorted(self._offered, key=lambda candidate: _differences(candidate, best))[:count]
         contenders = sorted(candidate for candidate, ratio in self._ratios.items() if ratio <= _CONTENDER)
-        usual = self._bench.candidates(self._problem.dtype, "rapid")
         contenders = [c for c in contenders if c in self._foreseen or self._pays(c)]
         others = filter(self._pays, similar)
-        return self._by_promise(c for c in (*contenders, *usual, *others) if c not in self._lost)
+        return self._by_promise(c for c in (*contenders, *self._usual, *others) if c not in self._lost)
 
     def _pays(self, candidate: Candidate) -> bool:
-        """The first search's builds serve all later ones too."""
+        """Whether a config is worth its build. The first search's builds serve all later ones too."""
         best_us = min(self.times.values(), default=0)
-        return self._is_first or worth_building(self._bench, Request(self._problem, candidate), best_us)
+        return self._is_first or _worth_building(self._bench, Request(self._problem, candidate), best_us)
 
     def _by_promise(self, candidates: Iterable[Candidate]) -> list[Candidate]:
-        """The leads; those that ran on neighbours, and so are built; new ones; and last those that failed."""
+        """The leads; then the configs that ran on neighbours, and so are built; new ones; and failed ones."""
 
         def rank(candidate: Candidate) -> tuple[int, float]:
             if candidate in self._hung:
@@ -148,15 +148,15 @@ class ConfigSearch:
         return [*self._leads, *sorted(candidates, key=rank)]
 
     def _fits(self, candidate: Candidate, deadline: float) -> bool:
-        """A build that the deadline cuts off gains nothing, and takes the cores from what comes next."""
-        build_s = 0 if candidate in self._ratios else self._bench.overhead(self._problem, candidate)
-        return time.monotonic() + _BUILD_MARGIN * build_s < deadline
+        """Whether its build would end in time. One that is cut off only takes the cores from what follows."""
+        build_s = 0 if candidate in self._ratios else self._bench.describe().costs.overhead_s(candidate)
+        return self._clock() + _BUILD_MARGIN * build_s < deadline
 
     def _untimed(self, candidates: Iterable[Candidate]) -> list[Candidate]:
         return self._distinct(c for c in candidates if c not in self.times)
 
     def _ranked(self) -> list[Candidate]:
-        """Those that ran, fastest first."""
+        """The candidates that ran, fastest first."""
         ran = (candidate for candidate in self._forms if self.times.get(candidate, math.inf) < math.inf)
         return self._distinct(sorted(ran, key=self.times.__getitem__))
 
@@ -171,7 +171,7 @@ class ConfigSearch:
         return self._twins[self._forms[Candidate(candidate)]]
 
     def _time(self, candidates: Sequence[Candidate], deadline: float) -> bool:
-        """Whether there was time for any."""
+        """Time some configs, and say whether there was time for any."""
         before, cutoff_us = len(self.times), CLEAR_LOSER * min(self.times.values(), default=math.inf)
         try:
             for cell in self._measure(candidates, deadline, cutoff_us):
@@ -213,66 +213,74 @@ class ConfigSearch:
         if isinstance(cell.result, Timing) or cell.result.hung:  # a hang may leave no time for another cell
             self._due += self._held
             self._held = []
-        if time.monotonic() > self._committed_at + _COMMIT_S:
+        if self._clock() > self._committed_at + _COMMIT_S:
             self._commit()
 
     def _commit(self) -> None:
         if self._due:
             self._store.add(self._setup, self._due)
-            self._due, self._committed_at = [], time.monotonic()
+            self._due, self._committed_at = [], self._clock()
 
 
 def _differences(a: Candidate, b: Candidate) -> int:
     return (a.kind != b.kind) + sum(value != b.parameters.get(name) for name, value in a.parameters.items())
 
 
-# § Tunes one problem: its configs, and then the winner's work-group size.
-
-
 class ProblemTuner:
-    """What an earlier search of the problem left in the store is not measured again."""
+    """Tunes one problem. What an earlier search of it left in the store is not measured again."""
 
-    def __init__(self, bench: Bench, store: Store, problem: Problem, level: Level, hints: Hints) -> None:
-        if reason := bench.obstacle(problem):
-            raise MlgoError(f"{problem} is too large to tune: {reason}")
+    def __init__(
+        self,
+        bench: KernelBench,
+        store: Store,
+        problem: Problem,
+        level: Level,
+        leads: Sequence[str],
+        searches: Searches,
+    ) -> None:
+        """`leads` are the configs to time first, and `searches` are those of all the tuned problems."""
+        inspection = bench.inspect({problem: ()})[problem]
+        if inspection.obstacle:
+            raise MlgoError(f"{problem} is too large to tune: {inspection.obstacle}")
         self._bench, self._store, self._problem, self._level = bench, store, problem, level
-        default = bench.default(problem.dtype)
-        self._setup = store.register(bench.setup, {problem.dtype: default} if default else {})
+        self._clock, self._earlier, offer = bench.clock, searches.get(problem), inspection.offer
+        defaults = {problem.dtype: offer.default} if offer.default else {}
+        self._setup = store.register(bench.describe().setup, defaults)
         store.set_usage(self._setup, store.table(self._setup, [problem]).usage or {problem: Usage()})
-        self._configs = ConfigSearch(bench, store, self._setup, problem, level, hints)
+        self._configs = ConfigSearch(bench, store, self._setup, problem, offer, level, leads, searches)
 
-    def run(self, budget: float, started: float, earlier: SearchResult | None = None) -> SearchResult:
+    def run(self, budget: float, started: float) -> SearchResult:
         """A whole search. It times one config even past its budget, since there must be an answer."""
         candidate, complete = self._configs.run(started + budget * _CONFIG_SHARE, insist=True)
         assert candidate
         launch, gain, swept = self._best_launch(candidate, started + budget)
-        if not (launch or swept) and earlier and earlier.candidate == candidate:
-            launch = earlier.launch  # there was no time to show that it no longer wins
+        if not (launch or swept) and self._earlier and self._earlier.candidate == candidate:
+            launch = self._earlier.launch  # there was no time to show that it no longer wins
         time_us = self._configs.times[candidate] / gain
         return self._keep(SearchResult(candidate, launch, time_us, self._level, complete and swept, budget))
 
     def run_briefly(self, budget: float, started: float) -> SearchResult | None:
-        """Configs alone, since neighbours cannot use a launch. None if there was no time for any."""
+        """A search of configs alone, since neighbours cannot use a launch. None if there was no time."""
         candidate, _ = self._configs.run(started + budget, insist=False)
         if candidate is None:
             return None
         time_us = self._configs.times[candidate]
         return self._keep(SearchResult(candidate, None, time_us, self._level, False, budget))
 
-    def _keep(self, outcome: SearchResult) -> SearchResult:
-        add_outcome(self._store, self._setup, self._problem, outcome)
-        return outcome
+    def _keep(self, search: SearchResult) -> SearchResult:
+        self._store.add_search(self._setup, self._problem, search)
+        return search
 
     def _best_launch(self, candidate: Candidate, deadline: float) -> tuple[str | None, float, bool]:
         """A launch that beats the bench's own, if any; by what factor; and whether the sweep is complete."""
         if not (launches := self._bench.launches(self._problem, candidate, self._level)):
             return None, 1.0, True
-        derived, now = launches[0], time.monotonic()
+        derived, now = launches[0], self._clock()
         if deadline < math.inf:
             requests = (Request(self._problem, candidate, launch=x) for x in launches[:_MOST_LAUNCHES])
             best_us = self._configs.times[candidate]
-            launches = [r.launch for r in requests if r.launch and worth_building(self._bench, r, best_us)]
-        known = work_groups(self._store, self._setup, self._problem, candidate)
+            launches = [r.launch for r in requests if r.launch and _worth_building(self._bench, r, best_us)]
+        known = self._store.launches(self._setup, self._problem, candidate)
         swept = self._sweep(candidate, list(launches), known, now + (deadline - now) * _SWEEP_SHARE)
 
         # The best of many timings owes something to luck, so the leaders meet the derived launch again.
@@ -292,16 +300,16 @@ class ProblemTuner:
         self, candidate: Candidate, launches: list[str], known: dict[str, float], deadline: float
     ) -> bool:
         """Add the times of `launches` to `known`. False if the deadline came while they might still win."""
-        untried, won_at = [launch for launch in launches if launch not in known], time.monotonic()
+        untried, won_at = [launch for launch in launches if launch not in known], self._clock()
         losses, timed = 0, {}
         for launch, time_us in self._time(candidate, untried, deadline):
             losses += 1
             if time_us < _CLEAR_WIN * min(known.values(), default=math.inf):
-                losses, won_at = 0, time.monotonic()
+                losses, won_at = 0, self._clock()
             known[launch] = timed[launch] = time_us
-            if deadline < math.inf and losses >= _PATIENCE and time.monotonic() > won_at + _PATIENCE_S:
+            if deadline < math.inf and losses >= _PATIENCE and self._clock() > won_at + _PATIENCE_S:
                 break
-        add_work_groups(self._store, self._setup, self._problem, candidate, timed)
+        self._store.add_launches(self._setup, self._problem, candidate, timed)
         return losses >= _PATIENCE or all(launch in known for launch in launches)
 
     def _time(

@@ -2,41 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Literal, NamedTuple, cast
 
-from mlgo.errors import MlgoError, warn
-from mlgo.files import StrPath, read_file
+from mlgo.errors import MlgoError, warn, warn_on_error
+from mlgo.files import StrPath
 from mlgo.gemm.config import Config, config_obstacle, from_label
 from mlgo.gemm.problem import Problem
 from mlgo.runtime.device import LazyDevice
-from mlgo.runtime.neighbours import CLOSE, REACH, Neighbours
-from mlgo.runtime.shortcut import Shortcut
-from mlgo.runtime.trouble import warn_on_error
-from mlgo.store.records import Setup
-from mlgo.trees.dotmlgo import MAX_BYTES, parse
-from mlgo.trees.entry import Facts, card_path, read_card
-from mlgo.trees.forest import Forest, Forests
-from mlgo.value import Value
+from mlgo.runtime.neighbours import CLOSE, NEAREST, REACH, Neighbours
+from mlgo.store.records import SearchResult, Setup
+from mlgo.trees.entry import Facts
+from mlgo.trees.forest import Forest
+from mlgo.trees.load import load_trees
 
 if TYPE_CHECKING:
-    from dataclasses import KW_ONLY
-
-    from mlgo.runtime.search import Hints
-    from mlgo.runtime.tuning_file import Outcomes, TuningFile
-    from mlgo.store.store import SearchResult
+    from mlgo.runtime.tuning_file import TuningFile
 
 _obstacle = lru_cache(maxsize=1024)(config_obstacle)
 
-_NEIGHBOURS = 8  # that a search learns from
 _LEADING_NEIGHBOURS = 3  # whose winners it times first
 
 
-# § A predictor's answer.
-
-
-class Choice(Value):
+@dataclass(frozen=True)
+class Choice:
     """The config to run, where it came from, and why."""
 
     config: Config
@@ -47,10 +38,9 @@ class Choice(Value):
     miss: str = ""  # why the shape needed tuning, if it did not get it
 
 
-# § A predictor's .mlgo file: what it says for one device, and how far that can be trusted.
-
-
 class Trees:
+    """What a predictor's file says for its device, and how far that can be trusted."""
+
     def __init__(self, name: str, forests: dict[str, Forest], facts: dict[str, Facts]) -> None:
         """`forests` and `facts` are by data type. With no forests, `name` says why."""
         self.name, self._forests, self._facts = name, forests, facts
@@ -77,15 +67,6 @@ class Trees:
         """The answer where `ask` finds no miss."""
         return _covering(config, self.name)
 
-    def shortcut(self, dtype: str, *, images: bool) -> Shortcut:
-        """To the answers with no miss. Without `images` it leaves those out, for a device to check."""
-
-        def choice_of(config: Config) -> Choice | None:
-            usable = not _obstacle(config, dtype) and (images or not config.export_cl_image)
-            return self.covering(config) if usable else None
-
-        return Shortcut(self._forests.get(dtype, Forest()), self._facts.get(dtype), choice_of)
-
     def other_drivers(self, setup: Setup) -> list[str]:
         """Remarks on trees that were timed on this device, but under another driver or other kernels."""
         theirs = {facts.setup for facts in self._facts.values() if facts.setup}
@@ -102,48 +83,18 @@ def _covering(config: Config, file: str) -> Choice:
     return Choice(config, "tree", f"the trees in {file} cover this shape")
 
 
-def load_trees(path: StrPath, ip: str, warn: Callable[[str], None]) -> Trees:
-    """Raises if the file is missing, damaged or for another GPU. Trouble with its card is only warned of."""
-    forests, facts = read_trees(path, warn)
-    if not (ours := {dtype: forest for (name, dtype), forest in forests.items() if name == ip}):
-        others = ", ".join(sorted({name for name, _ in forests})) or "no device"
+def _trees_for(path: StrPath, ip: str) -> Trees:
+    """The trees of one GPU. Raises if the file is missing, damaged or for another."""
+    file = load_trees(path)
+    for warning in file.warnings:
+        warn(warning)
+    if not (ours := [chooser for chooser in file.choosers if chooser.ip == ip]):
         raise MlgoError(
-            f"{path} is for another GPU: it has trees for {others}, not for {ip}. "
-            "Run `mlgo tune` on this device, or name one of those as the ip."
+            f"{path} is for another GPU: it has trees for {', '.join(file.ips) or 'no device'}, not for "
+            f"{ip}. Run `mlgo tune` on this device, or name one of those as the ip."
         )
-    return Trees(str(path), ours, {entry.dtype: entry for entry in facts if entry.ip == ip})
-
-
-def read_trees(path: StrPath, warn: Callable[[str], None]) -> tuple[Forests, tuple[Facts, ...]]:
-    """From a .mlgo file and its card, or from a model."""
-    try:
-        content = read_file(path, limit=MAX_BYTES)
-    except FileNotFoundError:
-        raise MlgoError(f"{path} is missing: check the path, or make the file with `mlgo tune`") from None
-    except OSError as error:
-        raise MlgoError(f"cannot read {path}: {error.strerror}") from None
-    if not content.lstrip().startswith(b"<"):
-        from mlgo.trees.model import is_model, read_model
-
-        if is_model(path):
-            entries = read_model(path)
-            return {(entry.ip, entry.dtype): entry.forest or Forest() for entry in entries}, tuple(entries)
-    try:
-        forests = parse(content, str(path))
-    except MlgoError as error:
-        raise type(error)(f"{error}. The file is damaged: export it again.") from None
-    try:
-        card = read_card(path)
-    except (MlgoError, OSError) as error:
-        warn(f"the card is set aside, so the trees answer for every shape: {error}")
-        return forests, ()
-    if card and not card.describes(content):
-        warn(f"{card_path(path)} is stale, since {path} has changed: the trees now answer for every shape")
-        return forests, ()
-    return forests, card.entries if card else ()
-
-
-# § What a predictor knows without timing anything: its trees, and the searches in its tuning file.
+    forests = {chooser.dtype: chooser.forest or Forest() for chooser in ours}
+    return Trees(str(path), forests, {chooser.dtype: chooser.facts for chooser in ours if chooser.facts})
 
 
 class Guess(NamedTuple):
@@ -155,7 +106,7 @@ class Guess(NamedTuple):
 
 
 class Sources:
-    """Any thread may read while one writes, since the tables are replaced and never changed."""
+    """Trees and searches. Any thread may read while one writes, since no table is changed in place."""
 
     def __init__(
         self,
@@ -169,13 +120,14 @@ class Sources:
     ) -> None:
         self._device, self._tuning_path, self._tuning, self._strict = device, tuning_file, tuning, strict
         self.offline = ip is not None and not tuning and tuning_file is None
-        self.outcomes: Outcomes = {}
+        self.searches: dict[Problem, SearchResult] = {}
+        self._old_winners: Mapping[Problem, Config] = {}  # with another version of the kernels
         self._neighbours = Neighbours(())
         self.trees = Trees("no .mlgo file was given", {}, {})
         if file is not None:
             name = device.setup.ip if ip is None else ip
             with warn_on_error("going on without trees", strict=strict) as troubles:
-                self.trees = load_trees(file, name, warn)
+                self.trees = _trees_for(file, name)
             if troubles:
                 self.trees = Trees(troubles[0], {}, {})
         if not self.offline:
@@ -190,19 +142,21 @@ class Sources:
         return TuningFile(self._tuning_path, writable=self._tuning, strict=self._strict)
 
     def recall(self) -> None:
+        """Read the tuning file again."""
         if self.tuning_file.exists():
-            self.remember(self.tuning_file.outcomes(self._device.setup))
+            searches, self._old_winners = self.tuning_file.read(self._device.setup)
+            self.remember(searches)
 
-    def remember(self, outcomes: Outcomes) -> None:
-        self.outcomes = self.outcomes | outcomes
-        self._neighbours = Neighbours(self.outcomes)
+    def remember(self, searches: Mapping[Problem, SearchResult]) -> None:
+        self.searches = {**self.searches, **searches}
+        self._neighbours = Neighbours(self.searches)
 
     def close(self) -> None:
         if "tuning_file" in vars(self):
             self.tuning_file.close()
 
     def ask_trees(self, problem: Problem) -> tuple[Config | None, str]:
-        """As `Trees.ask`, with an image checked against the device."""
+        """The answer of `Trees.ask`, with an image checked against the device."""
         config, miss = self.trees.ask(problem)
         checked = config and config.export_cl_image and not self.offline
         if config and checked and (why := self._device.obstacle(problem, config)):
@@ -210,16 +164,14 @@ class Sources:
         return config, miss
 
     def measured(
-        self, outcome: SearchResult, source: Literal["measured", "tuned"] = "measured", why: str = ""
+        self, search: SearchResult, source: Literal["measured", "tuned"] = "measured", why: str = ""
     ) -> Choice:
-        ending = "ran to its end" if outcome.complete else "was ended by its budget"
-        if outcome.inherited:
-            ending += " with another version of the kernels"
+        ending = "ran to its end" if search.complete else "was ended by its budget"
         reason = (
-            f"{why}it took {outcome.time_us:.4g} us in a search at level {outcome.level} that {ending}, "
+            f"{why}it took {search.time_us:.4g} us in a search at level {search.level} that {ending}, "
             f"kept in {self.tuning_file.name}"
         )
-        return Choice(_config(outcome), source, reason, launch=outcome.launch)
+        return Choice(_config(search), source, reason, launch=search.launch)
 
     def stand_in(self, problem: Problem, miss: str, why: str) -> Choice:
         """The best answer with no timing. `why` says why there is none."""
@@ -230,31 +182,23 @@ class Sources:
         return Choice(config, "default", f"{why}. It takes the default config", miss=miss)
 
     def guesses(self, problem: Problem) -> list[Guess]:
-        """Best first: the configs of close neighbours, of the trees, and of other neighbours."""
+        """Configs to take or try, best first: of close neighbours, of the trees, and of other neighbours."""
         close, others = list[Guess](), list[Guess]()
         nearest = self.close_neighbours(problem)
         for neighbour in self._neighbours.nearest(problem, _LEADING_NEIGHBOURS, REACH):
-            config = _config(self.outcomes[neighbour])
+            config = _config(self.searches[neighbour])
             if not self._device.obstacle(problem, config):
                 guess = Guess(config, "neighbour", f"the config of its tuned neighbour {neighbour}")
                 (close if neighbour in nearest else others).append(guess)
+        if (old := self._old_winners.get(problem)) and not self._device.obstacle(problem, old):
+            close.append(Guess(old, "neighbour", "the config that won with another version of the kernels"))
         from_trees, _ = self.ask_trees(problem)
         trees = [Guess(from_trees, "tree", "the trees' config")] if from_trees else []
         return [*close, *trees, *others]
 
     def close_neighbours(self, problem: Problem) -> list[Problem]:
-        return self._neighbours.nearest(problem, _NEIGHBOURS, CLOSE)
-
-    def hints(self, problem: Problem) -> Hints:
-        from mlgo.runtime.search import Hints
-
-        leads = [str(guess.config) for guess in self.guesses(problem)]
-        if earlier := self.outcomes.get(problem):
-            leads.insert(0, earlier.candidate)
-        in_use = frozenset(o.candidate for other, o in self.outcomes.items() if other.dtype == problem.dtype)
-        nearest = self._neighbours.nearest(problem, _NEIGHBOURS)
-        return Hints(leads, in_use, nearest, self.close_neighbours(problem))
+        return self._neighbours.nearest(problem, NEAREST, CLOSE)
 
 
-def _config(outcome: SearchResult) -> Config:
-    return cast(Config, from_label(outcome.candidate))
+def _config(search: SearchResult) -> Config:
+    return cast(Config, from_label(search.candidate))

@@ -1,12 +1,10 @@
 """What `matmul` keeps on a device: contexts, a memory pool for each queue, and prepared weights."""
 
-from __future__ import annotations
-
 import math
 import threading
 from functools import partial
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, NamedTuple, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -21,10 +19,7 @@ from mlgo.opencl.context import Context
 from mlgo.opencl.gemm import Allocator, Gemm, Packed
 from mlgo.opencl.layout import KernelJob, Quantization, round_up
 from mlgo.runtime.quantized import Quantized, flip
-
-if TYPE_CHECKING:
-    from mlgo.runtime.matmul import Decision
-    from mlgo.runtime.operands import ArrayShape, Signature
+from mlgo.runtime.sources import Choice
 
 _DECISIONS = 1024
 _POOL_SHARE = 1 / 8  # of the device's memory, past which idle buffers are freed
@@ -37,11 +32,19 @@ _contexts_lock = threading.Lock()
 _PACKINGS = 8  # kept at once; each is as large as the weights
 
 
-# § One command queue, with what `matmul` keeps for it: a memory pool and the decisions made so far.
+ArrayShape = tuple[int, ...]
+
+
+class Decision(NamedTuple):
+    """What a call runs. The kernels and the profile both follow it."""
+
+    predicted: Choice
+    choice: Choice  # what runs: the prediction, unless this device cannot run it
+    gemm: Gemm
 
 
 def shared_context(device: cl.Device, context: cl.Context | None = None) -> Context:
-    """On the caller's `context`, or on one of ours."""
+    """The programs of a device, on the caller's `context` or on one of ours."""
     with _contexts_lock:
         if not (found := _contexts.get((context, device))):
             found = _contexts[context, device] = Context(context or cl.Context([device]), device)
@@ -49,6 +52,8 @@ def shared_context(device: cl.Device, context: cl.Context | None = None) -> Cont
 
 
 class Stream:
+    """One command queue, with its memory pool and the decisions made so far."""
+
     def __init__(self, context: Context, queue: cl.CommandQueue, pooled: bool) -> None:
         if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
             raise ValueError("matmul needs a queue that runs its commands in order")
@@ -58,11 +63,11 @@ class Stream:
         self._pool = MemoryPool(ImmediateAllocator(queue))
         self.fresh: Allocator = partial(cl.Buffer, context.cl, cl.mem_flags.READ_WRITE)
         self.allocate: Allocator = cast(Allocator, self._pool.allocate) if pooled else self.fresh
-        self.decisions: dict[Signature, Decision] = {}
+        self.decisions: dict[object, Decision] = {}  # by the signature of a call
         self._arrays: dict[tuple[ArrayShape, np.dtype[Any]], dict[str, Any]] = {}
 
-    def remember(self, key: Signature, decision: Decision) -> Decision:
-        """A new shape is the moment to let go of what old ones have piled up."""
+    def remember(self, key: object, decision: Decision) -> Decision:
+        """Keep the decision for a new shape, and let go of what old ones have piled up."""
         if len(self.decisions) >= _DECISIONS:
             self.decisions.clear()
             self._arrays.clear()
@@ -97,7 +102,7 @@ class Stream:
         return buffer, KernelRun(self.context.gather, sizes, (array.base_data, buffer), (view.tobytes(),))
 
     def array(self, shape: ArrayShape, dtype: np.dtype[Any], data: cl.Buffer, event: cl.Event) -> Array:
-        """A copy of an earlier one of this shape, since `Array` takes 40 us to check its arguments."""
+        """An array over `data`. It copies an earlier one: `Array` takes 40 us to check its arguments."""
         if (fields := self._arrays.get((shape, dtype))) is None:
             first = Array(self.queue, shape, dtype, data=data)
             assert first.flags.c_contiguous  # which the copies then need not work out
@@ -114,9 +119,6 @@ class Stream:
 
 def _dense(array: Any, shape: ArrayShape) -> Any:
     return np.ascontiguousarray(np.broadcast_to(array, shape), array.dtype.newbyteorder("="))
-
-
-# § A right operand that stays on the device.
 
 
 class Weights:
@@ -139,7 +141,7 @@ class Weights:
             self._copies[stream.context.cl, self.shape] = _copy_of(values, stream)
 
     def packed(self, stream: Stream, gemm: Gemm, shape: ArrayShape, reuse: bool) -> tuple[Packed, Enqueued]:
-        """As `gemm` reads them when broadcast to `shape`, and what ran now. With `reuse`, they are kept."""
+        """The weights as `gemm` reads them, broadcast to `shape`, and what ran now. `reuse` keeps them."""
         key = stream.context, shape, gemm.plan.rhs
         if packed := self._packings.get(key):
             return packed, []
@@ -156,7 +158,7 @@ class Weights:
         return kept, list(zip(packed.commands, events, strict=True))
 
     def scales(self, stream: Stream, host: NDArray[np.float32]) -> cl.Buffer:
-        """Their columns' scales, which are `host`, on the device."""
+        """The columns' scales, which are `host`, on the device."""
         if stream.context.cl not in self._scales:
             self._scales[stream.context.cl] = stream.constant(host)
         return self._scales[stream.context.cl]

@@ -8,26 +8,29 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from mlgo.errors import FormatError, MlgoError, warn
-from mlgo.files import Kind, StrPath, kind_of_file, require_outputs, require_writable, user_cache
-from mlgo.gemm.config import from_label
+from mlgo.errors import FormatError, MlgoError, warn, warn_on_error
+from mlgo.files import Kind, StrPath, kind_of_file, require_outputs, require_writable
+from mlgo.gemm.config import Config, from_label
 from mlgo.gemm.problem import Problem
+from mlgo.host import user_cache
 from mlgo.opencl.families import parse_launch
 from mlgo.runtime import forks
-from mlgo.runtime.trouble import warn_on_error
-from mlgo.store.records import Setup, Usage
-from mlgo.store.store import SearchResult, Store, add_outcome, merge, outcomes
+from mlgo.store.records import SearchResult, Setup, Usage
+from mlgo.store.store import Store
 from mlgo.tables.shapes import format_shapes, read_shapes
 
-Outcomes = dict[Problem, SearchResult]
 
+class Contents(NamedTuple):
+    """What a tuning file holds for one setup."""
 
-# § The store in which a predictor remembers its searches.
+    searches: dict[Problem, SearchResult]
+    old_winners: dict[Problem, Config]  # on the same device and driver, with another version of the kernels
 
 
 class TuningFile:
-    """The file is open only while it is used, so other processes can share it.
+    """The store of a predictor's searches. It is open only while in use, so processes can share it.
 
     One that cannot be read is left as it is. If it cannot or may not be written, a private copy is.
     """
@@ -52,13 +55,12 @@ class TuningFile:
     def exists(self) -> bool:
         return self._usable and os.path.exists(self._path)
 
-    def outcomes(self, setup: Setup) -> Outcomes:
-        """Those of `setup`, and for other problems those timed there with another version of our kernels."""
+    def read(self, setup: Setup) -> Contents:
         if self.exists():
             with warn_on_error(f"going on without {self.name}, which was left as it is", strict=self._strict):
                 return self._read(setup)
             self._usable = self._writable = False
-        return {}
+        return Contents({}, {})
 
     def open_to_write(self) -> Store:
         if self._writable:
@@ -68,18 +70,18 @@ class TuningFile:
         return Store(self._path, write=True)
 
     def load(self, path: StrPath) -> None:
-        """Where both files have searched a problem, the better search stands."""
+        """Merge another file in. Where both have searched a problem, the better search stands."""
         _refuse_acl_tuner_file(path)
         with Store(path) as theirs, self.open_to_write() as ours:
-            if theirs.database.path.resolve() == self._path.resolve():
+            if theirs.path.resolve() == self._path.resolve():
                 return
-            offered = {setup: outcomes(theirs, number) for number, setup in theirs.setups().items()}
-            merge(ours, theirs)
+            offered = {setup: theirs.searches(number) for number, setup in theirs.setups().items()}
+            ours.merge(theirs)
             for number, setup in ours.setups().items():
-                kept = outcomes(ours, number)
-                for problem, outcome in offered.get(setup, {}).items():
-                    if outcome.outranks(kept[problem]):
-                        add_outcome(ours, number, problem, outcome)
+                kept = ours.searches(number)
+                for problem, search in offered.get(setup, {}).items():
+                    if search.outranks(kept[problem]):
+                        ours.add_search(number, problem, search)
 
     def save(self, path: StrPath) -> None:
         require_outputs((path, Kind.STORE))
@@ -87,7 +89,7 @@ class TuningFile:
             self._refuse_collected_store(path)
         if Path(path).resolve() != self._path.resolve() or not self.exists():
             with Store(self._path) if self.exists() else self.open_to_write() as ours:
-                ours.database.copy_to(path)
+                ours.copy_to(path)
 
     def close(self) -> None:
         self._remove_copy()
@@ -96,7 +98,7 @@ class TuningFile:
         """A tuning file is a store too. One may replace another, but not timings that no search made."""
         with Store(path) as theirs:  # which also refuses another program's database
             for number, setup in theirs.setups().items():
-                collected = theirs.table(number).times.keys() - outcomes(theirs, number).keys()
+                collected = theirs.table(number).times.keys() - theirs.searches(number).keys()
                 if collected - self._timed_problems(setup):
                     raise MlgoError(
                         f"cannot write {path}: it holds collected timings, which a tuning file would "
@@ -107,26 +109,26 @@ class TuningFile:
         if not self.exists():
             return set()
         with Store(self._path) as ours:
-            numbers = (number for number, other in ours.setups().items() if other == setup)
-            return {problem for number in numbers for problem in ours.table(number).times}
+            number = ours.find(setup)
+            return set() if number is None else set(ours.table(number).times)
 
-    def _read(self, setup: Setup) -> Outcomes:
+    def _read(self, setup: Setup) -> Contents:
         with Store(self._path) as store:
-            found = {other: outcomes(store, number) for number, other in store.setups().items()}
-        ours = Outcomes()
+            found = {other: store.searches(number) for number, other in store.setups().items()}
+        ours, old_winners = found.get(setup, {}), dict[Problem, Config]()
+        for search in ours.values():
+            if from_label(search.candidate) is None or not _parses(search.launch):
+                raise FormatError(f"{self.name} has a damaged record of a search: {search!r:.200}")
         for other, theirs in found.items():  # the latest comes last
             if other != setup and replace(other, kernels=setup.kernels) == setup:
-                ours |= {problem: _inherited(outcome) for problem, outcome in theirs.items()}
-        ours |= found.get(setup, {})
-        for outcome in ours.values():
-            if from_label(outcome.candidate) is None or not _parses(outcome.launch):
-                raise FormatError(f"{self.name} has a damaged record of a search: {outcome!r:.200}")
+                old_winners |= {p: config for p, x in theirs.items() if (config := from_label(x.candidate))}
         # The file in the user's cache holds every device's results, so a stranger there is no news.
         unused = [other for other in found if found[other]]
         if unused and not ours and not self._is_default:
             difference = " and ".join(unused[-1].differences(setup))
-            warn(f"the results in {self.name} do not apply here, since they were timed with {difference}")
-        return ours
+            fate = "serve only as first guesses" if old_winners else "do not apply here"
+            warn(f"the results in {self.name} {fate}, since they were timed with {difference}")
+        return Contents(ours, old_winners)
 
     def _create(self) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -145,18 +147,11 @@ class TuningFile:
         copy = Path(folder, "tuning.db")
         if self.exists():
             with Store(self._path) as original:
-                original.database.copy_to(copy)
+                original.copy_to(copy)
         self._path, self._is_copy, self._writable, self._usable = copy, True, True, True
 
     def _forked(self) -> None:
         self._writable = self._writable and not self._is_copy  # a copy is the parent's alone
-
-
-def _inherited(outcome: SearchResult) -> SearchResult:
-    """No time has been spent on it with today's kernels, which may lack its launch."""
-    return replace(
-        outcome, launch=outcome.launch if _parses(outcome.launch) else None, budget=0, inherited=True
-    )
 
 
 def _parses(launch: str | None) -> bool:
@@ -175,11 +170,8 @@ def _refuse_acl_tuner_file(path: StrPath) -> None:
         )
 
 
-# § The shapes that a predictor had no good answer for, as a shape CSV for `mlgo collect`.
-
-
 class MissFile:
-    """Each miss is one appended line, so several processes can share the file."""
+    """The shapes that had no good answer. Each is one appended line, so processes can share the file."""
 
     def __init__(self, path: StrPath) -> None:
         require_outputs((path, Kind.SHAPES))

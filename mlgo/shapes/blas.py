@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from mlgo.errors import FormatError
 from mlgo.files import BLAS_SPEED, lenient_text
+from mlgo.gemm.layers import LeftOut
 from mlgo.gemm.problem import MAX_DIMENSION, Problem
-from mlgo.shapes.network import EMPTY, LeftOut, Network
+from mlgo.shapes.network import EMPTY, Network
 from mlgo.store.records import Usage
 from mlgo.tables.dtypes import parse_dtype
 from mlgo.tables.reader import MAX_LINE, heading_key, line_numbers

@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 from itertools import product, zip_longest
 
 from mlgo.errors import MlgoError
-from mlgo.gemm.layers import SIGNED, Layer, MatMul, Sizes
+from mlgo.gemm.layers import SIGNED, Layer, LeftOut, MatMul, Sizes
 from mlgo.gemm.problem import MAX_DIMENSION, Problem
 from mlgo.store.records import Usage
-from mlgo.store.verdicts import NO_GEMM
 from mlgo.tables.dtypes import parse_dtype
 
-DEPTHWISE = f"depthwise, which is {NO_GEMM}"
+DEPTHWISE = "depthwise, which is no GEMM"
 MAX_LAYERS = 1_000_000  # in a source, each as often as it runs
 EMPTY = "empty: an axis has size 0"
 
@@ -24,12 +23,6 @@ Dims = dict[str, list[int]]  # the sizes of each axis
 
 
 # § What a reader finds in a source, and the arithmetic that readers share.
-
-
-@dataclass(frozen=True, slots=True)
-class LeftOut:
-    name: str
-    reason: str
 
 
 @dataclass(slots=True)

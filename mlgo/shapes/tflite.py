@@ -11,11 +11,10 @@ import numpy as np
 import tflite
 
 from mlgo.errors import FormatError, MlgoError
-from mlgo.gemm.layers import Conv, Dense, Layer, Sizes, TransposedConv
+from mlgo.gemm.layers import Conv, Dense, Layer, LeftOut, Sizes, TransposedConv
 from mlgo.shapes.network import (
     DEPTHWISE,
     Dims,
-    LeftOut,
     Network,
     bindings,
     layer_dtype,

@@ -12,13 +12,13 @@ from pathlib import Path
 from mlgo.errors import FormatError, MlgoError
 from mlgo.files import Kind, kind_of, read_file
 from mlgo.gemm.ip import ACL_IPS
-from mlgo.gemm.layers import SIGNED, Conv, Layer, Lowered, TransposedConv, problem_dtype
+from mlgo.gemm.layers import SIGNED, Conv, Layer, LeftOut, Lowered, TransposedConv, problem_dtype
 from mlgo.gemm.problem import DTYPES, MAX_DIMENSION, Problem
 from mlgo.options import ShapeOptions
 from mlgo.shapes.armnn.details import read_profile
 from mlgo.shapes.blas import read_bench_log, read_tunableop
 from mlgo.shapes.lowering import Shape, Target, as_acl_runs_it, lower_for_acl, lower_plainly
-from mlgo.shapes.network import EMPTY, Dims, LeftOut, Network, parse_dims
+from mlgo.shapes.network import EMPTY, Dims, Network, parse_dims
 from mlgo.shapes.suites import GENERAL, SUITES, read_suite
 from mlgo.shapes.tuner_file import read_tuner_file
 from mlgo.store.records import Usage

@@ -1,1 +1,1 @@
-"""What a measurement is, what makes one and where it is kept. Standard library only."""
+"""What was measured, and the SQLite file that keeps it. Standard library only."""

@@ -2,67 +2,56 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from itertools import chain, pairwise
 from statistics import median
 
-from mlgo.gemm.config import ACL_DEFAULT
+from mlgo.gemm.config import ACL_DEFAULT, LEVELS, Level
 from mlgo.gemm.ip import Reader
 from mlgo.gemm.problem import Problem
-from mlgo.value import Value
 
-BENCH_FILE = "file"
+# The benches, as a setup names them.
+OUR_KERNELS, BENCH_FILE, TABLE, ACL_AGENT, ACL_BENCHMARKS = "mlgo", "file", "table", "acl-agent", "acl"
+
+# Our kernels' times say little of ACL's, and neither ACL nor `Predictor` can run a user's own kernels.
+_READERS: dict[str, tuple[Reader, ...]] = {OUR_KERNELS: ("mlgo",), BENCH_FILE: ()}
 
 _MAD_TO_STD = 1.4826  # for a normal distribution
 _MAD_ERROR = 1.2  # its relative error from one sample; a few repeats get the upper end
 _FEWEST_PAIRS = 2  # a rough figure is better than none
 
 
-# § The conditions under which something was measured.
-
-
-class Setup(Value, ignore="ip"):
+@dataclass(frozen=True)
+class Setup:
     """What made a timing. Timings of different setups never mix."""
 
-    bench: str  # "mlgo" (our kernels), "acl" (ACL's programs), "file" (a bench file) or "table"
+    bench: str
     kernels: str  # their version
-    launch: str  # "derived" or "acl"; empty for a table
+    launch: str  # "derived" or "acl"; empty where the bench does not say
     device: str
     driver: str
-    ip: str = ""  # only a name for the device, and empty if unknown
+    ip: str = field(default="", compare=False)  # only a name for the device, and empty if unknown
 
     def __str__(self) -> str:
-        bench = "your kernels, version" if self.is_bench_file else self.bench
+        bench = "your kernels, version" if self.bench == BENCH_FILE else self.bench
         parts = f"{bench} {self.kernels}".strip(), self.launch and f"{self.launch} launch", self.driver
         return f"{self.device} ({'; '.join(filter(None, parts))})"
 
     @property
+    def readers(self) -> tuple[Reader, ...]:
+        """Those for whom a .mlgo file may be made from these timings."""
+        return _READERS.get(self.bench, ("acl", "mlgo"))
+
+    @property
     def reader(self) -> Reader:
-        """Whom these timings are for."""
-        return "acl" if self.launch == "acl" else "mlgo"
-
-    @property
-    def is_table(self) -> bool:
-        return self.bench == "table"
-
-    @property
-    def times_our_kernels(self) -> bool:
-        """Such timings are only a stand-in for ACL's."""
-        return self.bench == "mlgo"
-
-    @property
-    def is_bench_file(self) -> bool:
-        """Its kernels are the user's own, which neither ACL nor `Predictor` can run."""
-        return self.bench == BENCH_FILE
+        """Whom these timings are for, unless `--for` says otherwise."""
+        return "acl" if self.launch == "acl" and "acl" in self.readers else "mlgo"
 
     def differences(self, other: "Setup") -> list[str]:
-        names = (name for name in self._types if name != "ip")
+        names = (part.name for part in fields(self) if part.compare)
         pairs = ((name, getattr(self, name), getattr(other, name)) for name in names)
         return [f"{name} {ours!r}, not {theirs!r}" for name, ours, theirs in pairs if ours != theirs]
-
-
-# § What was measured.
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,18 +74,26 @@ class Fault(StrEnum):
     WRONG = "wrong"  # a wrong product, or an impossible time
 
 
+class Skip(StrEnum):
+    """Why a cell has failed without being run."""
+
+    RULED_OUT = "ruled-out"  # by the bench's own rules, which the user may edit
+    WOULD_TIME_OUT = "would-time-out"
+
+
 @dataclass(frozen=True, slots=True)
 class Failure:
     fault: Fault
     detail: str = ""
+    skip: Skip | None = None
 
     def __str__(self) -> str:
         return f"{self.fault}: {self.detail}"
 
     @property
     def hung(self) -> bool:
-        """Whether it was waited for in vain. A launch that a watchdog would end is "not run"."""
-        return self.fault in (Fault.TIMEOUT, Fault.STALLED) and not self.detail.startswith("not run")
+        """Whether the cell was waited for in vain."""
+        return self.fault in (Fault.TIMEOUT, Fault.STALLED) and not self.skip
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +105,7 @@ class Cell:
 
     @property
     def time_us(self) -> float:
-        """Infinite for a failure, so that it never wins."""
+        """The time; infinite for a failure, so that it never wins."""
         return self.result.time_us if isinstance(self.result, Timing) else math.inf
 
 
@@ -157,7 +154,22 @@ class Table:
         return {problem: label for problem, label in labels if label}
 
 
-# § How far a timing can be trusted, judged by the cells that were timed more than once.
+@dataclass(frozen=True, slots=True)
+class SearchResult:
+    """The winner of one of the runtime's searches, which ended by completion or by budget."""
+
+    candidate: str
+    launch: str | None  # None where the derived launch won
+    time_us: float
+    level: Level
+    complete: bool  # nothing was left that was likely to win
+    budget: float = math.inf  # the seconds that it was given
+
+    def outranks(self, other: "SearchResult") -> bool:
+        """A complete search is better than one cut short; then the deeper if both are, or else the longer."""
+        if self.complete and other.complete:
+            return (LEVELS.index(self.level), self.budget) > (LEVELS.index(other.level), other.budget)
+        return (self.complete, self.budget) > (other.complete, other.budget)
 
 
 def repeat_noise(repeats: Iterable[Sequence[float]]) -> float | None:
@@ -169,7 +181,7 @@ def repeat_noise(repeats: Iterable[Sequence[float]]) -> float | None:
 
 
 def finalist_noise(by_problem: Iterable[Iterable[Timing]]) -> float | None:
-    """The same, from how the ratio of two finalists moves between rounds. A change of speed cancels in it."""
+    """The noise, from how the ratio of two finalists moves between rounds. A change of speed cancels."""
     # Twins share one timing, and count once.
     rows = [list(filter(None, dict.fromkeys(map(_round_times, timings)))) for timings in by_problem]
     pairs = (pair for row in rows for pair in pairwise(row))

@@ -1,15 +1,13 @@
-"""The SQLite file of a store: its tables, their migrations, and what a sound row holds."""
+"""The tables of a store, the migrations between its versions, and what a sound row holds."""
 
+import json
 import sqlite3
-import threading
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 
-from mlgo.errors import FormatError, MlgoError
-from mlgo.files import Kind, StrPath, replacing, require_writable
+from mlgo.errors import FormatError
 from mlgo.gemm.problem import MAX_DIMENSION, MAX_DTYPE_LENGTH
-from mlgo.store.records import Fault
+from mlgo.store.records import Fault, Skip
 
 APPLICATION_ID = int.from_bytes(b"mlgo")
 
@@ -58,10 +56,22 @@ _VERSION_2 = (
         setup INTEGER PRIMARY KEY REFERENCES setups,
         lines TEXT NOT NULL)  -- the bench's when it last ran, as a JSON list""",
 )
-_ADDED = (_VERSION_1, _VERSION_2)
-VERSION = len(_ADDED)
+_VERSION_3 = (  # which has columns and words for what only a sentence had said
+    "ALTER TABLE cells ADD COLUMN skip TEXT",  # why a failure was not even run
+    """UPDATE cells SET skip = iif(fault = 'invalid', 'ruled-out', 'would-time-out')
+        WHERE fault = 'invalid' AND detail = '`valid` turns it down, so it was not run'
+        OR fault IN ('timed-out', 'stalled') AND detail GLOB 'not run*'""",
+    "ALTER TABLE searches ADD COLUMN budget REAL",  # seconds; NULL for no limit
+    "UPDATE searches SET budget = 0 WHERE NOT complete",  # one that was not recorded: any resumes the search
+    """UPDATE searches SET budget = CAST(substr(level, instr(level, ' ')) AS REAL),
+        level = substr(level, 1, instr(level, ' ') - 1) WHERE instr(level, ' ')""",
+    "UPDATE verdicts SET verdict = verdict_3(verdict)",
+)
+_MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3)  # each from the version before; a blank file's is 0
+VERSION = len(_MIGRATIONS)
 
-# Conditions in SQL, in which {0} stands for the column.
+# SQLite lets any column hold anything, so these conditions say what each must hold. In them,
+# {0} stands for the column.
 _TEXT, _NUMBER = "typeof({0}) = 'text'", "typeof({0}) = 'real'"
 _POSITIVE, _COUNT = _NUMBER + " AND {0} > 0", "typeof({0}) = 'integer' AND {0} > 0"
 _OPTIONAL, _IF_TIMED = "{0} IS NULL OR ", "fault NOT NULL OR "
@@ -70,19 +80,6 @@ _DTYPE = (  # as `is_dtype`
     "AND {0} NOT GLOB '*[^a-z0-9_.+-]*'"
 )
 _REFERRED_TO = ("setups", "problems", "candidates")  # to delete such a row would orphan others
-
-_BUSY_TIMEOUT_S = 60
-
-
-# § The tables of a store. Each version adds to the one before, so an older store lacks only some tables.
-
-
-def tables_since(version: int) -> list[str]:
-    """The statements that bring a store of `version` up to date. A blank file is of version 0."""
-    return [table for tables in _ADDED[version:] for table in tables]
-
-
-# § What the rows of a store must hold. SQLite itself lets any column hold anything.
 
 
 def _one_of(words: Iterable[str]) -> str:
@@ -111,6 +108,7 @@ _SOUND = {
         "candidate": "{0} IN (SELECT id FROM candidates)",
         "fault": _OPTIONAL + _one_of(Fault),
         "detail": "fault IS NULL OR " + _TEXT,
+        "skip": _OPTIONAL + _one_of(Skip),
         "time_us": f"iif(fault IS NULL, {_POSITIVE}, {{0}} IS NULL)",
         "pack_us": _OPTIONAL + _NUMBER,
         "samples_us": _IF_TIMED + _NUMBERS,
@@ -118,7 +116,13 @@ _SOUND = {
     },
     "drift": {"at": _NUMBER, "slowdown": _POSITIVE},
     "work_groups": {"launch": _TEXT, "time_us": _OPTIONAL + _POSITIVE},
-    "searches": {"candidate": _TEXT, "launch": _OPTIONAL + _TEXT, "time_us": _POSITIVE, "level": _TEXT},
+    "searches": {
+        "candidate": _TEXT,
+        "launch": _OPTIONAL + _TEXT,
+        "time_us": _POSITIVE,
+        "level": _TEXT,
+        "budget": _OPTIONAL + _NUMBER,
+    },
     "baselines": {"candidate": _TEXT},
     "cautions": {"lines": _TEXTS},
 }
@@ -126,105 +130,57 @@ _SOUND = {
 SMALL_TABLES = tuple(table for table in _SOUND if table != "cells")
 
 
-def require_sound(database: "Database", tables: Iterable[str]) -> None:
-    """Raise `FormatError`, with the statement that finds the rows, if any is damaged."""
-    with database.transaction() as sql:
-        for table in tables:
-            for column, condition in _SOUND[table].items():
-                rows = f"FROM {table} WHERE ({condition.format(column)}) IS NOT 1"
-                if found := sql.execute(f"SELECT {column} {rows}").fetchone():
-                    verb, command = ("mend", "SELECT *") if table in _REFERRED_TO else ("drop", "DELETE")
-                    raise FormatError(
-                        f"{database.path} is damaged: a row of its table {table} has a bad {column}, "
-                        f"{found[0]!r:.40}. Use another store, or copy this one and {verb} such rows in "
-                        f"sqlite3:\n  {command} {rows};"
-                    )
+def version_of(sql: sqlite3.Connection, path: Path) -> int:
+    """The version of a store. Raises `FormatError` for another program's database, or a later release's."""
+    queries = "PRAGMA application_id", "PRAGMA user_version", "SELECT count(*) FROM sqlite_master"
+    application, version, tables = (sql.execute(query).fetchone()[0] for query in queries)
+    if not (application or tables):  # new, or its writer was killed before the first commit
+        return 0
+    if application != APPLICATION_ID:
+        raise FormatError(f"{path} is another program's SQLite database, not an mlgo store")
+    if version > VERSION:
+        raise FormatError(
+            f"{path} is a store of version {version}, and this mlgo reads up to {VERSION}: upgrade mlgo"
+        )
+    return int(version)
 
 
-# § One SQLite file, opened with care: transactions, a version check and errors that name the file.
-
-
-class Database:
-    """Keeps SQLite's rollback journal, since a file in WAL mode cannot be read in a read-only folder."""
-
-    def __init__(self, path: StrPath, *, write: bool) -> None:
-        self.path = Path(path)
-        if write:
-            # SQLite refuses what is not a database. To look at the file here would drop this process's locks.
-            require_writable(path)
-        elif not self.path.is_file():
-            raise MlgoError(
-                f"there is no store at {path}: run `mlgo collect` first, or name one with --store"
-            )
-        self._lock = threading.RLock()
-        # A reader asks for "rw" so that it can roll back what a killed writer left half done.
-        # SQLite opens a write-protected file all the same.
-        uri = f"{self.path.resolve().as_uri()}?mode={'rwc' if write else 'rw'}"
-        with self._explained():
-            self._sql = sqlite3.connect(
-                uri, uri=True, timeout=_BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False
-            )
-        try:
-            self._check(write)
-        except BaseException:
-            self.close()
-            raise
-
-    @contextmanager
-    def transaction(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
-        with self._lock, self._explained():
-            if self._sql.in_transaction:
-                yield self._sql
-                return
-            with self._sql:
-                self._sql.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-                yield self._sql
-
-    def copy_to(self, path: StrPath) -> None:
-        with self._lock, replacing((path, Kind.STORE)) as (draft,), self._explained(path):  # noqa: SIM117
-            with closing(sqlite3.connect(draft)) as copy:
-                self._sql.backup(copy)
-
-    def close(self) -> None:
-        with self._lock:
-            self._sql.close()
-
-    def _check(self, write: bool) -> None:
-        with self.transaction(write=write) as sql:
-            queries = "PRAGMA application_id", "PRAGMA user_version", "SELECT count(*) FROM sqlite_master"
-            application, version, tables = (sql.execute(query).fetchone()[0] for query in queries)
-            blank = not (application or tables)  # new, or its writer was killed before the first commit
-            if not blank and application != APPLICATION_ID:
-                raise FormatError(f"{self.path} is another program's SQLite database, not an mlgo store")
-            if version > VERSION:
-                raise FormatError(
-                    f"{self.path} is a store of version {version}, and this mlgo reads up to "
-                    f"{VERSION}: upgrade mlgo"
-                )
-            if missing := tables_since(0 if blank else version):
-                (_upgrade if write else _stand_in)(sql, missing)
-        if not write:
-            self._sql.execute("PRAGMA query_only = ON")
-
-    @contextmanager
-    def _explained(self, path: StrPath | None = None) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.OperationalError as error:
-            raise MlgoError(f"cannot use the store {path or self.path}: {error}") from None
-        except sqlite3.DatabaseError as error:
-            raise FormatError(f"{self.path} is damaged or is not an mlgo store: {error}") from None
-
-
-def _upgrade(sql: sqlite3.Connection, tables: list[str]) -> None:
-    for table in tables:
-        sql.execute(table)
+def migrate(sql: sqlite3.Connection, version: int) -> None:
+    """Bring a store of `version` up to date, within the caller's transaction."""
+    sql.create_function("verdict_3", 1, _verdict_3)
+    for migration in _MIGRATIONS[version:]:
+        for statement in migration:
+            sql.execute(statement)
     sql.execute(f"PRAGMA application_id = {APPLICATION_ID}")
     sql.execute(f"PRAGMA user_version = {VERSION}")
 
 
-def _stand_in(sql: sqlite3.Connection, tables: list[str]) -> None:
-    """A reader leaves the file as it is, and sees the tables that it lacks as empty."""
-    sql.execute("PRAGMA temp_store = MEMORY")
+def require_sound(sql: sqlite3.Connection, path: Path, tables: Iterable[str]) -> None:
+    """Raise `FormatError`, with the statement that finds the rows, if any is damaged."""
     for table in tables:
-        sql.execute(table.replace("CREATE TABLE", "CREATE TEMP TABLE"))
+        for column, condition in _SOUND[table].items():
+            rows = f"FROM {table} WHERE ({condition.format(column)}) IS NOT 1"
+            if found := sql.execute(f"SELECT {column} {rows}").fetchone():
+                verb, command = ("mend", "SELECT *") if table in _REFERRED_TO else ("drop", "DELETE")
+                raise FormatError(
+                    f"{path} is damaged: a row of its table {table} has a bad {column}, "
+                    f"{found[0]!r:.40}. Use another store, or copy this one and {verb} such rows in "
+                    f"sqlite3:\n  {command} {rows};"
+                )
+
+
+def _verdict_3(text: str) -> str:
+    """A verdict of version 2, as version 3 has it. A damaged one stays, for its reader to report."""
+    try:
+        verdict = json.loads(text)
+        verdict["left_out"] = [
+            {"name": name, "reason": why, "omission": "no-gemm" if why.endswith("no GEMM") else "unsupported"}
+            for name, why in verdict["left_out"]
+        ]
+        for race in filter(None, (verdict["race"], verdict["unseen"])):
+            race["stop"] = "out-of-time" if race.pop("out_of_time") else None
+            if race["reason"] == "every problem had to be left out":
+                race["stop"] = "all-left-out"
+    except (ValueError, TypeError, KeyError, AttributeError):
+        return text
+    return json.dumps(verdict)

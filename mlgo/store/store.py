@@ -3,59 +3,113 @@
 import json
 import math
 import sqlite3
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import astuple, dataclass
-from functools import cache, cached_property
-from typing import Any, Self, get_args
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import astuple
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
-from mlgo.errors import FormatError
-from mlgo.files import StrPath
+from mlgo.document import decode, encode
+from mlgo.errors import FormatError, MlgoError
+from mlgo.files import Kind, StrPath, replacing, require_writable
+from mlgo.gemm.config import LEVELS
 from mlgo.gemm.problem import Problem
-from mlgo.options import Level
-from mlgo.store.records import Cell, Failure, Fault, Setup, Table, Timing, Usage, finalist_noise
-from mlgo.store.schema import SMALL_TABLES, Database, require_sound
+from mlgo.store import schema
+from mlgo.store.records import (
+    Cell,
+    Failure,
+    Fault,
+    SearchResult,
+    Setup,
+    Skip,
+    Table,
+    Timing,
+    Usage,
+    finalist_noise,
+)
+from mlgo.store.verdicts import Verdict
 
+_BUSY_TIMEOUT_S = 60
 _IS_PROBLEM = "setup = ? AND m = ? AND n = ? AND k = ? AND b = ? AND dtype = ?"
 
 _BY_SETUP = "drift", "verdicts"  # tables whose first column is a setup's id
 _BY_PROBLEM = "work_groups", "searches", "baselines"  # and those whose first is a problem's
 
 
-# § The store: every cell measured, under its setup. Each write is committed before it returns.
+class Tally(NamedTuple):
+    cells: int = 0
+    timings: int = 0  # the cells that did not fail
 
 
 class Store:
-    """Methods take a setup's id, from `register` or `setups`. Threads and processes may share a store."""
+    """Methods take a setup's id, from `register` or `setups`. Threads and processes may share a store.
+
+    It keeps SQLite's rollback journal, since a file in WAL mode cannot be read in a read-only folder.
+    """
 
     def __init__(self, path: StrPath, *, write: bool = False) -> None:
-        """With `write`, a missing file is created."""
-        self.database, self._cells_are_sound = Database(path, write=write), False
+        """With `write`, a missing file is created and an old one is migrated. A reader changes nothing."""
+        self.path, self._lock, self._cells_are_sound = Path(path), threading.RLock(), False
+        if write:
+            # SQLite refuses what is not a database. To look at the file here would drop this process's locks.
+            require_writable(path)
+        elif not self.path.is_file():
+            raise MlgoError(
+                f"there is no store at {path}: run `mlgo collect` first, or name one with --store"
+            )
+        # A reader asks for "rw" so that it can roll back what a killed writer left half done.
+        # SQLite opens a write-protected file all the same.
+        with self._explained():
+            self._sql = _connect(f"{self.path.resolve().as_uri()}?mode={'rwc' if write else 'rw'}")
         try:
-            require_sound(self.database, SMALL_TABLES)
+            if write:
+                self._migrate()
+            else:
+                self._open_to_read()
+            with self._transaction() as sql:
+                schema.require_sound(sql, self.path, schema.SMALL_TABLES)
         except BaseException:
-            self.database.close()
+            self.close()
             raise
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.database.close()
+        self.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._sql.close()
+
+    def together(self, *, write: bool = False) -> AbstractContextManager[object]:
+        """Make one transaction of all the calls in a block."""
+        return self._transaction(write=write)
+
+    def copy_to(self, path: StrPath) -> None:
+        with self._lock, replacing((path, Kind.STORE)) as (draft,), self._explained(path):  # noqa: SIM117
+            with closing(sqlite3.connect(draft)) as copy:
+                self._sql.backup(copy)
 
     def setups(self) -> dict[int, Setup]:
-        """By id, ending with the one last collected."""
-        with self.database.transaction() as sql:
+        """The setups by id, ending with the one last collected."""
+        with self._transaction() as sql:
             rows = sql.execute(
                 "SELECT id, bench, kernels, launch, device, driver, ip FROM setups ORDER BY recency"
             )
             return {number: Setup(*fields) for number, *fields in rows}
 
+    def find(self, setup: Setup) -> int | None:
+        """The id of `setup`, if the store knows it."""
+        return next((number for number, other in self.setups().items() if other == setup), None)
+
     def register(self, setup: Setup, defaults: Mapping[str, str] | None = None) -> int:
         """The id of `setup`, which becomes the one last collected. `defaults` are by dtype."""
-        with self.database.transaction(write=True) as sql:
+        with self._transaction(write=True) as sql:
             sql.execute(
                 """INSERT INTO setups
                 VALUES (NULL, ?, ?, ?, ?, ?, ?, (SELECT coalesce(max(recency), 0) + 1 FROM setups))
@@ -69,44 +123,44 @@ class Store:
             return number
 
     def set_usage(self, setup: int, usage: Mapping[Problem, Usage]) -> None:
-        with self.database.transaction(write=True) as sql:
-            rows = [(u.count, json.dumps(u.names), problem_id(sql, setup, p)) for p, u in usage.items()]
+        with self._transaction(write=True) as sql:
+            rows = [(u.count, json.dumps(u.names), _problem_id(sql, setup, p)) for p, u in usage.items()]
             sql.executemany("UPDATE problems SET count = ?, names = ? WHERE id = ?", rows)
 
     def set_baselines(self, setup: int, baselines: Mapping[Problem, str]) -> None:
         """Record the problems whose baseline is not the default."""
-        with self.database.transaction(write=True) as sql:
-            rows = [(problem_id(sql, setup, problem), label) for problem, label in baselines.items()]
+        with self._transaction(write=True) as sql:
+            rows = [(_problem_id(sql, setup, problem), label) for problem, label in baselines.items()]
             sql.executemany("INSERT OR REPLACE INTO baselines VALUES (?, ?)", rows)
 
     def set_cautions(self, setup: int, cautions: Sequence[str]) -> None:
-        with self.database.transaction(write=True) as sql:
+        with self._transaction(write=True) as sql:
             sql.execute("INSERT OR REPLACE INTO cautions VALUES (?, ?)", (setup, json.dumps(cautions)))
 
     def cautions(self, setup: int) -> tuple[str, ...]:
-        with self.database.transaction() as sql:
+        with self._transaction() as sql:
             row = sql.execute("SELECT lines FROM cautions WHERE setup = ?", (setup,)).fetchone()
         return tuple(json.loads(row[0])) if row else ()
 
     def add(self, setup: int, cells: Iterable[Cell], *, replace: bool = True) -> int:
         """Commit `cells` together, and count those written. Without `replace`, known cells stay."""
-        with self.database.transaction(write=True) as sql:
-            problem = cache(lambda problem: problem_id(sql, setup, problem))
+        with self._transaction(write=True) as sql:
+            problem = cache(lambda problem: _problem_id(sql, setup, problem))
             candidate = cache(lambda label: _candidate_id(sql, label))
             rows = [(problem(c.problem), candidate(c.candidate), *_columns(c.result)) for c in cells]
             verb = "REPLACE" if replace else "IGNORE"
             return sql.executemany(
-                f"INSERT OR {verb} INTO cells VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows
+                f"INSERT OR {verb} INTO cells VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows
             ).rowcount
 
-    def remove_failures(self, setup: int, failure: Failure) -> None:
-        """The cells that failed in just this way become unmeasured."""
-        with self.database.transaction(write=True) as sql:
+    def set_ruled_out(self, setup: int, cells: Iterable[Cell]) -> None:
+        """Replace the failures that are `Skip.RULED_OUT`. Those not among `cells` become unmeasured."""
+        with self._transaction(write=True) as sql:
             sql.execute(
-                """DELETE FROM cells WHERE fault = ? AND detail = ?
-                AND problem IN (SELECT id FROM problems WHERE setup = ?)""",
-                (failure.fault, failure.detail, setup),
+                "DELETE FROM cells WHERE skip = ? AND problem IN (SELECT id FROM problems WHERE setup = ?)",
+                (Skip.RULED_OUT, setup),
             )
+            self.add(setup, cells)
 
     def table(self, setup: int, problems: Iterable[Problem] | None = None) -> Table:
         """The times of `problems`, or of all. A problem with no cell has no row."""
@@ -115,7 +169,7 @@ class Store:
             table = Table(defaults=defaults, setup=self.setups()[setup], cautions=self.cautions(setup))
             labels = dict(sql.execute("SELECT id, label FROM candidates"))
             baselines = dict(sql.execute("SELECT problem, candidate FROM baselines"))
-            for number, problem, usage in stored_problems(sql, setup, problems):
+            for number, problem, usage in _stored_problems(sql, setup, problems):
                 rows = sql.execute(
                     "SELECT candidate, coalesce(time_us, 9e999) FROM cells WHERE problem = ?", (number,)
                 )
@@ -129,7 +183,7 @@ class Store:
 
     def table_with_noise(self, setup: int) -> Table:
         """All the times, and what the finalists show of their errors."""
-        with self.database.transaction() as sql:
+        with self._transaction() as sql:
             table, finalists = self.table(setup), defaultdict(list)
             for m, n, k, b, dtype, label, time_us, samples, rounds in sql.execute(
                 """SELECT m, n, k, b, dtype, label, time_us, samples_us, rounds FROM cells
@@ -146,11 +200,11 @@ class Store:
     def cells(self, setup: int, problems: Iterable[Problem] | None = None) -> Iterator[Cell]:
         """Cells in full, with their samples or the cause of their failure."""
         with self._reading_cells() as sql:
-            found = stored_problems(sql, setup, problems)
+            found = _stored_problems(sql, setup, problems)
         for number, problem, _ in found:
-            with self.database.transaction() as sql:
+            with self._transaction() as sql:
                 rows = sql.execute(
-                    """SELECT label, time_us, pack_us, samples_us, rounds, fault, detail
+                    """SELECT label, time_us, pack_us, samples_us, rounds, fault, detail, skip
                     FROM cells JOIN candidates ON id = candidate WHERE problem = ? ORDER BY label""",
                     (number,),
                 ).fetchall()
@@ -160,7 +214,7 @@ class Store:
         """One cell in full. It must have been measured."""
         with self._reading_cells() as sql:
             rows = sql.execute(
-                f"""SELECT time_us, pack_us, samples_us, rounds, fault, detail FROM cells
+                f"""SELECT time_us, pack_us, samples_us, rounds, fault, detail, skip FROM cells
                 JOIN problems ON problems.id = problem JOIN candidates ON candidates.id = candidate
                 WHERE {_IS_PROBLEM} AND label = ?""",
                 (setup, *problem.shape, problem.dtype, candidate),
@@ -171,11 +225,11 @@ class Store:
         """The candidates that were timed in several rounds."""
         select = "SELECT label FROM cells JOIN candidates ON id = candidate WHERE problem = ? AND rounds > 1"
         with self._reading_cells() as sql:
-            found = stored_problems(sql, setup, problems)
+            found = _stored_problems(sql, setup, problems)
             return {problem: {label for (label,) in sql.execute(select, (n,))} for n, problem, _ in found}
 
     def finalists_near(self, setup: int, time_us: float, count: int) -> list[Cell]:
-        """Of different problems, closest to `time_us` first. Defaults lead, since any run can time them."""
+        """Finalists of different problems, nearest `time_us` first. Defaults lead: any run can time them."""
         with self._reading_cells() as sql:
             rows = sql.execute(
                 """SELECT m, n, k, b, dtype, label, time_us, min(
@@ -191,31 +245,181 @@ class Store:
                 for m, n, k, b, dtype, label, found_us, _ in rows
             ]
 
+    def hung_candidates(self, setup: int) -> set[str]:
+        """The candidates that hung on any problem."""
+        with self._transaction() as sql:
+            rows = sql.execute(
+                """SELECT DISTINCT label FROM cells
+                JOIN problems ON problems.id = problem JOIN candidates ON candidates.id = candidate
+                WHERE setup = ? AND fault IN (?, ?) AND skip IS NULL""",
+                (setup, Fault.TIMEOUT, Fault.STALLED),
+            )
+            return {label for (label,) in rows}
+
+    def tallies(self, setup: int) -> dict[Problem, Tally]:
+        """How many cells each problem has, without reading them."""
+        with self._transaction() as sql:
+            rows = sql.execute(
+                """SELECT m, n, k, b, dtype, count(*), count(time_us) FROM cells
+                JOIN problems ON problems.id = problem WHERE setup = ? GROUP BY problem""",
+                (setup,),
+            )
+            return {Problem(m, n, k, b=b, dtype=dtype): Tally(*counts) for m, n, k, b, dtype, *counts in rows}
+
     def version(self) -> int:
         """A number that changes when another process commits."""
-        with self.database.transaction() as sql:
+        with self._transaction() as sql:
             return int(sql.execute("PRAGMA data_version").fetchone()[0])
 
     def add_drift(self, setup: int, slowdown: float) -> None:
-        with self.database.transaction(write=True) as sql:
+        with self._transaction(write=True) as sql:
             sql.execute("INSERT OR IGNORE INTO drift VALUES (?, ?, ?)", (setup, time.time(), slowdown))
 
     def drift(self, setup: int) -> list[tuple[float, float]]:
-        """(Unix time, slowdown of the reference cell), in order."""
-        with self.database.transaction() as sql:
+        """The readings of the reference cell, in order, as (Unix time, slowdown)."""
+        with self._transaction() as sql:
             return sql.execute(
                 "SELECT at, slowdown FROM drift WHERE setup = ? ORDER BY at", (setup,)
             ).fetchall()
 
+    def add_verdict(self, setup: int, verdict: Verdict) -> None:
+        with self._transaction(write=True) as sql:
+            row = setup, time.time(), json.dumps(encode(verdict))
+            sql.execute("INSERT OR REPLACE INTO verdicts VALUES (?, ?, ?)", row)
+
+    def verdicts(self, setup: int) -> list[Verdict]:
+        """The verdicts of a setup, the latest first."""
+        with self._transaction() as sql:
+            select = "SELECT verdict FROM verdicts WHERE setup = ? ORDER BY at DESC"
+            rows = sql.execute(select, (setup,)).fetchall()
+        try:
+            return [decode(Verdict, json.loads(text), "verdict") for (text,) in rows]
+        except ValueError as error:
+            raise FormatError(f"{self.path} is damaged: {error}") from None
+
+    def add_search(self, setup: int, problem: Problem, search: SearchResult) -> None:
+        with self._transaction(write=True) as sql:
+            budget = search.budget if search.budget < math.inf else None
+            row = search.candidate, search.launch, search.time_us, search.level, search.complete, budget
+            insert = "INSERT OR REPLACE INTO searches VALUES (?, ?, ?, ?, ?, ?, ?)"
+            sql.execute(insert, (_problem_id(sql, setup, problem), *row))
+
+    def searches(self, setup: int) -> dict[Problem, SearchResult]:
+        """What the runtime's searches have found."""
+        found = {}
+        with self._transaction() as sql:
+            for m, n, k, b, dtype, candidate, launch, time_us, level, complete, budget in sql.execute(
+                """SELECT m, n, k, b, dtype, candidate, launch, time_us, level, complete,
+                coalesce(budget, 9e999) FROM searches JOIN problems ON id = problem WHERE setup = ?""",
+                (setup,),
+            ):
+                if level not in LEVELS:
+                    raise FormatError(
+                        f"{self.path} has a damaged record of a search: {level!r:.40} is not a level"
+                    )
+                search = SearchResult(candidate, launch, time_us, level, bool(complete), budget)
+                found[Problem(m, n, k, b=b, dtype=dtype)] = search
+        return found
+
+    def add_launches(self, setup: int, problem: Problem, candidate: str, times: Mapping[str, float]) -> None:
+        """Keep the time of one cell under each of some launches; infinite where it failed."""
+        with self._transaction(write=True) as sql:
+            number = _problem_id(sql, setup, problem)
+            rows = ((number, candidate, launch, t if t < math.inf else None) for launch, t in times.items())
+            sql.executemany("INSERT OR REPLACE INTO work_groups VALUES (?, ?, ?, ?)", rows)
+
+    def launches(self, setup: int, problem: Problem, candidate: str) -> dict[str, float]:
+        """The time of one cell under each launch that was tried; infinite where it failed."""
+        with self._transaction() as sql:
+            rows = sql.execute(
+                f"""SELECT launch, coalesce(time_us, 9e999) FROM work_groups JOIN problems ON id = problem
+                WHERE {_IS_PROBLEM} AND candidate = ?""",
+                (setup, *problem.shape, problem.dtype, candidate),
+            )
+            return dict(rows)
+
+    def merge(self, other: "Store") -> int:
+        """Take in all that `other` knows and this store does not. Returns the number of new cells."""
+        return sum(self._merge_setup(other, number) for number in other.setups())
+
+    def _merge_setup(self, other: "Store", theirs: int) -> int:
+        with other._transaction() as sql:
+            defaults = dict(sql.execute("SELECT dtype, candidate FROM defaults WHERE setup = ?", (theirs,)))
+            problems = _stored_problems(sql, theirs, None)
+            of_setup = [
+                (table, columns)
+                for table in _BY_SETUP
+                for _, *columns in sql.execute(f"SELECT * FROM {table} WHERE setup = ?", (theirs,))
+            ]
+            of_problems = [
+                (table, problem, columns)
+                for number, problem, _ in problems
+                for table in _BY_PROBLEM
+                for _, *columns in sql.execute(f"SELECT * FROM {table} WHERE problem = ?", (number,))
+            ]
+        with self._transaction(write=True) as sql:
+            ours = self.register(other.setups()[theirs], defaults)
+            self.set_cautions(ours, self.cautions(ours) or other.cautions(theirs))
+            known = {problem for _, problem, usage in _stored_problems(sql, ours, None) if usage}
+            self.set_usage(ours, {p: usage for _, p, usage in problems if usage and p not in known})
+            added = self.add(ours, other.cells(theirs), replace=False)
+            rows = [(table, ours, *columns) for table, columns in of_setup]
+            rows += ((table, _problem_id(sql, ours, p), *columns) for table, p, columns in of_problems)
+            for table, *values in rows:
+                sql.execute(f"INSERT OR IGNORE INTO {table} VALUES ({', '.join('?' * len(values))})", values)
+        return added
+
+    def _migrate(self) -> None:
+        with self._transaction(write=True) as sql:
+            if (version := schema.version_of(sql, self.path)) < schema.VERSION:
+                schema.migrate(sql, version)
+
+    def _open_to_read(self) -> None:
+        """Read an old store through a temporary copy, which is migrated in its place."""
+        with self._transaction() as sql:
+            is_old = schema.version_of(sql, self.path) < schema.VERSION
+        if is_old:
+            with self._explained(), closing(self._sql) as original:
+                self._sql = _connect("")
+                original.backup(self._sql)
+            self._migrate()
+        self._sql.execute("PRAGMA query_only = ON")
+
     def _reading_cells(self) -> AbstractContextManager[sqlite3.Connection]:
         """A transaction. Cells are many and a predictor needs none, so they are checked when first read."""
         if not self._cells_are_sound:
-            require_sound(self.database, ["cells"])
+            with self._transaction() as sql:
+                schema.require_sound(sql, self.path, ["cells"])
             self._cells_are_sound = True
-        return self.database.transaction()
+        return self._transaction()
+
+    @contextmanager
+    def _transaction(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
+        with self._lock, self._explained():
+            if self._sql.in_transaction:
+                yield self._sql
+                return
+            with self._sql:
+                self._sql.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                yield self._sql
+
+    @contextmanager
+    def _explained(self, path: StrPath | None = None) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            raise MlgoError(f"cannot use the store {path or self.path}: {error}") from None
+        except sqlite3.DatabaseError as error:
+            raise FormatError(f"{self.path} is damaged or is not an mlgo store: {error}") from None
 
 
-def problem_id(sql: sqlite3.Connection, setup: int, problem: Problem) -> int:
+def _connect(uri: str) -> sqlite3.Connection:
+    return sqlite3.connect(
+        uri, uri=True, timeout=_BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False
+    )
+
+
+def _problem_id(sql: sqlite3.Connection, setup: int, problem: Problem) -> int:
     """The id of `problem`, which is added if it is new."""
     key = setup, *problem.shape, problem.dtype
     sql.execute("INSERT OR IGNORE INTO problems (setup, m, n, k, b, dtype) VALUES (?, ?, ?, ?, ?, ?)", key)
@@ -227,7 +431,7 @@ def _candidate_id(sql: sqlite3.Connection, label: str) -> int:
     return int(sql.execute("SELECT id FROM candidates WHERE label = ?", (label,)).fetchone()[0])
 
 
-def stored_problems(
+def _stored_problems(
     sql: sqlite3.Connection, setup: int, wanted: Iterable[Problem] | None
 ) -> list[tuple[int, Problem, Usage | None]]:
     select = "SELECT id, m, n, k, b, dtype, count, names FROM problems WHERE "
@@ -247,173 +451,14 @@ def stored_problems(
 
 def _columns(result: Timing | Failure) -> tuple[Any, ...]:
     if isinstance(result, Failure):
-        return None, None, None, None, result.fault.value, result.detail
+        return None, None, None, None, result.fault, result.detail, result.skip
     samples = json.dumps(result.samples_us, separators=(",", ":"))
-    return result.time_us, result.pack_us, samples, result.rounds, None, None
+    return result.time_us, result.pack_us, samples, result.rounds, None, None, None
 
 
 def _result(
-    time_us: float, pack_us: float | None, samples: str, rounds: int, fault: str, detail: str
+    time_us: float, pack_us: float | None, samples: str, rounds: int, fault: str, detail: str, skip: str
 ) -> Timing | Failure:
-    return (
-        Failure(Fault(fault), detail)
-        if fault
-        else Timing(time_us, tuple(json.loads(samples)), pack_us, rounds)
-    )
-
-
-# § What a store remembers of the candidates that have hung.
-
-
-def hung_candidates(store: Store, setup: int) -> set[str]:
-    """Those that hung on any problem."""
-    with store.database.transaction() as sql:
-        rows = sql.execute(
-            """SELECT DISTINCT label, fault, detail FROM cells
-            JOIN problems ON problems.id = problem JOIN candidates ON candidates.id = candidate
-            WHERE setup = ? AND fault IN (?, ?)""",
-            (setup, Fault.TIMEOUT, Fault.STALLED),
-        )
-        return {label for label, fault, detail in rows if Failure(Fault(fault), detail or "").hung}
-
-
-# § How many cells a store has of each problem, without reading them.
-
-
-class Tallies:
-    """Of one setup. The store is read once, at the first question."""
-
-    def __init__(self, store: Store, setup: int) -> None:
-        self._store, self._setup = store, setup
-
-    def cells(self, problem: Problem) -> int:
-        return self._counts.get((problem.shape, problem.dtype), (0, 0))[0]
-
-    def timings(self, problem: Problem) -> int:
-        """Its cells that did not fail."""
-        return self._counts.get((problem.shape, problem.dtype), (0, 0))[1]
-
-    @cached_property
-    def _counts(self) -> dict[tuple[tuple[int, ...], str], tuple[int, int]]:
-        with self._store.database.transaction() as sql:
-            rows = sql.execute(
-                """SELECT m, n, k, b, dtype, count(*), count(time_us) FROM cells
-                JOIN problems ON problems.id = problem WHERE setup = ? GROUP BY problem""",
-                (self._setup,),
-            )
-            return {(tuple(shape), dtype): (cells, timings) for *shape, dtype, cells, timings in rows}
-
-
-# § What the runtime's tuner keeps in a store beside its cells: work-group timings and searches.
-
-
-@dataclass(frozen=True, slots=True)
-class SearchResult:
-    """The winner of a search that ended, by completion or by budget."""
-
-    candidate: str
-    launch: str | None  # None where the derived launch won
-    time_us: float
-    level: str
-    complete: bool  # nothing was left that was likely to win
-    budget: float = math.inf  # the seconds that it was given
-    inherited: bool = False  # from another version of the kernels
-
-    @property
-    def depth(self) -> int:
-        """The rank of its level."""
-        return get_args(Level).index(self.level)
-
-    def outranks(self, other: "SearchResult") -> bool:
-        """Of two separate searches, a complete one is better; then the deeper if both are, or the longer."""
-        if self.complete and other.complete:
-            return (self.depth, self.budget) > (other.depth, other.budget)
-        return (self.complete, self.budget) > (other.complete, other.budget)
-
-
-def outcomes(store: Store, setup: int) -> dict[Problem, SearchResult]:
-    with store.database.transaction() as sql:
-        rows = sql.execute(
-            """SELECT m, n, k, b, dtype, candidate, launch, time_us, level, complete
-            FROM searches JOIN problems ON id = problem WHERE setup = ?""",
-            (setup,),
-        ).fetchall()
-    try:
-        return {Problem(m, n, k, b=b, dtype=dtype): _outcome(*rest) for m, n, k, b, dtype, *rest in rows}
-    except ValueError as error:
-        raise FormatError(f"{store.database.path} has a damaged record of a search: {error}") from None
-
-
-def add_outcome(store: Store, setup: int, problem: Problem, outcome: SearchResult) -> None:
-    """A budget follows the level in its column, as in `rapid 3.0`. Every release takes any text there."""
-    effort = outcome.level if math.isinf(outcome.budget) else f"{outcome.level} {float(outcome.budget)}"
-    with store.database.transaction(write=True) as sql:
-        row = outcome.candidate, outcome.launch, outcome.time_us, effort, outcome.complete
-        sql.execute(
-            "INSERT OR REPLACE INTO searches VALUES (?, ?, ?, ?, ?, ?)",
-            (problem_id(sql, setup, problem), *row),
-        )
-
-
-def _outcome(candidate: str, launch: str | None, time_us: float, effort: str, complete: int) -> SearchResult:
-    level, _, seconds = effort.partition(" ")
-    if level not in get_args(Level):
-        raise ValueError(f"{level!r:.40} is not a level")
-    # A search that was cut short, by a budget that was not recorded, resumes with any.
-    budget = float(seconds) if seconds else math.inf if complete else 0.0
-    return SearchResult(candidate, launch, time_us, level, bool(complete), budget)
-
-
-def work_groups(store: Store, setup: int, problem: Problem, candidate: str) -> dict[str, float]:
-    """The time of each launch tried; infinite if it failed."""
-    with store.database.transaction(write=True) as sql:
-        select = (
-            "SELECT launch, coalesce(time_us, 9e999) FROM work_groups WHERE problem = ? AND candidate = ?"
-        )
-        return dict(sql.execute(select, (problem_id(sql, setup, problem), candidate)))
-
-
-def add_work_groups(
-    store: Store, setup: int, problem: Problem, candidate: str, times_us: Mapping[str, float]
-) -> None:
-    """By launch."""
-    with store.database.transaction(write=True) as sql:
-        number = problem_id(sql, setup, problem)
-        rows = ((number, candidate, launch, us if us < math.inf else None) for launch, us in times_us.items())
-        sql.executemany("INSERT OR REPLACE INTO work_groups VALUES (?, ?, ?, ?)", rows)
-
-
-# § One store takes in all that another knows and it does not.
-
-
-def merge(store: Store, other: Store) -> int:
-    """Returns the number of new cells."""
-    return sum(_merge_setup(store, other, number) for number in other.setups())
-
-
-def _merge_setup(store: Store, other: Store, theirs: int) -> int:
-    with other.database.transaction() as sql:
-        defaults = dict(sql.execute("SELECT dtype, candidate FROM defaults WHERE setup = ?", (theirs,)))
-        problems = stored_problems(sql, theirs, None)
-        of_setup = [
-            (table, columns)
-            for table in _BY_SETUP
-            for _, *columns in sql.execute(f"SELECT * FROM {table} WHERE setup = ?", (theirs,))
-        ]
-        of_problems = [
-            (table, problem, columns)
-            for number, problem, _ in problems
-            for table in _BY_PROBLEM
-            for _, *columns in sql.execute(f"SELECT * FROM {table} WHERE problem = ?", (number,))
-        ]
-    with store.database.transaction(write=True) as sql:
-        ours = store.register(other.setups()[theirs], defaults)
-        store.set_cautions(ours, store.cautions(ours) or other.cautions(theirs))
-        known = {problem for _, problem, usage in stored_problems(sql, ours, None) if usage}
-        store.set_usage(ours, {p: usage for _, p, usage in problems if usage and p not in known})
-        added = store.add(ours, other.cells(theirs), replace=False)
-        rows = [(table, ours, *columns) for table, columns in of_setup]
-        rows += ((table, problem_id(sql, ours, problem), *columns) for table, problem, columns in of_problems)
-        for table, *values in rows:
-            sql.execute(f"INSERT OR IGNORE INTO {table} VALUES ({', '.join('?' * len(values))})", values)
-    return added
+    if fault:
+        return Failure(Fault(fault), detail, Skip(skip) if skip else None)
+    return Timing(time_us, tuple(json.loads(samples)), pack_us, rounds)

@@ -1,23 +1,20 @@
-"""What a race showed, and how a store keeps it. Only these records may claim a gain."""
+"""What a race showed. Only these records may claim a gain. A store keeps them as JSON, field by field."""
 
-import json
-import time
+from dataclasses import dataclass
+from enum import StrEnum
 from typing import Literal
 
-from mlgo.document import decode, encode
-from mlgo.errors import FormatError
+from mlgo.gemm.layers import LeftOut
 from mlgo.gemm.problem import Problem
-from mlgo.store.store import Store
-from mlgo.value import Value
 
 Outcome = Literal["faster", "same", "slower"]
 
 LEAST_CHANGE = 0.01  # a smaller one is not worth acting on, however sure it is
-NO_GEMM = "no GEMM"  # how the reason ends, for a layer that is left out because it runs as none
 _CLEAR_LOSS = 0.9  # on one problem of a table, whose noise is not known
 
 
-class Gain(Value):
+@dataclass(frozen=True)
+class Gain:
     """A rival's time ÷ the file's, with its 95 % interval. A recorded table gives no interval."""
 
     ratio: float
@@ -33,8 +30,9 @@ class Gain(Value):
         return "same"
 
 
-class RacedProblem(Value, kw_only=True):
-    """The times are of one call, and None where the race gave none."""
+@dataclass(frozen=True, kw_only=True)
+class RacedProblem:
+    """One problem's part in a race. The times are of one call, and None where the race gave none."""
 
     problem: Problem
     count: int
@@ -55,13 +53,21 @@ class RacedProblem(Value, kw_only=True):
         return self.gain.outcome == "slower" if self.gain.high else self.gain.ratio < _CLEAR_LOSS
 
 
-class RaceResult(Value, kw_only=True):
-    """The totals count each problem as often as the network runs it."""
+class Stop(StrEnum):
+    """A reason for giving no gain that the user can put right."""
+
+    OUT_OF_TIME = "out-of-time"
+    ALL_LEFT_OUT = "all-left-out"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RaceResult:
+    """The outcome of one race. Its totals count each problem as often as the network runs it."""
 
     problems: tuple[RacedProblem, ...] = ()
     rounds: int = 0
     reason: str = ""  # why there is no gain to give
-    out_of_time: bool = False  # that is the reason
+    stop: Stop | None = None
     baseline_us: float | None = None
     file_us: float | None = None
     gain: Gain | None = None
@@ -76,7 +82,8 @@ class RaceResult(Value, kw_only=True):
         return "slower" if any(problem.loses for problem in self.problems) else "same"
 
 
-class Verdict(Value, kw_only=True):
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
     """The races of one file, for one network and data type."""
 
     network: str
@@ -84,27 +91,9 @@ class Verdict(Value, kw_only=True):
     race: RaceResult
     unseen: RaceResult | None = None  # on shapes that training never saw
     baseline_is_single: bool = False  # the bench has no baseline, so its best single candidate stands in
-    left_out: tuple[tuple[str, str], ...] = ()  # the name of each layer that was not raced, and why
+    left_out: tuple[LeftOut, ...] = ()  # the layers that were not raced
     ignored: int = 0  # problems for which the file's reader would fall back on the baseline
     given_baseline: int = 0  # problems on which an earlier race showed the file to lose
     layers: int = 0  # the real layers that were raced, all their kernels included; with none, bare GEMMs were
     programs: tuple[int, int] | None = None  # that they build at start-up, without the file and with it
     surprises: tuple[str, ...] = ()  # the layers for which the file does not do what its trees say
-
-
-def add_verdict(store: Store, setup: int, verdict: Verdict) -> None:
-    with store.database.transaction(write=True) as sql:
-        row = setup, time.time(), json.dumps(encode(verdict))
-        sql.execute("INSERT OR REPLACE INTO verdicts VALUES (?, ?, ?)", row)
-
-
-def verdicts(store: Store, setup: int) -> list[Verdict]:
-    """The latest first."""
-    with store.database.transaction() as sql:
-        rows = sql.execute(
-            "SELECT verdict FROM verdicts WHERE setup = ? ORDER BY at DESC", (setup,)
-        ).fetchall()
-    try:
-        return [decode(Verdict, json.loads(text), "verdict") for (text,) in rows]
-    except ValueError as error:
-        raise FormatError(f"{store.database.path} is damaged: {error}") from None

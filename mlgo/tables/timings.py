@@ -12,7 +12,7 @@ from mlgo.errors import FormatError
 from mlgo.files import StrPath
 from mlgo.gemm.config import ACL_DEFAULT
 from mlgo.gemm.problem import Problem
-from mlgo.store.records import Cell, Failure, Fault, Setup, Table, Timing, repeat_noise
+from mlgo.store.records import TABLE, Cell, Failure, Fault, Setup, Table, Timing, repeat_noise
 from mlgo.tables.reader import Columns, Sheet, format_text, line_numbers, parse_text, read_content
 from mlgo.text import count
 
@@ -58,7 +58,7 @@ def table_setup(path: StrPath, ip: str | None, cells: Iterable[Cell]) -> Setup:
     with open(path, "rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()[:8]
     name = os.path.basename(path).encode(errors="backslashreplace").decode()  # a store holds only UTF-8
-    return Setup("table", digest, "acl" if table_defaults(cells) else "", name, "", ip or "")
+    return Setup(TABLE, digest, "acl" if table_defaults(cells) else "", name, "", ip or "")
 
 
 def format_timings(cells: Iterable[Cell]) -> str:

@@ -13,11 +13,10 @@ from mlgo.errors import MlgoError
 from mlgo.files import CODE_OPENING
 from mlgo.gemm.problem import float32
 from mlgo.text import count, percent
-from mlgo.trees.dotmlgo import spell
 from mlgo.trees.entry import SIZES, Entry, Ranking
 from mlgo.trees.labels import listed
 from mlgo.trees.scores import Score
-from mlgo.trees.tree import EPSILON, Branch, Leaf, Tree, leaves, nodes
+from mlgo.trees.tree import EPSILON, Branch, Leaf, Tree, leaves, nodes, spell
 
 NAME = "pick"
 _OPPOSITE = {"<": ">=", "<=": ">", "==": "!=", ">=": "<", ">": "<="}
@@ -93,9 +92,6 @@ for (int i = starts[hash]; i < starts[hash + 1]; i++) {{
 }}"""
 
 
-# § What the two languages share: the comment at the top, the function's name and the shape of a tree.
-
-
 class TreeLine(NamedTuple):
     """A line of a tree's code: a test whose block follows, or a leaf, which ends its block."""
 
@@ -114,7 +110,7 @@ def require_name(name: str) -> None:
 
 
 def steps(tree: Tree[Ranking]) -> Iterator[TreeLine]:
-    """The smaller side of a branch is its block, so blocks nest far less deep than a language allows."""
+    """The lines of a tree. The smaller side of a branch is its block, so that blocks never nest deep."""
     sizes: dict[int, int] = {}
     for node in reversed(list(nodes(tree))):
         sizes[id(node)] = 1 if isinstance(node, Leaf) else sizes[id(node.yes)] + sizes[id(node.no)]
@@ -174,9 +170,6 @@ def _share(score: Score | None) -> str:
     return f"{percent(score.mean)}, and {percent(score.worst)} at worst.{failed}"
 
 
-# § Writes a model as a Python module.
-
-
 def render_python(entries: Sequence[Entry], name: str) -> str:
     labels = dict.fromkeys(label for entry in entries for label in entry.candidates)
     index = {label: number for number, label in enumerate(labels)}
@@ -194,7 +187,7 @@ def render_python(entries: Sequence[Entry], name: str) -> str:
 
 
 def _python_tree(entry: Entry, index: Mapping[str, int]) -> Iterator[str]:
-    """Rounding is most of a call's time, so a feature is worked out only when a path first asks about it."""
+    """The lines of a tree. Rounding is slow, so a feature is worked out only when a path first needs it."""
     known = dict.fromkeys(SIZES, 0)  # features, with the depth of the block that has them
     for depth, node, op in steps(entry.tree):
         indent = "    " * (depth + 1)
@@ -239,9 +232,6 @@ def _python_dict(items: Sequence[str], comment: str) -> list[str]:
     return [f"{{  # {comment}", *(f"    {item}" for item in items), "},"] if items else ["{},"]
 
 
-# § Writes a model as a header for C99 and C++.
-
-
 def render_c(entries: Sequence[Entry], name: str) -> str:
     labels = sorted({label for entry in entries for label in entry.answers})
     index = {label: number for number, label in enumerate(labels)}
@@ -270,7 +260,7 @@ def function_names(entries: Sequence[Entry], name: str) -> list[str]:
 
 
 def _c_pins(entry: Entry, index: Mapping[str, int]) -> Iterator[str]:
-    """A hash table, since a search through hundreds of pins would take longer than the tree."""
+    """The pins as a hash table, since a search through hundreds would take longer than the tree."""
     if not (pins := entry.pinned_shapes):
         return
     bits = len(pins).bit_length()

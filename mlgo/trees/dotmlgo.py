@@ -7,10 +7,11 @@ from decimal import Decimal
 from typing import Any
 
 from mlgo.errors import FormatError, MlgoError
+from mlgo.files import StrPath, read_file
 from mlgo.gemm.config import FIELDS, FLAGS, Strategy
 from mlgo.gemm.problem import DTYPES, FEATURES, float32
 from mlgo.trees.forest import CONFIG_KINDS, STRATEGY_KIND, Forest, Forests
-from mlgo.trees.tree import COMPARISONS, MAX_NODES, Condition, Leaf, Tree, assemble, nodes
+from mlgo.trees.tree import COMPARISONS, MAX_NODES, Condition, Leaf, Tree, assemble, nodes, spell
 
 _INT_MAX = 2**31 - 1
 _FLOAT32_MAX = (2 - 2**-23) * 2.0**127
@@ -31,11 +32,11 @@ _STRATEGY_OF_KIND = {kind: strategy for strategy, kind in CONFIG_KINDS.items()}
 _ReadNode = tuple[Position, Leaf[Any] | Condition, tuple[int, ...]]  # the last are its children's ids
 
 
-# § DotMLGO's words and numbers, cut and rounded as ACL's tokenizer does.
-
-
 class Tokens:
-    """A cursor over a file. Each method takes one token or raises, naming its line and column."""
+    """A cursor over a file's words and numbers, which it cuts and rounds as ACL's tokenizer does.
+
+    Each method takes one token or raises, naming its line and column.
+    """
 
     def __init__(self, text: str, source: str) -> None:
         self._text, self._source = text, source
@@ -77,7 +78,7 @@ class Tokens:
         return self._advance()
 
     def integer(self, what: str) -> int:
-        """Saturates, as reading a C++ int does."""
+        """A whole number, which saturates as a C++ int does when it is read."""
         digits = self._value
         if not (digits.isdigit() and digits.isascii()):
             raise self._unexpected(f"{what} (a whole number)")
@@ -113,16 +114,10 @@ def _nearest_float32(digits: str) -> float:
     wide = min(float(digits), _FLOAT32_MAX)
     narrow = float32(wide)
     other = 2 * wide - narrow
-    if other != narrow and float32(other) == other:
-        # Rounding to a double landed halfway between two float32 values: the digits decide.
-        from decimal import Decimal
-
-        if Decimal(digits) != Decimal(wide):
-            return max(narrow, other) if Decimal(digits) > Decimal(wide) else min(narrow, other)
+    # If rounding to a double landed halfway between two float32 values, the digits decide.
+    if other != narrow and float32(other) == other and Decimal(digits) != Decimal(wide):
+        return max(narrow, other) if Decimal(digits) > Decimal(wide) else min(narrow, other)
     return narrow
-
-
-# § Reads DotMLGO, accepting just what ACL accepts. The grammar is in docs/formats.md.
 
 
 class _TableRow:
@@ -132,6 +127,10 @@ class _TableRow:
         self.place, self.key, self.kind = place, key, kind
         self.nodes: dict[int, _ReadNode] = {}
         self.tree: Tree[Any] | None = None
+
+
+def read_forests(path: StrPath) -> Forests:
+    return parse(read_file(path, limit=MAX_BYTES), str(path))
 
 
 def parse(content: bytes, source: str) -> Forests:
@@ -247,9 +246,6 @@ def _link(tokens: Tokens, nodes: dict[int, _ReadNode], start: Position) -> Tree[
     return assemble(preorder)
 
 
-# § Writes DotMLGO.
-
-
 def require_ip(ip: str) -> None:
     """Raise unless `ip` stays one word in a file."""
     if not re.fullmatch(r"[A-Za-z][\w.+-]*", ip, re.ASCII):
@@ -273,13 +269,6 @@ def render(forests: Forests) -> str:
         raise MlgoError(f"these models make {len(rows)} trees, but ACL loads at most {MAX_TREES} from a file")
     header = "<header>", "gemm-version, [1, 2, 1]", "ip-type, gpu", "</header>"
     return "\n".join((*header, "<heuristics-table>", *rows, "</heuristics-table>", *trees, ""))
-
-
-def spell(threshold: float) -> str:
-    """The fewest digits that read back as this float32, with a dot and no exponent."""
-    shortest = next(t for n in range(1, 18) if float32(float(t := f"{threshold:.{n}g}")) == threshold)
-    digits = f"{Decimal(shortest):f}"
-    return digits if "." in digits else digits + ".0"
 
 
 def _lines(tree: Tree[Any], kind: str) -> Iterator[str]:

@@ -1,21 +1,17 @@
 """What training makes of one ip and data type: a tree, its guards and pins, and the facts about them."""
 
-import hashlib
 import math
-import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
-from mlgo.document import format_document, read_document
-from mlgo.files import StrPath
 from mlgo.gemm.ip import ACL_IPS, Reader
 from mlgo.gemm.problem import Problem, features, float32, is_dtype
 from mlgo.store.records import Setup
 from mlgo.trees.forest import Forest
 from mlgo.trees.scores import Scores
 from mlgo.trees.tree import Tree, answer, leaves
-from mlgo.value import Value
 
 T = TypeVar("T")
 
@@ -28,15 +24,16 @@ REACH = 2  # how far beyond the trained range, as a factor, the trees are truste
 Ranking: TypeAlias = tuple[str, ...]  # labels, the best first
 
 
-# § Where a candidate that has failed may still be chosen. A leaf's ranking skips it everywhere else.
+@dataclass(frozen=True)
+class Guard:
+    """Where a candidate that has failed may still be chosen. A leaf's ranking skips it everywhere else.
 
+    Its conditions are on the exact sizes, and all must hold.
+    """
 
-class Guard(Value):
-    """Conditions on the exact sizes, all of which must hold."""
-
-    multiples: dict[str, int] = {}  # noqa: RUF012 (by size)
-    least: dict[str, int] = {}  # noqa: RUF012 (by size)
-    most: dict[str, int] = {}  # noqa: RUF012 (by size or product)
+    multiples: dict[str, int] = field(default_factory=dict)  # by size
+    least: dict[str, int] = field(default_factory=dict)  # by size
+    most: dict[str, int] = field(default_factory=dict)  # by size or product
     erratic: bool = False  # it also fails where they hold, so only a caller who gives `valid` is offered it
 
     def __post_init__(self) -> None:
@@ -61,7 +58,7 @@ class Guard(Value):
         )
 
     def conditions(self, *, double: str = "{}") -> list[str]:
-        """As Python and C both write them. `double` converts a product's factors, lest it overflow."""
+        """The conditions in Python or C. `double` converts a product's factors, lest it overflow."""
         terms = {name: name for name in SIZES} | {p: " * ".join(map(double.format, p)) for p in PRODUCTS}
         return [
             *(f"{name} % {step} == 0" for name, step in self.multiples.items()),
@@ -85,10 +82,8 @@ def possible_answers(ranking: Sequence[T], guards: Mapping[T, Guard], otherwise:
     return answers if answers[-1:] == [otherwise] else [*answers, otherwise]
 
 
-# § The card beside a .mlgo file: all that DotMLGO cannot say about its trees.
-
-
-class Facts(Value, kw_only=True):
+@dataclass(frozen=True, kw_only=True)
+class Facts:
     """Where the trees of one ip and data type came from, and how well they do."""
 
     ip: str  # empty where the timings named no device
@@ -97,7 +92,7 @@ class Facts(Value, kw_only=True):
     setup: Setup | None
     ranges: dict[str, tuple[int, int]]  # the least and greatest m, n, k and b in training
     scores: Scores
-    left_out: dict[str, int] = {}  # noqa: RUF012 (how many candidates were barred, by reason)
+    left_out: dict[str, int] = field(default_factory=dict)  # how many candidates were barred, by reason
     warnings: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -107,9 +102,11 @@ class Facts(Value, kw_only=True):
             raise ValueError("ranges should have m, n, k and b")
 
     @property
-    def acl_may_read(self) -> bool:
-        """Whether the trees were trained for ACL, or stand under an ip that it will look up."""
-        return self.reader == "acl" or self.ip in ACL_IPS
+    def for_acl(self) -> bool:
+        """Whether the trees were trained for ACL, or could serve it and have an ip that it looks up."""
+        return self.reader == "acl" or (
+            self.ip in ACL_IPS and (not self.setup or "acl" in self.setup.readers)
+        )
 
     def covers(self, problem: Problem) -> bool:
         """Whether m, n, k and b each lie within a factor of 2 of the trained range."""
@@ -119,42 +116,12 @@ class Facts(Value, kw_only=True):
         return problem.dtype == self.dtype
 
 
-class Card(Value):
-    sha256: str  # of the .mlgo file
-    entries: tuple[Facts, ...]
-
-    def describes(self, content: bytes) -> bool:
-        """False if the .mlgo file, whose bytes these are, has changed since the card was written."""
-        return self.sha256 == digest(content)
-
-    def facts(self, ip: str, dtype: str) -> Facts | None:
-        return next((facts for facts in self.entries if (facts.ip, facts.dtype) == (ip, dtype)), None)
-
-
-def digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
-def card_path(heuristics: StrPath) -> str:
-    return f"{os.fspath(heuristics)}.json"
-
-
-def read_card(heuristics: StrPath) -> Card | None:
-    """The card beside the .mlgo file `heuristics`, or None if it has none."""
-    path = card_path(heuristics)
-    return read_document(path, "card", Card) if os.path.exists(path) else None
-
-
-def format_card(card: Card) -> str:
-    return format_document("card", card)
-
-
-# § What training makes of one ip and data type: a tree, its guards and pins, and the facts about them.
-
-
-class Entry(Facts, kw_only=True):
+@dataclass(frozen=True, kw_only=True)
+class Entry(Facts):
     tree: Tree[Ranking]  # over all candidates
-    guards: dict[str, Guard] = {}  # noqa: RUF012 (where a ranking's candidate is not skipped, by label)
+    guards: dict[str, Guard] = field(
+        default_factory=dict
+    )  # where a ranking's candidate is not skipped, by label
     candidates: Ranking  # all of them: those that run most widely first, and of those the fastest
     pins: dict[Problem, str]  # the measured problems on which `tree` is overruled
     forest: Forest | None  # the same choices as DotMLGO's trees; None if DotMLGO cannot hold them
@@ -169,7 +136,7 @@ class Entry(Facts, kw_only=True):
         return first_admitted(ranking, self.guards, problem.shape, self.candidates[0]) if ranking else None
 
     def possible_answers(self, ranking: Ranking) -> list[str]:
-        """Those of one leaf, in order: each where its guard admits it, and the last anywhere else."""
+        """The answers of one leaf, in order: each where its guard admits it, and the last elsewhere."""
         return possible_answers(ranking, self.guards, self.candidates[0])
 
     @cached_property
@@ -193,4 +160,4 @@ def _as_float32(problem: Problem) -> tuple[int, ...]:
 
 
 def fields_of_facts(facts: Facts) -> dict[str, Any]:
-    return {name: getattr(facts, name) for name in Facts._types}
+    return {part.name: getattr(facts, part.name) for part in fields(Facts)}

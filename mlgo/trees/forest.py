@@ -1,24 +1,18 @@
 """The trees of one ip and data type: one chooses a strategy, and each strategy has one for its config."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from mlgo.gemm.config import ACL_DEFAULT, Config, Strategy, from_leaf
 from mlgo.gemm.problem import Problem, features
 from mlgo.trees.tree import Leaf, Tree, answer, leaves
-from mlgo.value import Value
 
 STRATEGY_KIND = "gemm-type"
 CONFIG_KINDS = {strategy: f"gemm-config-{strategy}" for strategy in Strategy}
 
 _config = lru_cache(maxsize=1024)(from_leaf)
-
-
-# § How a file says `acl-default`: with a strategy that ACL discards, over configs that fail its validation.
-#
-# ACL then chooses both itself, MMUL kernels included. The float reshaped-only-rhs leaf must be 1, 1, 1: ACL's
-# native kernel reads that leaf with no fallback, and this is what it gets with no file.
 
 
 class Leaves(NamedTuple):
@@ -28,6 +22,9 @@ class Leaves(NamedTuple):
     configs: Mapping[Strategy, tuple[int, ...]]
 
 
+# How a file says `acl-default`: with a strategy that ACL discards, over configs that fail its validation.
+# ACL then chooses both itself, MMUL kernels included. The float reshaped-only-rhs leaf must be 1, 1, 1: ACL's
+# native kernel reads that leaf with no fallback, and this is what it gets with no file.
 _FLOAT = Leaves(
     Strategy.NATIVE,
     {Strategy.RESHAPED_ONLY_RHS: (1, 1, 1, 1, 0, 0, 0), Strategy.RESHAPED: (9, 4, 4, 1, 1, 0, 0, 1, 0)},
@@ -42,21 +39,19 @@ def deferring_leaves(dtype: str) -> Leaves:
 
 
 def leaves_for(config: Config | None, dtype: str) -> Leaves:
-    """None is ACL's own choice. Where ACL overrules a config's strategy, it gets its own config too."""
+    """The leaves for a config, or for ACL's own choice if None. The other strategies' leaves defer to ACL."""
     deferring = deferring_leaves(dtype)
     if config is None:
         return deferring
     return Leaves(config.strategy, {**deferring.configs, config.strategy: config.leaf})
 
 
-# § The trees of one ip and data type: one chooses a strategy, and each strategy has one for its config.
-
-
-class Forest(Value):
-    """Any of the trees may be missing."""
+@dataclass(frozen=True)
+class Forest:
+    """The trees of a .mlgo file for one ip and data type. Any of them may be missing."""
 
     strategy: Tree[Strategy] | None = None
-    configs: Mapping[Strategy, Tree[tuple[int, ...]]] = {}
+    configs: Mapping[Strategy, Tree[tuple[int, ...]]] = field(default_factory=dict)
 
     @classmethod
     def constant(cls, answers: Leaves) -> "Forest":
@@ -64,7 +59,7 @@ class Forest(Value):
 
     @property
     def trees(self) -> dict[Strategy | None, Tree[Any]]:
-        """Those present, by the strategy whose config each gives. The strategy tree is under None."""
+        """The trees present, by the strategy whose config each gives. The strategy tree's is None."""
         trees: dict[Strategy | None, Tree[Any]] = {None: self.strategy} if self.strategy else {}
         trees.update(self.configs.items())
         return trees

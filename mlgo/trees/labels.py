@@ -16,7 +16,7 @@ _PLAIN = "strings, finite numbers, True, False and None, and dicts, lists and tu
 
 
 def label_of(candidate: object) -> str:
-    """The order of a dict's keys has no effect. Raises ValueError unless `candidate` is plain data."""
+    """A candidate's label, whatever the order of a dict's keys. Raises ValueError unless it is plain data."""
     label = candidate if type(candidate) is str and _is_label(candidate) else _MARK + _literal(candidate, 0)
     if len(label) > _MOST_CHARACTERS:
         raise ValueError(f"it is {len(label):,} characters long, and the limit is {_MOST_CHARACTERS:,}")
@@ -40,7 +40,7 @@ def _is_label(text: str) -> bool:
 
 
 def _literal(data: object, depth: int) -> str:
-    """Subclasses are refused, since a named tuple or an enum would not come back as one."""
+    """A Python literal. Subclasses are refused, since a named tuple or an enum would not come back as one."""
     if depth > _MOST_DEPTH:
         raise ValueError(f"it is nested more than {_MOST_DEPTH} deep")
     if type(data) is dict:

@@ -1,60 +1,96 @@
-"""Loads the trees of a .mlgo file or a model."""
+"""The one loader of trees, from a .mlgo file and its card or from a model. Also `Heuristics`."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from mlgo.files import StrPath, read_file
+from mlgo.errors import FormatError, MlgoError
+from mlgo.files import Kind, StrPath, kind_of, read_file
 from mlgo.gemm.config import Candidate, Strategy
 from mlgo.gemm.problem import Problem, features
-from mlgo.trees.dotmlgo import MAX_BYTES, parse
-from mlgo.trees.entry import Entry, Facts, read_card
+from mlgo.trees.dotmlgo import MAX_BYTES, parse, read_forests
+from mlgo.trees.entry import Entry, Facts
 from mlgo.trees.forest import Forest, Forests
-from mlgo.trees.model import is_model, read_model
+from mlgo.trees.model import Card, card_path, read_card, read_model
 from mlgo.trees.tree import answer
+
+_START = 64  # bytes, that tell a model from DotMLGO
 
 _candidate = lru_cache(maxsize=1024)(Candidate)
 
 
-# § A .mlgo file or a model, as a function from problems to candidates for each ip and data type.
-
-
 @dataclass(frozen=True, slots=True)
 class Chooser:
+    """The trees of one ip and data type, as a function from problems to candidates."""
+
     ip: str
     dtype: str
-    trees: Forest | Entry
-    facts: Facts | None  # None for a file with no card, or a stale one
+    trees: Forest | Entry  # an entry only where DotMLGO cannot hold its choices
+    facts: Facts | None  # None for a file with no usable card
     trained_on: Collection[Problem] | None  # a .mlgo file does not list them
 
     @classmethod
     def of(cls, entry: Entry) -> "Chooser":
-        """It asks the trees that `export` writes, where there are any."""
+        """The chooser that asks the trees that `export` writes, where there are any."""
         return cls(entry.ip, entry.dtype, entry.forest or entry, entry, set(entry.problems))
 
+    @property
+    def forest(self) -> Forest | None:
+        return self.trees if isinstance(self.trees, Forest) else None
+
     def choose(self, problem: Problem) -> Candidate | None:
-        """None where a tree is missing, or deeper than ACL would look."""
-        answer = self.trees.choose(problem)
-        return None if answer is None else _candidate(answer)
+        """The chosen candidate; None where a tree is missing, or deeper than ACL would look."""
+        label = self.trees.choose(problem)
+        return None if label is None else _candidate(label)
 
 
-def read_choosers(path: StrPath) -> list[Chooser]:
-    if is_model(path):
-        return list(map(Chooser.of, read_model(path)))
-    content = read_file(path, limit=MAX_BYTES)
-    forests, card = parse(content, str(path)), read_card(path)
-    current = card if card and card.describes(content) else None
-    return [
-        Chooser(ip, dtype, forest, current.facts(ip, dtype) if current else None, None)
+@dataclass(frozen=True, slots=True)
+class TreeFile:
+    path: StrPath
+    choosers: Sequence[Chooser]
+    is_model: bool = False
+    warnings: Sequence[str] = ()  # why its card was set aside
+
+    @property
+    def ips(self) -> list[str]:
+        return sorted({chooser.ip for chooser in self.choosers})
+
+
+def load_trees(path: StrPath) -> TreeFile:
+    """Read a .mlgo file or a model. A card that is damaged or stale is set aside, since ACL reads none."""
+    try:
+        content = read_file(path, limit=MAX_BYTES)
+    except FileNotFoundError:
+        raise MlgoError(f"{path} is missing: check the path, or make the file with `mlgo tune`") from None
+    except OSError as error:
+        raise MlgoError(f"cannot read {path}: {error.strerror}") from None
+    if kind_of(content[:_START]) is Kind.CODE:
+        raise MlgoError(
+            f"{path} is exported code, which mlgo does not read: give the model that it came from"
+        )
+    if b"{" in content[:_START].partition(b"<")[0]:
+        return TreeFile(path, list(map(Chooser.of, read_model(path))), is_model=True)
+    try:
+        forests = parse(content, str(path))
+    except FormatError as error:
+        raise FormatError(f"{error}. The file is damaged: export it again.") from None
+    card, warnings = _current_card(path, content)
+    choosers = [
+        Chooser(ip, dtype, forest, card.facts(ip, dtype) if card else None, None)
         for (ip, dtype), forest in forests.items()
     ]
+    return TreeFile(path, choosers, warnings=warnings)
 
 
-# § The public view of a .mlgo file.
-
-
-def read_forests(path: StrPath) -> Forests:
-    return parse(read_file(path, limit=MAX_BYTES), str(path))
+def _current_card(path: StrPath, content: bytes) -> tuple[Card | None, list[str]]:
+    try:
+        card = read_card(path)
+    except (MlgoError, OSError) as error:
+        return None, [f"the card is set aside, so the trees answer for every shape: {error}"]
+    if card and not card.describes(content):
+        stale = f"{card_path(path)} is stale, since {path} has changed: the trees now answer for every shape"
+        return None, [stale]
+    return card, []
 
 
 class Heuristics:
@@ -65,7 +101,7 @@ class Heuristics:
 
     @classmethod
     def load(cls, path: StrPath) -> "Heuristics":
-        """Raises `FormatError`, with the line and column, wherever ACL would reject the file."""
+        """Read a file. Raises `FormatError`, with the line and column, wherever ACL would reject it."""
         return cls(read_forests(path))
 
     def strategy(self, ip: str, problem: Problem) -> Strategy | None:

@@ -1,58 +1,86 @@
-"""Reads and writes the model file, which has one entry for each ip and data type."""
+"""The two JSON files: the model, which has an entry for each ip and data type, and the card."""
 
+import hashlib
+import os
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from mlgo.document import format_document, read_document
 from mlgo.errors import FormatError, MlgoError
-from mlgo.files import Kind, StrPath, kind_of, write_file
+from mlgo.files import StrPath, write_file
 from mlgo.gemm.config import Strategy, from_label, from_leaf
 from mlgo.gemm.problem import FEATURES, Problem, float32
-from mlgo.trees.dotmlgo import spell
 from mlgo.trees.entry import Entry, Facts, Guard, Ranking, fields_of_facts
 from mlgo.trees.forest import Forest
-from mlgo.trees.tree import COMPARISONS, MAX_NODES, Condition, Leaf, Tree, assemble, leaves, nodes
-from mlgo.value import Value
+from mlgo.trees.tree import COMPARISONS, MAX_NODES, Condition, Leaf, Tree, assemble, leaves, nodes, spell
 
 T = TypeVar("T")
 _Preorder: TypeAlias = tuple[tuple[str, str, float] | str, ...]
 
 
-class _StoredForest(Value):
+@dataclass(frozen=True)
+class _StoredForest:
     strategy: _Preorder
     configs: dict[str, _Preorder]
 
 
-class _StoredEntry1(Facts, kw_only=True):
+@dataclass(frozen=True, kw_only=True)
+class _StoredEntry1(Facts):
     tree: _Preorder  # its leaves are the first candidate of each ranking
     pins: tuple[tuple[int, int, int, int, str], ...]
     forest: _StoredForest | None
     problems: tuple[tuple[int, int, int, int], ...]
 
 
-class _StoredEntry(_StoredEntry1, kw_only=True):
+@dataclass(frozen=True, kw_only=True)
+class _StoredEntry(_StoredEntry1):
     next_best: tuple[Ranking, ...]  # the rest of each ranking
     guards: dict[str, Guard]
     candidates: Ranking
 
 
-class _StoredModel1(Value):
+@dataclass(frozen=True)
+class _StoredModel1:
     entries: tuple[_StoredEntry1, ...]
 
 
+@dataclass(frozen=True)
 class _StoredModel(_StoredModel1):
     entries: tuple[_StoredEntry, ...]
 
 
-def is_model(path: StrPath) -> bool:
-    """Whether a file is to be read as a model, not as DotMLGO. Raises for exported code, which is neither."""
-    with open(path, "rb") as file:
-        start = file.read(64)
-    if kind_of(start) is Kind.CODE:
-        raise MlgoError(
-            f"{path} is exported code, which mlgo does not read: give the model that it came from"
-        )
-    return b"{" in start.partition(b"<")[0]
+@dataclass(frozen=True)
+class Card:
+    """The file beside a .mlgo file, with all that DotMLGO cannot say about its trees."""
+
+    sha256: str  # of the .mlgo file
+    entries: tuple[Facts, ...]
+
+    def describes(self, content: bytes) -> bool:
+        """Whether the .mlgo file, whose bytes these are, is still as it was when the card was written."""
+        return self.sha256 == digest(content)
+
+    def facts(self, ip: str, dtype: str) -> Facts | None:
+        return next((facts for facts in self.entries if (facts.ip, facts.dtype) == (ip, dtype)), None)
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def card_path(heuristics: StrPath) -> str:
+    return f"{os.fspath(heuristics)}.json"
+
+
+def read_card(heuristics: StrPath) -> Card | None:
+    """The card beside the .mlgo file `heuristics`, or None if it has none."""
+    path = card_path(heuristics)
+    return read_document(path, "card", Card) if os.path.exists(path) else None
+
+
+def format_card(card: Card) -> str:
+    return format_document("card", card)
 
 
 def write_model(path: StrPath, entries: Iterable[Entry]) -> None:
@@ -60,7 +88,9 @@ def write_model(path: StrPath, entries: Iterable[Entry]) -> None:
 
 
 def read_model(path: StrPath) -> list[Entry]:
-    """Raises `FormatError`, naming the file and the field, if anything in it is amiss."""
+    """The entries of a model. Raises `FormatError`, naming the file and the field, if anything is amiss."""
+    if not os.path.exists(path):
+        raise MlgoError(f"there is no model {path}: run `mlgo train` first, or name one with --model")
     entries = []
     for number, stored in enumerate(read_document(path, "model", _StoredModel1, _StoredModel).entries):
         try:
@@ -73,7 +103,7 @@ def read_model(path: StrPath) -> list[Entry]:
 
 
 def _upgraded(old: _StoredEntry1) -> _StoredEntry:
-    """Version 1 has one candidate to a leaf, and knows no others but its pins'."""
+    """An entry of version 1, which has one candidate to a leaf, and knows no others but its pins'."""
     labels = [node for node in old.tree if isinstance(node, str)]
     candidates = tuple(dict.fromkeys([*labels, *(pin[4] for pin in old.pins)]))
     return _StoredEntry(**vars(old), next_best=((),) * len(labels), guards={}, candidates=candidates)

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from mlgo.gemm.problem import Problem
-from mlgo.value import Value
 
 Times: TypeAlias = Mapping[Problem, Mapping[str, float]]
 Choices: TypeAlias = Mapping[Problem, str]
@@ -16,14 +16,16 @@ VARYING = "the bench's own choice"  # stands for a label where the baseline vari
 _DIGITS = 5  # so that no stored figure shows the last bits of a platform's logarithm
 
 
-class Shortfall(Value):
+@dataclass(frozen=True)
+class Shortfall:
     problem: Problem
     chosen: str
     best: str
     share: float
 
 
-class Score(Value):
+@dataclass(frozen=True)
+class Score:
     """Shares of best over `problems` problems."""
 
     mean: float  # geometric
@@ -37,14 +39,16 @@ class Score(Value):
     gain: float | None  # the baseline's time ÷ the chosen time, as a geometric mean; None with no baseline
 
 
-class NamedScore(Value):
+@dataclass(frozen=True)
+class NamedScore:
     """The score of something that needs no tree: one candidate, or the baselines."""
 
     candidate: str
     score: Score
 
 
-class Scores(Value):
+@dataclass(frozen=True)
+class Scores:
     unseen: Score | None  # cross-validated by problem; None where there are too few problems for that
     measured: Score | None  # on the training problems, so no guide to any other
     single: NamedScore | None  # the best one candidate, chosen with hindsight
@@ -60,7 +64,7 @@ class Scores(Value):
 
 
 def score(times: Times, choices: Choices, baselines: Choices | None = None) -> Score | None:
-    """None if no choice can be scored."""
+    """The score of `choices`; None if none of them can be scored."""
     scored: list[tuple[float, Problem]] = []
     floors: list[float] = []
     gains: list[float] = []
@@ -97,7 +101,7 @@ def score(times: Times, choices: Choices, baselines: Choices | None = None) -> S
 
 
 def share_of_best(row: Mapping[str, float], chosen: str) -> float | None:
-    """None unless two candidates were tried and one ran. A choice not measured counts as the slowest."""
+    """A choice's share, as the slowest's if it was not measured. None unless two were tried and one ran."""
     if len(row) < 2 or not (ran := [time for time in row.values() if time < math.inf]):
         return None
     return min(ran) / min(row.get(chosen, max(ran)), _failure_time(min(ran), max(ran)))

@@ -2,10 +2,11 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Generic, TypeAlias, TypeVar
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Generic, Literal, TypeAlias, TypeVar
 
 from mlgo.gemm.problem import FEATURES, float32
-from mlgo.value import Value
 
 T = TypeVar("T")
 
@@ -23,12 +24,14 @@ COMPARISONS: dict[str, Callable[[float, float], bool]] = {
 }
 
 
-class Leaf(Value, Generic[T], ignore="line"):
+@dataclass(frozen=True)
+class Leaf(Generic[T]):
     value: T
-    line: int = 0  # in the file that it was read from
+    line: int = field(default=0, compare=False)  # in the file that it was read from
 
 
-class Branch(Value, Generic[T]):
+@dataclass(frozen=True)
+class Branch(Generic[T]):
     """Goes to `yes` if `feature op threshold` holds. The threshold is a float32 value."""
 
     feature: str
@@ -73,3 +76,39 @@ def assemble(preorder: Iterable[Leaf[T] | Condition]) -> Tree[T]:
         stack.append(node if isinstance(node, Leaf) else Branch(*node, stack.pop(), stack.pop()))
     (tree,) = stack
     return tree
+
+
+def spell(threshold: float) -> str:
+    """The fewest digits that read back as this float32, with a dot and no exponent."""
+    shortest = next(t for n in range(1, 18) if float32(float(t := f"{threshold:.{n}g}")) == threshold)
+    digits = f"{Decimal(shortest):f}"
+    return digits if "." in digits else digits + ".0"
+
+
+@dataclass(frozen=True)
+class OutlineLine(Generic[T]):
+    depth: int
+    keyword: Literal["if", "elif", "else", ""]  # empty for a tree of one leaf
+    condition: str
+    leaf: Leaf[T] | None  # None where a further test follows
+
+    def __str__(self) -> str:
+        test = f"{self.keyword} {self.condition}".strip()
+        parts = f"{test}:" if test else "", str(self.leaf.value) if self.leaf else ""
+        return "  " * self.depth + " ".join(filter(None, parts))
+
+
+def outline(tree: Tree[T]) -> Iterator[OutlineLine[T]]:
+    """A tree as indented lines of if, elif and else."""
+    stack = [(tree, 0, False)]
+    while stack:
+        node, depth, otherwise = stack.pop()
+        if isinstance(node, Leaf):
+            yield OutlineLine(depth, "else" if otherwise else "", "", node)
+            continue
+        condition = f"{node.feature} {node.op} {spell(node.threshold).removesuffix('.0')}"
+        leaf = node.yes if isinstance(node.yes, Leaf) else None
+        yield OutlineLine(depth, "elif" if otherwise else "if", condition, leaf)
+        stack.append((node.no, depth, True))
+        if not leaf:
+            stack.append((node.yes, depth + 1, False))

@@ -1,1 +1,1 @@
-"""What each command does, callable from Python. Nothing here prints."""
+"""A function for each command, which returns its result. Nothing here prints."""

@@ -1,45 +1,47 @@
 """`mlgo collect`: from its flags to a summary for each setup."""
 
-import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from mlgo.benches.base import Bench
 from mlgo.collect import collect as collector
 from mlgo.collect.progress import SILENT, Listener, Summary
 from mlgo.errors import MlgoError
 from mlgo.files import Kind, require_outputs
-from mlgo.options import CollectOptions
-from mlgo.shapes.workload import Workload
-from mlgo.store.records import Setup
+from mlgo.gemm.problem import DTYPES, Problem
+from mlgo.options import CollectOptions, ShapeOptions
+from mlgo.shapes.suites import GENERAL, RANDOM, further_problems
+from mlgo.shapes.workload import Workload, load_workload
+from mlgo.store.records import Setup, Usage
 from mlgo.store.store import Store
 from mlgo.text import count
-from mlgo.workflows.benches import introduce, on_each_bench
-from mlgo.workflows.workload import background_problems, growth, named_workload
+from mlgo.workflows.measuring import introduce, named_workload, on_each_bench
 
 _LEAST_BUDGET_S = 1.0  # starting up counts, but must not leave a short budget with nothing
-_BACKGROUND_SHARE, _ACL_BACKGROUND_SHARE = 0.1, 0.2  # of the budget, for shapes of `general`
+_SAMPLE_STEP = 3  # every third problem of `general`, by work
 
 
-def collect(options: CollectOptions, listener: Listener = SILENT) -> list[Summary]:
-    """A summary whose `timed` is zero leaves nothing to train on."""
-    started = time.monotonic()
+def collect(
+    options: CollectOptions, listener: Listener = SILENT, *, bench: Bench | None = None
+) -> list[Summary]:
+    """Time the problems that the flags name. A summary whose `timed` is zero leaves nothing to train on."""
     require_outputs((options.store, Kind.STORE))
 
-    def work(bench: Bench) -> Summary:
+    def work(bench: Bench, started: float) -> Summary:
         workload = named_workload(options, bench, listener)
         return collect_on(bench, workload, options, seconds_left(bench, options, started), listener)
 
-    summaries = on_each_bench(options, work, listener)
+    summaries = on_each_bench(options, work, listener, bench=bench)
     require_a_success(summaries, options)
     return summaries
 
 
 def seconds_left(bench: Bench, options: CollectOptions, started: float) -> float | None:
-    """Of the budget of a command that `started` then; None if it has no limit in time."""
+    """What is left of the budget of a command that `started` then; None if it has no limit in time."""
     if options.budget is None and (options.level == "exhaustive" or options.max_measurements is not None):
         return None
-    budget = options.budget or bench.traits.budget_s
-    return max(budget - (time.monotonic() - started), min(budget, _LEAST_BUDGET_S))
+    budget = options.budget or bench.describe().budget_s
+    return max(budget - (bench.clock() - started), min(budget, _LEAST_BUDGET_S))
 
 
 def collect_on(
@@ -51,13 +53,22 @@ def collect_on(
     *,
     for_file: bool = False,
 ) -> Summary:
+    """Collect on one bench. Where time is the only limit, other shapes may join those of the workload.
+
+    `general` then grows while the budget lasts. And a file that is made now gets a sample of `general`, which
+    keeps a network's trees from harming other shapes.
+    """
+    description = bench.describe()
+    by_time_alone = seconds is not None and options.max_measurements is None
+    samples = by_time_alone and for_file and description.runs_any_shape
+    grows = by_time_alone and description.on_device and not workload.is_network
     with Store(options.store, write=True) as store:
-        listener.say(f"Timing {count(len(workload.problems), 'distinct GEMM')} on {bench.setup.device}.")
-        listener.detail(f"The timings are kept under the setup {bench.setup}.")
-        introduce(bench, listener)
-        _remark_on_a_new_setup(bench.setup, store, options, listener)
-        for_acl = (options.reader or bench.setup.reader) == "acl"
-        bench.expect_layers(workload.layers)
+        listener.say(
+            f"Timing {count(len(workload.problems), 'distinct GEMM')} on {description.setup.device}."
+        )
+        listener.detail(f"The timings are kept under the setup {description.setup}.")
+        introduce(description, listener)
+        _remark_on_a_new_setup(description.setup, store, options, listener)
         summary = collector.collect(
             bench,
             store,
@@ -68,9 +79,8 @@ def collect_on(
             seed=options.seed,
             retry_failed=options.retry_failed,
             progress=listener.progress,
-            background=background_problems(options, bench, workload, for_file=for_file),
-            background_share=_ACL_BACKGROUND_SHARE if for_acl else _BACKGROUND_SHARE,
-            growth=growth(options, bench, workload),
+            background=_sample_of_general(workload) if samples else None,
+            growth=_further_problems if grows else None,
             is_network=workload.is_network,
         )
     listener.collected(summary)
@@ -89,6 +99,18 @@ def require_a_success(summaries: Sequence[Summary], options: CollectOptions) -> 
         )
     if not any(summary.measured for summary in tried):
         raise MlgoError("nothing was measured in the time: give a larger --budget, or smaller problems")
+
+
+def _sample_of_general(workload: Workload) -> dict[Problem, Usage]:
+    if not (dtypes := sorted({problem.dtype for problem in workload.problems} & set(DTYPES))):
+        return {}
+    problems = load_workload(ShapeOptions(sources=[GENERAL], dtypes=dtypes)).problems
+    by_work = sorted(problems, key=lambda problem: (problem.dtype, -problem.flops))
+    return {problem: problems[problem] for problem in by_work[::_SAMPLE_STEP]}
+
+
+def _further_problems(dtype: str, flops_per_us: float) -> dict[Problem, Usage]:
+    return {replace(problem, dtype=dtype): RANDOM for problem in further_problems(flops_per_us)}
 
 
 def _remark_on_a_new_setup(setup: Setup, store: Store, options: CollectOptions, listener: Listener) -> None:

@@ -1,27 +1,28 @@
 """`mlgo.tune`: the command, for Python."""
 
+import keyword
 import logging
+import operator
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from mlgo.collect.progress import Listener, Summary
 from mlgo.errors import warn
 from mlgo.files import Kind, StrPath, require_outputs
 from mlgo.gemm.problem import Problem
-from mlgo.options import CollectOptions
-from mlgo.report.collection import collection_warnings
+from mlgo.options import CODE, CollectOptions, Flag
+from mlgo.outputs import output_at
+from mlgo.report.page import write_report
 from mlgo.report.verdict import plain_verdict
 from mlgo.store.records import Cell, Timing
 from mlgo.store.store import Store
 from mlgo.trees.model import write_model
 from mlgo.workflows import tune as command
-from mlgo.workflows.export import warnings_of
-from mlgo.workflows.keywords import collect_options
-from mlgo.workflows.tune_files import require_exportable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,7 +35,7 @@ _COLUMNS = "m", "n", "k", "b", "dtype", "candidate", "time_us", "status", "devic
 class Tuning:
     """What `mlgo.tune` found. `verdicts` is the list that `mlgo tune --json` prints."""
 
-    def __init__(self, options: CollectOptions, results: Sequence[command.SetupResult]) -> None:
+    def __init__(self, options: CollectOptions, results: list[command.SetupResult]) -> None:
         self._options, self._results, self._store = options, results, options.store.absolute()
         self.verdicts: list[dict[str, Any]] = [
             plain_verdict(result.summary.setup, verdict) for result in results for verdict in result.verdicts
@@ -51,7 +52,7 @@ class Tuning:
         return pd.DataFrame(self._rows, columns=_COLUMNS).astype({"time_us": float})
 
     def export(self, path: StrPath, *, name: str | None = None) -> None:
-        """By its extension: code (.py or .h), the model (.json), the report (.html), or else a .mlgo file.
+        """Write code (.py or .h), the model (.json), the report (.html), or else a .mlgo file.
 
         `name` is that of the function in code.
         """
@@ -59,15 +60,13 @@ class Tuning:
         if path.suffix.lower() == ".json":
             write_model(path, entries)
         elif path.suffix.lower() == ".html":
-            from mlgo.report.page import write_report
-
+            output = None if name is None else output_at(CODE, name)
             with Store(self._store) as store:
-                write_report(path, store, self._results[0].summary.setup_id, entries, name=name)
+                write_report(path, store, self._results[0].summary.setup_id, entries, output=output)
         else:
-            require_exportable(self._options, path, name)
-            exported, _ = command.export_results(path, self._results, name, _Logger())
-            for warning in warnings_of(exported):
-                warn(warning)
+            command.export_results(
+                command.checked_output(self._options, path, name), self._results, _Logger()
+            )
 
 
 def tune(
@@ -79,7 +78,7 @@ def tune(
     there is an `output`. Remarks go to the logger `mlgo`, and what went wrong is an `MlgoWarning`.
     """
     with tempfile.TemporaryDirectory() as folder:
-        options = collect_options(_as_files(list(_flattened(sources)), Path(folder)), flags)
+        options = _collect_options(_as_files(list(_flattened(sources)), Path(folder)), flags)
         if output is not None:
             return Tuning(options, command.tune(options, Path(output), _Logger(), name=name).results)
         if name is not None:
@@ -99,7 +98,7 @@ class _Logger(Listener):
         warn(warning)
 
     def collected(self, summary: Summary) -> None:
-        for warning in collection_warnings(summary):
+        for warning in summary.warnings():
             warn(warning)
 
 
@@ -116,7 +115,7 @@ def _flattened(sources: Iterable[Source | Iterable[Source]]) -> Iterator[Source]
 
 
 def _as_files(sources: Sequence[Source], folder: Path) -> list[str]:
-    """The problems among them go into a shape CSV."""
+    """The sources as names. The problems among them go into a shape CSV."""
     files = [os.fspath(source) for source in sources if not isinstance(source, Problem)]
     if rows := [f"{p.m},{p.n},{p.k},{p.b},{p.dtype},1\n" for p in sources if isinstance(p, Problem)]:
         (path := folder / "the problems given").write_text("".join(("m,n,k,b,dtype,count\n", *rows)))
@@ -128,3 +127,46 @@ def _row(cell: Cell, device: str) -> tuple[object, ...]:
     result = cell.result
     outcome = (result.time_us, "ok") if isinstance(result, Timing) else (None, str(result.fault))
     return *cell.problem.shape, cell.problem.dtype, cell.candidate, *outcome, device
+
+
+def _collect_options(sources: Sequence[str], keywords: Mapping[str, object]) -> CollectOptions:
+    """Flags from keywords, with the command line's checks.
+
+    `--max-measurements` is `max_measurements`, and `--for` is `for_`. None leaves a flag out.
+    """
+    flags = {}
+    for field in fields(CollectOptions):
+        kind, flag = get_args(field.type)
+        if flag.spelling.startswith("--"):
+            word = flag.spelling.split()[0].removeprefix("--").replace("-", "_")
+            flags[word + "_" * keyword.iskeyword(word)] = field.name, kind, flag
+    values: dict[str, Any] = {}
+    for word, value in keywords.items():
+        if word not in flags:
+            raise TypeError(f"there is no keyword {word!r}: use one of {', '.join(sorted(flags))}")
+        name, kind, flag = flags[word]
+        try:
+            values |= {} if value is None else {name: _converted(value, kind, flag)}
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{word}={value!r:.60}: {error}") from None
+    return CollectOptions(sources=sources, **values)
+
+
+def _converted(value: Any, kind: Any, flag: Flag) -> object:
+    if kind == Sequence[str]:
+        return _repeated(value)
+    kind = get_args(kind)[0] if type(None) in get_args(kind) else kind
+    if flag.parse:
+        return flag.parse(value if isinstance(value, str) else f"{float(value):f}")
+    if get_origin(kind) is Literal and value not in get_args(kind):
+        raise ValueError(f"use one of {', '.join(get_args(kind))}")
+    if kind is int and flag.least is not None and operator.index(value) < flag.least:
+        raise ValueError(f"the least is {flag.least}")
+    return kind(value) if kind in (Path, str, int, bool) else value
+
+
+def _repeated(value: Any) -> list[str]:
+    """One text or several. A dict is for `dim`: `{"seq": [32, 64]}` is `seq=32,64`."""
+    if isinstance(value, Mapping):
+        return [f"{name}={','.join(_repeated(sizes))}" for name, sizes in value.items()]
+    return list(map(str, value)) if isinstance(value, list | tuple | range | set) else [str(value)]

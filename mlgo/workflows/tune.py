@@ -1,48 +1,43 @@
 """`mlgo tune`: collect, train, race, export and report."""
 
 import math
-import time
+import threading
 from collections.abc import Collection, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
-from mlgo.acl.files import add_work_groups
-from mlgo.benches.base import Bench, WorkGroups
+from mlgo.acl.files import WorkGroups, add_work_groups
+from mlgo.benches.base import Bench
+from mlgo.benches.worker import ProcessLostError, Worker
 from mlgo.collect.progress import SILENT, Listener, Summary
-from mlgo.collect.race import Referee, Window, deploy, deployed_work_groups, work_groups_path
+from mlgo.collect.race import Referee, Window
 from mlgo.errors import MlgoError
-from mlgo.files import write_file
+from mlgo.files import Kind, StrPath, require_outputs
 from mlgo.gemm.config import Candidate
 from mlgo.gemm.problem import dtypes_of
+from mlgo.host import usable_cores
 from mlgo.learn.dataset import dataset
 from mlgo.learn.forest import overrule
-from mlgo.options import MODEL, REPORT, CollectOptions
+from mlgo.options import CODE, HEURISTICS, CollectOptions
+from mlgo.outputs import Output, output_at, warnings_of
 from mlgo.report.page import load_templates, write_report
+from mlgo.shapes.suites import SUITES
 from mlgo.shapes.workload import Workload
 from mlgo.store.records import Setup, Table
 from mlgo.store.store import Store
-from mlgo.store.verdicts import Verdict, add_verdict
+from mlgo.store.verdicts import Verdict
 from mlgo.trees.entry import Entry
-from mlgo.trees.export import is_code
 from mlgo.trees.load import Chooser
 from mlgo.trees.model import write_model
-from mlgo.workflows.benches import on_each_bench
 from mlgo.workflows.collect import collect_on, require_a_success, seconds_left
-from mlgo.workflows.export import export_with_warnings
-from mlgo.workflows.trainer import Trainer
-from mlgo.workflows.tune_files import (
-    beside,
-    default_output,
-    require_dotmlgo,
-    require_exportable,
-    require_tune_outputs,
-)
-from mlgo.workflows.workload import named_workload
+from mlgo.workflows.measuring import deployed_work_groups, named_workload, on_each_bench
 
 # Collection leaves training and the race the usual time of a race and a fifth of the budget, or else a third.
 _RACE_SHARE, _MOST_RACE_SHARE = 1 / 5, 1 / 3
+_FEWEST_TRAINING_CORES = 4  # with fewer, a process for training would only take them from the builds
 _LEAST_RACE_S = 2.0  # even if training has used up a short budget
 
 
@@ -56,6 +51,7 @@ class SetupResult:
 
 @dataclass(frozen=True, slots=True)
 class Tuned:
+    output: Output
     entries: list[Entry]  # as exported
     results: list[SetupResult]
     work_groups: Path | None  # ACL's table, if real layers were raced
@@ -67,43 +63,49 @@ class Tuned:
 
 def tune(
     options: CollectOptions,
-    output: Path | None = None,
+    path: Path | None = None,
     listener: Listener = SILENT,
     *,
     name: str | None = None,
+    bench: Bench | None = None,
 ) -> Tuned:
-    """Writes `output`, and beside it its model and report. The working folder gets a copy of those two.
+    """Write the trees to `path`, with their model and report. `name` is that of the function in code.
 
-    A .mlgo file also gets its card and, where real layers are raced, ACL's work-group table. `name` is that
-    of the function in code.
+    A .mlgo file also gets its card and, where real layers are raced, ACL's work-group table.
     """
-    output = output or default_output(options)
-    require_exportable(options, output, name)
-    require_tune_outputs(options, output)
-    results = train_and_race(options, output, listener)
-
+    output = checked_output(options, path or (CODE if options.bench else HEURISTICS), name)
+    beside = (options.store, Kind.STORE), (output.model, Kind.MODEL), (output.report, Kind.PAGE)
+    require_outputs(*beside, *output.files, inputs=_inputs(options))
+    results = train_and_race(options, output, listener, bench=bench)
+    tuned = export_results(output, results, listener)
     entries = [entry for result in results for entry in result.entries]
-    model, report = beside(output, MODEL), beside(output, REPORT)
-    write_model(MODEL, entries)
-    exported, table = export_results(output, results, name, listener)
-    write_model(model, entries)  # only now, so that a file that could not be replaced keeps its own
+    write_model(output.model, entries)  # only now, so that a file that could not be replaced keeps its own
     with Store(options.store) as store:
-        setup_id = results[0].summary.setup_id
-        write_report(report, store, setup_id, entries, model=model, heuristics=output, name=name)
-    write_file(REPORT, report.read_bytes())  # not a link, through which `mlgo report` would replace it
-    return Tuned(exported, results, table)
-
-
-def train_and_race(options: CollectOptions, output: Path | None, listener: Listener) -> list[SetupResult]:
-    """One result for each model of device. Only the store is written. `output` is where the trees will go."""
-    started = time.monotonic()
-    with closing(Trainer()) as trainer:
-        results = on_each_bench(
-            options,
-            lambda bench: _tune_on(bench, trainer, options, output, started, listener),
-            listener,
-            _load_ahead,
+        write_report(
+            output.report, store, results[0].summary.setup_id, entries, model=output.model, output=output
         )
+    return tuned
+
+
+def checked_output(options: CollectOptions, path: Path, name: str | None) -> Output:
+    """The output at `path`. Raises if the flags alone show that it could not hold the trees."""
+    output = output_at(path, name)
+    require_outputs(*output.files, inputs=_inputs(options))
+    if options.bench:
+        output.require_any_candidate(options.bench.name)
+    return output
+
+
+def train_and_race(
+    options: CollectOptions, output: Output | None, listener: Listener, *, bench: Bench | None = None
+) -> list[SetupResult]:
+    """One result for each model of device. Only the store is written. `output` is where the trees will go."""
+    with closing(Trainer(own_process=usable_cores() >= _FEWEST_TRAINING_CORES)) as trainer:
+
+        def work(bench: Bench, started: float) -> SetupResult:
+            return _tune_on(bench, trainer, options, output, started, listener)
+
+        results = on_each_bench(options, work, listener, bench=bench, meanwhile=_load_ahead)
     require_a_success([result.summary for result in results], options)
     # A farm has a setup for each model of GPU. If one comes with two drivers, the first has its say.
     trained = {result.summary.setup.ip: result for result in reversed(results) if result.entries}
@@ -112,21 +114,50 @@ def train_and_race(options: CollectOptions, output: Path | None, listener: Liste
     return list(reversed(trained.values()))
 
 
-def export_results(
-    output: Path, results: Sequence[SetupResult], name: str | None, listener: Listener
-) -> tuple[list[Entry], Path | None]:
-    """The entries as exported, and ACL's work-group table if one was written. Code takes the first device."""
-    if is_code(output) and results[1:]:
-        results = results[:1]
+def export_results(output: Output, results: list[SetupResult], listener: Listener) -> Tuned:
+    """Write the trees, and ACL's work-group table if there is one. Code takes the first device."""
+    written = results if output.holds_many_devices else results[:1]
+    if len(written) < len(results):
         listener.warn(
-            f"code is for one device, so {output} has only the trees of {results[0].summary.setup}. "
+            f"code is for one device, so {output.path} has only the trees of {results[0].summary.setup}. "
             "The model has them all: `mlgo export` chooses with --ip"
         )
-    exported = export_with_warnings(output, [e for result in results for e in result.entries], name=name)
-    if is_code(output) or not results[0].work_groups:
-        return exported, None
-    add_work_groups(work_groups_path(output), results[0].work_groups)
-    return exported, work_groups_path(output)
+    entries = output.write([entry for result in written for entry in result.entries])
+    if table := output.work_groups if results[0].work_groups else None:
+        add_work_groups(table, results[0].work_groups)
+    for warning in warnings_of(entries):
+        listener.warn(warning)
+    return Tuned(output, entries, results, table)
+
+
+class Trainer:
+    """Trains here, or in a worker that loads scikit-learn while the device is still being timed."""
+
+    def __init__(self, *, own_process: bool) -> None:
+        self._worker = Worker("mlgo.learn.train", "training", {"OPENBLAS_NUM_THREADS": "1"})
+        self._own_process, self._lock = own_process, threading.Lock()  # on a farm, each setup has a thread
+        if own_process:
+            self._worker.start()
+
+    def train(self, table: Table, **options: Any) -> list[Entry]:
+        """The entries that `learn.train.train` gives."""
+        if not self._own_process:
+            from mlgo.learn.train import train
+
+            return train(table, **options)
+        try:
+            with self._lock:
+                entries: list[Entry] = self._worker.call("train", table, options, timeout=math.inf)
+        except ProcessLostError as error:
+            raise MlgoError(f"{error}. The timings are stored, and `mlgo train` tries again") from None
+        return entries
+
+    def close(self) -> None:
+        self._worker.close()
+
+
+def _inputs(options: CollectOptions) -> list[StrPath]:
+    return [path for path in (*options.sources, options.replay, options.bench) if path and path not in SUITES]
 
 
 def _load_ahead() -> None:
@@ -138,19 +169,21 @@ def _tune_on(
     bench: Bench,
     trainer: Trainer,
     options: CollectOptions,
-    output: Path | None,
+    output: Output | None,
     started: float,
     listener: Listener,
 ) -> SetupResult:
-    workload = named_workload(options, bench, listener)
+    description, workload = bench.describe(), named_workload(options, bench, listener)
     work_groups: WorkGroups = {}
-    if output and not is_code(output):
-        require_dotmlgo(bench, workload, options, output)
+    if output:
+        inspected = bench.inspect(dict.fromkeys(workload.problems, ())).items()
+        offered = {p.dtype: x.offer.levels[options.level] for p, x in inspected if not x.obstacle}
+        output.require_room(description.setup.ip, offered)
         work_groups = deployed_work_groups(bench, workload, output, adding=True)
     seconds = seconds_left(bench, options, started)
-    end = math.inf if seconds is None else time.monotonic() + seconds
-    if seconds and bench.traits.on_device:
-        seconds -= min(bench.traits.race_s + _RACE_SHARE * seconds, _MOST_RACE_SHARE * seconds)
+    end = math.inf if seconds is None else bench.clock() + seconds
+    if seconds and description.on_device:
+        seconds -= min(description.race_s + _RACE_SHARE * seconds, _MOST_RACE_SHARE * seconds)
     summary = collect_on(bench, workload, options, seconds, listener, for_file=True)
     if not summary.timed:
         return SetupResult(summary)
@@ -163,13 +196,11 @@ def _tune_on(
             entries = [replace(entry, left_out=entry.left_out | unlisted) for entry in entries]
         listener.say("Checking the result on fresh timings.")
         referee = Referee(bench, options, options.seed, _race_window(bench, end), listener)
-        verdicts = list(
-            referee.verdicts(workload, _choosers(workload, entries), table, work_groups, concede=True)
-        )
+        verdicts = referee.verdicts(workload, _choosers(workload, entries), table, work_groups, concede=True)
         entries = [_as_raced(entry, verdicts, table, options) for entry in entries]
-        verdicts, work_groups = deploy(bench, _choosers(workload, entries), verdicts)
+        verdicts, work_groups = referee.deploy(_choosers(workload, entries), verdicts)
         for verdict in verdicts:
-            add_verdict(store, summary.setup_id, verdict)
+            store.add_verdict(summary.setup_id, verdict)
     return SetupResult(summary, entries, verdicts, work_groups)
 
 
@@ -181,10 +212,10 @@ def _without(table: Table, labels: Collection[str]) -> Table:
 
 
 def _race_window(bench: Bench, end: float) -> Window:
-    """With no budget, the race takes its usual time, or as long as an interval needs."""
-    now = time.monotonic()
+    """The time for the race. With no budget, that is its usual time, or as long as an interval needs."""
+    now = bench.clock()
     if end == math.inf:
-        return Window(now + bench.traits.race_s)
+        return Window(now + bench.describe().race_s)
     end = max(end, now + _LEAST_RACE_S)
     return Window(end, end)
 
@@ -196,7 +227,7 @@ def _choosers(workload: Workload, entries: Sequence[Entry]) -> dict[str, Chooser
 
 
 def _as_raced(entry: Entry, verdicts: Sequence[Verdict], table: Table, options: CollectOptions) -> Entry:
-    """With the baseline on each problem where the race gave it that."""
+    """The entry with the baseline on each problem where the race gave it that."""
     raced = (x for verdict in verdicts if verdict.dtype == entry.dtype for x in verdict.race.problems)
     if changes := {
         x.problem: Candidate(x.candidate)

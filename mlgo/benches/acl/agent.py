@@ -52,10 +52,9 @@ _JOBS_PER_BUILDER = 6  # are built ahead at a time
 _TUNING_GAIN = 1.5  # at most, so a job that loses by more than this untuned is a clear loser
 
 
-# § What ACL really ran, read from the names and build options of its kernels.
-
-
 class Kernel(NamedTuple):
+    """A kernel that ACL really made. Its name and build options say which config it runs."""
+
     name: str
     options: str
 
@@ -87,9 +86,6 @@ def is_mmul(kernel: Kernel) -> bool:
     return "mmul" in kernel.name
 
 
-# § Our end of the agent: starts it, asks it, and starts it again after a crash, a hang or too much growth.
-
-
 @dataclass(frozen=True, slots=True)
 class Greeting:
     release: str
@@ -103,6 +99,8 @@ class Greeting:
 
 
 class Agent:
+    """The agent's process, which is started again after a crash, a hang or too much growth."""
+
     def __init__(self, shell: Shell, path: str, target: str | None, memory: int | None) -> None:
         self._shell = shell
         self.builders = max(int(min(cores(shell), (memory or math.inf) / _BYTES_PER_BUILDER)), 1)
@@ -119,7 +117,7 @@ class Agent:
     def ask(
         self, verb: str, fields: Mapping[str, object], limit_s: float, deadline: float
     ) -> Answer | Failure | None:
-        """None if the deadline came first."""
+        """The agent's answer; None if the deadline came first."""
         for _ in range(LINK_TRIES):
             try:
                 return self._ask_once(verb, fields, limit_s, deadline)
@@ -187,9 +185,6 @@ def _foreign(path: str, reply: Reply) -> str:
     )
 
 
-# § Times jobs on the agent: their builds start ahead of them, and each is tuned once.
-
-
 @dataclass(frozen=True, slots=True)
 class Run:
     timing: Timing
@@ -197,6 +192,8 @@ class Run:
 
 
 class Runner:
+    """Times jobs on the agent: their builds start ahead of them, and each is tuned once."""
+
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self.work_groups: dict[str, str] = {}  # one size for each kernel, whichever job met it first
@@ -212,7 +209,7 @@ class Runner:
         return self._plans[job]
 
     def work_groups_of(self, job: Job) -> dict[str, str] | None:
-        """None until it has been timed."""
+        """The work-group sizes of a job's kernels; None until it has been timed."""
         ids = self._kernel_ids.get(job)
         return None if ids is None else {kernel: self.work_groups[kernel] for kernel in ids}
 
@@ -224,7 +221,7 @@ class Runner:
         requests: Mapping[Job, Request] = {},
         quiet: bool = False,
     ) -> Iterator[Run | Failure]:
-        """In order, until the deadline. On a CPU, or if `quiet`, nothing is timed while a build runs."""
+        """Time jobs in order until the deadline. On a CPU, or if `quiet`, none runs during a build."""
         quiet = quiet or self._agent.greeting.cpu
         batch = _JOBS_PER_BUILDER * self._agent.builders
         queued = 0
@@ -242,7 +239,7 @@ class Runner:
             yield result
 
     def _build(self, jobs: Sequence[Job], deadline: float, *, wait: bool) -> None:
-        """A failure here will come again when its job is timed."""
+        """Start the builds of jobs. A failure here will come again when its job is timed."""
         for job in jobs:
             self._agent.ask("build", job.fields, _PLAN_S, deadline)
         if jobs and wait:

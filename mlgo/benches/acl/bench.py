@@ -5,11 +5,13 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Generator, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from itertools import islice
 from statistics import fmean
 
 from mlgo.acl import rules
-from mlgo.acl.advice import naming_remarks, standing_in
+from mlgo.acl.advice import other_target, unknown_gpu
+from mlgo.acl.files import WorkGroups
 from mlgo.acl.rules import obeyed
 from mlgo.benches.acl import compiler, jobs
 from mlgo.benches.acl.agent import (
@@ -24,16 +26,26 @@ from mlgo.benches.acl.agent import (
     is_mmul,
     multiply,
 )
-from mlgo.benches.acl.programs.bench import ProgramBench, programs_in_folder
 from mlgo.benches.acl.shell import Shell, clock_cautions, memory_bytes, size_obstacle, transport
-from mlgo.benches.base import PRICED_RUNS, Application, Bench, Deployment, Request, Traits, WorkGroups
+from mlgo.benches.base import (
+    Application,
+    Bench,
+    Cells,
+    Costs,
+    Deployment,
+    Description,
+    Inspection,
+    LayerBench,
+    Offer,
+    Request,
+)
 from mlgo.errors import MlgoError
-from mlgo.gemm.config import ACL_DEFAULT, Candidate, Config, Strategy, clamp
+from mlgo.gemm.config import ACL_DEFAULT, LEVELS, Candidate, Config, Strategy, clamp
 from mlgo.gemm.ip import ACL_IPS
 from mlgo.gemm.layers import SIGNED, Lowered, WithWeights, problem_dtype
 from mlgo.gemm.problem import Problem
-from mlgo.options import BenchOptions, Level
-from mlgo.store.records import Cell, Failure, Fault, Setup, Timing
+from mlgo.options import BenchOptions
+from mlgo.store.records import ACL_AGENT, Cell, Failure, Fault, Setup, Timing
 from mlgo.trees.dotmlgo import require_ip
 
 _PROBE = Problem(16, 16, 16)
@@ -42,62 +54,51 @@ _REMEMBERED = 64  # cells; builds come in batches, so one cell says little
 _FIRST_GUESS_S = {True: 0.01, False: 0.3}  # by whether the cell's programs are built
 
 
-# § The agent as a Bench. A cell is a GEMM as its layer runs it, under a file of one leaf or under none.
+def open_acl_bench(directory: str, options: BenchOptions) -> Bench:
+    """Start the agent in `directory`, on the device that `--ssh` or `--adb` names or else on this one."""
+    if options.ip is not None:
+        require_ip(options.ip)
+    shell = Shell(transport(ssh=options.ssh, adb=options.adb), directory)
+    try:
+        if compiler.has_agent(shell):
+            return AgentBench(shell, f"./{compiler.NAME}", options)
+        return AgentBench(shell, compiler.compile_once(shell), options)
+    except BaseException:
+        shell.close()
+        raise
 
 
-class AgentBench(Bench):
-    traits = Traits(budget_s=300, race_s=60, runs_layers=True)
-
+class AgentBench(LayerBench):
     def __init__(self, shell: Shell, path: str, options: BenchOptions) -> None:
         """`path` is the agent's, on the device."""
         if options.reader == "mlgo":
             raise MlgoError("the agent times ACL against its own choice, so leave out --for mlgo")
         self._shell, self._memory = shell, memory_bytes(shell)
-        clock = clock_cautions(shell)  # from here on, the shell's input goes to the agent
+        cautions = clock_cautions(shell)  # from here on, the shell's input goes to the agent
         agent = Agent(shell, path, options.ip, self._memory)
         self._greeting = hello = agent.greeting
-        self._runner, self._costs = Runner(agent), Costs()
+        self._runner, self._costs = Runner(agent), _CostMeter()
         self._require_a_working_driver()
-        ip = _ip(hello, options.ip)
+        self._ip = ip = _ip(hello, options.ip)
         self._images = hello.images and not options.no_images
         self._layers: Sequence[Lowered] = ()
         self._signed: set[Problem] = set()
         self._first_layers: dict[Problem | None, WithWeights] = {}
         # ACL's own choice depends on its target, so each target is a setup.
-        stands_in = ip != hello.looked_up
-        name = f"{hello.device} as {ip}" if stands_in else hello.device
-        self.setup = Setup("acl-agent", hello.release, "acl", name, hello.driver, ip)
-        self.remarks = [] if stands_in else naming_remarks(hello.device, ip, ip)
-        stand_in = [standing_in(hello.device, hello.looked_up, ip)] if stands_in else []
-        self.cautions = [*stand_in, *clock]
+        if ip == hello.looked_up:
+            name, remarks = hello.device, [f"ACL will look up {ip!r} on {hello.device}."]
+        else:
+            name, remarks = f"{hello.device} as {ip}", []
+            cautions.insert(0, other_target(hello.device, hello.looked_up, ip))
+        setup = Setup(ACL_AGENT, hello.release, "acl", name, hello.driver, ip)
+        self._description = Description(setup, remarks, cautions=cautions, budget_s=300, race_s=60)
+        self._offer = cache(self._make_offer)
 
-    def candidates(self, dtype: str, level: Level) -> list[Candidate]:
-        return [ACL_DEFAULT, *map(Candidate, rules.candidates(dtype, level, images=self._images))]
+    def describe(self) -> Description:
+        return replace(self._description, costs=self._costs.costs())
 
-    def leads(self, problem: Problem) -> list[Candidate]:
-        own = (kernel := self._own_kernel(problem)) and config_of(kernel)
-        return list(map(Candidate, rules.neighbours(own, problem.dtype, images=self._images))) if own else []
-
-    def obstacle(self, problem: Problem) -> str | None:
-        if problem.dtype == "f16" and not self._greeting.half:
-            return "the device has no half arithmetic, which ACL needs for f16"
-        return size_obstacle(problem, self._memory)
-
-    def form(self, problem: Problem, candidate: Candidate) -> Hashable | None:
-        if candidate == ACL_DEFAULT:
-            return self._own_config(problem) or ACL_DEFAULT
-        config = candidate.config
-        if not config or not obeyed(config, problem.dtype) or (config.export_cl_image and not self._images):
-            return None
-        # A file cannot name the signed type, so there ACL keeps its own strategy.
-        if problem in self._signed and not (
-            (own := self._own_config(problem)) and own.strategy is config.strategy
-        ):
-            return None
-        return self._clamped(config, problem, to_a_line=problem.dtype == "qasymm8")
-
-    def overhead(self, problem: Problem, candidate: Candidate) -> float:
-        return self._costs.overhead(problem, candidate)
+    def inspect(self, cells: Cells) -> dict[Problem, Inspection]:
+        return {problem: self._inspect(problem, candidates) for problem, candidates in cells.items()}
 
     def measure(self, requests: Sequence[Request], deadline: float) -> Generator[Cell, None, None]:
         wanted = [self._job(request.problem, request.candidate) for request in requests]
@@ -109,7 +110,7 @@ class AgentBench(Bench):
             yield cell
             started = time.monotonic()
 
-    def expect_layers(self, layers: Sequence[Lowered]) -> None:
+    def use_layers(self, layers: Sequence[Lowered]) -> None:
         self._layers = layers
         self._first_layers = {problem: layer for layer, problem in reversed(layers)}
         unsigned = {problem for layer, problem in layers if layer.dtype != SIGNED}
@@ -122,20 +123,53 @@ class AgentBench(Bench):
     def close(self) -> None:
         self._shell.close()
 
+    def _inspect(self, problem: Problem, candidates: Sequence[Candidate]) -> Inspection:
+        if obstacle := self._obstacle(problem):
+            return Inspection(obstacle)
+        forms = {c: form for c in candidates if (form := self._form(problem, c)) is not None}
+        leads = self._leads(problem) if candidates else []  # for which ACL must plan the problem
+        return Inspection(None, self._offer(problem.dtype), ACL_DEFAULT, forms, leads)
+
+    def _make_offer(self, dtype: str) -> Offer:
+        configs = partial(rules.candidates, dtype, images=self._images)
+        return Offer(ACL_DEFAULT, {level: [ACL_DEFAULT, *map(Candidate, configs(level))] for level in LEVELS})
+
+    def _leads(self, problem: Problem) -> list[Candidate]:
+        own = (kernel := self._own_kernel(problem)) and config_of(kernel)
+        return list(map(Candidate, rules.neighbours(own, problem.dtype, images=self._images))) if own else []
+
+    def _obstacle(self, problem: Problem) -> str | None:
+        if problem.dtype == "f16" and not self._greeting.half:
+            return "the device has no half arithmetic, which ACL needs for f16"
+        return size_obstacle(problem, self._memory)
+
+    def _form(self, problem: Problem, candidate: Candidate) -> Hashable | None:
+        if candidate == ACL_DEFAULT:
+            return self._own_config(problem) or ACL_DEFAULT
+        config = candidate.config
+        if not config or not obeyed(config, problem.dtype) or (config.export_cl_image and not self._images):
+            return None
+        # A file cannot name the signed type, so there ACL keeps its own strategy.
+        if problem in self._signed and not (
+            (own := self._own_config(problem)) and own.strategy is config.strategy
+        ):
+            return None
+        return self._clamped(config, problem, to_a_line=problem.dtype == "qasymm8")
+
     def _job(self, problem: Problem, candidate: Candidate) -> jobs.Job:
-        return jobs.Job(self._gemm(problem), jobs.single_leaf_file(candidate, self.setup.ip, problem.dtype))
+        return jobs.Job(self._gemm(problem), jobs.single_leaf_file(candidate, self._ip, problem.dtype))
 
     def _gemm(self, problem: Problem) -> jobs.Function:
         return jobs.gemm(problem, signed=problem in self._signed, layer=self._first_layers.get(problem))
 
     def _clamped(self, config: Config, problem: Problem, *, to_a_line: bool) -> Config:
-        """Some of ACL's kernels, its 8-bit ones among them, keep a tile within one line of an image."""
+        """What ACL makes of a config. Some kernels, the 8-bit ones too, keep a tile in an image's line."""
         if to_a_line and config.strategy is not Strategy.RESHAPED:
             config = replace(config, m0=min(config.m0, jobs.rows_in_a_line(self._gemm(problem))))
         return clamp(config, problem)
 
     def _as_asked(self, request: Request, run: Run) -> Timing | Failure:
-        """ACL falls back on its own choice without a word, as where an image would be too large."""
+        """The run's timing, unless ACL fell back on its own choice, which it does without a word."""
         asked, kernel = request.candidate.config, multiply(run.kernels)
         ran = config_of(kernel) if kernel and not is_mmul(kernel) else None
         obedient = [self._clamped(asked, request.problem, to_a_line=cut) for cut in (False, True) if asked]
@@ -148,7 +182,7 @@ class AgentBench(Bench):
         return None if isinstance(planned, Failure) else multiply(planned)
 
     def _own_config(self, problem: Problem) -> Config | None:
-        """None where no file could name ACL's choice."""
+        """The config of ACL's own choice; None where no file could name it."""
         kernel = self._own_kernel(problem)
         return config_of(kernel) if kernel and not is_mmul(kernel) else None
 
@@ -173,51 +207,47 @@ def _ip(hello: Greeting, asked: str | None) -> str:
             "(g76), or leave --ip out"
         )
     if not hello.target[:1].isalpha():
-        raise MlgoError(" ".join(naming_remarks(hello.device, None, None)))
+        raise MlgoError(unknown_gpu(hello.device))
     return hello.target
 
 
-# § What a cell costs on the agent beside its samples, as learnt from the cells so far.
+class _CostMeter:
+    """Learns from the cells so far what one costs beside its runs."""
 
-
-class Costs:
     def __init__(self) -> None:
-        self._built: set[Hashable] = set()
+        self._builds: set[Hashable] = set()
+        self._built: set[str] = set()  # candidates whose build serves other problems too
         self._spent_s = {built: deque([guess], _REMEMBERED) for built, guess in _FIRST_GUESS_S.items()}
         self._mean_s = dict(_FIRST_GUESS_S)
-        self._launch_s: dict[Problem, float] = {}
 
-    def overhead(self, problem: Problem, candidate: Candidate) -> float:
-        tuning_s = (LAUNCHES - PRICED_RUNS) * self._launch_s.get(problem, 0)
-        return tuning_s + self._mean_s[_build_key(problem, candidate) in self._built]
+    def costs(self) -> Costs:
+        build_s = max(self._mean_s[False] - self._mean_s[True], 0)
+        return Costs(self._mean_s[True], build_s, frozenset(self._built), LAUNCHES)
 
     def note(self, cell: Cell, seconds: float) -> None:
-        if isinstance(cell.result, Timing):
-            key = _build_key(cell.problem, Candidate(cell.candidate))
-            launch_s, samples = cell.time_us / 1e6, len(cell.result.samples_us)
-            self._launch_s[cell.problem] = min(self._launch_s.get(cell.problem, launch_s), launch_s)
-            built = key in self._built
-            self._spent_s[built].append(max(seconds - launch_s * (LAUNCHES if samples > 1 else 2), 0))
-            self._mean_s[built] = fmean(self._spent_s[built])
-            self._built.add(key)
-
-
-def _build_key(problem: Problem, candidate: Candidate) -> Hashable:
-    """8-bit kernels have the shape compiled in. Float ones have only its ragged edges, unless on images."""
-    config = candidate.config
-    if not config or problem.dtype == "qasymm8" or config.export_cl_image:
-        return problem, candidate
-    return problem.dtype, clamp(config, problem), problem.m % config.m0, problem.n % config.n0
-
-
-# § The agent as the user's application: it runs the network's own layers, with a file loaded or with none.
+        if not isinstance(cell.result, Timing):
+            return
+        problem, config = cell.problem, Candidate(cell.candidate).config
+        # 8-bit kernels have the shape compiled in. Float ones have only its ragged edges, unless on images.
+        build: Hashable = problem, cell.candidate
+        if config and problem.dtype != "qasymm8" and not config.export_cl_image:
+            build = problem.dtype, clamp(config, problem), problem.m % config.m0, problem.n % config.n0
+            self._built.add(cell.candidate)
+        runs, was_built = LAUNCHES if len(cell.result.samples_us) > 1 else 2, build in self._builds
+        self._spent_s[was_built].append(max(seconds - runs * cell.time_us / 1e6, 0))
+        self._mean_s[was_built] = fmean(self._spent_s[was_built])
+        self._builds.add(build)
 
 
 class AgentApplication(Application):
-    """A problem that comes from no layer is a bare GEMM."""
+    """The agent as the user's application: it runs the network's own layers, with a file loaded or with none.
+
+    A problem that comes from no layer is a bare GEMM.
+    """
 
     def __init__(self, bench: Bench, runner: Runner, layers: Sequence[Lowered], file: str) -> None:
-        self.setup, self.traits = bench.setup, bench.traits
+        self._description = replace(bench.describe(), costs=Costs())
+        self._ip = self._description.setup.ip
         self._bench, self._runner, self._layers, self._file = bench, runner, layers, file
         self._functions: dict[Problem, Counter[jobs.Function]] = defaultdict(Counter)
         for layer, problem in layers:
@@ -226,11 +256,16 @@ class AgentApplication(Application):
         self._signed = {layer.dtype for layer, _ in layers} & {SIGNED, "qasymm8"} == {SIGNED}
         self._through_file: dict[Problem, Candidate] = {}
 
-    def candidates(self, dtype: str, level: Level) -> Sequence[Candidate]:
-        return self._bench.candidates(dtype, level)
+    def describe(self) -> Description:
+        return self._description
 
-    def obstacle(self, problem: Problem) -> str | None:
-        return self._bench.obstacle(problem)
+    def inspect(self, cells: Cells) -> dict[Problem, Inspection]:
+        inspected = self._bench.inspect(dict.fromkeys(cells, ()))
+        for problem, inspection in inspected.items():
+            if not inspection.obstacle:
+                forms = {c: self._plans(problem, self._file_for(problem, c)) for c in cells[problem]}
+                inspected[problem] = replace(inspection, forms=forms)
+        return inspected
 
     def choice(self, problem: Problem, expected: Candidate | None) -> Candidate:
         planned = self._plans(problem, self._file)
@@ -240,11 +275,8 @@ class AgentApplication(Application):
         self._through_file[problem] = label
         return label
 
-    def form(self, problem: Problem, candidate: Candidate) -> Hashable:
-        return self._plans(problem, self._file_for(problem, candidate))
-
     def measure(self, requests: Sequence[Request], deadline: float) -> Generator[Cell, None, None]:
-        """A cell's time is the mean over its layers. All are tuned first, as they will be deployed."""
+        """Time each cell as the mean over its layers. All are tuned first, as they will be deployed."""
         wanted = [
             [(jobs.Job(f, self._file_for(r.problem, r.candidate)), n) for f, n in self._of(r.problem).items()]
             for r in requests
@@ -265,7 +297,7 @@ class AgentApplication(Application):
             if problem_dtype(layer) == dtype and self._runs(function, problem):
                 functions[function] = None
                 label = Candidate(expected.get(problem, ACL_DEFAULT) if problem else ACL_DEFAULT)
-                promised = jobs.Job(function, jobs.single_leaf_file(label, self.setup.ip, dtype))
+                promised = jobs.Job(function, jobs.single_leaf_file(label, self._ip, dtype))
                 if self._runner.plan(jobs.Job(function, self._file)) != self._runner.plan(promised):
                     surprises.append(layer.name)
         bare, loaded = ([jobs.Job(function, file) for function in functions] for file in ("", self._file))
@@ -285,13 +317,13 @@ class AgentApplication(Application):
     def _file_for(self, problem: Problem, candidate: Candidate) -> str:
         if self._through_file.get(problem) == candidate:
             return self._file
-        return jobs.single_leaf_file(candidate, self.setup.ip, problem.dtype)
+        return jobs.single_leaf_file(candidate, self._ip, problem.dtype)
 
     def _plans(self, problem: Problem, file: str) -> tuple[Kernels | Failure, ...]:
         return tuple(self._runner.plan(jobs.Job(function, file)) for function in self._of(problem))
 
     def _runs(self, function: jobs.Function, problem: Problem | None) -> bool:
-        fits = not (problem and self.obstacle(problem))
+        fits = not (problem and self.inspect({problem: ()})[problem].obstacle)
         return fits and not isinstance(self._runner.plan(jobs.Job(function)), Failure)
 
     def _tune(self, wanted: Iterable[jobs.Job], deadline: float) -> None:
@@ -305,7 +337,7 @@ class AgentApplication(Application):
 
 
 def _label(planned: Kernels | Failure) -> Candidate:
-    """For a file that does something else than its trees seem to say."""
+    """A label for what a file does, where that is not what its trees seem to say."""
     kernel = None if isinstance(planned, Failure) else multiply(planned)
     return Candidate((kernel and config_of(kernel)) or "what the file gives")
 
@@ -317,22 +349,3 @@ def _mean(runs: Sequence[Run | Failure], counts: Sequence[int]) -> Timing | Fail
             return run
         total_us += count * run.timing.time_us
     return Timing(total_us / sum(counts), (total_us / sum(counts),))
-
-
-# § What `--acl DIR` holds decides how ACL is timed.
-
-
-def open_acl_bench(directory: str, options: BenchOptions) -> Bench:
-    """`directory` is on the device that `--ssh` or `--adb` names, or else on this one."""
-    if options.ip is not None:
-        require_ip(options.ip)
-    shell = Shell(transport(ssh=options.ssh, adb=options.adb), directory)
-    try:
-        if compiler.has_agent(shell):
-            return AgentBench(shell, f"./{compiler.NAME}", options)
-        if programs_in_folder(shell):
-            return ProgramBench(shell, options)
-        return AgentBench(shell, compiler.compile_once(shell), options)
-    except BaseException:
-        shell.close()
-        raise

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 
+from mlgo.acl.advice import USE_THE_AGENT
 from mlgo.benches.acl.shell import Shell, cache_folder
 from mlgo.errors import MlgoError
 
@@ -22,7 +23,7 @@ _INSTALL = "On Debian 13 or later: apt install libarm-compute-dev, and give --ac
 
 @dataclass(frozen=True, slots=True)
 class _Installation:
-    """Paths within the shell's folder."""
+    """Where ACL's parts are, within the shell's folder."""
 
     include: str
     libraries: list[str]  # those with OpenCL, the shared ones first; a release has one for each processor
@@ -36,7 +37,7 @@ def sources() -> dict[str, str]:
 
 @cache
 def version() -> str:
-    """Any change to the agent is a new version, so there is no number to forget."""
+    """A digest of the agent's sources, so that there is no number to forget."""
     return _digest(*sources().values())
 
 
@@ -55,7 +56,7 @@ def compile_once(shell: Shell) -> str:
 
 
 def compile_to(shell: Shell, path: str) -> str:
-    """Returns the library that it was linked with."""
+    """Compile the agent to `path`, and return the library that it was linked with."""
     return _compile(shell, _find(shell), path)
 
 
@@ -70,10 +71,14 @@ def _find(shell: Shell) -> _Installation:
 
     where = f"--acl {shell.directory}"
     headers, built = existing(_INCLUDE_FOLDERS, _ANY_HEADER), libraries('[ -f "$path" ]')
+    if not (headers or built) and existing(".", "benchmark_cl_gemm*"):
+        raise MlgoError(
+            f"{where}: that folder holds ACL's benchmark programs, which cannot time ACL's own choice, and "
+            f"so cannot show that a file is faster than none. {USE_THE_AGENT}"
+        )
     if not (headers or built):
         raise MlgoError(
-            f"{where}: that folder on the device has no installation of ACL, no {NAME} and none of ACL's "
-            f"benchmark programs. {_INSTALL}"
+            f"{where}: that folder on the device has no installation of ACL, and no {NAME}. {_INSTALL}"
         )
     if not headers:
         raise MlgoError(
@@ -123,7 +128,7 @@ def _compile(shell: Shell, installation: _Installation, path: str) -> str:
 
 
 def _link(library: str, path: str) -> str:
-    """The agent appears whole or not at all."""
+    """The script that links the agent, which appears whole or not at all."""
     folder, target = shlex.quote(library.rpartition("/")[0]), shlex.quote(path)
     shared = library.endswith(".so")
     # Before 24.08, part of ACL was in a second library.

@@ -31,7 +31,7 @@ class Job:
 
 
 def as_word(text: str) -> str:
-    """In capitals, no part of it is a command to the shell, which reads what an agent leaves unread."""
+    """Text as capital hex digits, which is no command to the shell that reads what an agent leaves."""
     return text.encode().hex().upper()
 
 
@@ -44,7 +44,7 @@ def single_leaf_file(candidate: Candidate, ip: str, dtype: str) -> str:
 
 
 def gemm(problem: Problem, *, signed: bool = False, layer: WithWeights | None = None) -> Function:
-    """With the `layer` that it comes from, it has the very multiply that the layer has."""
+    """A bare GEMM. Given the `layer` that it comes from, it has the very multiply that the layer has."""
     fields: dict[str, int | str] = {"job": "gemm", "dtype": SIGNED if signed else problem.dtype}
     fields |= dict(zip("mnkb", problem.shape, strict=True))
     # Float batches come from Winograd, each with its own weights. 8-bit ones are images, which share them.
@@ -61,13 +61,13 @@ def gemm(problem: Problem, *, signed: bool = False, layer: WithWeights | None = 
 
 
 def rows_in_a_line(function: Function) -> int:
-    """Of a GEMM that reads its rows as an image; for any other, all its rows."""
+    """The rows in one line, if a GEMM reads its rows as an image; otherwise all its rows."""
     fields = dict(function.fields)
     return int(fields["m"]) // int(fields["height"] if fields.get("reads_image") else 1)
 
 
 def _is_one_product(conv: Conv, problem: Problem) -> bool:
-    """Not Winograd's, whose bias and activation come in a later kernel, nor one of several groups."""
+    """Whether the GEMM is the whole layer. Winograd adds the bias and activation in a later kernel."""
     return conv.groups == 1 and lower_plainly(conv) == problem.shape
 
 

@@ -26,37 +26,23 @@ from mlgo.store.records import Failure, Fault
 _CONNECT_S = 60  # long enough to type a password
 _REPLY_S = 20  # past a program's own limit, after which the link is taken for dead
 GRACE_S = 2  # past a deadline, for a program that may be nearly done
-_RECONNECT_PAUSES_S = (0, 1, 2, 4, 8)
+RECONNECT_PAUSES_S = (0, 1, 2, 4, 8)
 LINK_TRIES = 3  # of a cell during which the link drops
 LINK_DROPPED = Failure(Fault.CRASH, f"the link dropped each of the {LINK_TRIES} times that it ran")
 _KEPT_BYTES = 1 << 20
 _SSH_OPTIONS = ("-T", "-o", "ConnectTimeout=15", "-o", "ServerAliveInterval=5")
 
-# `halt` checks the pid's command line, since the pid may by now belong to another process. It signals the
-# program as well as its timer, since not every `timeout` passes a signal on.
-# A program starts only once its pid is on file, and `tidy` moves the folder first, so none slips through.
+# `halt` checks the pid's command line, since the pid may by now belong to another process.
+# The agent starts only once its pid is on file, and `tidy` moves the folder first, so none slips through.
 _PRELUDE = r"""
 exec 2>&1
 halt() {
-    read -r pid timer <"$1/pid" && grep -q "$(basename "$1" .old)" "/proc/$pid/cmdline" &&
-        { kill "$timer"; kill -9 "$pid"; }
+    read -r pid <"$1/pid" && grep -q "$(basename "$1" .old)" "/proc/$pid/cmdline" && kill -9 "$pid"
 } 2>/dev/null
 tidy() { mv "$1" "$1.old"; halt "$1.old"; rm -rf "$1.old"; } 2>/dev/null
-run() {
-    trap : TERM  # under busybox, the program's parent is this shell
-    limit=$1
-    shift
-    rm -f "$scratch/result"
-    LD_LIBRARY_PATH=.${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} timeout -s KILL "$limit" \
-        sh -c 'echo $$ $PPID >"$0/pid" && exec "$@" "--json-file=$0/result"' "$scratch" "$@"
-    status=$?
-    echo "$mark:"
-    cat "$scratch/result" 2>/dev/null
-    echo "$mark $status"
-}
 serve() {
     LD_LIBRARY_PATH=.${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} \
-        sh -c 'echo $$ $$ >"$0/pid" && exec "$@"' "$scratch" "$@" "$scratch" "$mark"
+        sh -c 'echo $$ >"$0/pid" && exec "$@"' "$scratch" "$@" "$scratch" "$mark"
     echo "$mark $?"
 }
 trap 'tidy "$scratch"' EXIT
@@ -65,21 +51,7 @@ trap exit HUP INT PIPE TERM
 
 _MAX_TENSOR_BYTES = 2**31  # ACL's kernels compute offsets in 32 bits
 
-# Where to look, how the name appears there, and whose name it is if not OpenCL's, which is what ACL sees.
-_NAME_SOURCES = (
-    ("timeout 10 clinfo -l", r"Device #0: *(.*\S)", None),
-    ("cat /sys/class/misc/mali0/device/gpuinfo", r"(Mali-\w+)", "the kernel driver"),
-    ("timeout 10 dumpsys SurfaceFlinger | grep GLES:", r"(Mali-\w+)", "Android's graphics driver"),
-)
-_DEVFREQ = "/sys/class/devfreq"
 _FIXED_GOVERNORS = ("performance", "powersave", "userspace")
-
-
-# § One long-lived `sh` on the device, reached directly or through the user's own `ssh` or `adb`.
-#
-# Commands go down its standard input, so every transport has one connection and one layer of quoting.
-# A benchmark program runs in the background while the shell goes on reading, and the agent reads that input
-# itself. The end of input, however it comes about, therefore stops either and removes its files.
 
 
 class LinkDroppedError(DeviceLostError):
@@ -90,8 +62,7 @@ class LinkDroppedError(DeviceLostError):
 class Reply:
     status: int
     output: str  # standard output and error
-    result: str  # a program's JSON file, or as much as it wrote; the agent's answer, if it lived to give one
-    seconds: float
+    result: str  # the agent's answer, if it lived to give one
 
     @property
     def ending(self) -> str:
@@ -112,7 +83,7 @@ def transport(*, ssh: str | None, adb: str | None) -> list[str]:
 
 
 class Shell:
-    """Runs programs in `directory`, one at a time."""
+    """A shell that runs scripts and the agent in `directory`, one at a time."""
 
     def __init__(self, command: Sequence[str], directory: str) -> None:
         self._command, self.directory = command, directory
@@ -138,7 +109,9 @@ class Shell:
 
     def connected(self, deadline: float) -> bool:
         """Connect again if the link has dropped. False if `deadline` came first."""
-        for pause in _RECONNECT_PAUSES_S if self._process is None else ():
+        if self._process is not None:
+            return True
+        for pause in RECONNECT_PAUSES_S:
             if time.monotonic() + pause > deadline:
                 return False
             interrupts.wait_until(time.sleep, time.monotonic() + pause)
@@ -146,21 +119,9 @@ class Shell:
                 self._connect()
                 break
             except MlgoError as error:
-                if pause == _RECONNECT_PAUSES_S[-1]:
+                if pause == RECONNECT_PAUSES_S[-1]:
                     raise DeviceLostError(f"the link dropped and did not come back: {error}") from None
         return True
-
-    def run(self, command: Sequence[str], limit_s: int, deadline: float) -> Reply | None:
-        """A benchmark program. The device kills it after `limit_s`. None if `deadline` came first."""
-        if not self.connected(deadline):
-            return None
-        self._send(f"wait; run {limit_s} {shlex.join(command)} </dev/null &")
-        if (left := deadline + GRACE_S - time.monotonic()) > limit_s + _REPLY_S:
-            return self._await(limit_s + _REPLY_S)
-        if not (reply := self._listen(left)):
-            self._send('halt "$scratch"')
-            self._await(_REPLY_S)
-        return reply
 
     def close(self) -> str:
         """End the shell, and return what the transport had to say."""
@@ -235,25 +196,14 @@ class Shell:
             self._heard = (self._heard + more)[-_KEPT_BYTES:]
         text, self._heard = self._heard[: end.start()].decode(errors="replace"), self._heard[end.end() :]
         output, _, result = text.partition(f"{self._mark}:")
-        return Reply(int(end[1]), output.strip(), result, time.monotonic() - start)
+        return Reply(int(end[1]), output.strip(), result)
 
     def _dropped(self, how: str) -> LinkDroppedError:
         return LinkDroppedError(f"`{shlex.join(self._command)}` {how}. {self.close()}".strip())
 
 
-# § What a shell can find out about the device.
-
-
-def gpu_name(shell: Shell) -> tuple[str | None, str | None]:
-    """The name, and who gave it if OpenCL did not."""
-    for script, pattern, source in _NAME_SOURCES:
-        if match := re.search(pattern, shell.ask(script)):
-            return match[1], source
-    return None, None
-
-
 def memory_bytes(shell: Shell) -> int | None:
-    """A Mali shares the system's memory."""
+    """The system's memory, which a Mali shares."""
     match = re.search(r"MemTotal:\s*(\d+) kB", shell.ask("cat /proc/meminfo"))
     return int(match[1]) * 1024 if match else None
 
@@ -276,9 +226,9 @@ def size_obstacle(problem: Problem, memory: int | None) -> str | None:
     return None
 
 
-def clock_cautions(shell: Shell) -> list[str]:
-    """One for each GPU whose clock follows its load. Nothing is changed."""
-    files = " ".join(f"{_DEVFREQ}/*/{name}" for name in ("governor", "min_freq", "max_freq"))
+def clock_cautions(shell: Shell, devfreq: str = "/sys/class/devfreq") -> list[str]:
+    """A caution for each GPU whose clock follows its load. Nothing is changed."""
+    files = " ".join(f"{devfreq}/*/{name}" for name in ("governor", "min_freq", "max_freq"))
     clocks: dict[PurePosixPath, dict[str, str]] = defaultdict(dict)
     for path, value in re.findall(r"^(/.*):(\S+)$", shell.ask(f"grep -H . {files}"), re.MULTILINE):
         clocks[PurePosixPath(path).parent][PurePosixPath(path).name] = value

@@ -7,23 +7,34 @@ import re
 import tempfile
 import time
 from collections import defaultdict, deque
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean, median, median_low
 from typing import Any
 
-from mlgo.benches.base import PRICED_RUNS, SLOWEST_FLOPS, Bench, DeviceLostError, Request, Traits
+from mlgo.benches.base import (
+    SLOWEST_FLOPS,
+    USUAL_RUNS,
+    Bench,
+    Cells,
+    Costs,
+    Description,
+    DeviceLostError,
+    Inspection,
+    Offer,
+    Request,
+)
 from mlgo.benches.bench_file.source import needed_files, version
-from mlgo.benches.worker import Child, ProcessLostError
+from mlgo.benches.worker import ProcessLostError, Worker
 from mlgo.errors import MlgoError
 from mlgo.files import read_file
-from mlgo.gemm.config import Candidate
+from mlgo.gemm.config import LEVELS, Candidate
 from mlgo.gemm.ip import device_ip
 from mlgo.gemm.problem import Problem
-from mlgo.options import BUDGET_S, BenchOptions, Level
-from mlgo.store.records import BENCH_FILE, Cell, Failure, Fault, Setup, Timing
+from mlgo.options import BUDGET_S, BenchOptions
+from mlgo.store.records import BENCH_FILE, Cell, Failure, Fault, Setup, Skip, Timing
 from mlgo.text import printable
 
 _STARTING_S = 1.0  # for Python, before the file's own time begins
@@ -44,9 +55,6 @@ _CELLS_A_CALL = 20_000  # that `valid` is asked about at once
 _MOST_BYTES = 64 << 20  # of one file
 
 
-# § A bench file is not trusted, so it runs in a child process.
-
-
 @dataclass(frozen=True, slots=True)
 class Declarations:
     """What a bench file declares."""
@@ -64,63 +72,16 @@ class Raised:
     is_slip: bool  # of a kind that Python raises and a device does not, such as a NameError
 
 
-class BenchProcess:
-    """One import of a bench file. A call that fails ends the process."""
-
-    def __init__(self, path: Path, limit_s: float) -> None:
-        """`path` is absolute, since the file may change its folder."""
-        self.version, self.alive, self._path = version(path), True, path
-        self._stack = tempfile.NamedTemporaryFile(prefix="mlgo-")  # noqa: SIM115
-        self._child = Child("mlgo.benches.bench_file.service", "your code", {})
-        try:
-            self.declared: Declarations = self.call(
-                "open", path, self._stack.name, limit_s, timeout=limit_s + _STARTING_S
-            )
-        except ProcessLostError as lost:
-            advice = ". If it needs longer, give a larger --budget" if lost.failure.hung else ""
-            raise MlgoError(f"{lost}, while it was imported{advice}") from None
-
-    def call(self, method: str, *arguments: object, timeout: float) -> Any:
-        try:
-            return self._child.call(method, *arguments, timeout=timeout)
-        except BaseException as error:
-            place = self._last_place()
-            self._end()  # its reply, if one came now, would be taken for the next call's
-            if isinstance(error, ProcessLostError):
-                failure: Failure = error.failure
-                raise ProcessLostError(failure.fault, printable(f"{place}: {failure.detail}")) from None
-            raise
-
-    def close(self) -> None:
-        if self.alive:
-            with suppress(ProcessLostError, MlgoError):
-                self.call("finish", timeout=_FINISHING_S)
-            self._end()
-
-    def _end(self) -> None:
-        if self.alive:
-            self.alive = False
-            self._child.close()
-            self._stack.close()
-
-    def _last_place(self) -> str:
-        """The file, with its line if `faulthandler` wrote one."""
-        stack = self._stack.read().decode(errors="replace")
-        line = re.search(rf'File "{re.escape(str(self._path))}", line (\d+)', stack)
-        return f"{self._path.name}, line {line[1]}" if line else self._path.name
-
-
-# § A bench file as a Bench.
-
-
 class FileBench(Bench):
-    """Every level holds all of the file's candidates. A cell that `valid` turns down has no form."""
+    """A user's own kernels. Every level holds all the candidates, and `valid` says which have a form."""
 
     def __init__(self, path: Path, options: BenchOptions) -> None:
-        self._path = Path(os.path.abspath(path))
+        self._path = Path(os.path.abspath(path))  # since the file may change its folder
         self._import_s = max(getattr(options, "budget", None) or BUDGET_S, LEAST_IMPORT_S)
-        self._process = BenchProcess(self._path, self._import_s)
-        self._declared = declared = self._process.declared
+        self._version = version(self._path)
+        self._stack = tempfile.NamedTemporaryFile(prefix="mlgo-")  # noqa: SIM115
+        self._worker = Worker("mlgo.benches.bench_file.service", "your code")
+        self._declared = declared = self._import()
         self._columns = {Candidate(label): column for column, label in enumerate(declared.labels)}
         self._validity: dict[Problem, bytes] = {}
         self._warm: set[str] = set()  # the candidates that this process has been asked for
@@ -134,91 +95,127 @@ class FileBench(Bench):
 
         device = declared.device or _processor()
         ip = options.ip or device_ip(device.lower())  # in lower case, so that no Mali gets ACL's name
-        self.setup = Setup(BENCH_FILE, self._process.version, "", device, "", ip)
-        self.traits = Traits(ranked=False, has_holes=declared.has_valid, rules_out=True)
-        if not declared.device:
-            self.remarks = [f"{path.name} sets no `device`, so its timings are filed under this CPU's name."]
+        unnamed = f"{path.name} sets no `device`, so its timings are filed under this CPU's name."
+        self._description = Description(
+            Setup(BENCH_FILE, self._version, "", device, "", ip),
+            remarks=[] if declared.device else [unnamed],
+            ranked=False,
+            rules_out=True,
+            samples_are_runs=False,  # since `measure` may run any number of times
+        )
+        self._offer = Offer(next(iter(self._columns)), dict.fromkeys(LEVELS, tuple(self._columns)))
 
-    def candidates(self, dtype: str, level: Level) -> list[Candidate]:
-        return list(self._columns)
+    def describe(self) -> Description:
+        return replace(self._description, costs=Costs(self._cell_s, self._build_s, frozenset(self._warm)))
 
-    def baseline(self, problem: Problem) -> Candidate | None:
-        """The first that is valid, as a caller with no tree would take."""
-        return next((candidate for candidate in self._columns if self.form(problem, candidate)), None)
-
-    def obstacle(self, problem: Problem) -> str | None:
-        return None if self.baseline(problem) else f"`valid` in {self._path.name} turns down every candidate"
-
-    def form(self, problem: Problem, candidate: Candidate) -> Candidate | None:
-        if candidate not in self._columns:
-            return None
-        if self._declared.has_valid and problem not in self._validity:
-            self.expect([problem], "normal")
-        valid = not self._declared.has_valid or self._validity[problem][self._columns[candidate]]
-        return candidate if valid else None
-
-    def overhead(self, problem: Problem, candidate: Candidate) -> float:
-        return self._cell_s + (0 if candidate in self._warm else self._build_s)
-
-    def expect(self, problems: Sequence[Problem], level: Level) -> None:
-        new = [problem for problem in problems if self._declared.has_valid and problem not in self._validity]
-        size = _CELLS_A_CALL // len(self._columns)
-        for page in (new[start : start + size] for start in range(0, len(new), size)):
-            try:
-                rows = self._running().call("valid", page, self._declared.labels, timeout=self._import_s)
-            except ProcessLostError as lost:
-                raise MlgoError(f"{lost}, while `valid` was asked") from None
-            self._validity.update(zip(page, rows, strict=True))
+    def inspect(self, cells: Cells) -> dict[Problem, Inspection]:
+        self._ask_valid(cells)
+        return {problem: self._inspect(problem, candidates) for problem, candidates in cells.items()}
 
     def measure(self, requests: Sequence[Request], deadline: float) -> Generator[Cell, None, None]:
+        self._ask_valid(dict.fromkeys(request.problem for request in requests))
         for request in requests:
             if not (result := self._result(request, deadline)):
                 return
             yield request.answered(result)
 
     def close(self) -> None:
-        self._process.close()
+        self._end_process()
+        self._stack.close()
 
-    def _running(self) -> BenchProcess:
-        """A process that was lost is replaced, unless the file is no longer the one of this setup."""
-        if not self._process.alive:
-            before = self._process.version
+    def _inspect(self, problem: Problem, candidates: Sequence[Candidate]) -> Inspection:
+        """The baseline is the first valid candidate, as a caller with no tree would take."""
+        if not (baseline := next((c for c in self._columns if self._is_valid(problem, c)), None)):
+            return Inspection(f"`valid` in {self._path.name} turns down every candidate", self._offer)
+        forms = {candidate: candidate for candidate in candidates if self._is_valid(problem, candidate)}
+        return Inspection(None, self._offer, baseline, forms)
+
+    def _is_valid(self, problem: Problem, candidate: Candidate) -> bool:
+        if candidate not in self._columns:
+            return False
+        return not self._declared.has_valid or bool(self._validity[problem][self._columns[candidate]])
+
+    def _ask_valid(self, problems: Iterable[Problem]) -> None:
+        new = [problem for problem in problems if self._declared.has_valid and problem not in self._validity]
+        size = _CELLS_A_CALL // len(self._columns)
+        for page in (new[start : start + size] for start in range(0, len(new), size)):
+            self._import_again_if_lost()
             try:
-                self._process = BenchProcess(self._path, self._import_s)
-            except (MlgoError, OSError) as error:
-                raise DeviceLostError(f"{self._path.name} could not be imported again: {error}") from None
-            self._warm.clear()
-            if self._process.version != before or set(self._columns) - set(self._process.declared.labels):
-                self._process.close()
-                raise DeviceLostError(
-                    f"{self._path.name} has changed since this run began, so its times would not be "
-                    "comparable: run the command again"
-                )
-        return self._process
+                rows = self._ask("valid", page, self._declared.labels, timeout=self._import_s)
+            except ProcessLostError as lost:
+                raise MlgoError(f"{lost}, while `valid` was asked") from None
+            self._validity.update(zip(page, rows, strict=True))
+
+    def _ask(self, method: str, *arguments: object, timeout: float) -> Any:
+        """Call the worker. If it is lost, the error names the line that `faulthandler` last saw."""
+        try:
+            return self._worker.call(method, *arguments, timeout=timeout)
+        except ProcessLostError as lost:
+            stack = Path(self._stack.name).read_text(errors="replace")
+            line = re.search(rf'File "{re.escape(str(self._path))}", line (\d+)', stack)
+            place = f"{self._path.name}, line {line[1]}" if line else self._path.name
+            raise ProcessLostError(lost.failure.fault, printable(f"{place}: {lost}")) from None
+
+    def _import(self) -> Declarations:
+        limit_s = self._import_s
+        try:
+            declared: Declarations = self._ask(
+                "open", self._path, self._stack.name, limit_s, timeout=limit_s + _STARTING_S
+            )
+        except ProcessLostError as lost:
+            advice = ". If it needs longer, give a larger --budget" if lost.failure.hung else ""
+            raise MlgoError(f"{lost}, while it was imported{advice}") from None
+        return declared
+
+    def _import_again_if_lost(self) -> None:
+        """Replace a process that was lost, unless the file is no longer the one of this setup."""
+        if self._worker.running:
+            return
+        try:
+            current, declared = version(self._path), self._import()
+        except (MlgoError, OSError) as error:
+            raise DeviceLostError(f"{self._path.name} could not be imported again: {error}") from None
+        self._warm.clear()
+        if current != self._version or set(self._columns) - set(declared.labels):
+            self._end_process()
+            raise DeviceLostError(
+                f"{self._path.name} has changed since this run began, so its times would not be "
+                "comparable: run the command again"
+            )
+
+    def _end_process(self) -> None:
+        if self._worker.running:
+            with suppress(ProcessLostError, MlgoError):
+                self._worker.call("finish", timeout=_FINISHING_S)
+        self._worker.close()
 
     def _result(self, request: Request, deadline: float) -> Timing | Failure | None:
-        """None if the deadline came first, which says nothing of the cell."""
+        """A cell's result; None if the deadline came first, which says nothing of the cell."""
         candidate = request.candidate
-        if not self.form(request.problem, candidate):
+        if not self._is_valid(request.problem, candidate):
             return Failure(Fault.INVALID, f"{self._path.name} does not list it, or `valid` turns it down")
         if len(self._hangs[candidate]) >= _MOST_HANGS and candidate not in self._worked:
-            return Failure(Fault.STALLED, f"not run: it hung on each of the {_MOST_HANGS} problems tried")
+            return Failure(
+                Fault.STALLED,
+                f"not run: it hung on each of the {_MOST_HANGS} problems tried",
+                Skip.WOULD_TIME_OUT,
+            )
         # An earlier cell may have done the harm, so a fault gets a second try, alone in a new process.
         while time.monotonic() < deadline:
-            self._running()
+            self._import_again_if_lost()
             alone, result = not self._warm, self._time(request, deadline)
             if isinstance(result, Raised):
                 harmless = self._still_works(result, deadline)
                 result = Failure(Fault.RUN, result.detail)
                 if harmless:
                     return result
-                self._process.close()
+                self._end_process()
             if alone or not isinstance(result, Failure) or result.fault not in (Fault.RUN, Fault.CRASH):
                 return result
         return None
 
     def _still_works(self, raised: Raised, deadline: float) -> bool:
-        """After some errors, such as CUDA's, every later call fails. A new process may take seconds."""
+        """Whether the process has survived an error. After some, such as CUDA's, every later call fails."""
         if not self._witness:
             return raised.is_slip
         with suppress(ProcessLostError):
@@ -250,7 +247,7 @@ class FileBench(Bench):
 
     def _call(self, request: Request, allowed_s: float) -> float | Raised | Failure:
         self._warm.add(request.candidate)
-        answer: float | Raised | Failure = self._process.call(
+        answer: float | Raised | Failure = self._ask(
             "measure", request.problem, str(request.candidate), timeout=allowed_s
         )
         return answer
@@ -285,23 +282,20 @@ class FileBench(Bench):
         if is_first:
             self._builds_s.append(build_s)
             self._build_s = fmean(self._builds_s)
-        self._cells_s.append(max(sum(calls_s) - build_s - PRICED_RUNS * run_s, 0))
+        self._cells_s.append(max(sum(calls_s) - build_s - USUAL_RUNS * run_s, 0))
         self._cell_s = median(self._cells_s)
 
 
 def _processor() -> str:
-    """Not the host's name, which a container changes on every start and a farm on every worker."""
+    """The CPU's name. The host's would change with every start of a container, and across a farm."""
     with suppress(OSError):
         if model := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
             return " ".join(model[1].split())
     return f"{platform.system()} {platform.machine()}"
 
 
-# § A bench file on its way to a farm's workers, which may not share this machine's files.
-
-
 class Parcel:
-    """The file, and those in its folder that it imports or names."""
+    """A bench file on its way to a farm's workers, with the files beside it that it imports or names."""
 
     def __init__(self, path: Path) -> None:
         self._path = path = Path(os.path.abspath(path))
@@ -312,7 +306,7 @@ class Parcel:
         }
 
     def open(self, options: BenchOptions) -> FileBench:
-        """A worker that has the same file in the same place runs it there, among all its neighbours."""
+        """Open the file where it is, if this worker has the same one there. Otherwise unpack it."""
         with suppress(OSError, MlgoError):
             same_text = self._path.read_bytes() == self._files[Path(self._path.name)][0]
             if same_text and version(self._path) == self._version:

@@ -16,7 +16,6 @@ from typing import Any
 
 from mlgo.benches.bench_file.bench import Declarations, Raised
 from mlgo.benches.bench_file.source import parse
-from mlgo.benches.worker import serve
 from mlgo.errors import MlgoError
 from mlgo.gemm.problem import Problem
 from mlgo.store.records import Failure, Fault
@@ -34,16 +33,13 @@ _NEEDED = {
 _MOST_CHARACTERS = 2000  # of an error; a compiler's may hold a whole program
 
 
-# § The child process in which a bench file runs: `python -m mlgo.benches.bench_file.service`.
-
-
-class BenchFileService:
+class Service:
     """The calls that a parent can make."""
 
     def open(self, path: Path, stack_file: str, limit_s: float) -> Declarations:
         """Import the file. If the process dies, or that takes `limit_s`, `stack_file` says where it was."""
         self._places = Places(path)
-        stack = os.open(stack_file, os.O_WRONLY)
+        stack = os.open(stack_file, os.O_WRONLY | os.O_TRUNC)
         faulthandler.enable(stack)
         faulthandler.dump_traceback_later(limit_s, file=stack)
         try:
@@ -138,7 +134,7 @@ class BenchFileService:
 
 
 def _run(path: Path) -> dict[str, Any]:
-    """As Python would import it from its own folder, but never from bytecode, which may be a second stale."""
+    """Import the file as Python would from its folder, but never from bytecode, which may be stale."""
     sys.argv, sys.dont_write_bytecode = [str(path)], True
     sys.path.insert(0, str(path.parent))
     name = "__bench__" if path.stem in sys.modules else path.stem
@@ -150,14 +146,9 @@ def _run(path: Path) -> dict[str, Any]:
     return vars(module)
 
 
-if __name__ == "__main__":
-    serve(BenchFileService())
-
-
-# § Names the line of a bench file that an error is about.
-
-
 class Places:
+    """Names the line of a bench file that an error is about."""
+
     def __init__(self, path: Path) -> None:
         self._path, self._tree = path, parse(path)
 

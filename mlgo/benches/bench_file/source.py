@@ -24,7 +24,6 @@ _LOOK_UPS = {"globals", "eval", "exec"}  # code that has these may use any name
 _DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 
 
-# § A bench file as text, and the files that it needs. Nothing here runs it.
 KERNEL_SUFFIXES |= {".comp", ".glsl", ".metal", ".wgsl", ".f90", ".go", ".jl", ".rs", ".zig"}
 
 
@@ -98,12 +97,9 @@ def named_files(texts: Iterable[str], file: Path, folder: Path) -> Iterator[Path
             yield Path(path)
 
 
-# § The version of a bench file: a digest of all the code that its times depend on. Nothing here runs it.
-
-
 @dataclass(frozen=True, slots=True)
 class _ModuleStatement:
-    """One at the top level of a module."""
+    """A statement at the top level of a module."""
 
     node: ast.stmt
     reads: set[str]
@@ -199,7 +195,7 @@ def _one_name_each(node: ast.stmt) -> Iterator[ast.stmt]:
 
 
 def _global_names(node: ast.stmt) -> tuple[set[str], set[str]]:
-    """Those that it reads, and those that it binds. Only the compiler knows which names are local."""
+    """The global names that a statement reads, and those that it binds. Only the compiler can tell."""
     top = compile(ast.Module([node], []), "", "exec", dont_inherit=True)
     reads, bound, waiting = set(), set(), [top]
     while waiting:

@@ -5,17 +5,24 @@ from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from mlgo.acl import rules as acl_space
-from mlgo.acl.advice import naming_remarks
-from mlgo.benches.base import SLOWEST_FLOPS, Bench, DeviceLostError, Request, Traits
-from mlgo.benches.opencl.builds import Builds, Built, DriverProcess, start_child
-from mlgo.benches.worker import ProcessLostError
-from mlgo.gemm.config import Candidate, Config, config_obstacle
-from mlgo.gemm.ip import Reader, acl_ip
+from mlgo.benches.base import (
+    SLOWEST_FLOPS,
+    Bench,
+    Cells,
+    Costs,
+    Description,
+    DeviceLostError,
+    Inspection,
+    Offer,
+    Request,
+)
+from mlgo.benches.opencl.builds import Builds, Built, device_worker, driver_worker
+from mlgo.benches.worker import ProcessLostError, Worker
+from mlgo.gemm.config import LEVELS, Candidate, Config, Level, config_obstacle
 from mlgo.gemm.problem import DTYPES, ITEM_SIZE, Problem
 from mlgo.opencl import space
 from mlgo.opencl.device import Device
@@ -33,7 +40,7 @@ from mlgo.opencl.plan import (
     variant_of,
 )
 from mlgo.opencl.space import rivals
-from mlgo.options import BenchOptions, Level
+from mlgo.options import BenchOptions
 from mlgo.store.records import Cell, Failure, Fault, Timing
 
 Planned = tuple[Plan, Variant]
@@ -59,9 +66,6 @@ _EXCHANGE_S = 0.0004  # a cell's share of planning a batch, sending it and readi
 _SAMPLED_CELLS, _MOST_FORESEEN_CELLS = 300, 8000  # that are planned to find their builds
 
 
-# § The requests of one call, on their way to the timer: planned only as needed, and held until built.
-
-
 class Ready(NamedTuple):
     request: Request
     plan: Plan
@@ -71,7 +75,10 @@ class Ready(NamedTuple):
 
 
 class Backlog:
-    """Those that are built come first, so that a deadline does not find them waiting for others."""
+    """The requests of one call, on their way to the timer: planned only as needed, and held until built.
+
+    Those that are built come first, so that a deadline does not find them waiting for others.
+    """
 
     def __init__(
         self, requests: Sequence[Request], plan: Callable[[Request], Planned], builds: Builds, *, on_cpu: bool
@@ -87,7 +94,7 @@ class Backlog:
         return bool(self.ready or self._unplanned or self._unbuilt or self._failed)
 
     def advance(self, count: int) -> None:
-        """Make `count` ready, as far as that takes no waiting."""
+        """Make `count` requests ready, as far as that takes no waiting."""
         for variant, built in self._builds.finished(self._unbuilt).items():
             for request, plan in self._unbuilt.pop(variant):
                 self._pass_on(request, plan, variant, built)
@@ -96,14 +103,14 @@ class Backlog:
             self._admit(self._unplanned.popleft())
 
     def wait(self, deadline: float) -> None:
-        """For a build, if there is nothing else to do."""
+        """Wait for a build, if there is nothing else to do."""
         if self._unbuilt and not (self.ready or self._failed):
             wave = dict(islice(self._unbuilt.items(), self._builds.width if self._alternate else None))
             self._builds.start({variant: plan for variant, ((_, plan), *_) in wave.items()}, needed=True)
             self._builds.wait_for(wave, deadline, every=self._alternate)
 
     def failures(self) -> list[Cell]:
-        """Those that cannot be planned or built, each once."""
+        """The cells that cannot be planned or built, each once."""
         failed, self._failed = self._failed, []
         return failed
 
@@ -135,13 +142,13 @@ class Backlog:
             self.ready.append(Ready(request, plan, variant, built))
 
 
-# § The timer's process, seen from outside: batches go to it, and a fault in one is traced to its cell.
-
-
 class Batches:
-    """One batch runs at a time. Its cells stay at the head of `ready` until they have a result."""
+    """The timer's process, seen from outside: batches go to it, and a fault in one is traced to its cell.
 
-    def __init__(self, process: DriverProcess, builds: Builds) -> None:
+    One batch runs at a time. Its cells stay at the head of `ready` until they have a result.
+    """
+
+    def __init__(self, process: Worker, builds: Builds) -> None:
         self.size = _FEWEST_OFFERED  # to offer next
         self._process, self._builds = process, builds
         self._longest_s = _LEAST_OVERHEAD_S  # that a batch has taken beside its runs
@@ -150,7 +157,7 @@ class Batches:
 
     @property
     def overhead_s(self) -> float:
-        """A first launch may compile, as a build does."""
+        """The longest wait beside a cell's runs. A first launch may compile, as a build does."""
         return max(self._longest_s, self._builds.seconds)
 
     @property
@@ -161,7 +168,7 @@ class Batches:
         if not ready or time.monotonic() >= deadline:
             return
         batch = list(islice(ready, 1 if ready[0].lone_tries else self.size))
-        if not self._process.is_open:
+        if not self._process.running:
             self._loaded.clear()
         binaries = {item.variant: item.binary for item in batch if item.variant not in self._loaded}
         trials = [(item.plan, item.variant, item.request.cutoff_us) for item in batch]
@@ -189,12 +196,12 @@ class Batches:
         return cells
 
     def abandon(self) -> None:
-        """The running batch is no longer wanted, and its reply would be taken for the next one's."""
+        """Discard the running batch, whose reply would otherwise be taken for the next one's."""
         if self._running:
             self._receive(time.monotonic())
 
     def _receive(self, deadline: float) -> Sequence[Result]:
-        """If the process is lost, each cell has the result that the first would have had alone."""
+        """The batch's results. If the process is lost, each cell has what the first would have had alone."""
         batch, self._running = self._running, []
         # Only a batch's first cell can be a long one, and the timer admits no more once loading is slow.
         request, started = batch[0].request, time.monotonic()
@@ -227,29 +234,24 @@ def _elements(problem: Problem) -> int:
     return (m * k + k * n + m * n) * b
 
 
-# § Our kernels as a Bench: built in many child processes, and timed in one.
-
-
 def matching_devices(device: str) -> list[str]:
     """The numbers of all the devices that `--device` selects."""
-    with closing(start_child()) as child:
+    with closing(driver_worker()) as worker:
         try:
-            numbers = child.call("matching_devices", device, timeout=_PROBING_S)
+            numbers = worker.call("matching_devices", device, timeout=_PROBING_S)
         except ProcessLostError as error:
             raise DeviceLostError(f"cannot list the OpenCL devices: {error}") from None
     return [str(number) for number in numbers]
 
 
 class KernelBench(Bench):
-    """For ACL, the default reader on a Mali, it times ACL's configs under ACL's launch."""
-
-    traits = Traits(runs_any_shape=True)
+    """mlgo's own kernels, on one OpenCL device. The runtime's tuner also asks it about launches."""
 
     def __init__(self, options: BenchOptions, threads: int | None = None) -> None:
-        self._timer = DriverProcess(options.device, threads)
+        """`threads` limits a CPU device."""
+        self._timer = device_worker(options.device, threads)
         self._devices: dict[str, Device] = {}
         device = self.device("f32")
-        self._reader: Reader = options.reader or ("acl" if device.is_mali else "mlgo")
         self._images = not options.no_images
         self._builds = Builds(device, options.device, threads)
         self._batches = Batches(self._timer, self._builds)
@@ -258,67 +260,26 @@ class KernelBench(Bench):
         self._variants: dict[Variant, Variant] = {}
         self._tried_kept = False
         self._seen: set[str] = set()  # candidates that have been built in some variant
-        self._candidates: dict[tuple[str, Level], list[Candidate]] = {}
-        setup = setup_of(device, self._reader)
-        self.setup = replace(setup, ip=options.ip or setup.ip)
-        self.warnings = self._probe("skipped_platforms")
-        if self._reader == "acl":
-            self.remarks = naming_remarks(device.name, acl_ip(device.name), options.ip)
-
-    def device(self, dtype: str) -> Device:
-        if dtype not in self._devices:
-            self._devices[dtype] = self._probe("device_for", dtype)
-        return self._devices[dtype]
-
-    def candidates(self, dtype: str, level: Level) -> list[Candidate]:
-        if (dtype, level) not in self._candidates:
-            device = self.device(dtype)
-            if self._reader == "acl":
-                configs = acl_space.candidates(dtype, level, images=self._images and bool(device.max_image))
-            else:
-                configs = space.candidates(device, dtype, level, images=self._images)
-            self._candidates[dtype, level] = list(map(Candidate, configs))
-        return self._candidates[dtype, level]
-
-    def obstacle(self, problem: Problem) -> str | None:
-        if problem.dtype not in DTYPES:
-            return f"our kernels run only {', '.join(DTYPES)}: name one with --dtype, or yours with --bench"
-        device, (m, n, k, b) = self.device(problem.dtype), problem.shape
-        item, out_item = ITEM_SIZE[problem.dtype], output_item_size(problem.dtype)
-        # An operand is held on the host, on the device and packed. A CPU or a Mali has one memory for all.
-        need = (3 * (m + n) * k * item + m * n * out_item) * b
-        if need > device.memory_bytes // 2:
-            return f"it needs {need >> 20:,} MiB, over half of the device's {device.memory_bytes >> 20:,} MiB"
-        return buffer_obstacle(device, max(m, n) * k * b, item) or buffer_obstacle(
-            device, m * n * b, out_item
+        self._offers: dict[str, Offer] = {}
+        setup = setup_of(device)
+        self._description = Description(
+            replace(setup, ip=options.ip or setup.ip),
+            warnings=self._probe("skipped_platforms"),
+            runs_any_shape=True,
         )
 
-    def form(self, problem: Problem, candidate: Candidate) -> Hashable:
-        if not candidate.config or config_obstacle(candidate.config, problem.dtype):
-            return candidate
-        if on_matrix_units(self.device(problem.dtype), problem, candidate.config, None, self._reader):
-            return candidate  # which is never clamped
-        fields = vars(config := fit(candidate.config, problem, self._reader)) | {
-            # A block that is alone in its row has nothing to interleave with.
-            "interleave_lhs": config.interleave_lhs and config.v0 > 1,
-            "interleave_rhs": config.interleave_rhs and config.h0 > 1,
-        }
-        return tuple(fields.values())
+    def describe(self) -> Description:
+        build_s = self._builds.seconds / self._builds.width
+        return replace(self._description, costs=Costs(_EXCHANGE_S, build_s, frozenset(self._seen)))
 
-    def overhead(self, problem: Problem, candidate: Candidate) -> float:
-        return _EXCHANGE_S + (0 if candidate in self._seen else self._builds.seconds / self._builds.width)
-
-    def launches(self, problem: Problem, candidate: Candidate, level: Level) -> list[str]:
-        plan, _ = self._plan(Request(problem, candidate))
-        return [str(launch) for launch in (plan.launch, *rivals(plan, level))]
-
-    def build_wait_s(self, request: Request) -> float:
-        with suppress(Unrunnable):
-            if self._builds.result(self._plan(request)[1]) is None:
-                return self._builds.seconds
-        return 0.0
+    def inspect(self, cells: Cells) -> dict[Problem, Inspection]:
+        return {problem: self._inspect(problem, candidates) for problem, candidates in cells.items()}
 
     def prepare(self, problems: Sequence[Problem], candidates: Sequence[Candidate], until: float = 0) -> None:
+        """Start on the builds, and wait for them `until` then."""
+        if not problems:
+            self._builds.rest()
+            return
         if self._on_cpu:  # whose cores cannot build while they are timed
             return
         # A sample shows whether an earlier run has built them, and spares the rest from being planned now.
@@ -327,9 +288,6 @@ class KernelBench(Bench):
             if not (unbuilt := [v for candidate in candidates for v in self._build_ahead(some, candidate)]):
                 return
         self._builds.wait_for(unbuilt, until, every=True)
-
-    def rest(self) -> None:
-        self._builds.rest()
 
     def measure(self, requests: Sequence[Request], deadline: float) -> Generator[Cell, None, None]:
         for dtype in {request.problem.dtype for request in requests}:
@@ -360,6 +318,61 @@ class KernelBench(Bench):
         self._builds.close()
         self._timer.close()
 
+    def launches(self, problem: Problem, candidate: Candidate, level: Level) -> list[str]:
+        """The ways to launch a cell that are worth tuning: the derived one, then the most promising."""
+        plan, _ = self._plan(Request(problem, candidate))
+        return [str(launch) for launch in (plan.launch, *rivals(plan, level))]
+
+    def build_wait_s(self, request: Request) -> float:
+        """How long this cell would wait for a build of its own; zero if it needs none."""
+        with suppress(Unrunnable):
+            if self._builds.result(self._plan(request)[1]) is None:
+                return self._builds.seconds
+        return 0.0
+
+    def device(self, dtype: str) -> Device:
+        if dtype not in self._devices:
+            self._devices[dtype] = self._probe("device_for", dtype)
+        return self._devices[dtype]
+
+    def _inspect(self, problem: Problem, candidates: Sequence[Candidate]) -> Inspection:
+        if obstacle := self._obstacle(problem):
+            return Inspection(obstacle)
+        offer = self._offer(problem.dtype)
+        return Inspection(None, offer, offer.default, {c: self._form(problem, c) for c in candidates})
+
+    def _offer(self, dtype: str) -> Offer:
+        if dtype not in self._offers:
+            configs = partial(space.candidates, self.device(dtype), dtype, images=self._images)
+            levels = {level: list(map(Candidate, configs(level))) for level in LEVELS}
+            self._offers[dtype] = Offer(levels["rapid"][0], levels)
+        return self._offers[dtype]
+
+    def _obstacle(self, problem: Problem) -> str | None:
+        if problem.dtype not in DTYPES:
+            return f"our kernels run only {', '.join(DTYPES)}: name one with --dtype, or yours with --bench"
+        device, (m, n, k, b) = self.device(problem.dtype), problem.shape
+        item, out_item = ITEM_SIZE[problem.dtype], output_item_size(problem.dtype)
+        # An operand is held on the host, on the device and packed. A CPU or a Mali has one memory for all.
+        need = (3 * (m + n) * k * item + m * n * out_item) * b
+        if need > device.memory_bytes // 2:
+            return f"it needs {need >> 20:,} MiB, over half of the device's {device.memory_bytes >> 20:,} MiB"
+        return buffer_obstacle(device, max(m, n) * k * b, item) or buffer_obstacle(
+            device, m * n * b, out_item
+        )
+
+    def _form(self, problem: Problem, candidate: Candidate) -> Hashable:
+        if not candidate.config or config_obstacle(candidate.config, problem.dtype):
+            return candidate
+        if on_matrix_units(self.device(problem.dtype), problem, candidate.config, None):
+            return candidate  # which is never clamped
+        fields = vars(config := fit(candidate.config, problem)) | {
+            # A block that is alone in its row has nothing to interleave with.
+            "interleave_lhs": config.interleave_lhs and config.v0 > 1,
+            "interleave_rhs": config.interleave_rhs and config.h0 > 1,
+        }
+        return tuple(fields.values())
+
     def _probe(self, method: str, *arguments: object) -> Any:
         try:
             return self._timer.call(method, *arguments, timeout=_PROBING_S)
@@ -367,7 +380,7 @@ class KernelBench(Bench):
             raise DeviceLostError(f"cannot probe the device: {error}") from None
 
     def _build_ahead(self, problems: Sequence[Problem], candidate: Candidate) -> list[Variant]:
-        """Returns the variants that are not built yet."""
+        """Start the builds of one candidate, and return the variants that are not built yet."""
         plans = {}
         for problem in problems:
             with suppress(Unrunnable):
@@ -380,7 +393,7 @@ class KernelBench(Bench):
         return list(unbuilt)
 
     def _try_kept(self, binary: bytes) -> None:
-        """NVIDIA compiles a binary again if its own cache has lost it, which is best done in parallel."""
+        """See whether kept binaries load quickly. NVIDIA compiles one again if its own cache has lost it."""
         self._tried_kept = True
         self._builds.trusts_kept = self._probe("load", binary) < _QUICK_LOAD_S
 
@@ -389,9 +402,7 @@ class KernelBench(Bench):
 
     def _plan_anew(self, problem: Problem, candidate: Candidate, launch: str | None) -> Planned:
         device, config = self.device(problem.dtype), _config(candidate)
-        plan = make_plan(
-            device, problem, config, parse_launch(launch) if launch else None, reader=self._reader
-        )
+        plan = make_plan(device, problem, config, parse_launch(launch) if launch else None)
         variant = variant_of(plan)
         return plan, self._variants.setdefault(variant, variant)  # one object, which a batch pickles once
 

@@ -1,9 +1,7 @@
-"""The child process in which a driver runs: `python -m mlgo.benches.opencl.service`."""
+"""The worker process in which a driver runs."""
 
 import time
 from contextlib import suppress
-
-from mlgo.benches.worker import serve
 
 
 class Service:
@@ -37,7 +35,3 @@ class Service:
         with suppress(cl.Error):
             self._context.build(binary)
         return time.monotonic() - started
-
-
-if __name__ == "__main__":
-    serve(Service())

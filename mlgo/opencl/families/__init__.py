@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from mlgo.opencl.device import Device
-from mlgo.opencl.families.direct import AclLaunch, PlainLaunch, SplitLaunch, StagedLaunch
+from mlgo.opencl.families.direct import PlainLaunch, SplitLaunch, StagedLaunch
 from mlgo.opencl.families.launch import Launch, Tiling
 from mlgo.opencl.families.matrix import MatrixDirectLaunch, MatrixStagedLaunch
 from mlgo.opencl.layout import ceil_div, power_of_two
@@ -14,7 +14,6 @@ FAMILIES: tuple[type[Launch], ...] = (
     StagedLaunch,
     MatrixDirectLaunch,
     MatrixStagedLaunch,
-    AclLaunch,
 )
 
 

@@ -130,32 +130,6 @@ class SplitLaunch(Launch):
         )
 
 
-class AclLaunch(Launch):
-    """ACL's own grid and work-group, for timings that stand in for ACL's."""
-
-    family = "acl"
-    sources = _SOURCES
-    group_is_optional = True
-
-    @classmethod
-    def options(cls, device: Device, tiling: Tiling) -> Iterator[Launch]:
-        yield from ()  # the launch rule never chooses it: `--for acl` asks for `default`
-
-    @classmethod
-    def default(cls, tiling: Tiling) -> Launch:
-        """ACL's default work-group. ACL drops one that exceeds its grid."""
-        grid = acl_grid(tiling)
-        group = (4, 4, 2) if tiling.batches > 1 else (2, 16, 1) if grid[0] > 256 else (32, 4, 1)
-        return cls(group if all(size <= limit for size, limit in zip(group, grid, strict=True)) else None)
-
-    def grid(self, tiling: Tiling) -> tuple[int, ...]:
-        return tuple(map(round_up, acl_grid(tiling), self.group or (1, 1, 1)))
-
-
-def acl_grid(tiling: Tiling) -> tuple[int, int, int]:
-    return power_of_two(tiling.across), power_of_two(tiling.down), tiling.batches
-
-
 # § The family of kernels/staged.cl, whose work-group shares panels of both operands through local memory.
 
 

@@ -64,7 +64,6 @@ class Launch(ABC):
     sources: ClassVar[tuple[str, ...]]  # the files in kernels/ that hold its multiply
     splits_k: ClassVar[bool] = False
     on_matrix_units: ClassVar[bool] = False
-    group_is_optional: ClassVar[bool] = False  # the driver chooses in place of a group that is too large
 
     group: tuple[int, int, int] | None  # None leaves it to the driver
     depth: int = 0  # lanes of K that a group holds in local memory at once

@@ -5,9 +5,9 @@ import re
 from typing import Any
 
 from mlgo.errors import FormatError, MlgoError
-from mlgo.gemm.layers import SIGNED, Conv, Dense, Layer, MatMul, Sizes, TransposedConv
+from mlgo.gemm.layers import SIGNED, Conv, Dense, Layer, LeftOut, MatMul, Sizes, TransposedConv
 from mlgo.shapes.armnn.profile import Element, Event, documents, events
-from mlgo.shapes.network import DEPTHWISE, LeftOut, Network
+from mlgo.shapes.network import DEPTHWISE, Network
 
 _WORKLOAD = re.compile(
     r"(Cl|Neon|Ref|GpuFsa)"

@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from mlgo.gemm.layers import Conv, Dense, Layer, MatMul, Sizes, TransposedConv
-from mlgo.shapes.network import MAX_LAYERS, LeftOut, matmul, same_padding
+from mlgo.gemm.layers import Conv, Dense, Layer, LeftOut, MatMul, Sizes, TransposedConv
+from mlgo.shapes.network import MAX_LAYERS, matmul, same_padding
 from mlgo.shapes.onnx.graph import Step
 from mlgo.shapes.onnx.nodes import attributes, dtype_of, is_of_runtime, is_standard, name_of
 

@@ -9,8 +9,8 @@ from google.protobuf.message import DecodeError
 from onnx import inliner
 
 from mlgo.errors import FormatError, MlgoError
-from mlgo.gemm.layers import Conv
-from mlgo.shapes.network import MAX_LAYERS, Dims, LeftOut, Network, bindings, unbound_axes
+from mlgo.gemm.layers import Conv, LeftOut
+from mlgo.shapes.network import MAX_LAYERS, Dims, Network, bindings, unbound_axes
 from mlgo.shapes.onnx.graph import BY_DATA, NEEDS_RUNTIME, Step, Walk, has_runtime
 from mlgo.shapes.onnx.layers import UNKNOWN_SHAPE, fused_layers
 from mlgo.shapes.onnx.nodes import MAX_VALUES, fed_inputs, nodes_within

@@ -1,4 +1,4 @@
-"""Timings made elsewhere, into a store: ACL's benchmark files, timing tables and other stores."""
+"""The commands that bring timings in and out of a store: `import` and `dump`."""
 
 import statistics
 from collections import defaultdict
@@ -6,14 +6,17 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
-from mlgo.acl.advice import unnamed
 from mlgo.acl.files import SUFFIXES, BenchmarkRun, read_runs
+from mlgo.collect.progress import SILENT, Listener
+from mlgo.errors import MlgoError
 from mlgo.files import Kind, kind_of_file, require_outputs
 from mlgo.gemm.problem import Problem
-from mlgo.store.records import Cell, Failure, Setup, Timing
-from mlgo.store.store import Store, merge
-from mlgo.tables.timings import read_timings, table_defaults, table_setup
+from mlgo.store.records import ACL_BENCHMARKS, Cell, Failure, Setup, Timing
+from mlgo.store.store import Store
+from mlgo.tables.reader import write_content
+from mlgo.tables.timings import format_timings, read_timings, table_defaults, table_setup
 from mlgo.trees.dotmlgo import require_ip
 
 
@@ -22,6 +25,12 @@ class Imported:
     added: int = 0  # cells that the store did not have
     setups: dict[int, Setup] = field(default_factory=dict)  # those of the paths, by id in the store
     remarks: list[str] = field(default_factory=list)
+
+
+class Dump(NamedTuple):
+    table: str
+    cells: int
+    setup: Setup
 
 
 def import_paths(paths: Sequence[Path], store_path: Path, *, ip: str | None = None) -> Imported:
@@ -48,10 +57,10 @@ def import_paths(paths: Sequence[Path], store_path: Path, *, ip: str | None = No
         cells |= _pooled(runs, ip)
         setups = {*cells, *(setup for other in stores for setup in other.setups().values())}
         store = stack.enter_context(Store(store_path, write=True))
-        with store.database.transaction(write=True):
+        with store.together(write=True):
             for other in stores:
-                if not other.database.path.samefile(store_path):
-                    imported.added += merge(store, other)
+                if not other.path.samefile(store_path):
+                    imported.added += store.merge(other)
             for setup, timed in cells.items():
                 imported.added += store.add(
                     store.register(setup, table_defaults(timed)), timed, replace=False
@@ -60,8 +69,39 @@ def import_paths(paths: Sequence[Path], store_path: Path, *, ip: str | None = No
     return imported
 
 
+def dump(store: Path, setup: int | None, output: Path | None, listener: Listener = SILENT) -> Dump:
+    """The cells of one setup as a timing table, which is also written to `output` if that is given."""
+    if output:
+        require_outputs((output, Kind.TIMINGS))
+    with Store(store) as opened:
+        chosen = choose_setup(opened, setup, listener)
+        cells, described = list(opened.cells(chosen)), opened.setups()[chosen]
+    if not cells:
+        raise MlgoError(f"setup {chosen} of {store} has no cells: run `mlgo collect` or `mlgo import` first")
+    table = format_timings(cells)
+    if output:
+        write_content(output, table)
+    return Dump(table, len(cells), described)
+
+
+def choose_setup(store: Store, wanted: int | None, listener: Listener) -> int:
+    """The id `wanted`, or else that of the setup last collected. If there are several, they are listed."""
+    setups, path = store.setups(), store.path
+    listing = "\n".join(f"  {number}: {setup}" for number, setup in sorted(setups.items()))
+    if not setups:
+        raise MlgoError(f"{path} is empty: run `mlgo collect` or `mlgo import` first")
+    if wanted is not None and wanted not in setups:
+        raise MlgoError(f"--setup {wanted}: {path} has only these setups:\n{listing}")
+    chosen = list(setups)[-1] if wanted is None else wanted
+    if wanted is None and len(setups) > 1:
+        listener.say(
+            f"{path} holds several setups; using {chosen}, the last collected (--setup chooses):\n{listing}"
+        )
+    return chosen
+
+
 def _pooled(runs: Sequence[BenchmarkRun], ip: str | None) -> dict[Setup, list[Cell]]:
-    """Arm advises running each benchmark several times. The files name no device, so `ip` stands for it."""
+    """A cell from all the runs of each benchmark. The files name no device, so `ip` stands for it."""
     repeats: dict[tuple[str, str, Problem, str], list[Timing | Failure]] = defaultdict(list)
     for run in runs:
         repeats[run.version, run.driver, run.problem, str(run.config)].append(run.result)
@@ -74,7 +114,7 @@ def _pooled(runs: Sequence[BenchmarkRun], ip: str | None) -> dict[Setup, list[Ce
             if timings
             else results[0]
         )
-        cells[Setup("acl", version, "acl", unnamed(ip), driver, ip or "")].append(
+        cells[Setup(ACL_BENCHMARKS, version, "acl", f"unnamed {ip or 'GPU'}", driver, ip or "")].append(
             Cell(problem, candidate, result)
         )
     return cells

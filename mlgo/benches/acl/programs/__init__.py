@@ -1,1 +1,0 @@
-"""ACL's benchmark programs as a Bench."""

@@ -1,0 +1,314 @@
+"""The files that trees are exported to: DotMLGO, Python or C. Each owns its paths, checks and advice."""
+
+import shlex
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from textwrap import indent
+from typing import ClassVar, NamedTuple
+
+from mlgo.acl.advice import export_warnings, how_to_load
+from mlgo.errors import MlgoError
+from mlgo.files import Kind, OutputFile, StrPath, write_file, write_files
+from mlgo.gemm.config import Candidate, from_label
+from mlgo.gemm.problem import DTYPES
+from mlgo.options import CODE, HEURISTICS, MODEL, REPORT, WORK_GROUPS
+from mlgo.trees.code import NAME, function_names, render_c, render_python, require_name
+from mlgo.trees.dotmlgo import parse, render, require_ip
+from mlgo.trees.entry import Entry
+from mlgo.trees.forest import Forest
+from mlgo.trees.model import Card, card_path, digest, format_card
+from mlgo.trees.tree import leaves
+
+_USE_CODE = "Export code instead, with `mlgo export pick.py` or `mlgo export pick.h`"
+
+
+class Contents(NamedTuple):
+    """What was written, as a table with a line above it and perhaps one below."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    align: str
+    footnote: str = ""
+
+
+class Output(ABC):
+    """One file of trees, and the files that go with it. Make one with `output_at`."""
+
+    holds_many_devices: ClassVar[bool] = False
+
+    def __init__(self, path: Path, name: str | None = None) -> None:
+        self.path, self.name = path, name
+        # A file of another name keeps its own model and report, so that networks can share a folder.
+        prefix = "" if path in (HEURISTICS, CODE) else f"{path}."
+        self.model, self.report = Path(f"{prefix}{MODEL}"), Path(f"{prefix}{REPORT}")
+
+    @property
+    @abstractmethod
+    def files(self) -> list[OutputFile]:
+        """The files that `write` writes."""
+
+    @property
+    def work_groups(self) -> Path | None:
+        """Where ACL's table of work-group sizes goes, if ACL can read this file."""
+        return None
+
+    def require_any_candidate(self, owner: str) -> None:  # noqa: B027
+        """Raise unless the file can hold whatever candidates `owner` lists."""
+
+    def require_room(self, ip: str, offered: Mapping[str, Sequence[Candidate]]) -> None:  # noqa: B027
+        """Raise unless the file could hold a device's choice among these candidates, by data type."""
+
+    @abstractmethod
+    def write(self, entries: Sequence[Entry], ip: str | None = None) -> list[Entry]:
+        """Write the file, and return the entries as it or its card has them. An error writes nothing.
+
+        `ip` names the entries that have none or, if all have one, renames them all.
+        """
+
+    @abstractmethod
+    def contents(self, entries: Sequence[Entry]) -> Contents: ...
+
+    @abstractmethod
+    def purpose(self, entries: Sequence[Entry]) -> str:
+        """What the file is, to follow its name."""
+
+    def call(self, entries: Sequence[Entry]) -> str | None:
+        """A few lines that call the file, if it is code. They run as they stand."""
+        return None
+
+    @abstractmethod
+    def instructions(self, entries: Sequence[Entry], work_groups: Path | None = None) -> str:
+        """How to use the file, in full. `work_groups` is the table that was written for it, if one was."""
+
+    @abstractmethod
+    def how_to_install(self, entries: Sequence[Entry], work_groups: Path | None) -> str:
+        """The next step, once a race has shown a gain."""
+
+    @abstractmethod
+    def how_to_check(self, entries: Sequence[Entry], model: Path) -> str:
+        """The next step, where nothing was raced."""
+
+
+def output_at(path: StrPath, name: str | None = None) -> Output:
+    """The output that a path's extension calls for. `name` is that of the function in code."""
+    path, extension = Path(path), Path(path).suffix.lower()
+    if extension in (".c", ".cc", ".cpp", ".cu"):
+        raise MlgoError(f"cannot write {path}: C and C++ are exported as a header, so end the name in .h")
+    if extension == ".py":
+        return _PythonModule(path, name)
+    if extension in (".h", ".hh", ".hpp", ".cuh"):
+        return _CHeader(path, name)
+    if name is not None:
+        raise MlgoError(f"--name names a function, but {path} is not code: leave it out, or write pick.py")
+    return DotMlgoFile(path)
+
+
+class DotMlgoFile(Output):
+    """A .mlgo file and its card, for ACL or for `Predictor`."""
+
+    holds_many_devices = True
+
+    @property
+    def files(self) -> list[OutputFile]:
+        return [(self.path, Kind.DOTMLGO), (card_path(self.path), Kind.CARD)]
+
+    @property
+    def work_groups(self) -> Path:
+        return self.path.with_name(WORK_GROUPS)
+
+    def require_any_candidate(self, owner: str) -> None:
+        raise MlgoError(
+            f"cannot write {self.path}: a .mlgo file holds only mlgo's own configs, and not the candidates "
+            f"of {owner}. Give a name that ends in .py for Python, or in .h for C"
+        )
+
+    def require_room(self, ip: str, offered: Mapping[str, Sequence[Candidate]]) -> None:
+        for dtype, candidates in offered.items():
+            if dtype not in DTYPES or not any(candidate.config for candidate in candidates):
+                raise MlgoError(
+                    f"cannot write {self.path}: a .mlgo file holds only configs for {', '.join(DTYPES)}, and "
+                    f"not these {dtype} candidates. Give -o {CODE} for Python, or -o pick.h for C"
+                )
+        _require_named(ip)
+
+    def write(self, entries: Sequence[Entry], ip: str | None = None) -> list[Entry]:
+        named = [replace(e, warnings=(*e.warnings, *export_warnings(e))) for e in _named(entries, ip)]
+        forests: dict[tuple[str, str], Forest] = {}
+        for entry in named:
+            forest = _forest(entry)
+            _require_named(entry.ip)
+            if (entry.ip, entry.dtype) in forests:
+                raise MlgoError(
+                    f"two models have {entry.dtype} trees for {entry.ip}, but a file holds one set: "
+                    "leave one out, or train one model on all the timings"
+                )
+            forests[entry.ip, entry.dtype] = forest
+        content = render(forests).encode()
+        written = parse(content, f"the text for {self.path}")
+        for entry in named:
+            _require_same_answers(entry, written[entry.ip, entry.dtype])
+        card = Card(digest(content), tuple(entry.facts for entry in named))
+        write_files({card_path(self.path): format_card(card), self.path: content})
+        return named
+
+    def contents(self, entries: Sequence[Entry]) -> Contents:
+        rows = []
+        for entry in entries:
+            trees = _forest(entry).trees.items()
+            sizes = ", ".join(f"{strategy or 'strategy'} {len(leaves(tree))}" for strategy, tree in trees)
+            rows.append((entry.ip, entry.dtype, entry.reader, len(entry.problems), sizes))
+        return Contents(
+            f"Wrote {self.path}, and {card_path(self.path)} with the shapes that it was trained on and its "
+            "scores.",
+            ("GPU's name (ip)", "dtype", "for", "problems", "leaves in the file"),
+            rows,
+            "<<<>",
+            "The file spells the tree several times over, and each pin as further leaves.",
+        )
+
+    def purpose(self, entries: Sequence[Entry]) -> str:
+        card = "" if for_acl(entries) else f"; keep {card_path(self.path.name)} beside it"
+        return f"picks a config for each GEMM{card}"
+
+    def instructions(self, entries: Sequence[Entry], work_groups: Path | None = None) -> str:
+        if for_acl(entries):
+            return how_to_load(self.path, work_groups)
+        return f"To load it in Python: mlgo.Predictor({str(self.path)!r})"
+
+    def how_to_install(self, entries: Sequence[Entry], work_groups: Path | None) -> str:
+        if for_acl(entries):
+            files = " and ".join(str(path) for path in (self.path, work_groups) if path)
+            return f"copy {files} to the device, and follow Install in {shlex.quote(str(self.report))}"
+        return f"use it from Python, with mlgo.Predictor({str(self.path)!r}).matmul(a, b)"
+
+    def how_to_check(self, entries: Sequence[Entry], model: Path) -> str:
+        if for_acl(entries):
+            return f"mlgo check {shlex.quote(str(self.path))}"
+        return f"mlgo verify {shlex.quote(str(self.path))}, to see whether it is faster than none"
+
+
+class _Code(Output):
+    """A function that depends on nothing, for one device."""
+
+    def __init__(self, path: Path, name: str | None) -> None:
+        super().__init__(path, name)
+        self._function = NAME if name is None else name
+        require_name(self._function)
+
+    @property
+    def files(self) -> list[OutputFile]:
+        return [(self.path, Kind.CODE)]
+
+    def write(self, entries: Sequence[Entry], ip: str | None = None) -> list[Entry]:
+        """Write the code. If some entries already have `ip`, it picks those out."""
+        named = _named([entry for entry in entries if entry.ip == ip] or entries, ip)
+        for dtype, number in Counter(entry.dtype for entry in named).items():
+            if number > 1:
+                ips = sorted({entry.ip for entry in named if entry.dtype == dtype} - {""})
+                remedy = (
+                    f"choose one of {', '.join(ips)} with --ip"
+                    if len(ips) > 1
+                    else "give only one model for it"
+                )
+                raise MlgoError(
+                    f"there are {number} trees for {dtype}, but code holds one for a type: {remedy}"
+                )
+        write_file(self.path, self._render(named))
+        return named
+
+    def contents(self, entries: Sequence[Entry]) -> Contents:
+        rows = [(e.dtype, len(e.problems), len(leaves(e.tree)), len(e.pins), len(e.answers)) for e in entries]
+        return Contents(
+            f"Wrote {self.path}.", ("dtype", "problems", "leaves", "pins", "candidates"), rows, "<>>>>"
+        )
+
+    def purpose(self, entries: Sequence[Entry]) -> str:
+        return "picks a candidate for any shape"
+
+    @abstractmethod
+    def call(self, entries: Sequence[Entry]) -> str: ...
+
+    def instructions(self, entries: Sequence[Entry], work_groups: Path | None = None) -> str:
+        return f"To call it:\n{indent(self.call(entries), '  ')}"
+
+    def how_to_install(self, entries: Sequence[Entry], work_groups: Path | None) -> str:
+        load, *calls = (f"`{line}`" for line in self.call(entries).splitlines())
+        return f"use it with {load}, then {' or '.join(calls)}"
+
+    def how_to_check(self, entries: Sequence[Entry], model: Path) -> str:
+        bench = "" if all(entry.forest for entry in entries) else " --bench FILE.py"
+        return f"mlgo verify {shlex.quote(str(model))}{bench}, to race these choices"
+
+    @abstractmethod
+    def _render(self, entries: Sequence[Entry]) -> str: ...
+
+
+class _PythonModule(_Code):
+    def call(self, entries: Sequence[Entry]) -> str:
+        name, module, dtype = self._function, self.path.stem, entries[0].dtype
+        load = f"from {module} import {name}"
+        if not module.isidentifier():
+            load = f"{name} = runpy.run_path({str(self.path)!r})[{name!r}]"
+        return f"{load}\ncandidate = {name}(m, n, k{'' if dtype == 'f32' else f', dtype={dtype!r}'})"
+
+    def _render(self, entries: Sequence[Entry]) -> str:
+        return render_python(entries, self._function)
+
+
+class _CHeader(_Code):
+    def call(self, entries: Sequence[Entry]) -> str:
+        name = self._function
+        calls = (f"{name}_labels[{function}(m, n, k, 1)]" for function in function_names(entries, name))
+        return "\n".join((f'#include "{self.path.name}"', *calls))
+
+    def _render(self, entries: Sequence[Entry]) -> str:
+        return render_c(entries, self._function)
+
+
+def for_acl(entries: Sequence[Entry]) -> bool:
+    return any(entry.for_acl for entry in entries)
+
+
+def warnings_of(entries: Sequence[Entry]) -> list[str]:
+    return list(dict.fromkeys(warning for entry in entries for warning in entry.warnings))
+
+
+def _named(entries: Sequence[Entry], ip: str | None) -> list[Entry]:
+    all_named = all(entry.ip for entry in entries)
+    return [replace(entry, ip=ip) if ip and (all_named or not entry.ip) else entry for entry in entries]
+
+
+def _require_named(ip: str) -> None:
+    """Raise unless trees can be exported under `ip`."""
+    if not ip:
+        raise MlgoError("a timing table names no device: say which GPU it is for, as in --ip g710")
+    require_ip(ip)
+
+
+def _forest(entry: Entry) -> Forest:
+    if entry.dtype not in DTYPES:
+        raise MlgoError(
+            f"DotMLGO holds only the data types {', '.join(DTYPES)}, not {entry.dtype}. {_USE_CODE}"
+        )
+    if entry.forest:
+        return entry.forest
+    labels = sorted(entry.answers)
+    opaque = next((label for label in labels if not from_label(label)), labels[0])
+    raise MlgoError(
+        f"the {entry.dtype} model chooses {opaque!r}, but DotMLGO holds only configs such as "
+        f"'reshaped-only-rhs[4 4 4 8 1 0 0]'. {_USE_CODE}"
+    )
+
+
+def _require_same_answers(entry: Entry, forest: Forest) -> None:
+    for problem in entry.problems:
+        wanted, found = entry.choose(problem), forest.choose(problem)
+        if found is None or found != str(from_label(wanted or "") or wanted):
+            raise MlgoError(
+                f"nothing was written: for {problem} the model chooses {wanted}, but the file would "
+                f"give {found or 'no answer'}. If the model was edited, train it again."
+            )

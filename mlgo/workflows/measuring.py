@@ -1,0 +1,106 @@
+"""What `collect`, `tune` and `verify` share: the benches that their flags name, and the problems for each."""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import replace
+from importlib import import_module
+from typing import TypeVar
+
+from mlgo import interrupts
+from mlgo.acl.files import WorkGroups, read_work_groups
+from mlgo.benches.base import Bench, Description, LayerBench
+from mlgo.benches.dask import DaskCluster
+from mlgo.benches.opening import BenchOpener, local_devices, open_bench
+from mlgo.benches.pool import LocalCluster, run_farm
+from mlgo.collect.progress import Listener
+from mlgo.errors import MlgoError
+from mlgo.files import Kind, require_outputs
+from mlgo.options import BenchOptions, ShapeOptions
+from mlgo.outputs import Output
+from mlgo.shapes.suites import GENERAL
+from mlgo.shapes.workload import Workload, load_workload
+from mlgo.store.records import Usage
+from mlgo.tables.dtypes import parse_dtype
+
+T = TypeVar("T")
+
+
+def on_each_bench(
+    options: BenchOptions,
+    work: Callable[[Bench, float], T],
+    listener: Listener,
+    *,
+    bench: Bench | None = None,
+    meanwhile: Callable[[], object] = lambda: None,
+) -> list[T]:
+    """Call `work` on one device or on each setup of a farm, with the time at which the command started.
+
+    An open `bench` takes the place of the flags. Opening a device leaves this process idle for a second, and
+    `meanwhile` may use that to load what `work` will need.
+    """
+    if bench:
+        return [work(bench, bench.clock())]
+    started = time.monotonic()
+    options.require_one_bench()
+    if options.acl:
+        listener.say(f"Opening ACL in {options.acl}. A first run may compile a small program there.")
+    devices = [] if options.scheduler else local_devices(options)
+    if options.scheduler or len(devices) > 1:
+        opener = BenchOpener(options)
+        cluster = DaskCluster(options.scheduler) if options.scheduler else LocalCluster(devices)
+        with closing(cluster):
+            return run_farm(cluster, opener, lambda pooled: work(pooled, started), listener.say)
+    with ExitStack() as stack:
+        # Reading a table leaves no idle time, and has no wait at which to notice an interrupt.
+        with nullcontext() if options.replay else _loading_ahead(meanwhile):
+            opened = stack.enter_context(closing(open_bench(options)))
+        return [work(opened, started)]
+
+
+def introduce(description: Description, listener: Listener) -> None:
+    for remark in description.remarks:
+        listener.say(remark)
+    for warning in (*description.warnings, *description.cautions):
+        listener.warn(warning)
+
+
+def named_workload(options: ShapeOptions, bench: Bench, listener: Listener) -> Workload:
+    """The problems that the flags name, lowered for `bench`. With no SOURCE: its own list, or `general`."""
+    setup, recorded = (description := bench.describe()).setup, description.recorded
+    if not options.sources and recorded is not None:
+        dtypes = set(map(parse_dtype, options.dtypes))
+        if not (problems := {p: Usage() for p in recorded if not dtypes or p.dtype in dtypes}):
+            raise MlgoError(f"{setup.device} has no cell that --dtype, --for and --no-images allow")
+        return Workload(setup.device, problems, [], [])
+    reader, ip = options.reader or setup.reader, options.ip or setup.ip
+    workload = load_workload(replace(options, sources=options.sources or [GENERAL], reader=reader, ip=ip))
+    if options.sources:
+        for line in workload.assumed:
+            listener.say(line)
+        if workload.left_out:
+            listener.say(f"Layers left out: {len(workload.left_out)} (`mlgo shapes` says which, and why).")
+    if isinstance(bench, LayerBench):
+        bench.use_layers(workload.layers)
+    return workload
+
+
+def deployed_work_groups(bench: Bench, workload: Workload, output: Output, *, adding: bool) -> WorkGroups:
+    """The rows of ACL's table that are already beside a file. They stay, so a race must run with them.
+
+    With `adding`, the table is to gain rows after the race, and it is refused now if it could not.
+    """
+    if not (output.work_groups and workload.layers and isinstance(bench, LayerBench)):
+        return {}
+    if adding:
+        require_outputs((output.work_groups, Kind.WORK_GROUPS), inputs=[output.path])
+    return read_work_groups(output.work_groups)
+
+
+@contextmanager
+def _loading_ahead(load: Callable[[], object]) -> Iterator[None]:
+    with interrupts.deferred(), ThreadPoolExecutor(1) as background:  # whose thread shares the import lock
+        background.submit(import_module, "scipy.sparse.linalg")  # for the planner
+        background.submit(load)
+        yield

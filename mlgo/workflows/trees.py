@@ -1,0 +1,140 @@
+"""The commands that make trees and use them: `train`, `evaluate`, `export`, `predict` and `report`.
+
+The learner, the runtime and the page are slow to load, so each is imported by the command that needs it.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from mlgo.acl.advice import export_warnings
+from mlgo.collect.progress import SILENT, Listener
+from mlgo.errors import MlgoError
+from mlgo.files import Kind, StrPath, require_outputs
+from mlgo.gemm.config import ACL_DEFAULT
+from mlgo.gemm.ip import Reader
+from mlgo.gemm.problem import DTYPES, Problem, dtypes_of
+from mlgo.learn import evaluation
+from mlgo.options import MODEL, REPORT, STORE
+from mlgo.outputs import Output
+from mlgo.store.records import Table
+from mlgo.store.store import Store
+from mlgo.tables.timings import read_table
+from mlgo.trees.entry import Entry
+from mlgo.trees.load import load_trees
+from mlgo.trees.model import read_model, write_model
+from mlgo.workflows.data import choose_setup
+
+
+class Answer(NamedTuple):
+    problem: Problem
+    candidate: str
+    source: str
+    miss: str = ""  # why the shape needed tuning, if it did not get it
+    opaque: bool = False  # the answer is one of the user's own kernels
+
+
+class Report(NamedTuple):
+    verdict: list[str]  # in sentences
+    warnings: list[str]  # for whoever deploys the trees
+
+
+def train(
+    tables: Sequence[Path] = (),
+    listener: Listener = SILENT,
+    *,
+    store: Path = STORE,
+    setup: int | None = None,
+    model: Path = MODEL,
+    reader: Reader | None = None,
+    images: bool = True,
+    max_leaves: int | None = None,
+    seed: int = 0,
+) -> list[Entry]:
+    """Learn from timing tables, or else from a store, and write the model."""
+    if tables and (store != STORE or setup is not None):
+        raise MlgoError("--store and --setup choose timings from a store: leave them out, or the TABLE")
+    require_outputs((model, Kind.MODEL), inputs=tables or [store])
+    if tables:
+        table = _read_tables(tables, listener)
+    else:
+        with Store(store) as opened:
+            table = opened.table_with_noise(choose_setup(opened, setup, listener))
+    from mlgo.learn.train import train
+
+    entries = train(table, reader=reader, images=images, max_leaves=max_leaves, seed=seed)
+    write_model(model, entries)
+    return entries
+
+
+def evaluate(path: Path, table: Path, listener: Listener = SILENT) -> list[evaluation.Evaluation]:
+    times, file = _read_tables([table], listener), load_trees(path)
+    for warning in file.warnings:
+        listener.warn(warning)
+    return evaluation.evaluate(file, times)
+
+
+def export(output: Output, models: Sequence[Path], ip: str | None = None) -> list[Entry]:
+    """Write the trees of some models, and return their entries as the file has them."""
+    require_outputs(*output.files, inputs=models)
+    return output.write([entry for model in models for entry in read_model(model)], ip)
+
+
+def predict(path: StrPath, problems: Sequence[Problem], *, ip: str | None, tune: bool) -> list[Answer]:
+    """What a file chooses. Unless it may `tune`, no device is touched, and the ip is the file's only one."""
+    from mlgo.runtime.predictor import Predictor
+
+    file = load_trees(path)  # whose warnings the Predictor gives
+    if ip is None and not tune:
+        if len(file.ips) != 1:
+            held = f"trees for {', '.join(file.ips)}: choose with --ip" if file.ips else "no trees"
+            raise MlgoError(f"{path} has {held}")
+        (ip,) = file.ips
+    choosers = {chooser.dtype: chooser for chooser in file.choosers if ip in (chooser.ip, None)}
+    # A model may choose labels that are not configs, or have types of its own. A Predictor can run neither.
+    opaque = {dtype for dtype, chooser in choosers.items() if not chooser.forest}
+    for dtype in dtypes_of(problems):
+        if tune and dtype in opaque:
+            raise MlgoError(f"--tune times mlgo's kernels, but {path} chooses among others: leave it out")
+        if choosers and dtype not in choosers and (opaque or dtype not in DTYPES):
+            raise MlgoError(
+                f"{path} has no {dtype} trees: name one of {', '.join(sorted(choosers))} with --dtype"
+            )
+    answers = []
+    with Predictor(path, ip=ip, strict=not tune, tuning_level="exhaustive" if tune else "none") as predictor:
+        for problem in problems:
+            chooser = choosers.get(problem.dtype)
+            if chooser and not chooser.forest:
+                answers.append(Answer(problem, str(chooser.choose(problem)), "tree", opaque=True))
+            elif chooser and chooser.forest and not tune and chooser.forest.defers(problem):
+                answers.append(Answer(problem, ACL_DEFAULT, "tree"))
+            else:
+                choice = predictor.predict(problem)
+                answers.append(Answer(problem, str(choice.config), choice.source, choice.miss))
+    return answers
+
+
+def report(
+    page: Path = REPORT,
+    listener: Listener = SILENT,
+    *,
+    store: Path = STORE,
+    setup: int | None = None,
+    model: Path = MODEL,
+) -> Report:
+    """Write the page, with the verdict of the model's last race."""
+    require_outputs((page, Kind.PAGE), inputs=[store, model])
+    with Store(store) as opened:
+        entries, chosen = read_model(model), choose_setup(opened, setup, listener)
+        from mlgo.report.page import write_report
+
+        sentences = write_report(page, opened, chosen, entries, model=model)
+    warnings = (line for entry in entries if entry.ip for line in export_warnings(entry))
+    return Report(sentences, list(dict.fromkeys(warnings)))
+
+
+def _read_tables(paths: Sequence[Path], listener: Listener) -> Table:
+    table, remarks = read_table(paths)
+    for remark in remarks:
+        listener.warn(remark)
+    return table
