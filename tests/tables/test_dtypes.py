@@ -8,7 +8,7 @@ from mlgo.cli.app import app
 from mlgo.store.store import Store
 from mlgo.tables.dtypes import parse_dtype
 from mlgo.tables.timings import read_table
-from tests.timings.test_store import filled
+from tests.store.test_store import filled
 
 WORDS = ["bf16", "f16-nt", "f16_nt", "4bit", "float8_e4m3fn", "w4.a16+relu", "x" * 40]
 NOT_WORDS = ["", "16", "1.5", "-f16x", "+a", "=a", "a b", "a,b", "a*/", "n/a", "é", "a\nb", "x" * 41]

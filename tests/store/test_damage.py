@@ -13,7 +13,7 @@ from mlgo.cli.app import app
 from mlgo.gemm.config import from_label
 from mlgo.store.records import Cell, Fault
 from mlgo.store.store import Store
-from tests.timings.test_store import filled
+from tests.store.test_store import filled
 
 TIMED = "WHERE fault IS NULL"
 
