@@ -3,10 +3,11 @@
 import math
 import random
 import time
+from dataclasses import replace
 from itertools import product
 
 from mlgo import Problem
-from mlgo.benches.base import Bench
+from mlgo.benches.base import Bench, Costs, Description, Inspection, Offer
 from mlgo.gemm.config import Candidate
 from mlgo.store.records import Failure, Fault, Setup, Timing, Usage
 
@@ -37,34 +38,59 @@ def write_table(path, count):
 
 
 class Simulated(Bench):
-    """`slowdown` and `fault` are given the number of timings so far; `fault` also the request."""
+    """`slowdown` and `fault` are given the number of timings so far; `fault` also the request.
+
+    With `own_time`, its clock moves only as it works, and nothing sleeps.
+    """
 
     true_us = staticmethod(true_us)
 
-    def __init__(self, *, noise=0.0, seed=0, cell_s=0.0, build_s=0.0, slowdown=None, fault=None, name="Sim"):
-        self.setup = Setup("mlgo", "1", "derived", name, "1.0", "sim")
+    def __init__(
+        self,
+        *,
+        noise=0.0,
+        seed=0,
+        cell_s=0.0,
+        build_s=0.0,
+        slowdown=None,
+        fault=None,
+        name="Sim",
+        own_time=False,
+    ):
+        self.description = Description(Setup("mlgo", "1", "derived", name, "1.0", "sim"))
+        self.offer = Offer(DEFAULT, {"rapid": LABELS[:6], "normal": LABELS, "exhaustive": LABELS})
         self.cell_s, self.build_s, self.slowdown, self.fault = cell_s, build_s, slowdown, fault
         self.noise, self.draw = noise, random.Random(seed)
-        self.asked, self.built = [], set()
+        self.asked, self.built, self.now = [], set(), 0.0 if own_time else None
 
-    def candidates(self, dtype, level):
-        return LABELS[:6] if level == "rapid" else LABELS
+    def describe(self):
+        return replace(self.description, costs=Costs(self.cell_s, self.build_s, frozenset(self.built)))
 
-    def obstacle(self, problem):
-        return "it is too large" if problem.m > 1 << 20 else None
+    def inspect(self, cells):
+        return {problem: self.inspection(problem, candidates) for problem, candidates in cells.items()}
 
-    def overhead(self, problem, candidate):
-        return self.cell_s + self.build_s * (candidate not in self.built)
+    def inspection(self, problem, candidates):
+        if problem.m > 1 << 20:
+            return Inspection("it is too large")
+        return Inspection(None, self.offer, self.offer.default, {label: label for label in candidates})
 
     def measure(self, requests, deadline):
         for request in requests:
-            if time.monotonic() >= deadline:
+            if self.clock() >= deadline:
                 return
-            if pause := self.overhead(request.problem, request.candidate):
-                time.sleep(pause)
+            self.work(self.cell_s + self.build_s * (request.candidate not in self.built))
             self.built.add(request.candidate)
             self.asked.append(request)
             yield request.answered(self.result(request))
+
+    def clock(self):
+        return time.monotonic() if self.now is None else self.now
+
+    def work(self, seconds):
+        if self.now is not None:
+            self.now += seconds
+        elif seconds:
+            time.sleep(seconds)
 
     def result(self, request):
         if self.fault and self.fault(len(self.asked), request):
