@@ -106,7 +106,7 @@ def main() -> None:
     parser.add_argument("arguments", nargs="+")
     options = parser.parse_args()
     rng, kills, midway = random.Random(options.seed), 0, 0
-    for module in ("mlgo.cli.collecting", "mlgo.workflows.collect"):  # the command imports these late
+    for module in ("mlgo.cli.progress", "mlgo.workflows.collect"):  # the command imports these late
         import_module(module)
     with tempfile.TemporaryDirectory() as folder:
         started, store = time.monotonic(), Path(folder, "unbroken.db")

@@ -62,7 +62,7 @@ def test_the_gain_over_acls_own_choice(clone):
 
 @same_libraries
 def test_the_share_of_best_with_all_timings(clone):
-    printed = shell("python scripts/bench_learn.py datasets/acl_h200_f32.csv.gz --percent 100")
+    printed = shell("python scripts/benchmarks/bench_learn.py datasets/acl_h200_f32.csv.gz --percent 100")
     ours, plain, classifier, single = (
         row(printed, f"acl_h200_f32 100 % {learner}")
         for learner in ("mlgo", "regression tree", "classifier", "best single")

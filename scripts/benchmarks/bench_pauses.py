@@ -1,6 +1,6 @@
 """How long MiniLM's forward pass pauses on a bare `Predictor()`: from cold, and after `warm_up`.
 
-python scripts/bench_pauses.py [--device cpu] [--all-lengths]
+python scripts/benchmarks/bench_pauses.py [--device cpu] [--all-lengths]
 
 Each case runs in a fresh process, with an empty tuning file and empty caches of builds. A length's pause is
 the time of its first pass, less that of a repeat.
@@ -29,7 +29,7 @@ from mlgo.opencl.discovery import find_device
 if TYPE_CHECKING:
     from encoder import Encoder, Parameters
 
-EXAMPLES = Path(__file__).parents[1] / "examples/minilm"
+EXAMPLES = Path(__file__).parents[2] / "examples/minilm"
 WIDTH, HIDDEN, LAYERS, WORDS = 384, 1536, 6, 1000  # as MiniLM, but for the vocabulary, which no product sees
 LENGTHS = range(1, 513)
 COLD_LENGTHS = random.Random(0).sample(range(3, 129), 30)  # its tokenizer cuts a sentence at 128

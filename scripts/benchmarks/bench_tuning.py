@@ -1,6 +1,6 @@
 """How long tuning makes a user wait, and what it buys.
 
-    python scripts/bench_tuning.py network general runtime unseen [--shapes datasets/network_layers.csv ...]
+    python scripts/benchmarks/bench_tuning.py network general runtime unseen [--shapes datasets/network_layers.csv ...]
 
 network  `tune resnet50` twice from cold caches and once with programs cached; the cold runs' picks, re-timed
 general  `collect general` with programs cached: cells a second, and how busy the device is
@@ -67,7 +67,7 @@ def run(root: Path, title: str, *arguments: str) -> Path:
 
 @contextmanager
 def kernels() -> Iterator[Bench]:
-    with closing(open_bench(BenchOptions(reader="mlgo"))) as bench:
+    with closing(open_bench(BenchOptions())) as bench:
         yield bench
 
 
@@ -135,8 +135,10 @@ def unseen(root: Path, arguments: argparse.Namespace) -> None:
 
 def score(chosen: Mapping[mlgo.Problem, str]) -> str:
     with kernels() as bench:
-        problems = [problem for problem in chosen if not bench.obstacle(problem)]
-        default, candidates = bench.default("f32"), bench.candidates("f32", "normal")
+        inspected = bench.inspect(dict.fromkeys(chosen, ()))
+        problems = [problem for problem in chosen if not inspected[problem].obstacle]
+        offer = inspected[problems[0]].offer
+        default, candidates = offer.default, offer.levels["normal"]
         # With the large tiles that `normal` leaves out where there are matrix units.
         plain = replace(bench.device("f32"), matrix=None)
         candidates = [*candidates, *map(str, space.candidates(plain, "f32", "normal", images=True))]

@@ -1,11 +1,9 @@
-"""The agent on real ACL: how fast it times cells, and whether the file that `tune` writes beats no file.
+"""Whether the file that `tune` writes with the agent beats no file, on real ACL.
 
-    python scripts/bench_agent.py speed NETWORK --acl DIR --programs DIR --ip g710 g71
-    python scripts/bench_agent.py tune NETWORK --acl DIR --ip g710 g71 --budget 90s 5m [--ssh HOST]
+    python scripts/benchmarks/bench_agent.py NETWORK --acl DIR --ip g710 g71 --budget 90s 5m [--ssh HOST]
 
-NETWORK is a suite or an absolute path. `speed` gives the same cells to ACL's benchmark programs, to the agent
-with no program built, and to a new agent with those on disk. `tune` starts each run from nothing, the agent's
-own compile included, and then has a new agent load both files and run every layer.
+NETWORK is a suite or an absolute path. Each run starts from nothing, the agent's own compile included. A new
+agent then loads both files and runs every layer.
 """
 
 import argparse
@@ -13,7 +11,6 @@ import contextlib
 import json
 import math
 import os
-import random
 import subprocess
 import sys
 import tempfile
@@ -24,15 +21,12 @@ from pathlib import Path
 from mlgo.acl.files import parse_work_groups
 from mlgo.benches.acl import compiler, jobs
 from mlgo.benches.acl.agent import Agent, Kernel, config_of, multiply
-from mlgo.benches.acl.bench import open_acl_bench
 from mlgo.benches.acl.shell import Shell, transport
-from mlgo.benches.base import Request
-from mlgo.cli.output import print_table
+from mlgo.cli.terminal import print_table
 from mlgo.gemm.config import Candidate, clamp
-from mlgo.options import HEURISTICS, WORK_GROUPS, BenchOptions, ShapeOptions
+from mlgo.options import HEURISTICS, WORK_GROUPS, ShapeOptions
 from mlgo.shapes.workload import Workload, load_workload
-from mlgo.store.records import Timing
-from mlgo.trees.load import read_choosers
+from mlgo.trees.load import load_trees
 
 
 @contextlib.contextmanager
@@ -49,25 +43,6 @@ def workload(arguments: argparse.Namespace, ip: str) -> Workload:
             sources=[arguments.network], dims=arguments.dim, dtypes=arguments.dtype, reader="acl", ip=ip
         )
     )
-
-
-def speed(arguments: argparse.Namespace, ip: str) -> Iterator[list[object]]:
-    problems, requests = list(workload(arguments, ip).problems), []
-
-    def rate(directory: str) -> float:
-        with contextlib.closing(open_acl_bench(directory, BenchOptions(ip=ip))) as bench:
-            if not requests:
-                level = "normal" if arguments.sample else "rapid"
-                grid = [Request(p, c) for p in problems for c in bench.candidates(p.dtype, level)]
-                chosen = random.Random(0).sample(grid, arguments.sample or len(grid))
-                requests.extend(sorted(chosen, key=lambda request: request.problem))
-            started = time.monotonic()
-            timed = sum(isinstance(cell.result, Timing) for cell in bench.measure(requests, math.inf))
-            return timed / (time.monotonic() - started)
-
-    with from_nothing():
-        programs, cold, cached = map(rate, (arguments.programs, arguments.acl, arguments.acl))
-    yield [ip, f"{programs:.2f}", *(f"{x:.1f} ({x / programs:.1f}x)" for x in (cold, cached))]
 
 
 def tune(arguments: argparse.Namespace, ip: str) -> Iterator[list[object]]:
@@ -102,7 +77,8 @@ def deployed(arguments: argparse.Namespace, ip: str) -> tuple[str, int | str]:
     """How many layers run the file's kernels, and how many work-group sizes the table lacks."""
     if not Path(WORK_GROUPS).exists():
         return "-", "-"
-    file, table, (trees,) = HEURISTICS.read_text(), Path(WORK_GROUPS).read_text(), read_choosers(HEURISTICS)
+    file, table = HEURISTICS.read_text(), Path(WORK_GROUPS).read_text()
+    (trees,) = load_trees(HEURISTICS).choosers
     layers, obeyed, misses = workload(arguments, ip).layers, 0, set()
     with contextlib.closing(Shell(transport(ssh=arguments.ssh, adb=None), arguments.acl)) as shell:
         agent = Agent(shell, compiler.compile_once(shell), ip, None)
@@ -124,24 +100,16 @@ def deployed(arguments: argparse.Namespace, ip: str) -> tuple[str, int | str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["speed", "tune"])
     parser.add_argument("network")
     parser.add_argument("--acl", required=True, help="an installation")
-    parser.add_argument("--programs", help="a folder of ACL's benchmark programs, of the same release")
-    parser.add_argument(
-        "--sample", type=int, metavar="CELLS", help="of the normal level, not all of the rapid"
-    )
     parser.add_argument("--ssh")
     parser.add_argument("--ip", nargs="+", default=["g710", "g71"])
     parser.add_argument("--budget", nargs="+", default=["90s", "5m"])
     parser.add_argument("--dim", action="append", default=[])
     parser.add_argument("--dtype", action="append", default=[])
     arguments = parser.parse_args()
-    if arguments.what == "speed":
-        run, header = speed, ["target", "programs, cells a second", "agent, cold (3x)", "cached (15x)"]
-    else:
-        run, header = tune, ["target", "budget", "took", "its layers", "unseen shapes", "obeyed", "misses"]
-    print_table(header, [row for ip in arguments.ip for row in run(arguments, ip)])
+    header = ["target", "budget", "took", "its layers", "unseen shapes", "obeyed", "misses"]
+    print_table(header, [row for ip in arguments.ip for row in tune(arguments, ip)])
 
 
 if __name__ == "__main__":

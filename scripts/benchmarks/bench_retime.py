@@ -1,6 +1,6 @@
 """The gain that `tune` prints, beside a timing of the same kernels that shares no code with its race.
 
-    python scripts/bench_retime.py resnet50 bert-base [--budget 90s]
+    python scripts/benchmarks/bench_retime.py resnet50 bert-base [--budget 90s]
 
 Each network is tuned in a new folder. Then two Predictors, one with the file and one with none, take turns
 at its layers through `matmul`, on prepared weights, and their profiles give the kernels' times.

@@ -1,6 +1,6 @@
 """Time and peak memory of reading a large model, timing table and list of shapes, each in a fresh process.
 
-Usage: python scripts/bench_shapes.py [--dim NAME=N]... [NETWORK]...
+Usage: python scripts/benchmarks/bench_shapes.py [--dim NAME=N]... [NETWORK]...
 
 With no NETWORK it builds a transformer of about 100 MB. Needs the onnx extra.
 """

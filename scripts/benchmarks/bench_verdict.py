@@ -1,6 +1,6 @@
 """How often the verdict of `tune` is true, on a simulated device whose true times are known.
 
-    python scripts/bench_verdict.py [--runs 200]
+    python scripts/benchmarks/bench_verdict.py [--runs 200]
 
 Each run is the whole of `tune` in a new folder, on a network of its own. With identical candidates, any
 `faster` is false. With a true gain, the interval should hold the gain that the file truly has.
@@ -15,18 +15,16 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from unittest import mock
 
 from joblib import Parallel, delayed
 
-from mlgo.benches.base import Bench, Request
-from mlgo.cli.output import print_table
-from mlgo.gemm.config import Candidate
+from mlgo.benches.base import Bench, Cells, Description, Inspection, Offer, Request
+from mlgo.cli.terminal import print_table
+from mlgo.gemm.config import LEVELS, Candidate
 from mlgo.gemm.problem import Problem
-from mlgo.gemm.config import Level
 from mlgo.options import HEURISTICS, CollectOptions
 from mlgo.store.records import Cell, Setup, Timing
-from mlgo.trees.load import read_choosers
+from mlgo.trees.load import load_trees
 from mlgo.trees.tree import leaves
 from mlgo.workflows.tune import tune
 
@@ -59,14 +57,16 @@ CASES = [
 class Simulated(Bench):
     """Drift is a device that warms by up to 40 % over some thousand cells, and swings by 10 % as it does."""
 
-    setup = Setup("mlgo", "1", "derived", "Simulated", "1", "simulated")
-
     def __init__(self, case: Case, draw: random.Random) -> None:
         self._case, self._draw, self._timed = case, draw, 0
         self._winners = draw.sample(CANDIDATES[1:], case.winners)
 
-    def candidates(self, dtype: str, level: Level) -> list[Candidate]:
-        return CANDIDATES
+    def describe(self) -> Description:
+        return Description(Setup("mlgo", "1", "derived", "Simulated", "1", "simulated"))
+
+    def inspect(self, cells: Cells) -> dict[Problem, Inspection]:
+        offer = Offer(CANDIDATES[0], dict.fromkeys(LEVELS, CANDIDATES))
+        return {p: Inspection(None, offer, offer.default, {c: c for c in some}) for p, some in cells.items()}
 
     def true_us(self, problem: Problem, candidate: str) -> float:
         region = min(int(math.log2(problem.m) / 10 * len(self._winners)), len(self._winners) - 1)
@@ -93,9 +93,8 @@ def run(case: Case, seed: int) -> dict[str, float]:
         Path("network.csv").write_text(
             "m,n,k,count\n" + "".join(f"{s},{draw.randint(1, 4)}\n" for s in shapes)
         )
-        with mock.patch("mlgo.workflows.benches.open_bench", return_value=bench):
-            tuned = tune(CollectOptions(sources=["network.csv"], seed=seed))
-        (file,) = read_choosers(HEURISTICS)
+        tuned = tune(CollectOptions(sources=["network.csv"], seed=seed), bench=bench)
+        (file,) = load_trees(HEURISTICS).choosers
     (entry,), ((_, verdict),) = tuned.entries, tuned.verdicts
     problems, gain = verdict.race.problems, verdict.race.gain
     before = sum(x.count * bench.true_us(x.problem, CANDIDATES[0]) for x in problems)

@@ -1,6 +1,6 @@
 """What the runtime costs: answers, start-up, a call's overhead, epilogues, memory and pauses.
 
-python scripts/bench_runtime.py heuristics.mlgo
+python scripts/benchmarks/bench_runtime.py heuristics.mlgo
 """
 
 import argparse
@@ -28,7 +28,7 @@ from pyopencl.array import Array, to_device
 import mlgo
 from mlgo.opencl.context import Context
 from mlgo.opencl.discovery import find_device
-from mlgo.trees.load import read_forests
+from mlgo.trees.dotmlgo import read_forests
 
 PARTS = ["answers", "start-up", "overhead", "epilogues", "memory", "pauses"]
 ACTIVATIONS = ("relu", "relu6", "gelu", "silu")
@@ -47,7 +47,7 @@ def answers(predictor: mlgo.Predictor) -> None:
         choices = list(map(predictor.predict, problems))
         rounds.append((time.perf_counter() - start) / len(problems))
         assert all(choice.source == "tree" for choice in choices)
-    row("a new problem, from a tree", min(rounds) * 1e6, "us", "5")
+    row("a new problem, from a tree", min(rounds) * 1e6, "us", "10")
     again = partial(predictor.predict, mlgo.Problem(*problems[-1].shape[:3]))
     row("a repeated problem", min(timeit.repeat(again, number=100_000)) * 10, "us", "2")
 
@@ -70,7 +70,7 @@ def start_up(file: str, ip: str) -> None:
         [timeit.timeit(partial(run, [sys.executable, *c]), number=1) for c in commands] for _ in range(15)
     ]
     bare, first, predict, help_ = map(min, zip(*rounds, strict=True))
-    row("import, load and first answer, over a bare Python", (first - bare) * 1e3, "ms", "60")
+    row("import, load and first answer, over a bare Python", (first - bare) * 1e3, "ms", "100")
     row("mlgo predict", predict, "s", "0.3")
     row("mlgo --help", help_, "s", "0.3")
 

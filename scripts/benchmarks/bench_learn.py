@@ -1,8 +1,8 @@
 """How close the trees come to the best on problems that they never saw, and what training costs.
 
-    python scripts/bench_learn.py TABLE... [--percent 5 10 100] [--seeds 3] [--plot shares.png]
-    python scripts/bench_learn.py TABLE --for acl --defaults CSV --percent 100
-    python scripts/bench_learn.py TABLE --speed
+    python scripts/benchmarks/bench_learn.py TABLE... [--percent 5 10 100] [--seeds 3] [--plot shares.png]
+    python scripts/benchmarks/bench_learn.py TABLE --for acl --defaults CSV --percent 100
+    python scripts/benchmarks/bench_learn.py TABLE --speed
 
 Each seed makes five folds by problem. Guided collection replays a share of the training folds' cells, the
 learners see only those, and the held-out fold is scored on the whole table. Where the labels are configs,
@@ -31,7 +31,7 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 import mlgo
 from mlgo.benches.base import Request
 from mlgo.benches.replay import Replay, open_replay
-from mlgo.cli.output import print_table
+from mlgo.cli.terminal import print_table
 from mlgo.collect.collect import collect
 from mlgo.gemm.config import ACL_DEFAULT, from_label
 from mlgo.gemm.problem import Problem, features
@@ -44,7 +44,7 @@ from mlgo.store.records import Cell, Table, Timing, Usage
 from mlgo.store.store import Store
 from mlgo.tables.timings import format_timings, read_timings
 from mlgo.trees.dotmlgo import render
-from mlgo.trees.load import read_choosers
+from mlgo.trees.load import load_trees
 from mlgo.trees.scores import best_single
 from mlgo.trees.tree import leaves
 
@@ -73,7 +73,7 @@ def ours(table: Table, reader: str, seed: int) -> tuple[Chooser, int]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "heuristics.mlgo")
         path.write_text(render({("g710", data.dtype): project(data, joint, fallback_trees, None, seed)}))
-        (trees,) = read_choosers(path)
+        (trees,) = load_trees(path).choosers
     return trees.choose, len(leaves(joint.tree))
 
 
@@ -101,10 +101,11 @@ LEARNERS = {"mlgo": ours, "regression tree": regressor, "classifier": classifier
 
 
 def whole(replay: Replay, problems: list[Problem]) -> Table:
-    table = Table(defaults={p.dtype: label for p in problems if (label := replay.default(p.dtype))})
-    for p in problems:
-        requests = [Request(p, c) for c in replay.candidates(p.dtype, "exhaustive") if replay.form(p, c)]
-        table.times[p] = {cell.candidate: cell.time_us for cell in replay.measure(requests)}
+    offers = {p: x.offer for p, x in replay.inspect(dict.fromkeys(problems, ())).items()}
+    table = Table(defaults={p.dtype: offer.default for p, offer in offers.items() if offer.default})
+    for p, inspection in replay.inspect({p: offers[p].levels["exhaustive"] for p in problems}).items():
+        cells = replay.measure([Request(p, candidate) for candidate in inspection.forms])
+        table.times[p] = {cell.candidate: cell.time_us for cell in cells}
     return table
 
 
@@ -120,11 +121,13 @@ def cross_validate(
     replay = open_replay(path, BenchOptions(reader=reader))
     if defaults:
         requests = [
-            Request(p, label) for p, row in whole(replay, replay.problems).times.items() for label in row
+            Request(p, label)
+            for p, row in whole(replay, replay.describe().recorded).times.items()
+            for label in row
         ]
         own = [Cell(p, ACL_DEFAULT, Timing(time_us, (time_us,))) for p, time_us in defaults.items()]
-        replay = Replay(replay.setup, [*replay.measure(requests), *own])
-    problems, runs = replay.problems, {name: Trial() for name in LEARNERS}
+        replay = Replay(replay.describe().setup, [*replay.measure(requests), *own])
+    problems, runs = replay.describe().recorded, {name: Trial() for name in LEARNERS}
     truth = whole(replay, problems).times
 
     def taken(problem: Problem, label: str) -> float:

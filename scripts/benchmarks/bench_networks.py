@@ -1,6 +1,6 @@
 """Our multiply-adds for ONNX networks, against a count from ONNX Runtime's profiler.
 
-    python scripts/bench_networks.py --input sample.npz model.onnx [model.onnx ...]
+    python scripts/benchmarks/bench_networks.py --input sample.npz model.onnx [model.onnx ...]
 
 `mlgo shapes` reads each model twice: from the file alone, with the sample's sizes as --dim, and with
 --input. The count shares no code with mlgo: it takes each node's output values times the length of

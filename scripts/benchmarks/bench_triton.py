@@ -1,6 +1,6 @@
 """The exported pick against `triton.autotune`, with examples/triton_matmul.py on an NVIDIA GPU.
 
-    python scripts/bench_triton.py [--out FOLDER]
+    python scripts/benchmarks/bench_triton.py [--out FOLDER]
 
 `mlgo tune` gets a fifth of the grid of some shapes. On others, its pick, autotune's winner and the best
 single config are then timed afresh, side by side. m is anything up to 8,192, and n and k are the widths of
@@ -24,7 +24,7 @@ from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 sys.path[:0] = str(ROOT), str(ROOT / "examples")
 
 import torch  # noqa: E402

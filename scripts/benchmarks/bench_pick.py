@@ -1,6 +1,6 @@
 """What one call of an exported `pick` takes, in Python and in C.
 
-    python scripts/bench_pick.py MODEL [--pins 500]
+    python scripts/benchmarks/bench_pick.py MODEL [--pins 500]
 
 The calls go through 4,096 shapes in a shuffled order, so that no branch is learnt by heart. `--pins` adds
 made-up pins until each type has so many. Each figure is the best of several passes, with the loop included.
@@ -17,10 +17,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from mlgo.cli.output import print_table
+from mlgo.cli.terminal import print_table
 from mlgo.gemm.problem import Problem
+from mlgo.outputs import output_at
 from mlgo.trees.entry import Entry
-from mlgo.trees.export import export
 from mlgo.trees.model import read_model
 from mlgo.trees.tree import leaves
 
@@ -82,7 +82,7 @@ def c_ns(program: Path, problems: list[Problem]) -> float:
 
 def rows(entry: Entry, folder: Path, rng: random.Random) -> list[list[object]]:
     for name in "pick.py", "pick.h":
-        export(folder / name, [entry])
+        output_at(folder / name).write([entry])
     pick = runpy.run_path(str(folder / "pick.py"))["pick"]
     (folder / "main.c").write_text(PROGRAM)
     compiler = [os.environ.get("CC", "cc"), "-O2", f"-DCALLS={CALLS}", f"-DPASSES={PASSES}"]

@@ -1,6 +1,6 @@
 """How much faster a farm collects than one worker, on a real local Dask cluster.
 
-    python scripts/bench_farm.py TABLE [--workers 8] [--cell-ms 10]
+    python scripts/benchmarks/bench_farm.py TABLE [--workers 8] [--cell-ms 10]
 
 Each worker replays the table, slowed to a device's speed. Times are the collector's own, so they leave out
 the start of the cluster.
@@ -44,12 +44,14 @@ class Given(BenchOpener):
 
 
 def collect_with(workers: int, replay: Replay, folder: str) -> Summary:
-    def collect_on(fleet: PooledBench) -> Summary:
+    def collect_on(pooled: PooledBench) -> Summary:
         patience = time.monotonic() + 60
-        while fleet.devices < workers and time.monotonic() < patience:
+        while pooled.describe().devices < workers and time.monotonic() < patience:
             time.sleep(0.05)
         with Store(Path(folder, f"{workers}.db"), write=True) as store:
-            return collect(fleet, store, dict.fromkeys(replay.problems, Usage()), level="exhaustive")
+            return collect(
+                pooled, store, dict.fromkeys(replay.describe().recorded, Usage()), level="exhaustive"
+            )
 
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with (
