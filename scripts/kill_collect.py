@@ -26,6 +26,7 @@ from pathlib import Path
 
 from mlgo import Problem
 from mlgo.cli import app
+from mlgo.store.records import TABLE
 from mlgo.store.store import Store
 
 Cells = dict[tuple[Problem, str], float | None]
@@ -39,7 +40,7 @@ def stored(path: Path) -> Cells:
     with Store(path) as store:
         tables = [store.table(setup) for setup in store.setups()]
     return {
-        (problem, label): time_us if table.setup and table.setup.is_table else None
+        (problem, label): time_us if table.setup and table.setup.bench == TABLE else None
         for table in tables
         for problem, row in table.times.items()
         for label, time_us in row.items()

@@ -40,8 +40,8 @@ WRITERS = [
     (TUNE, "heuristics.mlgo.json", "card"),
     (TUNE, "model.json", "model"),
     (TUNE, "report.html", "report"),
-    (TUNE, "heuristics.mlgo.model.json", "model"),
-    (TUNE, "heuristics.mlgo.report.html", "report"),
+    (TUNE + " -o a.mlgo", "a.mlgo.model.json", "model"),
+    (TUNE + " -o a.mlgo", "a.mlgo.report.html", "report"),
     ("save {}", None, "store"),
     ("write_profile {}", None, "profile"),
 ]

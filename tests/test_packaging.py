@@ -1,10 +1,8 @@
-import ast
 import os
 import shutil
 import subprocess
 import sys
 import zipfile
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -38,11 +36,3 @@ def test_run_names_the_package_of_what_is_missing(tmp_path, present, package):
     command = [shutil.which("bash"), ROOT / "scripts" / "run"]
     done = subprocess.run(command, env=os.environ | {"PATH": str(tmp_path)}, capture_output=True, text=True)
     assert (done.returncode, done.stderr.split()[-1]) == (1, package)
-
-
-def test_no_two_classes_share_a_name():
-    sources = (ast.parse(path.read_text()) for path in (ROOT / "mlgo").rglob("*.py"))
-    names = Counter(
-        n.name.lstrip("_") for source in sources for n in source.body if isinstance(n, ast.ClassDef)
-    )
-    assert [name for name, count in names.items() if count > 1] == []

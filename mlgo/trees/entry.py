@@ -103,9 +103,9 @@ class Facts:
 
     @property
     def for_acl(self) -> bool:
-        """Whether the trees were trained for ACL, or could serve it and have an ip that it looks up."""
-        return self.reader == "acl" or (
-            self.ip in ACL_IPS and (not self.setup or "acl" in self.setup.readers)
+        """Whether the trees were trained for ACL or have a Mali's ip, and their timings can serve it."""
+        return (self.reader == "acl" or self.ip in ACL_IPS) and (
+            not self.setup or "acl" in self.setup.readers
         )
 
     def covers(self, problem: Problem) -> bool:

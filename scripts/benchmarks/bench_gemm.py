@@ -1,6 +1,6 @@
 """Whole networks through the public API, beside cuBLAS on a GPU or OpenBLAS on a CPU, and CLBlast.
 
-    python scripts/benchmarks/bench_gemm.py models/h200.mlgo --dtype f32 f16 qasymm8 --square 1024 4096 --plot gemm.png
+    python scripts/benchmarks/bench_gemm.py models/h200.mlgo --dtype f32 f16 qasymm8 [--square 1024 4096]
 
 Each layer runs the config that the file picks. A figure is a share of the reference library's speed.
 """

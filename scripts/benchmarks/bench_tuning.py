@@ -1,6 +1,6 @@
 """How long tuning makes a user wait, and what it buys.
 
-    python scripts/benchmarks/bench_tuning.py network general runtime unseen [--shapes datasets/network_layers.csv ...]
+    python scripts/benchmarks/bench_tuning.py network general runtime unseen [--shapes CSV...]
 
 network  `tune resnet50` twice from cold caches and once with programs cached; the cold runs' picks, re-timed
 general  `collect general` with programs cached: cells a second, and how busy the device is

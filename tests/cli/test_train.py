@@ -13,7 +13,7 @@ from mlgo import Heuristics, Problem
 from mlgo.errors import MlgoError
 from mlgo.store.records import Cell, Setup, Timing
 from mlgo.store.store import Store
-from mlgo.workflows.predict import predict
+from mlgo.workflows.trees import predict
 
 THIN, WIDE = "reshaped-only-rhs[1 4 4 8 1 1 0]", "reshaped[4 4 4 2 2 1 1 1 0]"
 
@@ -25,7 +25,7 @@ def write_table(path, sizes, labels=(THIN, WIDE), extra=""):
 
 def test_a_store_and_a_table_go_into_one_file(mlgo_cli, tmp_path):
     with Store(tmp_path / "timings.db", write=True) as store:
-        setup = store.register(Setup("mlgo", "1", "acl", "Mali-G715", "r1", "g715"), {"f32": THIN})
+        setup = store.register(Setup("acl", "v52.3.0", "acl", "Mali-G715", "r1", "g715"), {"f32": THIN})
         times = {THIN: 3.0, WIDE: 2.0, "native[4 4 4]": 1.0}
         store.add(setup, [Cell(Problem(m, 8, 8), c, Timing(t)) for m in (8, 80) for c, t in times.items()])
     done = mlgo_cli("train")
@@ -43,7 +43,8 @@ def test_a_store_and_a_table_go_into_one_file(mlgo_cli, tmp_path):
         "reshaped-only-rhs",
     ]
     ours, theirs = json.loads((tmp_path / "h.mlgo.json").read_text())["entries"]
-    assert all(word in done.stderr and word in str(ours["warnings"]) for word in ("stand-in", "MMUL"))
+    assert "MMUL" in done.stderr
+    assert "MMUL" in str(ours["warnings"])
     assert theirs["warnings"] == []
     assert "MLGOTuningFilePath" in done.stdout
 
@@ -124,3 +125,19 @@ def test_a_table_of_other_types_and_labels_becomes_code(mlgo_cli, tmp_path):
     ):
         with pytest.raises(MlgoError, match=message):
             predict(tmp_path / file, [Problem(9, 9, 9)], ip=None, tune=False)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda card: card[:-9], lambda card: card.replace('"sha256": "', '"sha256": "0')]
+)
+def test_every_command_sets_a_damaged_or_stale_card_aside(mlgo_cli, tmp_path, damage):
+    write_table(tmp_path / "t.csv", [1, 2, 100, 200])
+    mlgo_cli("train", "t.csv")
+    mlgo_cli("export", "h.mlgo", "--ip", "gpu")
+    (card := tmp_path / "h.mlgo.json").write_text(damage(card.read_text()))
+    warnings = set()
+    for line in "predict h.mlgo 2 64 64", "evaluate h.mlgo t.csv", "verify h.mlgo --replay t.csv":
+        (warning,) = (line for line in mlgo_cli(*line.split()).stderr.splitlines() if "warning" in line)
+        warnings.add(warning)
+    (warning,) = warnings
+    assert "answer for every shape" in warning

@@ -15,7 +15,7 @@ from mlgo.store.store import Store
 def child_hook(folder, source):
     """An environment in which `source` runs in each driver process, with `Timer` at hand."""
     hook = "import sys\nif 'mlgo.benches.opencl.service' in sys.orig_argv:\n"
-    hook += "    from mlgo.opencl.timing.timer import *\n"
+    hook += "    from mlgo.opencl.timer import *\n"
     (folder / "sitecustomize.py").write_text(hook + textwrap.indent(textwrap.dedent(source), "    "))
     return os.environ | {"PYTHONPATH": os.pathsep.join((str(folder), os.environ.get("PYTHONPATH", "")))}
 
@@ -25,7 +25,8 @@ def test_tune_times_trains_exports_and_reports(mlgo_cli, tmp_path):
     done = mlgo_cli("tune", "shapes.csv", "--level", "rapid", "--max-measurements", 5, "-o", "net.mlgo")
     assert "default config" in done.stdout
     assert "\x1b" not in done.stdout + done.stderr
-    assert {"net.mlgo", "net.mlgo.json", "model.json", "report.html"} < {p.name for p in tmp_path.iterdir()}
+    written = {"timings.db", "net.mlgo", "net.mlgo.json", "net.mlgo.model.json", "net.mlgo.report.html"}
+    assert {path.name for path in tmp_path.iterdir()} == {"shapes.csv", *written}
     (answer,) = json.loads(mlgo_cli("predict", "net.mlgo", 64, 64, 64, "--json").stdout)
     assert f"64,64,64,1,f32,{answer['candidate']}," in mlgo_cli("dump").stdout
 
@@ -38,6 +39,7 @@ def test_tune_times_trains_exports_and_reports(mlgo_cli, tmp_path):
         ("--ip 5th", "cannot be an ip"),
         ("--device nonesuch", "The devices are:\n  0: "),
         ("vgg", "resnet50"),
+        ("--for acl", "mlgo tune NETWORK --acl DIR"),
     ],
 )
 def test_tune_finds_mistakes_before_measuring(mlgo_cli, tmp_path, arguments, message):

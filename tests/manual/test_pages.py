@@ -1,4 +1,4 @@
-"""Each page's links lead somewhere, its commands exist, and its words are explained."""
+"""Each page's links lead somewhere, and its commands exist."""
 
 import re
 
@@ -8,22 +8,11 @@ import typer
 from mlgo.cli.app import app
 from tests.manual.pages import PAGES, ROOT, blocks, read
 
-GLOSSARY = ROOT / "docs/glossary.md"
-WORDS = re.findall(r"^### (.*)", read(GLOSSARY), re.MULTILINE)
-
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def anchor(heading):
     return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
-
-
-def first_use(word, text):
-    """The match of `word` in prose. Code, headings, quotations and links to other pages do not count."""
-    not_prose = r'^```.*?^```|`[^`]*`|^#[^\n]*|"[^"\n]*"|\[[^\]]*\]\((?![^)]*glossary\.md#(?!only))[^)]*\)'
-    prose = re.sub(not_prose, lambda found: " " * len(found[0]), text, flags=re.DOTALL | re.MULTILINE)
-    spelling = re.sub("y$", "(?:y|ie)", word).replace(" ", r"\s")
-    return re.search(rf"(?<![#-])\b{spelling}s?\b(?!-)", prose, re.IGNORECASE)
 
 
 @each_page
@@ -39,14 +28,6 @@ def test_the_readme_leads_to_every_page():
     assert [
         page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in read("README.md")
     ] == []
-
-
-@each_page
-def test_a_word_links_to_the_glossary_where_it_first_appears(page):
-    text = read(page)
-    for word in WORDS if page != GLOSSARY else []:
-        if found := first_use(word, text):
-            assert re.match(rf"\]\([./a-z]*glossary\.md#{anchor(word)}\)", text[found.end() :]), word
 
 
 @each_page

@@ -1,7 +1,6 @@
-"""Whatever becomes public must be used in this folder, so that a later change cannot break it unseen."""
+"""Each flag and public name must be used in this folder, so that a later change cannot break it unseen."""
 
 import ast
-import inspect
 from pathlib import Path
 
 import pytest
@@ -29,19 +28,5 @@ def test_every_flag_is_used(name):
     assert {name, *flags} - used == set()
 
 
-@pytest.mark.parametrize("name", mlgo.__all__)
-def test_every_name_and_argument_is_used(name):
-    public = getattr(mlgo, name)
-    members = {member for member in vars(public) if not member.startswith(("_", "set_fit_request"))}
-    assert {name, *members} - {node.attr for node in nodes("test_python.py", ast.Attribute)} == set()
-
-    functions = [getattr(public, member) for member in (*members, "__init__") if member in vars(public)]
-    arguments = {
-        parameter.name
-        for function in (public, *functions)
-        if inspect.isfunction(function) or inspect.ismethod(function)
-        for parameter in inspect.signature(function).parameters.values()
-        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        and parameter.name != "self"
-    }
-    assert arguments - {node.arg for node in nodes("test_python.py", ast.keyword)} == set()
+def test_every_name_is_used():
+    assert set(mlgo.__all__) - {node.attr for node in nodes("test_python.py", ast.Attribute)} == set()

@@ -13,26 +13,41 @@ import numpy as np
 import pytest
 
 import mlgo
-from mlgo.store.store import Store, outcomes
-from mlgo.trees.entry import read_card
-from mlgo.trees.export import export
-from mlgo.trees.model import read_model
+from mlgo.gemm.layers import Omission
+from mlgo.outputs import output_at
+from mlgo.store.records import Failure, Fault, Skip, Timing
+from mlgo.store.store import Store
+from mlgo.store.verdicts import Stop
+from mlgo.trees.model import read_card, read_model
 
 FIRST = Path(__file__).parents[1] / "data" / "released" / "1"
+SECOND = FIRST.with_name("2")
 THIN, WIDE = mlgo.Problem(1, 256, 256), mlgo.Problem(512, 256, 256)
 
 
 @pytest.fixture(autouse=True)
 def first_release(tmp_path):
     shutil.copytree(FIRST, tmp_path, dirs_exist_ok=True)
+    unpack(FIRST, tmp_path)
+
+
+def unpack(release, folder):
     for name in "timings.db", "tuning.db":
-        (tmp_path / name).write_bytes(gzip.decompress((FIRST / f"{name}.gz").read_bytes()))
+        (folder / name).write_bytes(gzip.decompress((release / f"{name}.gz").read_bytes()))
+
+
+def as_if_tuned_here(mlgo_cli, path):
+    """Give a tuning file this device's name and driver. It keeps its version of the kernels."""
+    device, *_ = json.loads(mlgo_cli("devices", "--json").stdout)
+    driver = device["driver"] + f", {device['compute_units']} threads" * (device["kind"] == "CPU")
+    with closing(sqlite3.connect(path)) as sql, sql:
+        sql.execute("UPDATE setups SET device = ?, driver = ?", (device["name"], driver))
 
 
 def test_a_store_of_version_1(tmp_path):
     with Store(tmp_path / "timings.db") as store:
         table, (first, *_) = store.table(1), store.cells(1, [THIN])
-        assert outcomes(store, 1)[THIN].launch == "split 4 1 32 0"
+        assert store.searches(1)[THIN].launch == "split 4 1 32 0"
         assert [slowdown for _, slowdown in store.drift(1)] == [1.25]
     assert table.times[WIDE] == {"native[1 4 4]": 90, "native[4 4 4]": 20, "native[8 8 8]": math.inf}
     assert (table.usage[WIDE].names, table.setup.device) == (("dense",), "Example GPU")
@@ -49,13 +64,13 @@ def test_a_model_a_card_and_a_file_of_version_1():
 
 
 def test_a_model_of_version_1_can_be_exported_as_code(tmp_path):
-    export(tmp_path / "pick.py", read_model(FIRST / "model.json"))
+    output_at(tmp_path / "pick.py").write(read_model(FIRST / "model.json"))
     pick = runpy.run_path(tmp_path / "pick.py")["pick"]
     assert [pick(*problem.shape) for problem in (THIN, WIDE)] == ["native[1 4 4]", "native[4 4 4]"]
 
 
 def test_a_model_of_version_2():
-    (entry,) = read_model(FIRST.with_name("2") / "model.json")
+    (entry,) = read_model(SECOND / "model.json")
     chosen = [entry.choose(mlgo.Problem(8, n, 8, dtype="f16-nt")) for n in (64, 65)]
     assert chosen == ["py:{'vector': 16}", "generic"]
     assert entry.tree.value == ("py:{'vector': 16}", "generic", "slow")
@@ -81,12 +96,74 @@ def test_every_command_takes_the_files_of_version_1(mlgo_cli, tmp_path):
     assert mlgo_cli("dump", "--setup", 1).stdout == dumped  # and writing to it lost nothing
 
 
+def test_a_tuning_file_of_version_1(mlgo_cli, tmp_path):
+    """Its kernels were of version 1 too, so its winner is only a guess."""
+    as_if_tuned_here(mlgo_cli, tmp_path / "tuning.db")
+    with pytest.warns(mlgo.MlgoWarning, match="first guesses"):
+        predictor = mlgo.Predictor(tuning_file=tmp_path / "tuning.db", tuning_level="none")
+    with predictor:
+        choice, a = predictor.predict(mlgo.Problem(64, 64, 64)), np.ones((64, 64), np.float32)
+        assert (predictor.matmul(a, a) == 64).all()
+    assert (str(choice.config), choice.source) == ("reshaped-only-rhs[4 8 4 1 0 0 0]", "neighbour")
+
+
+@pytest.mark.parametrize("write", [False, True])
+def test_a_store_of_version_2(tmp_path, write):
+    unpack(SECOND, tmp_path)
+    before = (tmp_path / "timings.db").read_bytes()
+    with Store(tmp_path / "timings.db", write=write) as store:
+        results, table = [cell.result for cell in store.cells(2)], store.table(2)
+        raced, unraced = store.verdicts(2)
+        assert store.hung_candidates(2) == {"native[2 2 2]"}
+    assert ((tmp_path / "timings.db").read_bytes() == before) != write
+    assert results == [
+        Timing(3, (3, 3.5), 1.5, 2),
+        Failure(Fault.STALLED, "no answer in 9 s"),
+        Timing(5, (5,)),
+        Failure(Fault.INVALID, "`valid` turns it down, so it was not run", Skip.RULED_OUT),
+        Timing(90, (90,)),
+        Failure(Fault.INVALID, "the device has no images"),
+        Timing(20, (20,)),
+        Failure(Fault.TIMEOUT, "not run: one launch would take 9.0 s", Skip.WOULD_TIME_OUT),
+    ]
+    assert (table.other_baselines, table.cautions) == ({THIN: "native[4 4 4]"}, ("the clock is not fixed",))
+    assert [(x.name, x.omission) for x in raced.left_out] == [
+        ("dw", Omission.NO_GEMM),
+        ("odd", Omission.UNSUPPORTED),
+    ]
+    assert (raced.race.gain.ratio, raced.race.problems[0].names) == (4.5, ("dense",))
+    assert (raced.race.stop, raced.unseen.stop, unraced.race.stop) == (
+        None,
+        Stop.OUT_OF_TIME,
+        Stop.ALL_LEFT_OUT,
+    )
+
+
+def test_every_command_takes_a_store_of_version_2(mlgo_cli, tmp_path):
+    unpack(SECOND, tmp_path)
+    dumped = mlgo_cli("dump").stdout
+    assert "1,256,256,1,f32,native[8 8 8],,invalid" in dumped
+    mlgo_cli("train")
+    assert "4.50x" in mlgo_cli("report").stdout
+    mlgo_cli("import", "timings.db", "--store", "merged.db")
+    assert mlgo_cli("dump", "--store", "merged.db").stdout == dumped
+    # Its first setup is of our kernels, launched as ACL launches. They now serve `matmul` alone.
+    (entry,) = json.loads(mlgo_cli("train", "--setup", 1, "--json").stdout)["entries"]
+    assert (entry["ip"], entry["reader"], entry["scores"]["cells"]) == ("g710", "mlgo", 4)
+
+
 @pytest.mark.parametrize("level", ["none", "rapid"])
-def test_a_tuning_file_of_version_1(mlgo_cli, tmp_path, level):
-    device, *_ = json.loads(mlgo_cli("devices", "--json").stdout)
-    driver = device["driver"] + f", {device['compute_units']} threads" * (device["kind"] == "CPU")
-    with closing(sqlite3.connect(tmp_path / "tuning.db")) as sql, sql:  # as if it had been tuned here
-        sql.execute("UPDATE setups SET device = ?, driver = ?", (device["name"], driver))
+def test_a_tuning_file_of_version_2(mlgo_cli, tmp_path, level):
+    unpack(SECOND, tmp_path)
+    with Store(tmp_path / "tuning.db") as store:
+        efforts = [(x.level, x.budget, x.complete) for _, x in sorted(store.searches(1).items())]
+    assert efforts == [
+        ("rapid", 3, True),
+        ("normal", 0.5, False),
+        ("exhaustive", math.inf, True),
+        ("rapid", 0, False),
+    ]
+    as_if_tuned_here(mlgo_cli, tmp_path / "tuning.db")
     a = np.ones((64, 64), np.float32)
     with mlgo.Predictor(tuning_file=tmp_path / "tuning.db", tuning_level=level, profiling=True) as predictor:
         choice = predictor.predict(mlgo.Problem(64, 64, 64))

@@ -2,21 +2,23 @@
 
 import math
 
-from mlgo.benches.base import Bench
+from mlgo.benches.base import Bench, Description, Inspection
 from mlgo.collect.race import Lineup, Race
 from mlgo.gemm.config import Candidate, from_label
 from mlgo.gemm.problem import Problem
+from mlgo.outputs import output_at
 from mlgo.report.page import write_report
 from mlgo.store.records import Cell, Failure, Fault, Setup, Timing, Usage
 from mlgo.store.store import Store
-from mlgo.store.verdicts import Verdict, add_verdict
+from mlgo.store.verdicts import Verdict
 from mlgo.trees.entry import Entry
 from mlgo.trees.forest import Forest
 from mlgo.trees.scores import summarise
 from mlgo.trees.tree import Leaf
 
 GPU = Setup("mlgo", "1", "derived", "Made-up GPU", "driver 7", "made-up-gpu")
-MALI = Setup("mlgo", "1", "acl", "Mali-G710", "r40", "g710")
+MALI = Setup("mlgo", "1", "derived", "Mali-G710", "r40", "g710")
+ACL = Setup("acl", "v52.3.0", "acl", "Mali-G710", "r40", "g710")
 TABLE = Setup("table", "0123abcd", "", "times.csv", "")
 DEFAULT, FAST, THIRD = "native[1 4 4]", "native[4 4 4]", "native[8 4 4]"
 A, B, C = Problem(9, 64, 64), Problem(100, 32, 256), Problem(1000, 8, 16)
@@ -70,8 +72,11 @@ class Exact(Bench):
     def __init__(self, times, setup):
         self.times, self.setup = times, setup
 
-    def candidates(self, dtype, level):
-        return []
+    def describe(self):
+        return Description(self.setup)
+
+    def inspect(self, cells):
+        return dict.fromkeys(cells, Inspection())
 
     def measure(self, requests, deadline):
         for request in requests:
@@ -97,5 +102,5 @@ def report(
     with Store(folder / "timings.db", write=True) as store:
         for model in entries if race else ():
             result = raced(times, model, single=single, **conditions)
-            add_verdict(store, number, Verdict(network="net", dtype=model.dtype, race=result))
-        return write_report(folder / "report.html", store, number, entries, heuristics=heuristics)
+            store.add_verdict(number, Verdict(network="net", dtype=model.dtype, race=result))
+        return write_report(folder / "report.html", store, number, entries, output=output_at(heuristics))

@@ -1,8 +1,11 @@
 import pytest
 
 from mlgo.errors import MlgoError
+from mlgo.outputs import output_at
+from mlgo.report.page import write_report
+from mlgo.store.store import Store
 from mlgo.trees.model import write_model
-from tests.report.made import DEFAULT, FAST, GPU, MALI, THIRD, A, B, entry, fill, report
+from tests.report.made import ACL, DEFAULT, FAST, GPU, MALI, THIRD, A, B, entry, fill, report
 
 TIMES = {A: {DEFAULT: 100, FAST: 50}}
 
@@ -20,16 +23,30 @@ def test_a_replayed_table_goes_from_collect_to_report(tmp_path, mlgo_cli):
     assert "mlgo export pick.py --model model.json" in (tmp_path / "report.html").read_text()
 
 
-def test_our_kernels_are_called_a_stand_in_only_for_acl(tmp_path, mlgo_cli):
-    fill(tmp_path / "timings.db", TIMES, setup=MALI)
-    write_model(tmp_path / "model.json", [entry(TIMES, setup=MALI)])
-    assert "stand-in" in mlgo_cli("report", "-o", "mali.html").stderr
-    verdict, _, rest = (tmp_path / "mali.html").read_text().partition('id="layers"')
-    assert "stand-in" in verdict
-    assert "may be slower than none" in verdict
-    assert "MLGOTuningFilePath" in rest
-    report(tmp_path, TIMES, setup=GPU)
-    assert "stand-in" not in (tmp_path / "report.html").read_text()
+@pytest.mark.parametrize(
+    ("setup", "reader", "warns", "loaded_by"),
+    [
+        (GPU, "mlgo", False, "mlgo.Predictor"),
+        (MALI, "mlgo", True, "mlgo.Predictor"),
+        (MALI, "acl", True, "mlgo.Predictor"),
+        (ACL, "acl", False, "MLGOTuningFilePath"),
+    ],
+)
+def test_only_acls_own_timings_make_a_file_for_acl(tmp_path, mlgo_cli, setup, reader, warns, loaded_by):
+    fill(tmp_path / "timings.db", TIMES, setup=setup)
+    write_model(tmp_path / "model.json", [entry(TIMES, setup=setup, reader=reader)])
+    printed = mlgo_cli("report").stderr
+    verdict, _, rest = (tmp_path / "report.html").read_text().partition('id="layers"')
+    assert ["do not give them to ACL" in text for text in (printed, verdict)] == [warns, warns]
+    assert [way for way in ("mlgo.Predictor", "MLGOTuningFilePath") if way in rest] == [loaded_by]
+
+
+@pytest.mark.parametrize(("name", "flags"), [(None, ""), ("choose", " --name choose")])
+def test_the_command_that_exports_code_keeps_the_functions_name(tmp_path, name, flags):
+    number = fill(tmp_path / "timings.db", TIMES)
+    with Store(tmp_path / "timings.db") as store:
+        write_report(tmp_path / "r.html", store, number, [entry(TIMES)], output=output_at("pick.h", name))
+    assert f"<pre>mlgo export pick.h --model model.json{flags}</pre>" in (tmp_path / "r.html").read_text()
 
 
 def test_a_model_of_another_setup_is_refused_with_the_remedy(tmp_path, mlgo_cli):

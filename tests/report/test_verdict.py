@@ -8,14 +8,16 @@ from dataclasses import replace
 
 import pytest
 
+from mlgo.gemm.layers import LeftOut, Omission
 from mlgo.opencl.discovery import describe, find_device
 from mlgo.opencl.plan import setup_of
+from mlgo.outputs import output_at
 from mlgo.report.verdict import state
-from mlgo.shapes.network import DEPTHWISE
 from mlgo.store.records import Usage
 from mlgo.store.verdicts import Gain, RaceResult, Verdict
-from mlgo.trees.export import export
-from tests.report.made import DEFAULT, FAILED, FAST, GPU, MALI, THIRD, A, B, C, entry, raced, report
+from tests.report.made import ACL, DEFAULT, FAILED, FAST, GPU, THIRD, A, B, C, entry, raced, report
+
+DEPTHWISE = "depthwise", Omission.NO_GEMM
 
 
 def page(folder):
@@ -87,25 +89,30 @@ def test_a_problem_whose_baseline_fails_is_left_out_by_name(tmp_path):
     ("left_out", "ending"),
     [
         ((), "config: 1.50x."),
-        ((("a", DEPTHWISE), ("b", DEPTHWISE), ("a", DEPTHWISE)), "That leaves out 2 layers with no GEMM."),
+        ((("a", *DEPTHWISE), ("b", *DEPTHWISE), ("a", *DEPTHWISE)), "That leaves out 2 layers with no GEMM."),
         ((("a", "too large"), ("b", "of unknown shape")), "network: it leaves out 2 layers with a GEMM."),
-        ((("a", DEPTHWISE), ("b", "of unknown shape")), "leaves out 1 layer with a GEMM, and 1 with none."),
+        ((("a", *DEPTHWISE), ("b", "of unknown shape")), "leaves out 1 layer with a GEMM, and 1 with none."),
     ],
 )
 def test_the_headline_says_how_many_layers_are_left_out(left_out, ending):
-    verdict = Verdict(network="net", dtype="f32", race=RaceResult(gain=Gain(1.5)), left_out=left_out)
+    verdict = Verdict(
+        network="net",
+        dtype="f32",
+        race=RaceResult(gain=Gain(1.5)),
+        left_out=tuple(LeftOut(*x) for x in left_out),
+    )
     assert state(verdict, GPU).headline.endswith(ending)
 
 
 def test_an_unseen_shape_that_loses_is_a_caution():
     times = {A: {DEFAULT: 100, FAST: 50}, B: {DEFAULT: 10, FAST: 20}, C: {DEFAULT: 90, FAST: 30}}
     named, unseen = (raced(times, entry(times), usage=dict.fromkeys(some, Usage())) for some in ([A], [B, C]))
-    statement = state(Verdict(network="net", dtype="f32", race=named, unseen=unseen), MALI)
+    statement = state(Verdict(network="net", dtype="f32", race=named, unseen=unseen), ACL)
     assert statement.cautions == [
         "Other shapes may be slower with the file: 1 of 2 new ones was, "
         "at worst 0.50x on m,n,k,b = 100,32,256,1."
     ]
-    assert "ACL's own choice was not timed, and these kernels are only a stand-in" in statement.context[-1]
+    assert statement.context[-1] == "ACL's own choice was not timed."
 
 
 def test_each_data_type_has_its_own_verdict(tmp_path):
@@ -126,7 +133,7 @@ def test_the_snippet_runs_on_the_files_trees_with_prepared_weights(tmp_path, dty
         {replace(A, b=2, dtype=dtype): {DEFAULT: 100, FAST: 50}},
     )
     model = entry(times, setup=here, dtype=dtype, ip=ip or here.ip)
-    export(tmp_path / "it's.mlgo", [model])
+    output_at(tmp_path / "it's.mlgo").write([model])
     report(tmp_path, times, [model], setup=here, heuristics="it's.mlgo")
     (code,) = re.findall(r'<pre id="snippet">(.*?)</pre>', page(tmp_path), re.DOTALL)
     checks = "\nassert type(weights).__name__ == 'Weights'\nprint(c.shape, c.min(), c.max())"

@@ -50,7 +50,9 @@ def store(tmp_path, monkeypatch):
         ("UPDATE setups SET device = x'00'", "device"),
         ("INSERT INTO cautions VALUES (1, '{')", "lines"),
         ("INSERT INTO drift VALUES (1, 0, 'slow')", "slowdown"),
-        ("INSERT INTO searches VALUES (1, 'native[4 4 4]', NULL, 'fast', 'rapid', 1)", "time_us"),
+        ("INSERT INTO searches VALUES (1, 'native[4 4 4]', NULL, 'fast', 'rapid', 1, NULL)", "time_us"),
+        ("INSERT INTO searches VALUES (1, 'native[4 4 4]', NULL, 1.5, 'rapid', 1, 'long')", "budget"),
+        ("UPDATE cells SET skip = 'bored' WHERE fault NOT NULL", "skip"),
     ],
 )
 def test_a_damaged_row_is_named_and_the_store_is_left_alone(statement, column):

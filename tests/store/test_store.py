@@ -6,7 +6,7 @@ import pytest
 
 from mlgo import FormatError, MlgoError, Problem
 from mlgo.store.records import Cell, Failure, Fault, Setup, Timing, Usage
-from mlgo.store.store import Store, merge
+from mlgo.store.store import Store
 
 SETUP = Setup("mlgo", "1", "derived", "Some GPU", "1.0", "some-gpu")
 PROBLEM = Problem(3, 4, 5)
@@ -47,7 +47,7 @@ def test_setups_never_mix(tmp_path):
 def test_merging_twice_adds_nothing(tmp_path):
     filled(tmp_path / "ours.db", cells=CELLS[:1])
     with Store(filled(tmp_path / "theirs.db")) as theirs, Store(tmp_path / "ours.db", write=True) as ours:
-        assert (merge(ours, theirs), merge(ours, theirs)) == (1, 0)
+        assert (ours.merge(theirs), ours.merge(theirs)) == (1, 0)
         assert list(ours.cells(1)) == CELLS
 
 

@@ -14,13 +14,12 @@ from hypothesis import strategies as st
 
 from mlgo.errors import MlgoError
 from mlgo.gemm.problem import FEATURES, MAX_DIMENSION, Problem, features, float32
+from mlgo.outputs import output_at
 from mlgo.store.records import Setup
 from mlgo.trees.entry import Entry, Guard
-from mlgo.trees.export import export
 from mlgo.trees.labels import label_of
 from mlgo.trees.scores import summarise
 from mlgo.trees.tree import COMPARISONS, Branch, Leaf
-from mlgo.workflows.export import export_with_warnings
 
 LABELS = tuple("abcdefgh")
 TIMES = {Problem(1, 1, 1): {"a": 1.0, "b": 1.25}}
@@ -75,7 +74,7 @@ def made_up(rng, dtype="f32"):
 
 
 def python_pick(folder, entries, name="pick"):
-    export(folder / "pick.py", entries, name=name)
+    output_at(folder / "pick.py", name).write(entries)
     return runpy.run_path(folder / "pick.py")[name]
 
 
@@ -100,7 +99,7 @@ def test_python_gives_the_models_answers(tmp_path_factory, seed):
 @pytest.mark.parametrize("language", COMPILERS)
 def test_c_gives_the_models_answers(tmp_path, language):
     made = [made_up(random.Random(seed), f"t{seed}") for seed in range(8)]
-    export(tmp_path / "pick.h", [entry for entry, _ in made])
+    output_at(tmp_path / "pick.h").write([entry for entry, _ in made])
     functions = ", ".join(f"pick_t{seed}" for seed in range(8))
     body = f"""int (*picks[])(long long, long long, long long, long long) = {{{functions}}};
         long long t, m, n, k, b;
@@ -133,7 +132,7 @@ def test_any_text_stays_text_in_c(tmp_path, language):
             strict=True,
         )
     ]
-    export(tmp_path / "pick.h", entries)
+    output_at(tmp_path / "pick.h").write(entries)
     suffixes = "f16_nt_2", "f16_nt", "f16_nt_3", "labels_2", "8x", "a", "b", "c", "d"
     texts = [text.encode() for text in HOSTILE]
     calls = zip(suffixes, map(len, texts), strict=True)
@@ -175,23 +174,23 @@ def test_a_deep_tree_stays_within_pythons_nesting(tmp_path):
 @pytest.mark.parametrize("file", ["pick.py", "PICK.H"])
 def test_code_names_its_device_and_scores_and_replaces_only_its_like(tmp_path, file):
     path = tmp_path / file
-    export(path, [replace(ENTRY, setup=None, ip="")])
-    export(path, [ENTRY])
+    output_at(path).write([replace(ENTRY, setup=None, ip="")])
+    output_at(path).write([ENTRY])
     assert "Example GPU" in path.read_text()
     assert "unseen problems: 80.0 %" in path.read_text()
     assert list(tmp_path.iterdir()) == [path]
     for own in "candidates = ['a']\n", "int x;\n" + path.read_text():
         path.write_text(own)
         with pytest.raises(MlgoError, match="may be your own code"):
-            export(path, [ENTRY])
+            output_at(path).write([ENTRY])
         assert path.read_text() == own
 
 
 def test_code_is_for_one_device_which_ip_can_choose(tmp_path):
     entries = [ENTRY, replace(ENTRY, ip="other", tree=Leaf(("h",)))]
     with pytest.raises(MlgoError, match="choose one of gpu, other with --ip"):
-        export_with_warnings(tmp_path / "pick.py", entries)
-    export_with_warnings(tmp_path / "pick.py", entries, "other")
+        output_at(tmp_path / "pick.py").write(entries)
+    output_at(tmp_path / "pick.py").write(entries, "other")
     assert runpy.run_path(tmp_path / "pick.py")["pick"](1, 1, 1) == "h"
 
 
@@ -208,5 +207,5 @@ def test_code_is_for_one_device_which_ip_can_choose(tmp_path):
 )
 def test_a_bad_name_is_refused(tmp_path, file, name, message):
     with pytest.raises(MlgoError, match=message):
-        export(tmp_path / file, [ENTRY], name=name)
+        output_at(tmp_path / file, name).write([ENTRY])
     assert not list(tmp_path.iterdir())

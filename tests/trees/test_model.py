@@ -8,14 +8,14 @@ from dataclasses import replace
 import pytest
 
 from mlgo import FormatError, MlgoError, Problem, Strategy
-from mlgo.report.page import outline
+from mlgo.outputs import output_at
 from mlgo.store.records import Setup
-from mlgo.trees.entry import Entry, Guard, read_card
-from mlgo.trees.export import export
+from mlgo.trees.entry import Entry, Guard
 from mlgo.trees.forest import Forest
-from mlgo.trees.model import is_model, read_model, write_model
+from mlgo.trees.load import load_trees
+from mlgo.trees.model import read_card, read_model, write_model
 from mlgo.trees.scores import best_single, score, summarise
-from mlgo.trees.tree import Branch, Leaf
+from mlgo.trees.tree import Branch, Leaf, outline
 
 THIN, WIDE = "native[1 4 4]", "native[4 4 4]"
 SMALL, LARGE = Problem(4, 10, 100), Problem(400, 20, 100)
@@ -69,7 +69,7 @@ def test_a_model_reads_back_as_it_was_written(tmp_path):
     )
     write_model(tmp_path / "m", [ENTRY, opaque])
     assert read_model(tmp_path / "m") == [ENTRY, opaque]
-    assert is_model(tmp_path / "m")
+    assert load_trees(tmp_path / "m").is_model
 
 
 def test_a_tree_reads_as_if_and_else():
@@ -141,11 +141,11 @@ def test_other_files_are_not_taken_for_a_model(tmp_path, content, message):
 def test_the_card_holds_the_hash_and_covers_twice_the_range(tmp_path):
     path = tmp_path / "h.mlgo"
     assert read_card(path) is None
-    export(path, [ENTRY])
+    output_at(path).write([ENTRY])
     card = read_card(path)
     assert card.sha256 == hashlib.sha256(path.read_bytes()).hexdigest()
     assert not card.describes(path.read_bytes() + b"\n")
-    assert not is_model(path)
+    assert not load_trees(path).is_model
     facts = card.facts("g710", "f32")
     assert (facts.setup, facts.scores, card.facts("g710", "f16")) == (ENTRY.setup, ENTRY.scores, None)
     assert [facts.covers(Problem(m, 5, 200, b=2)) for m in (1, 2, 800, 801)] == [False, True, True, False]
@@ -166,5 +166,5 @@ def test_the_card_holds_the_hash_and_covers_twice_the_range(tmp_path):
 )
 def test_a_refused_export_writes_nothing(tmp_path, entries, message):
     with pytest.raises(MlgoError, match=message):
-        export(tmp_path / "h.mlgo", entries)
+        output_at(tmp_path / "h.mlgo").write(entries)
     assert not list(tmp_path.iterdir())
