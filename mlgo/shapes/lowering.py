@@ -1,16 +1,18 @@
-"""TODO"""
+"""The GEMM that a layer becomes, by two sets of rules.
+
+Plain lowering gives the product that the layer's arithmetic spells, whichever library runs it. ACL's
+lowering gives the GEMM, if any, that Arm Compute Library v52.3.0 asks its trees about.
+"""
 
 import math
 from dataclasses import dataclass, replace
 
-from mlgo.gemm.layers import Conv, Dense, Layer, MatMul, Sizes, TransposedConv, WithWeights
-from mlgo.shapes.network import DEPTHWISE
-
-Shape = tuple[int, int, int, int]  # m, n, k, b
+from mlgo.gemm.layers import Conv, Dense, Layer, LeftOut, MatMul, Omission, Sizes, TransposedConv, WithWeights
+from mlgo.shapes.network import depthwise_layer
 
 _FLOATS = "f32", "f16"
 _MIDGARD = ("midgard", "t600", "t700", "t800")
-_OLD = (*_MIDGARD, "g71", "g72")
+_OLD_IPS = (*_MIDGARD, "g71", "g72")
 _MATMUL = "ACL runs it with its MatMul kernels, which no tree chooses"
 
 # Layers that ACL knows by heart: (input size, kernel, inputs, outputs, stride, padding).
@@ -23,31 +25,7 @@ _ALWAYS_GEMM = (
     ((160, 160), (3, 3), 3, 24, (2, 2), (0, 0, 1, 1)),
 )
 
-
-# § Plain lowering: a layer is the product that its arithmetic spells, whichever library runs it.
-
-
-def lower_plainly(layer: Layer) -> Shape | str:
-    """The layer's GEMM, or the reason why it has none."""
-    match layer:
-        case Dense():
-            return layer.rows, layer.outputs, layer.inputs, 1
-        case MatMul():
-            return layer.m, layer.n, layer.k, layer.batch
-        case _ if is_depthwise(layer):
-            return DEPTHWISE
-    groups, taps = layer.groups, math.prod(layer.kernel)
-    inputs, outputs, batch = layer.inputs // groups, layer.outputs // groups, layer.batch * groups
-    if isinstance(layer, Conv):
-        return math.prod(layer.output_size), outputs, taps * inputs, batch
-    return math.prod(layer.size), taps * outputs, inputs, batch
-
-
-def is_depthwise(layer: Conv | TransposedConv) -> bool:
-    return 1 < layer.groups == layer.inputs
-
-
-# § ACL's lowering: the GEMM, if any, that Arm Compute Library v52.3.0 asks its trees about for a layer.
+Shape = tuple[int, int, int, int]  # m, n, k, b
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,57 +37,77 @@ class Target:
     fast_math: bool
 
 
-def lower_for_acl(layer: Layer, target: Target) -> Shape | str:
+def lower_plainly(layer: Layer) -> Shape | LeftOut:
+    """The layer's GEMM, or the reason why it has none."""
+    match layer:
+        case Dense():
+            return layer.rows, layer.outputs, layer.inputs, 1
+        case MatMul():
+            return layer.m, layer.n, layer.k, layer.batch
+        case _ if _is_depthwise(layer):
+            return depthwise_layer(layer.name)
+    groups, taps = layer.groups, math.prod(layer.kernel)
+    inputs, outputs, batch = layer.inputs // groups, layer.outputs // groups, layer.batch * groups
+    if isinstance(layer, Conv):
+        return math.prod(layer.output_size), outputs, taps * inputs, batch
+    return math.prod(layer.size), taps * outputs, inputs, batch
+
+
+def lower_for_acl(layer: Layer, target: Target) -> Shape | LeftOut:
     """The layer's GEMM, or the reason why no tree is asked."""
     match layer:
         case MatMul():
-            return _MATMUL
+            return LeftOut(layer.name, _MATMUL)
         case Dense():
             by_matmul = not layer.constant and layer.rows == 1 and target.ip not in _MIDGARD
-            return _MATMUL if by_matmul else lower_plainly(layer)
-        case _ if is_depthwise(layer):
-            return DEPTHWISE
+            return LeftOut(layer.name, _MATMUL) if by_matmul else lower_plainly(layer)
+        case _ if _is_depthwise(layer):
+            return depthwise_layer(layer.name)
         case _ if len(layer.size) > 2:
-            return "a 3-D convolution, which ACL runs with no GEMM"
+            return LeftOut(layer.name, "a 3-D convolution, which ACL runs with no GEMM", Omission.NO_GEMM)
     target = replace(target, layout=layer.layout or target.layout)
-    return _conv(layer, target) if isinstance(layer, Conv) else _transposed(layer, target)
+    return _lower_acl_conv(layer, target) if isinstance(layer, Conv) else _lower_acl_transposed(layer, target)
 
 
 def as_acl_runs_it(layer: Layer, target: Target) -> WithWeights | None:
-    """With the target's settings; None unless it is one of ACL's convolution and dense layers."""
+    """The layer with the target's settings, or None unless ACL has it as a convolution or dense layer."""
     if isinstance(layer, Dense):
         return layer
-    if isinstance(layer, MatMul) or is_depthwise(layer) or len(layer.size) > 2:
+    if isinstance(layer, MatMul) or _is_depthwise(layer) or len(layer.size) > 2:
         return None
     layer = replace(layer, layout=layer.layout or target.layout)
     return replace(layer, fast_math=target.fast_math) if isinstance(layer, Conv) else layer
 
 
-def _conv(conv: Conv, target: Target) -> Shape | str:
+def _is_depthwise(layer: Conv | TransposedConv) -> bool:
+    return layer.groups > 1 and layer.groups == layer.inputs
+
+
+def _lower_acl_conv(conv: Conv, target: Target) -> Shape | LeftOut:
     if conv.groups > 1:
         if target.layout != "nchw":
-            return "grouped, which ACL runs only in NCHW"
+            return LeftOut(conv.name, "grouped, which ACL runs only in NCHW")
         depth = math.prod(conv.kernel) * conv.inputs // conv.groups + conv.bias
         return math.prod(conv.output_size), conv.outputs // conv.groups, depth, conv.groups
-    method = conv.method or _method(conv, target)
+    method = conv.method or _conv_method(conv, target)
     if method == "gemm":
         return lower_plainly(conv)
     if method == "winograd" and (tile := _winograd_tile(conv, target)):
         tiles = math.prod(-(-size // side) for size, side in zip(conv.output_size, tile, strict=True))
         points = math.prod(side + k - 1 for side, k in zip(tile, conv.kernel, strict=True))
         return tiles, conv.outputs, conv.inputs, points
-    return f"ACL runs it by its {method} method, with no GEMM"
+    return _run_without_gemm(conv, method)
 
 
-def _transposed(layer: TransposedConv, target: Target) -> Shape | str:
-    """After CLDeconvolutionLayer::get_deconvolution_method."""
+def _lower_acl_transposed(layer: TransposedConv, target: Target) -> Shape | LeftOut:
+    """The layer's GEMM, after CLDeconvolutionLayer::get_deconvolution_method."""
     if layer.groups > 1:
-        return "grouped and transposed, which ACL cannot run"
+        return LeftOut(layer.name, "grouped and transposed, which ACL cannot run")
     if not layer.per_channel:
         if layer.kernel == layer.stride:
             return lower_plainly(layer)
         if target.layout == "nhwc" and layer.outputs <= {"f32": 16, "f16": 32}.get(layer.dtype, math.inf):
-            return "ACL runs it by its direct method, with no GEMM"
+            return _run_without_gemm(layer, "direct")
     upsampled = Conv(
         name=layer.name,
         dtype=layer.dtype,
@@ -120,11 +118,15 @@ def _transposed(layer: TransposedConv, target: Target) -> Shape | str:
         outputs=layer.outputs,
         kernel=layer.kernel,
     )
-    return _conv(upsampled, replace(target, fast_math=False))  # ACL does not pass the option on
+    return _lower_acl_conv(upsampled, replace(target, fast_math=False))  # ACL does not pass the option on
 
 
-def _method(conv: Conv, target: Target) -> str:
-    """After ClConv2d::get_convolution_method."""
+def _run_without_gemm(layer: Conv | TransposedConv, method: str) -> LeftOut:
+    return LeftOut(layer.name, f"ACL runs it by its {method} method, with no GEMM", Omission.NO_GEMM)
+
+
+def _conv_method(conv: Conv, target: Target) -> str:
+    """The method that ACL picks, after ClConv2d::get_convolution_method."""
     nchw = target.layout == "nchw"
     key = conv.size, conv.kernel, conv.inputs, conv.outputs, conv.stride, conv.padding
     if nchw and key in _DIRECT_IN_NCHW:
@@ -143,7 +145,7 @@ def _method(conv: Conv, target: Target) -> str:
 
 
 def _nhwc_method(conv: Conv, target: Target) -> str:
-    old, few_outputs, deep = target.ip in _OLD, conv.outputs <= 8, conv.inputs >= 16
+    old, few_outputs, deep = target.ip in _OLD_IPS, conv.outputs <= 8, conv.inputs >= 16
     if _winograd_is_valid(conv, target) and conv.inputs >= 8 and (old or not few_outputs):
         return "winograd"
     pixels, taps = math.prod(conv.output_size), math.prod(conv.kernel)

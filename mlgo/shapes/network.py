@@ -1,4 +1,4 @@
-"""TODO"""
+"""What the readers of networks share: their result, the arithmetic of layers, and the sizes of `--dim`."""
 
 import math
 import shlex
@@ -7,22 +7,20 @@ from dataclasses import dataclass, field
 from itertools import product, zip_longest
 
 from mlgo.errors import MlgoError
-from mlgo.gemm.layers import SIGNED, Layer, LeftOut, MatMul, Sizes
+from mlgo.gemm.layers import SIGNED, Layer, LeftOut, MatMul, Omission, Sizes
 from mlgo.gemm.problem import MAX_DIMENSION, Problem
 from mlgo.store.records import Usage
 from mlgo.tables.dtypes import parse_dtype
 
 DEPTHWISE = "depthwise, which is no GEMM"
-MAX_LAYERS = 1_000_000  # in a source, each as often as it runs
 EMPTY = "empty: an axis has size 0"
+MAX_LAYERS = 1_000_000  # in a source, each as often as it runs
 
-MAX_BINDINGS = 1000
+_MAX_BINDINGS = 1000
 _RANGE_POINTS = 16
 _SMALL = 8  # up to here, one more row changes which block sizes fit
-Dims = dict[str, list[int]]  # the sizes of each axis
 
-
-# § What a reader finds in a source, and the arithmetic that readers share.
+Dims = dict[str, list[int]]  # the sizes that --dim gives to each symbolic axis
 
 
 @dataclass(slots=True)
@@ -35,6 +33,10 @@ class Network:
     assumed_for: dict[str, list[str]] = field(default_factory=dict)  # what concerns one `--for` alone
     axes: set[str] = field(default_factory=set)  # the symbolic axes that --dim can bind
     ran: bool = False  # its shapes are those of a run on a sample
+
+
+def depthwise_layer(name: str) -> LeftOut:
+    return LeftOut(name, DEPTHWISE, Omission.NO_GEMM)
 
 
 def layer_dtype(name: str) -> str:
@@ -69,11 +71,8 @@ def matmul(
     )
 
 
-# § `--dim`: sizes for the symbolic axes of a network.
-
-
 def parse_dims(dims: Sequence[str]) -> Dims:
-    """Zero is a size: a decoder's cache starts empty."""
+    """The sizes in the values of `--dim`. Zero is a size: a decoder's cache starts empty."""
     sizes: Dims = {}
     for dim in dims:
         name, _, values = dim.rpartition("=")
@@ -85,25 +84,17 @@ def parse_dims(dims: Sequence[str]) -> Dims:
         ranges = [(int(span[0]), int(span[-1])) for span in spans]
         if any(low > high for low, high in ranges):
             raise MlgoError(f"--dim {dim}: a range goes from its smallest size to its largest, as in 1..512")
-        given = (size for low, high in ranges for size in _sampled(low, high))
+        given = (size for low, high in ranges for size in _sample_range(low, high))
         sizes[name.strip()] = list(dict.fromkeys((*sizes.get(name.strip(), ()), *given)))
-    if (count := math.prod(map(len, sizes.values()))) > MAX_BINDINGS:
-        raise MlgoError(f"--dim gives {count} combinations of sizes, and the limit is {MAX_BINDINGS}")
+    if (count := math.prod(map(len, sizes.values()))) > _MAX_BINDINGS:
+        raise MlgoError(f"--dim gives {count} combinations of sizes, and the limit is {_MAX_BINDINGS}")
     return sizes
 
 
-def _is_size(word: str) -> bool:
-    return word.isdecimal() and len(word) < 11 and int(word) <= MAX_DIMENSION
-
-
-def _sampled(low: int, high: int) -> list[int]:
-    """Kernels treat round sizes differently, so both the powers of two and uneven sizes between are taken."""
-    if high - low < _RANGE_POINTS:
-        return list(range(low, high + 1))
-    start = max(low, 1)
-    spread = (round(start * (high / start) ** (i / (_RANGE_POINTS - 1))) for i in range(_RANGE_POINTS))
-    powers = (1 << i for i in range(high.bit_length()))
-    return sorted(size for size in {*range(_SMALL + 1), *spread, *powers} if low <= size <= high)
+def bindings(sizes: Dims, axes: Iterable[str]) -> list[dict[str, int]]:
+    """Every combination of the sizes given for `axes`; one, empty, if none is given."""
+    bound = [axis for axis in axes if axis in sizes]
+    return [dict(zip(bound, values, strict=True)) for values in product(*(sizes[axis] for axis in bound))]
 
 
 def unbound_axes(path: str, axes: Sequence[str]) -> MlgoError:
@@ -111,7 +102,15 @@ def unbound_axes(path: str, axes: Sequence[str]) -> MlgoError:
     return MlgoError(f"{path} has symbolic axes with no size: {', '.join(axes)}. Bind them with {flags}")
 
 
-def bindings(sizes: Dims, axes: Iterable[str]) -> list[dict[str, int]]:
-    """Every combination of the sizes given for `axes`; one, empty, if none is given."""
-    bound = [axis for axis in axes if axis in sizes]
-    return [dict(zip(bound, values, strict=True)) for values in product(*(sizes[axis] for axis in bound))]
+def _is_size(word: str) -> bool:
+    return word.isdecimal() and len(word) < 11 and int(word) <= MAX_DIMENSION
+
+
+def _sample_range(low: int, high: int) -> list[int]:
+    """Sizes from a range: the powers of two, which kernels treat differently, and uneven sizes between."""
+    if high - low < _RANGE_POINTS:
+        return list(range(low, high + 1))
+    start = max(low, 1)
+    spread = (round(start * (high / start) ** (i / (_RANGE_POINTS - 1))) for i in range(_RANGE_POINTS))
+    powers = (1 << i for i in range(high.bit_length()))
+    return sorted(size for size in {*range(_SMALL + 1), *spread, *powers} if low <= size <= high)

@@ -1,4 +1,8 @@
-"""TODO"""
+"""Shapes that come from no file: the built-in suites, and problems drawn at random.
+
+The suites are networks written out from their architectures, and `general`. Its random problems are the
+same on every machine.
+"""
 
 import math
 import random
@@ -11,44 +15,83 @@ from mlgo.gemm.problem import Problem
 from mlgo.shapes.network import Dims, Network, bindings
 from mlgo.store.records import Usage
 
+GENERAL = "general"
 RANDOM = Usage(1, ("random",))
-_Ranges = tuple[tuple[int, int], ...]  # of M, N and K
+
 _RANDOM_PROBLEMS, _FURTHER_PROBLEMS = 170, 769  # with the networks' layers, a thousand; more add nothing
 _RANGES = (1, 65536), (8, 8192), (8, 8192)
-# In turn: as before; the middle, where most layers lie; and either side thin, as column-major callers have.
+# In turn: those above; the middle, where most layers lie; and either side thin, as column-major callers have.
 _FURTHER_RANGES = _RANGES, ((16, 16384), (16, 4096), (16, 8192)), ((1, 32768), (1, 32768), (32, 32768))
 _LARGEST_US = 3000  # for a further problem's arithmetic, at the device's best rate
 _MAX_FLOPS = 6e9  # with the next, this lets a small CPU run all of `general` in a few seconds
 _MAX_ELEMENTS = 1 << 24  # of one operand or the product
 
-GENERAL = "general"
-
-_FARTHEST = 2  # as a factor on each dimension; a Predictor trusts its trees that far
+_NEIGHBOUR_FACTOR = 2  # the most on each dimension; a Predictor trusts its trees that far
 _ALIGNMENT = 8  # kept where a size has it, as most in networks do
-_DRAWS = 20  # for each shape wanted
+_DRAWS = 20  # for each neighbour wanted
+
+_Ranges = tuple[tuple[int, int], ...]  # of M, N and K
 
 
-# § Problems drawn at random, which are the same on every machine.
-
-
-def first_problems() -> list[Problem]:
-    """Those that `general` starts with."""
-    return _drawn(_RANDOM_PROBLEMS, [_RANGES], scale=1, seed=0)
+def read_suite(name: str, dims: Dims) -> Network:
+    if name == GENERAL:
+        layers = [
+            replace(layer, name=f"{suite}/{layer.name}")
+            for suite, (build, axes) in _NETWORKS.items()
+            for layer in build(**axes)
+        ]
+        return Network(list(layers), [(problem, RANDOM) for problem in _first_problems()])
+    build, defaults = _NETWORKS[name]
+    network = Network(axes=set(defaults))
+    for binding in bindings(dims, defaults):
+        network.layers += build(**defaults | binding)
+    if unbound := [f"{axis}={size}" for axis, size in defaults.items() if axis not in dims]:
+        network.assumed.append(f"{name} has {' and '.join(unbound)}; --dim gives other sizes.")
+    return network
 
 
 def further_problems(flops_per_us: float) -> list[Problem]:
-    """What `general` grows by, on a device whose best rate is that. A faster one gets larger problems."""
+    """The problems that `general` grows by, given a device's best rate. A faster device gets larger ones."""
     scale = 2 ** math.floor(math.log2(max(flops_per_us * _LARGEST_US / _MAX_FLOPS, 1)))
-    return _drawn(_FURTHER_PROBLEMS, _FURTHER_RANGES, scale, seed=1)
+    return _random_problems(_FURTHER_PROBLEMS, _FURTHER_RANGES, scale, seed=1)
 
 
 def assorted_problems(dtype: str) -> list[Problem]:
-    """Unlike problems, whose launches are nearly all that any will need."""
-    return [replace(problem, dtype=dtype) for problem in _drawn(160, _FURTHER_RANGES, scale=4, seed=2)]
+    """Problems so varied that their launches are nearly all that any problem will need."""
+    return [
+        replace(problem, dtype=dtype) for problem in _random_problems(160, _FURTHER_RANGES, scale=4, seed=2)
+    ]
 
 
-def _drawn(count: int, ranges: Sequence[_Ranges], scale: int, seed: int) -> list[Problem]:
-    """Of a seeded generator, Python keeps only `random()` stable."""
+def neighbours(
+    problems: Sequence[Problem], count: int, known: Collection[Problem], seed: int
+) -> list[Problem]:
+    """Up to `count` problems like a network's: what it might run at another input size or width.
+
+    None is in `known`, and none is more work than the largest of `problems`.
+    """
+    draw, most = random.Random(seed), max(problem.flops for problem in problems)
+
+    def near(size: int) -> int:
+        unit = _ALIGNMENT if size % _ALIGNMENT == 0 else 1
+        return unit * max(1, round(size / unit * _NEIGHBOUR_FACTOR ** draw.uniform(-1, 1)))
+
+    found: dict[Problem, None] = {}
+    for _ in range(count * _DRAWS):
+        origin = draw.choice(problems)
+        m, n, k = map(near, origin.shape[:3])
+        if 2 * m * n * k * origin.b <= most and (problem := replace(origin, m=m, n=n, k=k)) not in known:
+            found[problem] = None
+    return list(found)[:count]
+
+
+def _first_problems() -> list[Problem]:
+    """The random problems that `general` starts with."""
+    return _random_problems(_RANDOM_PROBLEMS, [_RANGES], scale=1, seed=0)
+
+
+def _random_problems(count: int, ranges: Sequence[_Ranges], scale: int, seed: int) -> list[Problem]:
+    """Distinct random problems. They use only `random()`, whose values Python keeps stable for a seed."""
     chance = random.Random(seed).random
 
     def size(low: int, high: int) -> int:
@@ -67,7 +110,56 @@ def _drawn(count: int, ranges: Sequence[_Ranges], scale: int, seed: int) -> list
     return list(problems)
 
 
-# § The built-in suites: networks written out from their architectures, and `general`.
+def _resnet50(batch: int) -> Iterator[Layer]:
+    """ResNet-50 version 1.5, which strides in the 3×3 convolution, on 224×224 images."""
+    yield _conv("conv1", batch, 224, 3, 64, 7, 2, then="relu")
+    size, inputs = 56, 64
+    for stage, (width, blocks) in enumerate(((64, 3), (128, 4), (256, 6), (512, 3)), 1):
+        for block in range(blocks):
+            name, stride = f"layer{stage}.{block}", 2 if stage > 1 and block == 0 else 1
+            yield _conv(f"{name}.conv1", batch, size, inputs, width, 1, then="relu")
+            yield _conv(f"{name}.conv2", batch, size, width, width, 3, stride, then="relu")
+            yield _conv(f"{name}.conv3", batch, size // stride, width, 4 * width, 1)
+            if block == 0:
+                yield _conv(f"{name}.downsample", batch, size, inputs, 4 * width, 1, stride)
+            size, inputs = size // stride, 4 * width
+    yield Dense(name="fc", rows=batch, inputs=inputs, outputs=1000)
+
+
+def _mobilenet_v2(batch: int) -> Iterator[Layer]:
+    """MobileNetV2 of width 1.0, on 224×224 images."""
+    yield _conv("conv1", batch, 224, 3, 32, 3, 2, then="clip")
+    size, inputs = 112, 32
+    stages = (16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)
+    blocks = [(outputs, 1 if i else stride) for outputs, repeats, stride in stages for i in range(repeats)]
+    for block, (outputs, stride) in enumerate(blocks):
+        name, width = f"block{block}", 6 * inputs if block else inputs
+        if block:
+            yield _conv(f"{name}.expand", batch, size, inputs, width, 1, then="clip")
+        yield _conv(f"{name}.depthwise", batch, size, width, width, 3, stride, groups=width)
+        yield _conv(f"{name}.project", batch, size // stride, width, outputs, 1)
+        size, inputs = size // stride, outputs
+    yield _conv("conv2", batch, size, inputs, 1280, 1, then="clip")
+    yield Dense(name="classifier", rows=batch, inputs=1280, outputs=1000)
+
+
+def _bert_base(batch: int, seq: int) -> Iterator[Layer]:
+    dense = dict.fromkeys(("query", "key", "value", "output"), (768, 768))
+    dense |= {"up": (768, 3072), "down": (3072, 768)}
+    for layer in range(12):
+        yield from _transformer_block(f"layer{layer}", 12 * batch, seq, seq, batch * seq, dense, bias=True)
+    yield Dense(name="pooler", rows=batch, inputs=768, outputs=768, activation="tanh")
+
+
+def _decoder(batch: int, tokens: int, context: int) -> Iterator[Layer]:
+    """A decoder of TinyLlama 1.1B's sizes: 32 heads, whose keys and values are those of 4, repeated."""
+    dense = {"query": (2048, 2048), "key": (2048, 256), "value": (2048, 256), "output": (2048, 2048)}
+    dense |= {"gate": (2048, 5632), "up": (2048, 5632), "down": (5632, 2048)}
+    for layer in range(22):
+        yield from _transformer_block(
+            f"layer{layer}", 32 * batch, tokens, context, batch * tokens, dense, bias=False
+        )
+    yield Dense(name="logits", rows=batch, inputs=2048, outputs=32000, bias=False)  # of the last token alone
 
 
 def _conv(
@@ -97,40 +189,7 @@ def _conv(
     )
 
 
-def _resnet50(batch: int) -> Iterator[Layer]:
-    """Version 1.5, which strides in the 3×3 convolution, on 224×224 images."""
-    yield _conv("conv1", batch, 224, 3, 64, 7, 2, then="relu")
-    size, inputs = 56, 64
-    for stage, (width, blocks) in enumerate(((64, 3), (128, 4), (256, 6), (512, 3)), 1):
-        for block in range(blocks):
-            name, stride = f"layer{stage}.{block}", 2 if stage > 1 and block == 0 else 1
-            yield _conv(f"{name}.conv1", batch, size, inputs, width, 1, then="relu")
-            yield _conv(f"{name}.conv2", batch, size, width, width, 3, stride, then="relu")
-            yield _conv(f"{name}.conv3", batch, size // stride, width, 4 * width, 1)
-            if block == 0:
-                yield _conv(f"{name}.downsample", batch, size, inputs, 4 * width, 1, stride)
-            size, inputs = size // stride, 4 * width
-    yield Dense(name="fc", rows=batch, inputs=inputs, outputs=1000)
-
-
-def _mobilenet_v2(batch: int) -> Iterator[Layer]:
-    """Width 1.0, on 224×224 images."""
-    yield _conv("conv1", batch, 224, 3, 32, 3, 2, then="clip")
-    size, inputs = 112, 32
-    stages = (16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)
-    blocks = [(outputs, 1 if i else stride) for outputs, repeats, stride in stages for i in range(repeats)]
-    for block, (outputs, stride) in enumerate(blocks):
-        name, width = f"block{block}", 6 * inputs if block else inputs
-        if block:
-            yield _conv(f"{name}.expand", batch, size, inputs, width, 1, then="clip")
-        yield _conv(f"{name}.depthwise", batch, size, width, width, 3, stride, groups=width)
-        yield _conv(f"{name}.project", batch, size // stride, width, outputs, 1)
-        size, inputs = size // stride, outputs
-    yield _conv("conv2", batch, size, inputs, 1280, 1, then="clip")
-    yield Dense(name="classifier", rows=batch, inputs=1280, outputs=1000)
-
-
-def _block(
+def _transformer_block(
     name: str,
     heads: int,
     queries: int,
@@ -147,23 +206,6 @@ def _block(
     yield MatMul(name=f"{name}.context", m=queries, n=64, k=keys, batch=heads)
 
 
-def _bert_base(batch: int, seq: int) -> Iterator[Layer]:
-    dense = dict.fromkeys(("query", "key", "value", "output"), (768, 768))
-    dense |= {"up": (768, 3072), "down": (3072, 768)}
-    for layer in range(12):
-        yield from _block(f"layer{layer}", 12 * batch, seq, seq, batch * seq, dense, bias=True)
-    yield Dense(name="pooler", rows=batch, inputs=768, outputs=768, activation="tanh")
-
-
-def _decoder(batch: int, tokens: int, context: int) -> Iterator[Layer]:
-    """The sizes of TinyLlama 1.1B: 32 heads, whose keys and values are those of 4, repeated."""
-    dense = {"query": (2048, 2048), "key": (2048, 256), "value": (2048, 256), "output": (2048, 2048)}
-    dense |= {"gate": (2048, 5632), "up": (2048, 5632), "down": (5632, 2048)}
-    for layer in range(22):
-        yield from _block(f"layer{layer}", 32 * batch, tokens, context, batch * tokens, dense, bias=False)
-    yield Dense(name="logits", rows=batch, inputs=2048, outputs=32000, bias=False)  # of the last token alone
-
-
 # Each network, and the axes that --dim may change.
 _NETWORKS: dict[str, tuple[Callable[..., Iterator[Layer]], dict[str, int]]] = {
     "resnet50": (_resnet50, {"batch": 1}),
@@ -173,42 +215,3 @@ _NETWORKS: dict[str, tuple[Callable[..., Iterator[Layer]], dict[str, int]]] = {
     "decoder-decode": (lambda batch, seq: _decoder(batch, 1, seq), {"batch": 1, "seq": 512}),
 }
 SUITES = (*_NETWORKS, GENERAL)
-
-
-def read_suite(name: str, dims: Dims) -> Network:
-    if name == GENERAL:
-        layers = [
-            replace(layer, name=f"{suite}/{layer.name}")
-            for suite, (build, axes) in _NETWORKS.items()
-            for layer in build(**axes)
-        ]
-        return Network(list(layers), [(problem, RANDOM) for problem in first_problems()])
-    build, defaults = _NETWORKS[name]
-    network = Network(axes=set(defaults))
-    for binding in bindings(dims, defaults):
-        network.layers += build(**defaults | binding)
-    if unbound := [f"{axis}={size}" for axis, size in defaults.items() if axis not in dims]:
-        network.assumed.append(f"{name} has {' and '.join(unbound)}; --dim gives other sizes.")
-    return network
-
-
-# § Shapes like a network's, but new: what it might run at another input size or width.
-
-
-def neighbours(
-    problems: Sequence[Problem], count: int, known: Collection[Problem], seed: int
-) -> list[Problem]:
-    """Up to `count` problems that are not `known`, and none more work than the largest of `problems`."""
-    draw, most = random.Random(seed), max(problem.flops for problem in problems)
-
-    def near(size: int) -> int:
-        unit = _ALIGNMENT if size % _ALIGNMENT == 0 else 1
-        return unit * max(1, round(size / unit * _FARTHEST ** draw.uniform(-1, 1)))
-
-    found: dict[Problem, None] = {}
-    for _ in range(count * _DRAWS):
-        origin = draw.choice(problems)
-        m, n, k = map(near, origin.shape[:3])
-        if 2 * m * n * k * origin.b <= most and (problem := replace(origin, m=m, n=n, k=k)) not in known:
-            found[problem] = None
-    return list(found)[:count]

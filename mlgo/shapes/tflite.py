@@ -1,4 +1,7 @@
-"""TODO"""
+"""A TFLite file as a network, once for each combination of the sizes given to its free axes.
+
+Its tensors carry their shapes, but for one input size only. At any other, LiteRT runs it to find them.
+"""
 
 import math
 import re
@@ -13,10 +16,10 @@ import tflite
 from mlgo.errors import FormatError, MlgoError
 from mlgo.gemm.layers import Conv, Dense, Layer, LeftOut, Sizes, TransposedConv
 from mlgo.shapes.network import (
-    DEPTHWISE,
     Dims,
     Network,
     bindings,
+    depthwise_layer,
     layer_dtype,
     matmul,
     same_padding,
@@ -38,131 +41,9 @@ _ACTIVATIONS = {
 _UNREAD = re.compile(r"CONV(?!ERT)|LSTM|RNN|SVDF|MATMUL|DOT_GENERAL|EINSUM", re.IGNORECASE)
 
 
-# § A TFLite file as a network, once for each combination of the sizes given to its free axes.
+class _Subgraph:
+    """One subgraph of the file, as layers."""
 
-
-def read_tflite(path: str, content: bytes, dims: Dims) -> Network:
-    if content[4:8] != b"TFL3":
-        raise FormatError(f"{path} is not a TFLite network: it lacks the mark TFL3 at its start")
-    network = Network()
-    try:
-        model = tflite.Model.GetRootAs(content)
-        buffers = [_data(model.Buffers(i), content) for i in range(model.BuffersLength())]
-        operators = [_operator_name(model.OperatorCodes(i)) for i in range(model.OperatorCodesLength())]
-        graphs = [Subgraph(model.Subgraphs(i), buffers, operators) for i in range(model.SubgraphsLength())]
-        for resized in _sizings(path, content, graphs[0], dims, network):
-            for i, graph in enumerate(graphs):
-                network.layers += graph.layers(resized[i] if resized else {})
-        if any(graph.widened for graph in graphs):
-            network.assumed.append(
-                f"{path} stores narrower weights than it computes with, so its type is f32. "
-                "Add --dtype f16 if it runs in half precision, as with --fp16-turbo-mode."
-            )
-    # A flatbuffer is read where it lies, so damage shows as an offset that leads nowhere.
-    except (struct.error, LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        cause = "it points outside itself" if isinstance(error, struct.error) else error
-        raise FormatError(f"{path} is a truncated or damaged TFLite network: {cause}") from None
-    if model.SubgraphsLength() > 1:
-        network.assumed.append(f"Each of the {model.SubgraphsLength()} subgraphs of {path} counts once.")
-    return network
-
-
-def _sizings(
-    path: str, content: bytes, graph: "Subgraph", dims: Dims, network: Network
-) -> Iterator[list[dict[int, Sizes]] | None]:
-    """The shapes in each subgraph, for each combination of sizes; None where the stored ones serve."""
-    inputs = graph.free_inputs()
-    stored = {index: shape_of(tensor) for index, tensor in inputs.items()}
-    axes = {
-        (index, axis): _axis_name(tensor, axis, dims)
-        for index, tensor in inputs.items()
-        for axis, size in enumerate(vector(tensor, "ShapeSignature"))
-        if size < 0
-    }
-    network.axes.update(axes.values())
-    unbound = {place: name for place, name in axes.items() if name not in dims}
-    # The converter stores 1 for a free axis. That is a usual batch, but no usual height or length.
-    if needed := {name: None for (index, axis), name in unbound.items() if axis and stored[index][axis] == 1}:
-        raise unbound_axes(path, list(needed))
-    network.assumed += (
-        f"{path} has the free axis {name}, which is taken as {stored[index][axis]}; --dim gives other sizes."
-        for (index, axis), name in unbound.items()
-    )
-    as_stored = all(
-        name not in dims or (axis == 0 and dims[name] == [stored[index][0]])
-        for (index, axis), name in axes.items()
-    )
-    if not inputs or (as_stored and graph.stored_shapes_agree()):
-        yield None
-        return
-    for binding in bindings(dims, dict.fromkeys(axes.values())):
-        sizes = {place: binding[name] for place, name in axes.items() if name in binding}
-        shapes = {
-            index: tuple(sizes.get((index, axis), size) for axis, size in enumerate(shape))
-            for index, shape in stored.items()
-        }
-        try:
-            yield shapes_at(path, content, shapes)
-        except MlgoError as error:
-            if not as_stored:
-                raise
-            network.assumed.append(
-                f"The shapes that {path} stores disagree, so some may be too small: {error}"
-            )
-            yield None
-
-
-def _axis_name(tensor: Any, axis: int, dims: Dims) -> str:
-    """`INPUT:AXIS` singles one out. Otherwise all inputs share the usual names."""
-    own, usual = f"{name_of(tensor)}:{axis}", _AXIS_NAMES.get(tensor.ShapeLength(), ("batch",))
-    return own if own in dims or axis >= len(usual) else usual[axis]
-
-
-def _data(buffer: Any, content: bytes) -> Any:
-    """A view of a buffer's bytes. A large network keeps them after the flatbuffer, at an offset."""
-    if buffer.Offset() > 1:
-        return np.frombuffer(content, np.uint8, buffer.Size(), buffer.Offset())
-    return buffer.DataAsNumpy() if buffer.DataLength() else np.empty(0, np.uint8)
-
-
-def _operator_name(code: Any) -> str:
-    # Codes above 127 moved to a wider field, and old files leave that one at 0.
-    builtin = _OPERATORS.get(max(code.BuiltinCode(), code.DeprecatedBuiltinCode()), "")
-    return (code.CustomCode() or b"").decode(errors="replace") or builtin
-
-
-# § A TFLite network's shapes at other input sizes. The file holds them for one size, so LiteRT runs it.
-
-
-def shapes_at(path: str, content: bytes, inputs: Mapping[int, Sizes]) -> list[dict[int, Sizes]]:
-    """For each subgraph, the shape of each tensor after a run on zeros. Both are keyed by tensor index."""
-    if not find_spec("ai_edge_litert"):
-        raise MlgoError(f'resizing {path} needs the litert extra: in the clone, run pip install ".[litert]"')
-    from ai_edge_litert import interpreter as litert  # type: ignore
-
-    try:
-        # A delegate would keep the tensors between its operators to itself.
-        resolver = litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        interpreter = litert.Interpreter(model_content=content, experimental_op_resolver_type=resolver)
-        for index, shape in inputs.items():
-            interpreter.resize_tensor_input(index, shape)
-        interpreter.allocate_tensors()
-        for given in interpreter.get_input_details():
-            interpreter.set_tensor(given["index"], np.zeros(given["shape"], given["dtype"]))
-        interpreter.invoke()  # a shape that the network computes is known only afterwards
-    except (RuntimeError, ValueError, MemoryError) as error:
-        sizes = " and ".join(str(list(shape)) for shape in inputs.values())
-        raise MlgoError(f"LiteRT cannot run {path} on inputs of {sizes}: {str(error).strip()}") from None
-    return [
-        {tensor["index"]: tuple(tensor["shape"].tolist()) for tensor in interpreter.get_tensor_details(i)}
-        for i in range(interpreter.num_subgraphs())
-    ]
-
-
-# § One subgraph of a TFLite file, as layers. Its tensors carry their shapes.
-
-
-class Subgraph:
     def __init__(self, graph: Any, buffers: list[Any], kinds: list[str]) -> None:
         self._graph = graph
         operators = map(graph.Operators, range(graph.OperatorsLength()))
@@ -179,23 +60,26 @@ class Subgraph:
 
     def free_inputs(self) -> dict[int, Any]:
         """The inputs that have a free axis, by their index."""
-        inputs = {i: self._tensors[i] for i in vector(self._graph, "Inputs")}
-        return {i: tensor for i, tensor in inputs.items() if -1 in vector(tensor, "ShapeSignature")}
+        inputs = {i: self._tensors[i] for i in _vector(self._graph, "Inputs")}
+        return {i: tensor for i, tensor in inputs.items() if -1 in _vector(tensor, "ShapeSignature")}
 
     def stored_shapes_agree(self) -> bool:
-        """The converter stores 1 for any free axis, even where a reshape merges the batch with others."""
+        """Whether every reshape keeps its number of values.
+
+        The converter stores 1 for any free axis, even where a reshape merges the batch with others.
+        """
         for kind, operator in self._operators:
             if kind == "RESHAPE":
-                ends = (self._tensors[vector(operator, side)[0]] for side in ("Inputs", "Outputs"))
-                before, after = (math.prod(shape_of(tensor)) for tensor in ends)
+                ends = (self._tensors[_vector(operator, side)[0]] for side in ("Inputs", "Outputs"))
+                before, after = (math.prod(_shape_of(tensor)) for tensor in ends)
                 if before != after:
                     return False
         return True
 
     def layers(self, resized: Mapping[int, Sizes]) -> Iterator[Layer | LeftOut]:
-        """`resized` has the shapes that replace the stored ones."""
+        """The layers, with the shapes in `resized` in place of the stored ones."""
         for kind, operator in self._operators:
-            inputs, outputs = vector(operator, "Inputs"), vector(operator, "Outputs")
+            inputs, outputs = _vector(operator, "Inputs"), _vector(operator, "Outputs")
             if all(i in self._constant for i in inputs if i >= 0) and kind != "VAR_HANDLE":
                 self._constant.update(outputs)
                 self.widened |= kind == "DEQUANTIZE"
@@ -204,8 +88,11 @@ class Subgraph:
             if kind in ("CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL"):
                 yield self._layer(kind, operator, inputs, outputs[0], resized)
             elif _UNREAD.search(kind):
-                reason = DEPTHWISE if kind == "DEPTHWISE_CONV_2D" else f"{kind}, which mlgo does not read"
-                yield LeftOut(name_of(self._tensors[outputs[0]]) or kind, reason)
+                name = _name_of(self._tensors[outputs[0]]) or kind
+                if kind == "DEPTHWISE_CONV_2D":
+                    yield depthwise_layer(name)
+                else:
+                    yield LeftOut(name, f"{kind}, which mlgo does not read")
 
     def _note_padding(self, amounts: int, output: int) -> None:
         wide = self._tensors[amounts].Type() == tflite.TensorType.INT64
@@ -219,12 +106,12 @@ class Subgraph:
         indices = inputs[2 if kind == "TRANSPOSE_CONV" else 0], inputs[1], result
         source, weights, output = (self._tensors[i] for i in indices)
         source_shape, weights_shape, output_shape = (
-            resized.get(i) or shape_of(self._tensors[i]) for i in indices
+            resized.get(i) or _shape_of(self._tensors[i]) for i in indices
         )
-        name, dtype = name_of(output) or kind, _dtype(source)
+        name, dtype = _name_of(output) or kind, _dtype(source)
         if not (source_shape and weights_shape and output_shape):
             return LeftOut(name, "the file does not hold its shapes")
-        self.widened |= dtype == "f32" != _dtype(weights)
+        self.widened |= dtype == "f32" and _dtype(weights) != "f32"
         if kind == "BATCH_MATMUL":
             options = _options(operator, tflite.BatchMatMulOptions())
             transposed = (options.AdjX(), options.AdjY()) if options else (False, False)
@@ -278,6 +165,121 @@ class Subgraph:
         )
 
 
+def read_tflite(path: str, content: bytes, dims: Dims) -> Network:
+    if content[4:8] != b"TFL3":
+        raise FormatError(f"{path} is not a TFLite network: it lacks the mark TFL3 at its start")
+    network = Network()
+    try:
+        model = tflite.Model.GetRootAs(content)
+        buffers = [_buffer_bytes(model.Buffers(i), content) for i in range(model.BuffersLength())]
+        operators = [_operator_name(model.OperatorCodes(i)) for i in range(model.OperatorCodesLength())]
+        graphs = [_Subgraph(model.Subgraphs(i), buffers, operators) for i in range(model.SubgraphsLength())]
+        for resized in _sizings(path, content, graphs[0], dims, network):
+            for i, graph in enumerate(graphs):
+                network.layers += graph.layers(resized[i] if resized else {})
+        if any(graph.widened for graph in graphs):
+            network.assumed.append(
+                f"{path} stores narrower weights than it computes with, so its type is f32. "
+                "Add --dtype f16 if it runs in half precision, as with --fp16-turbo-mode."
+            )
+    # A flatbuffer is read where it lies, so damage shows as an offset that leads nowhere.
+    except (struct.error, LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        cause = "it points outside itself" if isinstance(error, struct.error) else error
+        raise FormatError(f"{path} is a truncated or damaged TFLite network: {cause}") from None
+    if model.SubgraphsLength() > 1:
+        network.assumed.append(f"Each of the {model.SubgraphsLength()} subgraphs of {path} counts once.")
+    return network
+
+
+def _sizings(
+    path: str, content: bytes, graph: _Subgraph, dims: Dims, network: Network
+) -> Iterator[list[dict[int, Sizes]] | None]:
+    """The shapes in each subgraph, for each combination of sizes; None where the stored ones serve."""
+    inputs = graph.free_inputs()
+    stored = {index: _shape_of(tensor) for index, tensor in inputs.items()}
+    axes = {
+        (index, axis): _axis_name(tensor, axis, dims)
+        for index, tensor in inputs.items()
+        for axis, size in enumerate(_vector(tensor, "ShapeSignature"))
+        if size < 0
+    }
+    network.axes.update(axes.values())
+    unbound = {place: name for place, name in axes.items() if name not in dims}
+    # The converter stores 1 for a free axis. That is a usual batch, but no usual height or length.
+    if needed := {name: None for (index, axis), name in unbound.items() if axis and stored[index][axis] == 1}:
+        raise unbound_axes(path, list(needed))
+    network.assumed += (
+        f"{path} has the free axis {name}, which is taken as {stored[index][axis]}; --dim gives other sizes."
+        for (index, axis), name in unbound.items()
+    )
+    as_stored = all(
+        name not in dims or (axis == 0 and dims[name] == [stored[index][0]])
+        for (index, axis), name in axes.items()
+    )
+    if not inputs or (as_stored and graph.stored_shapes_agree()):
+        yield None
+        return
+    for binding in bindings(dims, dict.fromkeys(axes.values())):
+        sizes = {place: binding[name] for place, name in axes.items() if name in binding}
+        shapes = {
+            index: tuple(sizes.get((index, axis), size) for axis, size in enumerate(shape))
+            for index, shape in stored.items()
+        }
+        try:
+            yield _shapes_from_run(path, content, shapes)
+        except MlgoError as error:
+            if not as_stored:
+                raise
+            network.assumed.append(
+                f"The shapes that {path} stores disagree, so some may be too small: {error}"
+            )
+            yield None
+
+
+def _axis_name(tensor: Any, axis: int, dims: Dims) -> str:
+    """The name that --dim knows an axis by. All inputs share the usual ones; `INPUT:AXIS` singles one out."""
+    own, usual = f"{_name_of(tensor)}:{axis}", _AXIS_NAMES.get(tensor.ShapeLength(), ("batch",))
+    return own if own in dims or axis >= len(usual) else usual[axis]
+
+
+def _shapes_from_run(path: str, content: bytes, inputs: Mapping[int, Sizes]) -> list[dict[int, Sizes]]:
+    """The shapes in each subgraph after a run on zeros. They and `inputs` are keyed by tensor index."""
+    if not find_spec("ai_edge_litert"):
+        raise MlgoError(f'resizing {path} needs the litert extra: in the clone, run pip install ".[litert]"')
+    from ai_edge_litert import interpreter as litert  # type: ignore
+
+    try:
+        # A delegate would keep the tensors between its operators to itself.
+        resolver = litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        interpreter = litert.Interpreter(model_content=content, experimental_op_resolver_type=resolver)
+        for index, shape in inputs.items():
+            interpreter.resize_tensor_input(index, shape)
+        interpreter.allocate_tensors()
+        for given in interpreter.get_input_details():
+            interpreter.set_tensor(given["index"], np.zeros(given["shape"], given["dtype"]))
+        interpreter.invoke()  # a shape that the network computes is known only afterwards
+    except (RuntimeError, ValueError, MemoryError) as error:
+        sizes = " and ".join(str(list(shape)) for shape in inputs.values())
+        raise MlgoError(f"LiteRT cannot run {path} on inputs of {sizes}: {str(error).strip()}") from None
+    return [
+        {tensor["index"]: tuple(tensor["shape"].tolist()) for tensor in interpreter.get_tensor_details(i)}
+        for i in range(interpreter.num_subgraphs())
+    ]
+
+
+def _buffer_bytes(buffer: Any, content: bytes) -> Any:
+    """A view of a buffer's bytes. A large network keeps them after the flatbuffer, at an offset."""
+    if buffer.Offset() > 1:
+        return np.frombuffer(content, np.uint8, buffer.Size(), buffer.Offset())
+    return buffer.DataAsNumpy() if buffer.DataLength() else np.empty(0, np.uint8)
+
+
+def _operator_name(code: Any) -> str:
+    # Codes above 127 moved to a wider field, and old files leave that one at 0.
+    builtin = _OPERATORS.get(max(code.BuiltinCode(), code.DeprecatedBuiltinCode()), "")
+    return (code.CustomCode() or b"").decode(errors="replace") or builtin
+
+
 def _options(operator: Any, options: Any) -> Any:
     if table := operator.BuiltinOptions():
         options.Init(table.Bytes, table.Pos)
@@ -289,18 +291,18 @@ def _activation(options: Any) -> str | None:
     return _ACTIVATIONS.get(options.FusedActivationFunction()) if options else None
 
 
-def vector(table: Any, field: str) -> Sizes:
+def _vector(table: Any, field: str) -> Sizes:
     return tuple(getattr(table, f"{field}AsNumpy")().tolist()) if getattr(table, f"{field}Length")() else ()
 
 
-def shape_of(tensor: Any) -> Sizes:
-    if tensor.ShapeLength() > _MAX_RANK or min(shape := vector(tensor, "Shape"), default=0) < 0:
+def _shape_of(tensor: Any) -> Sizes:
+    if tensor.ShapeLength() > _MAX_RANK or min(shape := _vector(tensor, "Shape"), default=0) < 0:
         raise ValueError("a tensor has an impossible shape")
     return shape
 
 
-def name_of(tensor: Any) -> str:
-    """The converter joins the names of all the operators that it fused. The first is enough."""
+def _name_of(tensor: Any) -> str:
+    """A tensor's first name. The converter joins the names of all the operators that it fused."""
     return bytes(tensor.Name() or b"").decode(errors="replace").partition(";")[0]
 
 

@@ -50,8 +50,8 @@ def read_tuner_file(path: str, content: bytes) -> Network:
             if gemm.re is _GEMM
             else _old_shape(gemm, row["ip"], network.assumed)
         )
-        if isinstance(found, str):
-            network.layers.append(LeftOut(row["id"], found))
+        if isinstance(found, LeftOut):
+            network.layers.append(found)
             continue
         m, n, k, b, dtype = found
         if not all(1 <= size <= MAX_DIMENSION for size in (m, n, k, b)):
@@ -77,20 +77,23 @@ def _shape(gemm: re.Match[str], assumed: list[str]) -> _Found:
     return m, n, k, b, "qasymm8" if gemm["lowp"] else "f16" if "f16" in words else "f32"
 
 
-def _old_shape(gemm: re.Match[str], ip: str | None, assumed: list[str]) -> _Found | str:
+def _old_shape(gemm: re.Match[str], ip: str | None, assumed: list[str]) -> _Found | LeftOut:
     """The shape, or why the id does not give one."""
     words, dtype = gemm["words"].split("_"), "qasymm8" if gemm["lowp"] else gemm["type"]
     m, n, *outer, k = _sizes(gemm)
+    name = gemm.string  # the whole id
     if dtype not in ITEM_SIZE:
-        return f"of the fixed-point type {dtype}, which ACL no longer has"
+        return LeftOut(name, f"of the fixed-point type {dtype}, which ACL no longer has")
     if "reshaped" in words:
         width = 16 // ITEM_SIZE[dtype] * _BLOCKS.get(ip or "", 0)
         if gemm["lowp"] or not width or k % width:
-            return "an old id that holds the packed weights' width for K, and not how they were packed"
+            return LeftOut(
+                name, "an old id that holds the packed weights' width for K, and not how they were packed"
+            )
         k //= width
     if not outer:
         if "3do" in words:
-            return "an old id that holds a convolution's width but not its height"
+            return LeftOut(name, "an old id that holds a convolution's width but not its height")
         assumed.append("The oldest ids hold no batch, so it is taken as 1.")
         return m, n, k, 1, dtype
     if "3do" in words:

@@ -1,4 +1,7 @@
-"""TODO"""
+"""From the SOURCEs of a command to the problems that they hold.
+
+Each source goes to the reader for its kind, and the layers that it finds are lowered to problems.
+"""
 
 import os
 from collections import Counter
@@ -26,21 +29,16 @@ from mlgo.tables.dtypes import DtypeWordError, parse_dtype
 from mlgo.tables.reader import read_content
 from mlgo.tables.shapes import merge, parse_shapes
 
-_Rules = Callable[[Layer], Shape | str]
-
-_PLAIN = "Each convolution is taken as one GEMM, as after im2col."
-_SIGNED = (
+_IM2COL_REMARK = "Each convolution is taken as one GEMM, as after im2col."
+_SIGNED_REMARK = (
     "Signed 8-bit layers are tuned as qasymm8. ACL takes their configs from the qasymm8 trees but keeps its "
     "built-in strategy, since DotMLGO has no name for the type."
 )
 
-NETWORK_LIMIT = 4 << 30
+_NETWORK_LIMIT = 4 << 30
 _NETWORK_FORMATS = {Kind.TFLITE: "tflite", Kind.ONNX: "onnx"}
 
-_READERS = {Kind.TUNABLEOP: read_tunableop, Kind.BLAS_LOG: read_bench_log}
-
-
-# § From the SOURCEs of a command to the problems that they hold.
+_Rules = Callable[[Layer], Shape | LeftOut]
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,8 +51,15 @@ class Workload:
     is_network: bool = True  # so its total time is what counts; `general` is only a sample of shapes
 
 
+@dataclass(slots=True, kw_only=True)
+class _UntypedList(Network):
+    """A shape CSV whose types cannot be read, so that it serves only with --dtype."""
+
+    why: str
+
+
 def load_workload(options: ShapeOptions) -> Workload:
-    """`ip`, `layout` and `fast_math` matter only where the reader is ACL."""
+    """The problems of all the sources. `ip`, `layout` and `fast_math` matter only under `--for acl`."""
     reader, layout, fast_math = options.reader or "mlgo", options.layout, options.fast_math
     wanted, sizes = list(dict.fromkeys(map(parse_dtype, options.dtypes))), parse_dims(options.dims)
     ip = options.ip and options.ip.lower().removeprefix("mali-")
@@ -62,16 +67,18 @@ def load_workload(options: ShapeOptions) -> Workload:
     if target and (foreign := [dtype for dtype in wanted if dtype not in DTYPES]):
         raise MlgoError(f"--dtype {foreign[0]}: ACL's trees are for {', '.join(DTYPES)} only")
     rules = partial(lower_for_acl, target=target) if target else lower_plainly
-    networks = {source: read_source(source, sizes, options.input) for source in options.sources}
+    networks = {source: _read_source(source, sizes, options.input) for source in options.sources}
 
     uses: list[Iterable[tuple[Problem, Usage]]] = []
     left_out: list[LeftOut] = []
     for source, network in networks.items():
-        if isinstance(network, UntypedList) and not wanted:
+        if isinstance(network, _UntypedList) and not wanted:
             raise FormatError(f"{network.why}. Mend it, or name the type with --dtype")
-        found = list(_lower(network, wanted, rules))
+        found = list(_lower_network(network, wanted, rules))
         if not network.problems and all(isinstance(item, LeftOut) for item in found):
-            raise MlgoError(_no_gemm(source, [item for item in found if isinstance(item, LeftOut)], target))
+            raise MlgoError(
+                _why_no_gemm(source, [item for item in found if isinstance(item, LeftOut)], target)
+            )
         uses += [item for item in found if not isinstance(item, LeftOut)], _take_listed(network, wanted)
         left_out += (item for item in found if isinstance(item, LeftOut))
     problems = merge(chain.from_iterable(uses))
@@ -80,15 +87,15 @@ def load_workload(options: ShapeOptions) -> Workload:
     assumed += (line for network in networks.values() for line in network.assumed_for.get(reader, ()))
     layers = [layer for n in networks.values() for layer in n.layers if not isinstance(layer, LeftOut)]
     if layers and target:
-        assumed.insert(0, _describe(target))
+        assumed.insert(0, _describe_target(target))
     elif any(isinstance(layer, Conv | TransposedConv) for layer in layers):
-        assumed.insert(0, _PLAIN)
+        assumed.insert(0, _IM2COL_REMARK)
     if layers and not target and (fast_math or layout != "nhwc"):
         assumed.append("--layout and --fast-math change nothing without --for acl.")
     if wanted:
         assumed.append(f"--dtype makes every type {' and '.join(wanted)}, whatever the source's own.")
     if not wanted and any(layer.dtype == SIGNED for layer in layers):
-        assumed.append(_SIGNED)
+        assumed.append(_SIGNED_REMARK)
     axes = {axis for network in networks.values() for axis in network.axes}
     assumed += (f"--dim {name} is unused: no source has such an axis." for name in sizes if name not in axes)
     name = ", ".join(map(os.path.basename, options.sources))
@@ -99,66 +106,8 @@ def load_workload(options: ShapeOptions) -> Workload:
     )
 
 
-def _acl_layers(layers: list[Layer], dtypes: list[str], target: Target) -> Iterator[Lowered]:
-    for typed in (replace(layer, dtype=dtype) for layer in layers for dtype in dtypes or [layer.dtype]):
-        if typed.dtype in (*DTYPES, SIGNED) and (layer := as_acl_runs_it(typed, target)):
-            found = _lower_layer(layer, partial(lower_for_acl, target=target))
-            yield Lowered(layer, None if isinstance(found, LeftOut) else found[0])
-
-
-def _lower(network: Network, dtypes: list[str], rules: _Rules) -> Iterator[tuple[Problem, Usage] | LeftOut]:
-    for layer in network.layers:
-        if isinstance(layer, LeftOut):
-            yield layer
-        else:
-            for dtype in dtypes or [layer.dtype]:
-                yield _lower_layer(replace(layer, dtype=dtype), rules, dtypes)
-
-
-def _take_listed(network: Network, dtypes: list[str]) -> Iterator[tuple[Problem, Usage]]:
-    """The problems that a source gives outright. They leave it, so that a long list is never held twice."""
-    network.problems.reverse()
-    while network.problems:
-        p, usage = network.problems.pop()
-        for dtype in dtypes or [p.dtype]:
-            yield p if dtype == p.dtype else Problem(p.m, p.n, p.k, b=p.b, dtype=dtype), usage
-
-
-def _lower_layer(layer: Layer, rules: _Rules, wanted: Sequence[str] = ()) -> tuple[Problem, Usage] | LeftOut:
-    dtype = problem_dtype(layer)
-    if isinstance(shape := rules(layer), str):
-        return LeftOut(layer.name, shape)
-    if dtype not in (*DTYPES, *wanted):
-        return LeftOut(layer.name, f"of type {dtype}, which has no kernels (--dtype names another)")
-    if min(shape) < 1:
-        return LeftOut(layer.name, EMPTY)
-    if max(shape) > MAX_DIMENSION:
-        return LeftOut(layer.name, f"too large: a dimension is above {MAX_DIMENSION}")
-    m, n, k, b = shape
-    return Problem(m, n, k, b=b, dtype=dtype), Usage(1, (layer.name,))
-
-
-def _describe(target: Target) -> str:
-    gpu = target.ip if target.ip in ACL_IPS else "its newest GPUs (--ip names another, such as g76)"
-    fast_math = "with" if target.fast_math else "without"
-    return (
-        f"Layers become the GEMMs that ACL makes on {gpu}, in {target.layout.upper()}, {fast_math} fast math."
-    )
-
-
-def _no_gemm(source: str, left_out: list[LeftOut], target: Target | None) -> str:
-    reasons = Counter(layer.reason for layer in left_out)
-    if not reasons:
-        return f"{source} has no GEMM to tune: it holds no convolution, dense layer or matrix product"
-    listing = "".join(f"\n  {count} left out: {reason}" for reason, count in reasons.most_common(10))
-    return f"{source} has no GEMM to tune{' under --for acl' if target else ''}:{listing}"
-
-
-# § Which kind of source this is, and so which reader gets it.
-
-
-def read_source(source: str, dims: Dims, sample: Path | None) -> Network:
-    network = _read(source, dims, sample)
+def _read_source(source: str, dims: Dims, sample: Path | None) -> Network:
+    network = _read_by_kind(source, dims, sample)
     if sample and not network.ran:
         network.assumed.append(f"--input is unused for {source}: only an ONNX network is run on a sample.")
     for axis, sizes in dims.items():
@@ -170,7 +119,7 @@ def read_source(source: str, dims: Dims, sample: Path | None) -> Network:
     return network
 
 
-def _read(source: str, dims: Dims, sample: Path | None) -> Network:
+def _read_by_kind(source: str, dims: Dims, sample: Path | None) -> Network:
     if source in SUITES:
         return read_suite(source, dims)
     if not os.path.exists(source):
@@ -178,7 +127,7 @@ def _read(source: str, dims: Dims, sample: Path | None) -> Network:
             f"{source} is neither a file nor a built-in suite. The suites are {', '.join(SUITES)}"
         )
     if (suffix := os.path.splitext(source)[1][1:].lower()) in _NETWORK_FORMATS.values():
-        return _read_network(suffix, source, read_file(source, limit=NETWORK_LIMIT), dims, sample)
+        return _read_network(suffix, source, read_file(source, limit=_NETWORK_LIMIT), dims, sample)
     content = read_content(source)
     kind = kind_of(content)
     if kind in _NETWORK_FORMATS:
@@ -187,12 +136,16 @@ def _read(source: str, dims: Dims, sample: Path | None) -> Network:
         return read_profile(source, content)
     if kind is Kind.WORK_GROUPS:
         return read_tuner_file(source, content)
+    if kind is Kind.TUNABLEOP:
+        return read_tunableop(source, content)
+    if kind is Kind.BLAS_LOG:
+        return read_bench_log(source, content)
     if kind is Kind.OTHER_BINARY and not source.lower().endswith((".csv", ".tsv", ".txt", ".xlsx")):
         raise MlgoError(
             f"{source} is of no kind that mlgo reads: give an ONNX or TFLite network, a shape CSV, "
             "an Arm NN profile, an acl_tuner.csv, or a file of TunableOp, hipBLASLt or rocBLAS"
         )
-    return read_list(source, content)
+    return _read_shape_csv(source, content)
 
 
 def _read_network(kind: str, path: str, content: bytes, dims: Dims, sample: Path | None) -> Network:
@@ -207,22 +160,67 @@ def _read_network(kind: str, path: str, content: bytes, dims: Dims, sample: Path
     return read_tflite(path, content, dims)
 
 
-# § Text that lists shapes outright: a shape CSV, or what another tool wrote.
-
-
-@dataclass(slots=True, kw_only=True)
-class UntypedList(Network):
-    """A shape CSV whose types cannot be read, so that it serves only with --dtype."""
-
-    why: str
-
-
-def read_list(path: str, content: bytes) -> Network:
-    if (kind := kind_of(content)) in _READERS:
-        return _READERS[kind](path, content)
+def _read_shape_csv(path: str, content: bytes) -> Network:
     try:
         problems, assumed = parse_shapes(path, content)
     except DtypeWordError as error:
         problems, assumed = parse_shapes(path, content, typed=False)
-        return UntypedList(problems=list(problems.items()), assumed=assumed, why=str(error))
+        return _UntypedList(problems=list(problems.items()), assumed=assumed, why=str(error))
     return Network(problems=list(problems.items()), assumed=assumed)
+
+
+def _lower_network(
+    network: Network, dtypes: list[str], rules: _Rules
+) -> Iterator[tuple[Problem, Usage] | LeftOut]:
+    for layer in network.layers:
+        if isinstance(layer, LeftOut):
+            yield layer
+        else:
+            for dtype in dtypes or [layer.dtype]:
+                yield _lower_layer(replace(layer, dtype=dtype), rules, dtypes)
+
+
+def _lower_layer(layer: Layer, rules: _Rules, wanted: Sequence[str] = ()) -> tuple[Problem, Usage] | LeftOut:
+    dtype = problem_dtype(layer)
+    if isinstance(shape := rules(layer), LeftOut):
+        return shape
+    if dtype not in (*DTYPES, *wanted):
+        return LeftOut(layer.name, f"of type {dtype}, which has no kernels (--dtype names another)")
+    if min(shape) < 1:
+        return LeftOut(layer.name, EMPTY)
+    if max(shape) > MAX_DIMENSION:
+        return LeftOut(layer.name, f"too large: a dimension is above {MAX_DIMENSION}")
+    m, n, k, b = shape
+    return Problem(m, n, k, b=b, dtype=dtype), Usage(1, (layer.name,))
+
+
+def _take_listed(network: Network, dtypes: list[str]) -> Iterator[tuple[Problem, Usage]]:
+    """The problems that a source gives outright. They leave it, so that a long list is never held twice."""
+    network.problems.reverse()
+    while network.problems:
+        p, usage = network.problems.pop()
+        for dtype in dtypes or [p.dtype]:
+            yield p if dtype == p.dtype else Problem(p.m, p.n, p.k, b=p.b, dtype=dtype), usage
+
+
+def _acl_layers(layers: list[Layer], dtypes: list[str], target: Target) -> Iterator[Lowered]:
+    for typed in (replace(layer, dtype=dtype) for layer in layers for dtype in dtypes or [layer.dtype]):
+        if typed.dtype in (*DTYPES, SIGNED) and (layer := as_acl_runs_it(typed, target)):
+            found = _lower_layer(layer, partial(lower_for_acl, target=target))
+            yield Lowered(layer, None if isinstance(found, LeftOut) else found[0])
+
+
+def _describe_target(target: Target) -> str:
+    gpu = target.ip if target.ip in ACL_IPS else "its newest GPUs (--ip names another, such as g76)"
+    fast_math = "with" if target.fast_math else "without"
+    return (
+        f"Layers become the GEMMs that ACL makes on {gpu}, in {target.layout.upper()}, {fast_math} fast math."
+    )
+
+
+def _why_no_gemm(source: str, left_out: list[LeftOut], target: Target | None) -> str:
+    reasons = Counter(layer.reason for layer in left_out)
+    if not reasons:
+        return f"{source} has no GEMM to tune: it holds no convolution, dense layer or matrix product"
+    listing = "".join(f"\n  {count} left out: {reason}" for reason, count in reasons.most_common(10))
+    return f"{source} has no GEMM to tune{' under --for acl' if target else ''}:{listing}"

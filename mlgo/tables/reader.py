@@ -1,4 +1,8 @@
-"""TODO"""
+"""The one CSV reader, for tables as people and spreadsheets save them.
+
+A file may be gzipped, in any Unicode encoding, with any usual separator and with titles above its header.
+Its headings may be other names for our columns. `Sheet` gives each row's cells by column.
+"""
 
 import csv
 import gzip
@@ -21,14 +25,14 @@ from mlgo.gemm.problem import MAX_DIMENSION, Problem
 from mlgo.tables.dtypes import holds_usual_dtype, parse_dtype
 from mlgo.text import count, first_few
 
-LIMIT = 256 << 20  # about five million rows of timings
+MAX_BYTES = 256 << 20  # about five million rows of timings
 
 # A spreadsheet runs what starts with one of =+-@, and a reader trims spaces. An apostrophe stops both.
 _FRAGILE = re.compile(r"\A'*[=+\-@\s]|\s\Z")
 
-_GAP = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
+_DIGIT_GAP = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
 _TWO_WAY = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")  # 1,024 is about one or about a thousand
-_WITH_MARK = {
+_NUMBER_BY_MARK = {
     mark: re.compile(rf"[+-]?(\d*|[1-9]\d?\d?(\{group}\d{{3}})+)(\{mark}\d*)?([eE][+-]?\d+)?")
     for mark, group in (".,", ",.")
 }
@@ -45,138 +49,25 @@ _OTHER_NAMES = {
     "candidate": "config configuration variant kernel kernelname",
     "time_us": "us usec timeusec microseconds timemicroseconds latencyus durationus runtimeus",
 }
-VAGUE = frozenset({"precision", "type"})  # may head data types, or such words as `conv` and `high`
+_VAGUE_HEADINGS = frozenset({"precision", "type"})  # may head data types, or such words as `conv` and `high`
 
 _SEPARATORS = ",;\t| "
-COMMENT = re.compile(r"\s*(#(?!N/A|[A-Z/0]+[!?])|```)")  # but #N/A and #REF! are broken cells
+_COMMENT = re.compile(r"\s*(#(?!N/A|[A-Z/0]+[!?])|```)")  # but #N/A and #REF! are broken cells
 
 MAX_LINE = 1 << 17  # characters; the csv module's own limit for a cell
 _BLANK = re.compile(r"[\s:=-]*")  # or a rule, as under a header in Markdown
 _TOTAL = frozenset({"Total", "TOTAL", "total", "Grand Total"})
 _HEAD = 1000  # lines searched for the header, and rows searched for the decimal mark
 _MOST_KNOWN = 1 << 16
-_NUMERIC = ("m", "n", "k", "b", "count", "time_us", "acl_default_us")
+_NUMERIC_COLUMNS = ("m", "n", "k", "b", "count", "time_us", "acl_default_us")
 _DEFAULTS = {"b": "1", "dtype": "f32", "count": "1"}
-_WORKBOOKS = b"PK\3\4", b"\xd0\xcf\x11\xe0"
-
-
-# § The bytes of a table or a log, gzipped or not, and their encoding.
-
-
-def read_content(path: StrPath) -> bytes:
-    content = read_file(path, limit=LIMIT)
-    if not content.startswith(b"\x1f\x8b"):
-        return content
-    try:
-        content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(LIMIT + 1)
-    except (EOFError, OSError, zlib.error) as error:
-        raise FormatError(f"{path} is a truncated or damaged gzip file: {error}") from None
-    if len(content) > LIMIT:
-        raise FormatError(f"{path} expands past the limit of {LIMIT >> 20} MiB for a table or a log")
-    return content
-
-
-def require_text(path: StrPath, content: bytes) -> str:
-    """The encoding, which is UTF-8, UTF-16 or UTF-32. Any other could only be guessed, so it is refused."""
-    encoding = json.detect_encoding(content)
-    try:
-        content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line, byte = error.object.count(b"\n", 0, error.start) + 1, error.object[error.start]
-        raise FormatError(
-            f"{path}, line {line}: the byte 0x{byte:02X} is not {error.encoding.upper()}, so the file has "
-            "another encoding, such as Windows-1252, or is damaged. Save it as UTF-8 (in Excel, CSV UTF-8)"
-        ) from None
-    return encoding
-
-
-def write_content(path: StrPath, text: str) -> None:
-    """Gzipped if the name ends in .gz, with no time stamp, so that equal tables are equal files."""
-    zipped = os.fspath(path).lower().endswith(".gz")
-    write_file(path, gzip.compress(text.encode(), compresslevel=6, mtime=0) if zipped else text)
-
-
-# § Free text in a cell. It stays text in a spreadsheet, and comes back as it was.
-
-
-def format_text(text: str) -> str:
-    if _FRAGILE.search(text):
-        text = f"'{text}"
-    return '"' + text.replace('"', '""') + '"' if re.search(r'[",;\t\r\n]', text) else text
-
-
-def parse_text(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and _FRAGILE.search(cell[1:]) else cell.strip()
-
-
-def line_numbers(lines: Sequence[int]) -> str:
-    """`line 3`, or `lines 3, 4, 5, 6, 7 and 2 more`."""
-    return f"{'lines' if lines[1:] else 'line'} {first_few(lines, 5)}"
-
-
-# § Numbers as a spreadsheet writes them, with either decimal mark and with digits grouped.
-
-
-class Numbers:
-    """Reads the numbers of one table. A cell that could mean two things is settled by the others."""
-
-    def __init__(self, separator: str, sample: Iterable[str]) -> None:
-        self._separator = separator
-        shown = {marks[0] for cell in sample if len(marks := _marks(_tidy(cell))) == 1}
-        self._shown = shown.pop() if len(shown) == 1 else None
-        self._mark = self._shown or ("," if separator == ";" else ".")
-
-    def real(self, column: str, cell: str) -> float:
-        """NaN for what is no number."""
-        if self._mark == ".":
-            try:
-                return float(cell)
-            except ValueError:
-                pass
-        return self._read(column, _tidy(cell), whole=False)
-
-    def whole(self, column: str, cell: str) -> int:
-        value = float(cell) if cell.isdecimal() else self._read(column, _tidy(cell), whole=True)
-        if not (value.is_integer() and 1 <= value <= MAX_DIMENSION):
-            found = repr(cell.strip()[:40]) if cell.strip() else "empty"
-            raise FormatError(f"{column} is {found}, but must be a whole number from 1 to {MAX_DIMENSION}")
-        return int(value)
-
-    def _read(self, column: str, text: str, *, whole: bool) -> float:
-        if not (marks := _marks(text)):
-            return math.nan
-        if (two_way := _TWO_WAY.fullmatch(text)) and two_way[1] != self._mark and not self._shown:
-            only_thousands = whole and (self._separator == "," or not text.endswith("000"))
-            if not only_thousands:
-                raise FormatError(
-                    f"{column} is {text!r}, and no other cell shows whether {two_way[1]!r} marks decimals "
-                    "or thousands: save the numbers with no thousands separator"
-                )
-        mark = self._mark if self._mark in marks else marks[0]
-        try:
-            return float(text.replace("," if mark == "." else ".", "").replace(",", "."))
-        except ValueError:
-            return math.nan
-
-
-def is_number(cell: str) -> bool:
-    return any(map(str.isdigit, cell)) and bool(_marks(_tidy(cell)))
-
-
-def _tidy(cell: str) -> str:
-    return _GAP.sub("", cell.strip())
-
-
-def _marks(text: str) -> list[str]:
-    """The decimal marks under which `text` is a number."""
-    return [mark for mark, pattern in _WITH_MARK.items() if pattern.fullmatch(text)]
-
-
-# § Which of our columns each heading of a table stands for.
+_WORKBOOK_STARTS = b"PK\3\4", b"\xd0\xcf\x11\xe0"
 
 
 @dataclass(frozen=True, slots=True)
 class Columns:
+    """The columns of one kind of table."""
+
     kind: str  # what to call the table in a message
     names: tuple[str, ...]
     required: tuple[str, ...]
@@ -193,99 +84,34 @@ class Columns:
         return [ours.get(key, heading.strip()) for key, heading in zip(keys, headings, strict=True)]
 
 
-def heading_key(heading: str) -> str:
-    """`Time (µs)` is `timeus`."""
-    return re.sub(r"[\W_]", "", re.sub("[µμ]", "u", heading.lower()))
-
-
-# § Finds how a table starts: its separator, its header and the titles above it.
-
-
-class TableStart(NamedTuple):
+class _TableStart(NamedTuple):
     separator: str
     headings: Sequence[str]
     skip: int  # lines before the first row
     titles: list[int]  # the numbers of those that hold other words than the header
 
 
-def find_start(path: StrPath, head: Sequence[str], columns: Columns) -> TableStart:
-    """`head` is the file's first lines."""
-    nearest: list[str] = []
-    for number, separator, row in _splits(head, _SEPARATORS):
-        names = columns.name(row)
-        # A title may well hold the words M, N and K, so spaces part only a line of nothing else.
-        if separator == " " and not all(name in columns.names for name in names if heading_key(name)):
-            continue
-        found = [name for name in columns.required if name in names]
-        if len(found) == len(columns.required):
-            return TableStart(separator, row, number, _with_words(head[: number - 1]))
-        nearest = max(nearest, found, key=len)
-    if columns.headerless and not nearest and (start := _headerless_start(head)):
-        separator, skip = start
-        return TableStart(separator, columns.headerless, skip, _with_words(head[:skip]))
-    raise FormatError(f"{path} {_why_no_header(head, columns, nearest)}")
-
-
-def _why_no_header(head: Sequence[str], columns: Columns, found: list[str]) -> str:
-    kind, required = columns.kind, columns.required
-    needs = f"a {kind} needs a header with {', '.join(required)}"
-    if not any(map(str.strip, head)):
-        return f"is empty: {needs}"
-    if any("\0" in line for line in head):
-        return f"is not UTF-8 text: save the {kind} as CSV UTF-8"
-    if found:
-        return f"has no column {', '.join(name for name in required if name not in found)}: {needs}"
-    return f"has no header: {needs}"
-
-
-def _with_words(lines: Sequence[str]) -> list[int]:
-    return [number for number, line in enumerate(lines, 1) if heading_key(line) not in ("", "sep")]
-
-
-def _splits(lines: Sequence[str], separators: str) -> Iterator[tuple[int, str, list[str]]]:
-    for number, line in enumerate(lines, 1):
-        for separator in separators:
-            if separator in line:
-                cells = csv.reader([line.rstrip()], delimiter=separator, skipinitialspace=True)
-                yield number, separator, next(cells, [])
-
-
-def _is_remark(row: Sequence[str]) -> bool:
-    return not any(map(str.strip, row)) or bool(COMMENT.match(row[0]))
-
-
-def _headerless_start(head: Sequence[str]) -> tuple[str, int] | None:
-    """The separator and the lines to skip, if numbers come before anything that could be a header."""
-    for number, separator, row in _splits(head, _SEPARATORS):
-        cells = [cell for cell in row if cell.strip()]
-        numbers = sum(map(is_number, cells))
-        # A row with a bad cell is still a row, so that the error names it. A title has many words.
-        if len(row) >= 3 and numbers >= (len(cells) if separator == " " else 2) and not _is_remark(row):
-            above = _splits(head[: number - 1], separator.strip(" "))
-            headed = any(sum(map(bool, r)) >= len(cells) and not _is_remark(r) for *_, r in above)
-            return None if headed else (separator, number - 1)
-    return None
-
-
-# § The one CSV reader. It gives each row's cells by column.
-
-
 class Sheet:
-    """Use as `with sheet.rows() as rows`: an error raised in the block gains the file's name and line."""
+    """One table, whose rows are read in `with sheet.rows() as rows`.
+
+    An error raised in that block gains the file's name and line.
+    """
 
     def __init__(self, path: StrPath, content: bytes, columns: Columns) -> None:
-        if content.startswith(_WORKBOOKS):
+        if content.startswith(_WORKBOOK_STARTS):
             raise FormatError(f"{path} is a workbook or another archive: save the {columns.kind} as CSV")
         self.path, self._content, self._columns = path, content, columns
-        self._encoding = require_text(path, content)
-        self._separator, self._headings, self._skip, self._titles = find_start(path, self._head(), columns)
+        self._encoding = _encoding_of(path, content)
+        self._separator, self._headings, self._skip, self._titles = _find_start(path, self._head(), columns)
         self.line = 0
         self._not_dtypes: Collection[str] = ()
         with self.rows() as rows:
             sample = [dict(zip(columns.names, row, strict=True)) for row in islice(rows, _HEAD)]
         if not any(holds_usual_dtype(row["dtype"]) for row in sample):
-            self._not_dtypes = VAGUE
-        self.numbers = Numbers(self._separator, (row.get(name, "") for row in sample for name in _NUMERIC))
+            self._not_dtypes = _VAGUE_HEADINGS
+        self.numbers = _Numbers(
+            self._separator, (row.get(name, "") for row in sample for name in _NUMERIC_COLUMNS)
+        )
         self._known: dict[str, int] = {}  # sizes by their text, which a long list repeats
 
     @contextmanager
@@ -315,7 +141,8 @@ class Sheet:
         if renamed:
             remarks.append(f"read {', '.join(renamed)}")
         if ignored := self.ignored:
-            remarks.append(f"ignored the {'columns' if ignored[1:] else 'column'} {', '.join(ignored):.1000}")
+            noun = "columns" if len(ignored) > 1 else "column"
+            remarks.append(f"ignored the {noun} {', '.join(ignored):.1000}")
         if self._new_headers:
             remarks.append(f"read on under another header at {line_numbers(self._new_headers)}")
         if self._skipped:
@@ -368,7 +195,7 @@ class Sheet:
                 self._skipped.append(self.line)
                 continue
             if len(row) != width or not row[m].isdigit():
-                if not any(map(is_number, row[m : m + 1])):
+                if not any(map(_is_number, row[m : m + 1])):
                     if _BLANK.fullmatch("".join(row)):
                         continue
                     # Tables that were joined end to end each have a header.
@@ -378,7 +205,7 @@ class Sheet:
                         if header != previous:
                             self._new_headers.append(self.line)
                         continue
-                    if COMMENT.match(row[0]) or self._is_caption(row, header):
+                    if _COMMENT.match(row[0]) or self._is_caption(row, header):
                         self._skipped.append(self.line)
                         continue
                 if any(map(str.strip, row[width:])):
@@ -417,9 +244,181 @@ class Sheet:
             raise FormatError(f"{self.path} is not a {self._columns.kind}: {error}") from None
 
 
+def read_content(path: StrPath, *, limit: int = MAX_BYTES) -> bytes:
+    """The bytes of a table or a log, gzipped or not. Once expanded, they may number up to `limit`."""
+    content = read_file(path, limit=limit)
+    if not content.startswith(b"\x1f\x8b"):
+        return content
+    try:
+        content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(limit + 1)
+    except (EOFError, OSError, zlib.error) as error:
+        raise FormatError(f"{path} is a truncated or damaged gzip file: {error}") from None
+    if len(content) > limit:
+        raise FormatError(f"{path} expands past the limit of {limit >> 20} MiB for a table or a log")
+    return content
+
+
+def write_content(path: StrPath, text: str) -> None:
+    """Write a table, gzipped if its name ends in .gz. With no time stamp, equal tables are equal files."""
+    zipped = os.fspath(path).lower().endswith(".gz")
+    write_file(path, gzip.compress(text.encode(), compresslevel=6, mtime=0) if zipped else text)
+
+
+def format_text(text: str) -> str:
+    """A cell for free text. It stays text in a spreadsheet, and `parse_text` gives it back as it was."""
+    if _FRAGILE.search(text):
+        text = f"'{text}"
+    return '"' + text.replace('"', '""') + '"' if re.search(r'[",;\t\r\n]', text) else text
+
+
+def parse_text(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FRAGILE.search(cell[1:]) else cell.strip()
+
+
+def heading_key(heading: str) -> str:
+    """A heading in lower case and with no punctuation: `Time (µs)` is `timeus`."""
+    return re.sub(r"[\W_]", "", re.sub("[µμ]", "u", heading.lower()))
+
+
+def line_numbers(lines: Sequence[int]) -> str:
+    """The words for some lines: `line 3`, or `lines 3, 4, 5, 6, 7 and 2 more`."""
+    return f"{'lines' if len(lines) > 1 else 'line'} {first_few(lines, 5)}"
+
+
+def _encoding_of(path: StrPath, content: bytes) -> str:
+    """The encoding, which is UTF-8, UTF-16 or UTF-32. Any other could only be guessed, so it is refused."""
+    encoding = json.detect_encoding(content)
+    try:
+        content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line, byte = error.object.count(b"\n", 0, error.start) + 1, error.object[error.start]
+        raise FormatError(
+            f"{path}, line {line}: the byte 0x{byte:02X} is not {error.encoding.upper()}, so the file has "
+            "another encoding, such as Windows-1252, or is damaged. Save it as UTF-8 (in Excel, CSV UTF-8)"
+        ) from None
+    return encoding
+
+
+def _find_start(path: StrPath, head: Sequence[str], columns: Columns) -> _TableStart:
+    """The separator, the header and the titles above it, from `head`, the file's first lines."""
+    nearest: list[str] = []
+    for number, separator, row in _splits(head, _SEPARATORS):
+        names = columns.name(row)
+        # A title may well hold the words M, N and K, so spaces part only a line of nothing else.
+        if separator == " " and not all(name in columns.names for name in names if heading_key(name)):
+            continue
+        found = [name for name in columns.required if name in names]
+        if len(found) == len(columns.required):
+            return _TableStart(separator, row, number, _with_words(head[: number - 1]))
+        nearest = max(nearest, found, key=len)
+    if columns.headerless and not nearest and (start := _headerless_start(head)):
+        separator, skip = start
+        return _TableStart(separator, columns.headerless, skip, _with_words(head[:skip]))
+    raise FormatError(f"{path} {_why_no_header(head, columns, nearest)}")
+
+
+def _headerless_start(head: Sequence[str]) -> tuple[str, int] | None:
+    """The separator and the lines to skip, if numbers come before anything that could be a header."""
+    for number, separator, row in _splits(head, _SEPARATORS):
+        cells = [cell for cell in row if cell.strip()]
+        numbers = sum(map(_is_number, cells))
+        # A row with a bad cell is still a row, so that the error names it. A title has many words.
+        if len(row) >= 3 and numbers >= (len(cells) if separator == " " else 2) and not _is_remark(row):
+            above = _splits(head[: number - 1], separator.strip(" "))
+            headed = any(sum(map(bool, r)) >= len(cells) and not _is_remark(r) for *_, r in above)
+            return None if headed else (separator, number - 1)
+    return None
+
+
+def _why_no_header(head: Sequence[str], columns: Columns, found: list[str]) -> str:
+    kind, required = columns.kind, columns.required
+    needs = f"a {kind} needs a header with {', '.join(required)}"
+    if not any(map(str.strip, head)):
+        return f"is empty: {needs}"
+    if any("\0" in line for line in head):
+        return f"is not UTF-8 text: save the {kind} as CSV UTF-8"
+    if found:
+        return f"has no column {', '.join(name for name in required if name not in found)}: {needs}"
+    return f"has no header: {needs}"
+
+
+def _with_words(lines: Sequence[str]) -> list[int]:
+    return [number for number, line in enumerate(lines, 1) if heading_key(line) not in ("", "sep")]
+
+
+def _splits(lines: Sequence[str], separators: str) -> Iterator[tuple[int, str, list[str]]]:
+    for number, line in enumerate(lines, 1):
+        for separator in separators:
+            if separator in line:
+                cells = csv.reader([line.rstrip()], delimiter=separator, skipinitialspace=True)
+                yield number, separator, next(cells, [])
+
+
+def _is_remark(row: Sequence[str]) -> bool:
+    return not any(map(str.strip, row)) or bool(_COMMENT.match(row[0]))
+
+
 def _layout(
     header: list[str], names: Sequence[str]
 ) -> tuple[int, int, Callable[[list[str]], tuple[str, ...]]]:
     """The width, the place of m, and what picks `names` from a row that ends in a spare empty cell."""
     places = (header.index(name) if name in header else -1 for name in names)
     return len(header), header.index("m"), itemgetter(*places)
+
+
+class _Numbers:
+    """The reader of one table's numbers, which may have either decimal mark and grouped digits.
+
+    A cell that could mean two things is settled by the others.
+    """
+
+    def __init__(self, separator: str, sample: Iterable[str]) -> None:
+        self._separator = separator
+        shown = {marks[0] for cell in sample if len(marks := _decimal_marks(_without_gaps(cell))) == 1}
+        self._shown = shown.pop() if len(shown) == 1 else None
+        self._mark = self._shown or ("," if separator == ";" else ".")
+
+    def real(self, column: str, cell: str) -> float:
+        """The number in a cell, or NaN if it holds none."""
+        if self._mark == ".":
+            try:
+                return float(cell)
+            except ValueError:
+                pass
+        return self._read(column, _without_gaps(cell), whole=False)
+
+    def whole(self, column: str, cell: str) -> int:
+        value = float(cell) if cell.isdecimal() else self._read(column, _without_gaps(cell), whole=True)
+        if not (value.is_integer() and 1 <= value <= MAX_DIMENSION):
+            found = repr(cell.strip()[:40]) if cell.strip() else "empty"
+            raise FormatError(f"{column} is {found}, but must be a whole number from 1 to {MAX_DIMENSION}")
+        return int(value)
+
+    def _read(self, column: str, text: str, *, whole: bool) -> float:
+        if not (marks := _decimal_marks(text)):
+            return math.nan
+        if (two_way := _TWO_WAY.fullmatch(text)) and two_way[1] != self._mark and not self._shown:
+            only_thousands = whole and (self._separator == "," or not text.endswith("000"))
+            if not only_thousands:
+                raise FormatError(
+                    f"{column} is {text!r}, and no other cell shows whether {two_way[1]!r} marks decimals "
+                    "or thousands: save the numbers with no thousands separator"
+                )
+        mark = self._mark if self._mark in marks else marks[0]
+        try:
+            return float(text.replace("," if mark == "." else ".", "").replace(",", "."))
+        except ValueError:
+            return math.nan
+
+
+def _is_number(cell: str) -> bool:
+    return any(map(str.isdigit, cell)) and bool(_decimal_marks(_without_gaps(cell)))
+
+
+def _without_gaps(cell: str) -> str:
+    return _DIGIT_GAP.sub("", cell.strip())
+
+
+def _decimal_marks(text: str) -> list[str]:
+    """The decimal marks under which `text` is a number."""
+    return [mark for mark, pattern in _NUMBER_BY_MARK.items() if pattern.fullmatch(text)]

@@ -9,7 +9,7 @@ from mlgo.errors import FormatError
 from mlgo.files import StrPath
 from mlgo.gemm.problem import Problem
 from mlgo.store.records import Usage
-from mlgo.tables.reader import Columns, Sheet, format_text, heading_key, parse_text, read_content
+from mlgo.tables.reader import MAX_BYTES, Columns, Sheet, format_text, heading_key, parse_text, read_content
 
 _COLUMNS = Columns(
     "shape CSV",
@@ -21,9 +21,9 @@ _BETWEEN_NAMES = " | "
 _MAX_CELL = 32_000  # characters; a spreadsheet's cell holds little more
 
 
-def read_shapes(path: StrPath) -> dict[Problem, Usage]:
-    """Problems in the order first seen. Equal rows merge."""
-    return parse_shapes(path, read_content(path))[0]
+def read_shapes(path: StrPath, *, limit: int = MAX_BYTES) -> dict[Problem, Usage]:
+    """Problems in the order first seen. Equal rows merge. The file may expand to `limit` bytes."""
+    return parse_shapes(path, read_content(path, limit=limit))[0]
 
 
 def parse_shapes(
@@ -70,7 +70,7 @@ def format_shapes(problems: Mapping[Problem, Usage]) -> str:
 
 
 def merge(uses: Iterable[tuple[Problem, Usage]]) -> dict[Problem, Usage]:
-    """Equal problems become one, with the sum of their counts and each of their names once."""
+    """Merge equal problems into one, with the sum of their counts and each of their names once."""
     problems: dict[Problem, Usage] = {}
     counts: Counter[Problem] = Counter()  # only of those that need merging, which in a long list are few
     names: dict[Problem, dict[str, None]] = {}

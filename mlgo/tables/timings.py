@@ -39,7 +39,7 @@ def read_timings(path: StrPath) -> tuple[list[Cell], list[str]]:
 
 
 def read_table(paths: Iterable[StrPath]) -> tuple[Table, list[str]]:
-    """As `read_timings`, for several files taken as one, and with the times and their noise alone."""
+    """The times and their noise in several files taken as one, and remarks to print."""
     entries, remarks = _read(paths)
     times = {p: {label: _time(e) for label, e in row.items()} for p, row in entries.items()}
     repeats = _repeats(entries)
@@ -49,12 +49,12 @@ def read_table(paths: Iterable[StrPath]) -> tuple[Table, list[str]]:
 
 
 def table_defaults(cells: Iterable[Cell]) -> dict[str, str]:
-    """By data type. The only baseline that a table can name is ACL's own choice."""
+    """The baseline of each data type. The only one that a table can name is ACL's own choice."""
     return {cell.problem.dtype: ACL_DEFAULT for cell in cells if cell.candidate == ACL_DEFAULT}
 
 
 def table_setup(path: StrPath, ip: str | None, cells: Iterable[Cell]) -> Setup:
-    """A table names no device, so its content tells it from another table."""
+    """The setup of a table. It names no device, so its content tells it from another table."""
     with open(path, "rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()[:8]
     name = os.path.basename(path).encode(errors="backslashreplace").decode()  # a store holds only UTF-8
@@ -90,7 +90,7 @@ def _read(paths: Iterable[StrPath]) -> tuple[_RawCells, list[str]]:
 
 
 def _add_rows(sheet: Sheet, entries: _RawCells) -> dict[Failure, list[int]]:
-    """Returns the lines that were taken as failures without saying so themselves."""
+    """Add the sheet's rows to `entries`, and return the lines taken as failures that do not say so."""
     doubts = defaultdict(list)
     # Only the time differs from row to row, so every other cell is parsed once.
     row_of = cache(lambda *cells: entries.setdefault(sheet.problem(*cells), {}))
@@ -101,7 +101,7 @@ def _add_rows(sheet: Sheet, entries: _RawCells) -> dict[Failure, list[int]]:
             entry = failure_of(status) or real("time_us", time_us)
             if isinstance(entry, float) and not 0 < entry < math.inf:
                 entry = _IMPOSSIBLE
-            if isinstance(entry, Failure) and entry.detail:
+            if isinstance(entry, Failure) and entry in (_IMPOSSIBLE, _UNKNOWN):
                 doubts[entry].append(sheet.line)
             row[label] = _with_repeat(row[label], entry) if label in row else entry
             if acl_us and ACL_DEFAULT not in row and acl_us.strip():  # every row of a problem repeats it
@@ -117,7 +117,7 @@ def _repeats(entries: _RawCells) -> dict[tuple[Problem, str], list[float]]:
 
 
 def _discord_remark(sheet: Sheet, spreads: dict[tuple[Problem, str], float]) -> str:
-    """Rows that are far apart are rarely repeats. More often, a column that we ignore tells them apart."""
+    """A warning of rows too far apart to be repeats. Often, a column that we ignore tells them apart."""
     column = _separating_column(sheet, spreads.keys())
     cause = f"along the ignored column {column}" if column else "for no cause that the table shows"
     remedy = f"Train on each value of {column} apart" if column else "Check that they timed the same thing"

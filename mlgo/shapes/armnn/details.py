@@ -7,7 +7,7 @@ from typing import Any
 from mlgo.errors import FormatError, MlgoError
 from mlgo.gemm.layers import SIGNED, Conv, Dense, Layer, LeftOut, MatMul, Sizes, TransposedConv
 from mlgo.shapes.armnn.profile import Element, Event, documents, events
-from mlgo.shapes.network import DEPTHWISE, Network
+from mlgo.shapes.network import Network, depthwise_layer
 
 _WORKLOAD = re.compile(
     r"(Cl|Neon|Ref|GpuFsa)"
@@ -72,7 +72,7 @@ def read_profile(path: str, content: bytes) -> Network:
 
 def _layer(entry: Element, name: str, backend: str, kind: str) -> Layer | LeftOut:
     if kind == "DepthwiseConvolution":
-        return LeftOut(name, DEPTHWISE)
+        return depthwise_layer(name)
     (source, dtype), (output, _) = _tensor(entry, "Input 0"), _tensor(entry, "Output 0")
     dtype = _DTYPES.get(dtype, dtype)
     bias = entry.values.get("BiasEnabled", "").strip() != "false"

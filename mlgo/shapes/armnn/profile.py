@@ -1,4 +1,8 @@
-"""TODO"""
+"""A log of Arm NN's profiler: its JSON documents, the workloads that ran, and the times of each layer.
+
+The documents are often not valid JSON, so the parser asks only that brackets pair up. It keeps duplicate
+keys, and takes commas as optional, a name unescaped and log lines anywhere.
+"""
 
 import json
 import math
@@ -6,15 +10,16 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from statistics import median
 
 from mlgo.errors import FormatError, MlgoError
 from mlgo.files import PROFILE_OPENING, Kind, kind_of, lenient_text
 from mlgo.tables.reader import read_content
 
-MAX_DEPTH = 100
+GEMM_KERNEL = re.compile(r"gemm(lowp)?_mm_|gemm_reshape_")  # the kernels that a .mlgo file chooses
+HOW_TO_TIME = "profile with KernelProfilingEnabled (ExecuteNetwork -e)"
 
-_START = re.compile(PROFILE_OPENING)
+_MAX_DEPTH = 100
+_DOCUMENT_START = re.compile(PROFILE_OPENING)
 _TOKEN = re.compile(
     r"""^[ \t]*+"(?P<heading>.*)":[ ]\{[ \t\r]*$          # the key may hold anything, quotes too
       | ^(?:Trace|Debug|Info|Warning|Error|Fatal):.*
@@ -25,19 +30,10 @@ _TOKEN = re.compile(
 )
 
 # Since 23.08 the layer's name comes first. Before 19.08 there is no counter at the end.
-_WORKLOAD = re.compile(r"(?:(.*)_)?([A-Za-z0-9]+)_Execute(?:_#\d+)?", re.DOTALL)
-_KERNEL = re.compile(r"(?:OpenCl|Neon)KernelTimer/\d+: *(\S*)(?: GWS(\[[\d, ]*\]))?")
+_WORKLOAD_KEY = re.compile(r"(?:(.*)_)?([A-Za-z0-9]+)_Execute(?:_#\d+)?", re.DOTALL)
+_TIMER_KEY = re.compile(r"(?:OpenCl|Neon)KernelTimer/\d+: *(\S*)(?: GWS(\[[\d, ]*\]))?")
 _COUNTER = re.compile(r"_#\d+$")
 _MICROSECONDS = {"ns": 1e-3, "us": 1, "ms": 1e3, "s": 1e6}
-
-GEMM_KERNEL = re.compile(r"gemm(lowp)?_mm_|gemm_reshape_")  # the kernels that a .mlgo file chooses
-HOW_TO_TIME = "profile with KernelProfilingEnabled (ExecuteNetwork -e)"
-ONE_INFERENCE = "holds one inference, which includes one-off work such as packing the weights: run several"
-
-
-# § The JSON documents in a log. Arm NN's are often not JSON, so this parser asks only that brackets pair up.
-#
-# It keeps duplicate keys, and takes commas as optional, a name unescaped and log lines anywhere.
 
 
 @dataclass(slots=True)
@@ -56,45 +52,6 @@ class Element:
         yield self
         for child in self.children:
             yield from child.walk()
-
-
-def documents(path: str, content: bytes) -> Iterator[tuple[Element, list[Element]]]:
-    """Each document, with the nodes that were still open if the text ended inside it."""
-    text, position = lenient_text(content), 0
-    while start := _START.search(text, position):
-        stack, key, position = [root := Element()], "", len(text)
-        for token in _TOKEN.finditer(text, start.start()):
-            parent = stack[-1]
-            match token.lastgroup:
-                case "colon":
-                    key = _unescape(token["string"])
-                case "string" | "numbers" as kind:
-                    parent.values.setdefault(key, token[kind])
-                    key = ""
-                case "heading" | "open":
-                    node, key = Element(_unescape(token["heading"] or "") or key), ""
-                    if not node.key and "Name" in parent.values:  # 21.08 prints it before the brace
-                        node.values["Name"] = parent.values.pop("Name")
-                    parent.children.append(node)
-                    stack.append(node)
-                    if len(stack) > MAX_DEPTH:
-                        raise FormatError(f"{path} nests deeper than the limit of {MAX_DEPTH} levels")
-                case "close" if len(stack) > 1:
-                    stack.pop()
-            if len(stack) == 1 and (root.children or "Graph" in root.values):
-                position = token.end()
-                break
-        yield root, stack[1:]
-
-
-def _unescape(key: str) -> str:
-    try:
-        return str(json.loads(f'"{key}"')) if "\\" in key else key
-    except ValueError:
-        return key
-
-
-# § The events of a profile: which workloads ran in each inference, and for how long.
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,34 +75,8 @@ class Event:
         return _times_us(next(clocks, self.node))
 
     def kernels(self) -> list[KernelTimer]:
-        timers = ((_KERNEL.match(_COUNTER.sub("", node.key)), node) for node in self.node.walk())
+        timers = ((_TIMER_KEY.match(_COUNTER.sub("", node.key)), node) for node in self.node.walk())
         return [KernelTimer(timer[1], timer[2] or "", _times_us(node)) for timer, node in timers if timer]
-
-
-def events(document: Element) -> list[Event]:
-    sections = (node for node in document.walk() if node.key.startswith("inference_measurements"))
-    return [event for section in sections for event in _workloads(section)]
-
-
-def _workloads(parent: Element) -> Iterator[Event]:
-    for node in parent.children:
-        if key := _WORKLOAD.fullmatch(node.key):
-            yield Event(key[1] or "", key[2], node.values.get("GUID", ""), node)
-        else:
-            yield from _workloads(node)
-
-
-def _times_us(measurement: Element) -> list[float]:
-    unit, raw = measurement.values.get("unit", "us"), measurement.values.get("raw", "")
-    if unit not in _MICROSECONDS:
-        raise ValueError(f"unknown unit {unit[:20]!r}")
-    times = [float(time) * _MICROSECONDS[unit] for time in raw.replace(",", " ").split()]
-    if not all(0 <= time < math.inf for time in times):
-        raise ValueError("a time is negative or infinite")
-    return times
-
-
-# § The times of each layer in one profile.
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,7 +95,7 @@ class LayerRun:
 
     @property
     def gemm_kernels(self) -> tuple[str, ...]:
-        """Each with its global work size, which shows the block sizes."""
+        """The GEMM kernels, each with its global work size, which shows the block sizes."""
         gemms = (f"{k.name} {k.work_size}".strip() for k in self.kernels if GEMM_KERNEL.match(k.name))
         return tuple(sorted(set(gemms)))
 
@@ -173,15 +104,8 @@ class LayerRun:
         return len(self.wall_us or self.kernels_us)
 
     def title(self, number: int) -> str:
-        """Its name, or else its workload and its place in the network."""
+        """The layer's name, or else its workload and its place in the network."""
         return self.name or f"{self.workload.removesuffix('Workload')} {number}"
-
-
-def steady(times_us: list[float]) -> tuple[float, float]:
-    """The median time without the first inference, and the median distance from it."""
-    times_us = times_us[1:] or times_us
-    middle = median(times_us)
-    return middle, median(abs(time - middle) for time in times_us)
 
 
 def read_layer_runs(path: str) -> list[LayerRun]:
@@ -210,3 +134,63 @@ def read_layer_runs(path: str) -> list[LayerRun]:
     if not (runs := [run for subgraph in subgraphs.values() for run in subgraph]):
         raise MlgoError(f"{path} holds no layer times: run ExecuteNetwork with -e, and not details-only")
     return runs
+
+
+def documents(path: str, content: bytes) -> Iterator[tuple[Element, list[Element]]]:
+    """Each document, with the nodes that were still open if the text ended inside it."""
+    text, position = lenient_text(content), 0
+    while start := _DOCUMENT_START.search(text, position):
+        stack, key, position = [root := Element()], "", len(text)
+        for token in _TOKEN.finditer(text, start.start()):
+            parent = stack[-1]
+            match token.lastgroup:
+                case "colon":
+                    key = _unescape(token["string"])
+                case "string" | "numbers" as kind:
+                    parent.values.setdefault(key, token[kind])
+                    key = ""
+                case "heading" | "open":
+                    node, key = Element(_unescape(token["heading"] or "") or key), ""
+                    if not node.key and "Name" in parent.values:  # 21.08 prints it before the brace
+                        node.values["Name"] = parent.values.pop("Name")
+                    parent.children.append(node)
+                    stack.append(node)
+                    if len(stack) > _MAX_DEPTH:
+                        raise FormatError(f"{path} nests deeper than the limit of {_MAX_DEPTH} levels")
+                case "close" if len(stack) > 1:
+                    stack.pop()
+            if len(stack) == 1 and (root.children or "Graph" in root.values):
+                position = token.end()
+                break
+        yield root, stack[1:]
+
+
+def events(document: Element) -> list[Event]:
+    """The workloads that ran in each inference."""
+    sections = (node for node in document.walk() if node.key.startswith("inference_measurements"))
+    return [event for section in sections for event in _workloads(section)]
+
+
+def _unescape(key: str) -> str:
+    try:
+        return str(json.loads(f'"{key}"')) if "\\" in key else key
+    except ValueError:
+        return key
+
+
+def _workloads(parent: Element) -> Iterator[Event]:
+    for node in parent.children:
+        if key := _WORKLOAD_KEY.fullmatch(node.key):
+            yield Event(key[1] or "", key[2], node.values.get("GUID", ""), node)
+        else:
+            yield from _workloads(node)
+
+
+def _times_us(measurement: Element) -> list[float]:
+    unit, raw = measurement.values.get("unit", "us"), measurement.values.get("raw", "")
+    if unit not in _MICROSECONDS:
+        raise ValueError(f"unknown unit {unit[:20]!r}")
+    times = [float(time) * _MICROSECONDS[unit] for time in raw.replace(",", " ").split()]
+    if not all(0 <= time < math.inf for time in times):
+        raise ValueError("a time is negative or infinite")
+    return times

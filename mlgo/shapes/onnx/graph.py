@@ -1,4 +1,9 @@
-"""TODO"""
+"""A walk through an ONNX graph, in the order in which it runs, that knows each node's tensors.
+
+Shapes come from ONNX's own inference. Over a whole network, that loses track at the first Div or Where in a
+computed shape, and exported transformers are full of them. So it is asked node by node, and the values of
+small tensors are computed here.
+"""
 
 import math
 import re
@@ -13,6 +18,8 @@ from onnx import helper, numpy_helper, shape_inference
 
 from mlgo.gemm.layers import Sizes
 from mlgo.shapes.onnx.nodes import (
+    Cause,
+    Doubt,
     Tensor,
     attributes,
     in_order,
@@ -24,11 +31,10 @@ from mlgo.shapes.onnx.nodes import (
     typed,
 )
 
-BY_DATA = "depends on the data, so give --input"
+_BY_DATA = "depends on the data, so give --input"
 _REARRANGING = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _RESIZING = re.compile("Conv(?!ert)|Pool|Gemm|MatMul")  # these seldom keep the shape of their input
 _TRUE = stored(onnx.helper.make_tensor("", onnx.TensorProto.BOOL, (), [True]))
-_Scope = ChainMap[str, Tensor]
 
 _ARITHMETIC = frozenset(
     """Abs Add And Cast CastLike Ceil Clip Concat Constant ConstantOfShape Div Equal Expand Flatten Floor
@@ -36,7 +42,6 @@ _ARITHMETIC = frozenset(
     Reciprocal ReduceMax ReduceMin ReduceProd ReduceSum Reshape Round ScatterND Slice Split Sqrt Squeeze
     Sub Tile Transpose Unsqueeze Where""".split()  # noqa: SIM905
 )
-NEEDS_RUNTIME = "its shapes need the onnxruntime extra"
 # For use without ONNX Runtime: each of these has the shapes of a standard operator on some of its inputs.
 _FIRST, _QUANTIZED_PAIR = slice(1), slice(0, 4, 3)
 _STAND_INS = {
@@ -53,7 +58,12 @@ _STAND_INS = {
 }
 
 
-# § A walk through an ONNX graph, in the order in which it runs, that knows each node's tensors.
+class _UnknownOperatorError(ValueError):
+    """Nothing here knows the shapes that an operator gives."""
+
+    def __init__(self, message: str, cause: Cause = Cause.OTHER) -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,22 +72,23 @@ class Step:
     inputs: Sequence[Tensor]  # an optional input that is absent is `Tensor()`
     outputs: Sequence[Tensor]
     times: int = 1  # how often it runs
-    undecided: str = ""  # why that is not known
-    unknown_operator: str = ""  # why its outputs are guessed
+    undecided: Doubt | None = None  # why that is not known
+    unknown_operator: Doubt | None = None  # why its outputs are guessed
 
     def input(self, position: int | None) -> Tensor | None:
-        """None if the node does not have it."""
-        if position is None or not any(self.node.input[position : position + 1]):
+        """The input at that position, or None if the node does not have it."""
+        if position is None or position >= len(self.node.input) or not self.node.input[position]:
             return None
         return self.inputs[position]
 
     def shape(self, position: int) -> Sizes:
-        """Raises ValueError if that input's shape is not known."""
+        """The shape of an input. Raises ValueError if it is not known."""
         if (shape := self.inputs[position].shape) is None:
             raise ValueError(f"{name_of(self.node)} has no input {position}")
         return shape
 
 
+_Scope = ChainMap[str, Tensor]
 _Walked = tuple[list[Step], list[Tensor]]  # the steps of a graph, and its outputs
 
 
@@ -88,10 +99,11 @@ class Walk:
     decides: bool = True  # whether to work out what branches and loops run. If not, a real run must tell
 
     def steps(self, graph: onnx.GraphProto, inputs: Mapping[str, Tensor]) -> list[Step]:
-        """An input that is not given has the shape that the file declares."""
+        """The steps of a graph. An input that is not given has the shape that the file declares."""
         scope: _Scope = ChainMap()
         for given in graph.input:
-            declared = replace(typed(given.type, self.binding), lost=f"input {given.name} has no fixed shape")
+            lost = Doubt(f"input {given.name} has no fixed shape")
+            declared = replace(typed(given.type, self.binding), lost=lost)
             scope[given.name] = inputs.get(given.name, declared)
         return self._graph(graph, scope)[0]
 
@@ -114,22 +126,22 @@ class Walk:
         return steps, [_look_up(output.name, scope) for output in graph.output]
 
     def _completed(self, step: Step, declared: Mapping[str, onnx.TypeProto]) -> Step:
-        """What the file declares may be stale, so it only fills gaps, as after a custom operator."""
+        """Fill gaps, as after a custom operator, from what the file declares. Only gaps: it may be stale."""
         outputs, guessed = [], False
         for name, tensor in zip(step.node.output, step.outputs, strict=False):
             if (tensor.shape is None or tensor.guess) and name in declared:
                 fallback = typed(declared[name], self.binding)
                 tensor = replace(tensor, element=tensor.element or fallback.element)
                 if fallback.shape is not None:
-                    tensor = replace(tensor, shape=fallback.shape, guess="")
+                    tensor = replace(tensor, shape=fallback.shape, guess=None)
             if tensor.shape is None and step.unknown_operator:
                 tensor = _guessed(tensor, step, declared.get(name, onnx.TypeProto()))
                 guessed |= tensor.shape is not None
             outputs.append(tensor)
-        return replace(step, outputs=outputs, unknown_operator=step.unknown_operator if guessed else "")
+        return replace(step, outputs=outputs, unknown_operator=step.unknown_operator if guessed else None)
 
     def _control_flow(self, node: onnx.NodeProto, inputs: list[Tensor], scope: _Scope) -> _Walked:
-        why = f"{node.op_type} {name_of(node)}: what it runs {BY_DATA}"
+        why = Doubt(f"{node.op_type} {name_of(node)}: what it runs {_BY_DATA}", Cause.BY_DATA)
         if node.op_type == "If":
             return self._if(node, inputs[0], scope, why)
         if self.decides and node.op_type == "Loop":
@@ -146,7 +158,7 @@ class Walk:
         names = [given.name for given in body.input]
         return self._graph(body, scope.new_child(dict(zip(names, inputs, strict=True))))
 
-    def _if(self, node: onnx.NodeProto, condition: Tensor, scope: _Scope, why: str) -> _Walked:
+    def _if(self, node: onnx.NodeProto, condition: Tensor, scope: _Scope, why: Doubt) -> _Walked:
         branches = subgraphs(node)
         if self.decides and condition.number is not None:
             return self._body(branches["then_branch" if condition.number else "else_branch"], [], scope)
@@ -158,16 +170,16 @@ class Walk:
         ]
         return _repeated(steps + other_steps, None, why), agreed
 
-    def _loop(self, node: onnx.NodeProto, inputs: list[Tensor], scope: _Scope, why: str) -> _Walked:
+    def _loop(self, node: onnx.NodeProto, inputs: list[Tensor], scope: _Scope, why: Doubt) -> _Walked:
         limit, condition, *initial = inputs
         state = list(map(_varying, initial))
         turn = Tensor(onnx.TensorProto.INT64, ())
         steps, (goes_on, *outputs) = self._body(subgraphs(node)["body"], [turn, _TRUE, *state], scope)
         never_breaks = goes_on.number and (condition.number or not node.input[1])
         turns = max(0, limit.number) if never_breaks and limit.number is not None else None
-        return _turns(steps, state, outputs, turns, [0] * (len(outputs) - len(state)), why)
+        return _whole_loop(steps, state, outputs, turns, [0] * (len(outputs) - len(state)), why)
 
-    def _scan(self, node: onnx.NodeProto, inputs: list[Tensor], scope: _Scope, why: str) -> _Walked:
+    def _scan(self, node: onnx.NodeProto, inputs: list[Tensor], scope: _Scope, why: Doubt) -> _Walked:
         options = attributes(node)
         scanned = options["num_scan_inputs"]
         state, slices, turns = list(map(_varying, inputs[:-scanned])), [], None
@@ -181,16 +193,20 @@ class Walk:
             slices.append(_varying(tensor))
         steps, outputs = self._body(options["body"], state + slices, scope)
         axes = options.get("scan_output_axes", [0] * (len(outputs) - len(state)))
-        return _turns(steps, state, outputs, turns, axes, why)
+        return _whole_loop(steps, state, outputs, turns, axes, why)
 
 
-def _turns(
+def has_runtime() -> bool:
+    return find_spec("onnxruntime") is not None
+
+
+def _whole_loop(
     steps: list[Step],
     state: list[Tensor],
     outputs: list[Tensor],
     turns: int | None,
     axes: list[int],
-    why: str,
+    why: Doubt,
 ) -> _Walked:
     """A whole loop from its first turn, which stands for all if it leaves the shapes of the state alone."""
     final, stacked = outputs[: len(state)], outputs[len(state) :]
@@ -205,7 +221,7 @@ def _turns(
     return _repeated(steps, turns, why), list(map(_varying, final))
 
 
-def _repeated(steps: list[Step], times: int | None, why: str) -> list[Step]:
+def _repeated(steps: list[Step], times: int | None, why: Doubt) -> list[Step]:
     if times is None:
         return [replace(step, undecided=why) for step in steps]
     return [replace(step, times=step.times * times) for step in steps if times]
@@ -216,21 +232,23 @@ def _varying(tensor: Tensor) -> Tensor:
 
 
 def _look_up(name: str, scope: _Scope) -> Tensor:
-    return (scope.get(name) or Tensor(lost=f"nothing makes {name}")) if name else Tensor()
+    return (scope.get(name) or Tensor(lost=Doubt(f"nothing makes {name}"))) if name else Tensor()
 
 
 def _step(node: onnx.NodeProto, tensors: list[Tensor], opset: int) -> Step:
     inputs = {name: tensor for name, tensor in zip(node.input, tensors, strict=True) if name}
-    guess = next((tensor.guess for tensor in tensors if tensor.guess), "")
-    subject, unknown_operator = f"{node.op_type} {name_of(node)}", ""
+    guess = next((tensor.guess for tensor in tensors if tensor.guess), None)
+    subject, unknown_operator = f"{node.op_type} {name_of(node)}", None
     outputs: Sequence[Tensor] = [Tensor()] * len(node.output)
     try:
-        outputs, cause = apply(node, inputs, opset), f"{subject}: its shape {BY_DATA}"
-    except UnknownOperatorError as error:
-        cause, unknown_operator = f"{subject}: {error}", str(error)
+        outputs = _outputs_of(node, inputs, opset)
+        why = Doubt(f"{subject}: its shape {_BY_DATA}", Cause.BY_DATA)
+    except _UnknownOperatorError as error:
+        unknown_operator = Doubt(str(error), error.cause)
+        why = Doubt(f"{subject}: {error}", error.cause)
     except ValueError as error:
-        cause = guess or f"{subject}: {error}"
-    lost = next((tensor.lost for tensor in inputs.values() if tensor.shape is None), cause)
+        why = guess or Doubt(f"{subject}: {error}")
+    lost = next((tensor.lost for tensor in inputs.values() if tensor.shape is None), why)
     constant = all(tensor.constant for tensor in inputs.values())
     quantized, per_channel = None, False
     if node.op_type == "DequantizeLinear":
@@ -245,7 +263,7 @@ def _step(node: onnx.NodeProto, tensors: list[Tensor], opset: int) -> Step:
 
 
 def _guessed(output: Tensor, step: Step, declared: onnx.TypeProto) -> Tensor:
-    """Most custom operators are norms and activations, which keep the shape of their first input."""
+    """An output with the shape of the first input, as most custom operators are norms and activations."""
     source = step.input(0)
     if not source or source.shape is None or _RESIZING.search(step.node.op_type):
         return output
@@ -257,24 +275,10 @@ def _guessed(output: Tensor, step: Step, declared: onnx.TypeProto) -> Tensor:
     return replace(output, element=output.element or source.element, shape=shape, guess=output.lost)
 
 
-# § One node's outputs from its inputs: shapes by ONNX's own inference, and the values of small ones.
-#
-# ONNX's inference over a whole network loses track at the first Div or Where in a computed shape, and
-# exported transformers are full of them. So small tensors are computed here, node by node.
-
-
-class UnknownOperatorError(ValueError):
-    """Nothing here knows the shapes that an operator gives."""
-
-
-def has_runtime() -> bool:
-    return find_spec("onnxruntime") is not None
-
-
-def apply(node: onnx.NodeProto, inputs: Mapping[str, Tensor], opset: int) -> Sequence[Tensor]:
+def _outputs_of(node: onnx.NodeProto, inputs: Mapping[str, Tensor], opset: int) -> Sequence[Tensor]:
     """A tensor for each of `node.output`. Raises ValueError where the inputs do not fit the operator."""
     if not is_standard(node) or not onnx.defs.has(node.op_type, opset):
-        return _not_standard(node, inputs, opset)
+        return _nonstandard_outputs(node, inputs, opset)
     if node.op_type == "Constant" and node.attribute and node.attribute[0].name == "value":
         return [stored(node.attribute[0].t)]
     if node.op_type in ("Shape", "Size") and (shape := inputs[node.input[0]].shape) is not None:
@@ -293,20 +297,20 @@ def apply(node: onnx.NodeProto, inputs: Mapping[str, Tensor], opset: int) -> Seq
     return outputs
 
 
-def _not_standard(node: onnx.NodeProto, inputs: Mapping[str, Tensor], opset: int) -> list[Tensor]:
+def _nonstandard_outputs(node: onnx.NodeProto, inputs: Mapping[str, Tensor], opset: int) -> list[Tensor]:
     # ONNX Runtime's optimiser also writes a few operators into the standard domain.
     if is_standard(node) or is_of_runtime(node):
         if not has_runtime():
             if node.domain == "com.microsoft" and node.op_type in _STAND_INS:
                 return _stand_in(node, inputs, opset)
-            raise UnknownOperatorError(NEEDS_RUNTIME)
+            raise _UnknownOperatorError("its shapes need the onnxruntime extra", Cause.NEEDS_RUNTIME)
         from mlgo.shapes.onnx import runtime
 
         try:
             return runtime.infer(node, inputs, opset)
         except ValueError:
-            raise UnknownOperatorError("the installed onnxruntime does not take it") from None
-    raise UnknownOperatorError("not a standard operator")
+            raise _UnknownOperatorError("the installed onnxruntime does not take it") from None
+    raise _UnknownOperatorError("not a standard operator")
 
 
 def _infer(node: onnx.NodeProto, inputs: Mapping[str, Tensor], opset: int) -> list[Tensor]:

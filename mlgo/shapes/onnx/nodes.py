@@ -1,8 +1,9 @@
-"""TODO"""
+"""Plain questions about the nodes of an ONNX graph, and what is known of a tensor before it runs."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from graphlib import TopologicalSorter
 from typing import Any
 
@@ -15,59 +16,20 @@ from mlgo.shapes.network import layer_dtype
 MAX_VALUES = 1024  # a larger tensor holds weights or activations, and no shape depends on its values
 
 
-# § Plain questions about the nodes of an ONNX graph.
+class Cause(Enum):
+    """Why something is not known, told apart by what the user can do about it."""
+
+    BY_DATA = auto()  # a run on a sample would tell
+    NEEDS_RUNTIME = auto()  # the onnxruntime extra would tell
+    OTHER = auto()
 
 
-def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
-    """Older files list their weights as inputs too."""
-    weights = {tensor.name for tensor in graph.initializer}
-    return [given for given in graph.input if given.name not in weights]
+@dataclass(frozen=True, slots=True)
+class Doubt:
+    """Why a shape, or how often a node runs, is not known."""
 
-
-def subgraphs(node: onnx.NodeProto) -> dict[str, onnx.GraphProto]:
-    return {attribute.name: attribute.g for attribute in node.attribute if attribute.HasField("g")}
-
-
-def name_of(node: onnx.NodeProto) -> str:
-    return str(node.name or next(iter(node.output), node.op_type))
-
-
-def in_order(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodeProto]:
-    """ONNX asks for nodes in order, but runtimes do not, so some converters append theirs at the end."""
-    makers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
-    needs = {i: [makers[name] for name in _reads(node) if name in makers] for i, node in enumerate(nodes)}
-    if all(maker < i for i, needed in needs.items() for maker in needed):
-        return nodes
-    return [nodes[i] for i in TopologicalSorter(needs).static_order()]
-
-
-def _reads(node: onnx.NodeProto) -> list[str]:
-    """The node's inputs, and what its bodies take from around them."""
-    inside = list(nodes_within([node]))[1:]
-    made = {name for each in inside for name in each.output}
-    return [*node.input, *(name for each in inside for name in each.input if name not in made)]
-
-
-def nodes_within(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for body in subgraphs(node).values():
-            yield from nodes_within(body.node)
-
-
-def is_standard(node: onnx.NodeProto) -> bool:
-    return node.domain in ("", "ai.onnx")
-
-
-def is_of_runtime(node: onnx.NodeProto) -> bool:
-    return node.domain in ("com.microsoft", "com.microsoft.nchwc")
-
-
-def attributes(node: onnx.NodeProto) -> dict[str, Any]:
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-
-
-# § What is known of an ONNX tensor before the network runs.
+    text: str = ""  # for the user
+    cause: Cause = Cause.OTHER
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,8 +40,8 @@ class Tensor:
     constant: bool = False
     quantized: int | None = None  # the element type that it was dequantised from
     per_channel: bool = False
-    lost: str = ""  # why there is no shape
-    guess: str = ""  # why the shape is only a guess, if it is
+    lost: Doubt = Doubt()  # why there is no shape, if there is none
+    guess: Doubt | None = None  # why the shape is only a guess, if it is
 
     @property
     def is_small(self) -> bool:
@@ -91,7 +53,7 @@ class Tensor:
 
     @property
     def number(self) -> int | None:
-        """Its value, if that is known and is a single one."""
+        """The tensor's value, if that is known and is a single one."""
         if self.value is None or math.prod(self.value.dims) != 1:
             return None
         return int(numpy_helper.to_array(self.value).item())
@@ -115,6 +77,55 @@ def typed(proto: onnx.TypeProto, binding: Mapping[str, int]) -> Tensor:
 
 
 def dtype_of(source: Tensor, weights: Tensor) -> str:
-    """A product runs in 8 bits if both operands were just dequantised. Narrow weights alone are widened."""
+    """A product's type: 8 bits if both operands were just dequantised. Narrow weights alone are widened."""
     element = source.quantized if source.quantized and weights.quantized else source.element
     return layer_dtype(onnx.TensorProto.DataType.Name(element))
+
+
+def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """The inputs that a caller feeds. Older files list their weights as inputs too."""
+    weights = {tensor.name for tensor in graph.initializer}
+    return [given for given in graph.input if given.name not in weights]
+
+
+def subgraphs(node: onnx.NodeProto) -> dict[str, onnx.GraphProto]:
+    return {attribute.name: attribute.g for attribute in node.attribute if attribute.HasField("g")}
+
+
+def name_of(node: onnx.NodeProto) -> str:
+    return str(node.name or next(iter(node.output), node.op_type))
+
+
+def in_order(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodeProto]:
+    """The nodes in running order. ONNX asks for it but runtimes do not, so some converters ignore it."""
+    makers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
+    needs = {i: [makers[name] for name in _reads(node) if name in makers] for i, node in enumerate(nodes)}
+    if all(maker < i for i, needed in needs.items() for maker in needed):
+        return nodes
+    return [nodes[i] for i in TopologicalSorter(needs).static_order()]
+
+
+def nodes_within(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for body in subgraphs(node).values():
+            yield from nodes_within(body.node)
+
+
+def is_standard(node: onnx.NodeProto) -> bool:
+    return node.domain in ("", "ai.onnx")
+
+
+def is_of_runtime(node: onnx.NodeProto) -> bool:
+    return node.domain in ("com.microsoft", "com.microsoft.nchwc")
+
+
+def attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def _reads(node: onnx.NodeProto) -> list[str]:
+    """The node's inputs, and what its bodies take from around them."""
+    inside = list(nodes_within([node]))[1:]
+    made = {name for each in inside for name in each.output}
+    return [*node.input, *(name for each in inside for name in each.input if name not in made)]

@@ -11,12 +11,12 @@ from onnx import inliner
 from mlgo.errors import FormatError, MlgoError
 from mlgo.gemm.layers import Conv, LeftOut
 from mlgo.shapes.network import MAX_LAYERS, Dims, Network, bindings, unbound_axes
-from mlgo.shapes.onnx.graph import BY_DATA, NEEDS_RUNTIME, Step, Walk, has_runtime
-from mlgo.shapes.onnx.layers import UNKNOWN_SHAPE, fused_layers
-from mlgo.shapes.onnx.nodes import MAX_VALUES, fed_inputs, nodes_within
+from mlgo.shapes.onnx.graph import Step, Walk, has_runtime
+from mlgo.shapes.onnx.layers import Unsized, fused_layers
+from mlgo.shapes.onnx.nodes import MAX_VALUES, Cause, Doubt, fed_inputs, nodes_within
 from mlgo.text import count
 
-MAX_NODES = 2_000_000  # once its functions are written out
+_MAX_NODES = 2_000_000  # once its functions are written out
 _INSTALL = 'in the clone, run pip install ".[onnxruntime]"'
 
 
@@ -56,15 +56,18 @@ def _from_file(path: str, graph: onnx.GraphProto, opset: int, dims: Dims) -> Net
     declared = (axis.dim_param for info in graph.value_info for axis in info.type.tensor_type.shape.dim)
     axes = [*free, *sorted(set(declared) - {*free, ""})]
     network = Network(axes=set(axes))
+    unsized: list[Unsized] = []
+    guesses: list[Doubt] = []
     for binding in bindings(dims, axes):
-        _add_steps(network, path, Walk(opset, binding).steps(graph, {}))
-    left_out = [layer for layer in network.layers if isinstance(layer, LeftOut)]
-    unsized = [layer for layer in left_out if UNKNOWN_SHAPE in layer.reason]
+        steps = Walk(opset, binding).steps(graph, {})
+        unsized += _add_layers(network, path, steps)
+        guesses += _note_guesses(network, path, steps)
     if unsized and (unbound := [axis for axis in free if axis not in dims]):
         raise unbound_axes(path, unbound)
-    if any(NEEDS_RUNTIME in text for text in (*network.assumed, *(layer.reason for layer in unsized))):
+    doubts = guesses + [layer.doubt for layer in unsized]
+    if any(doubt.cause is Cause.NEEDS_RUNTIME for doubt in doubts):
         network.assumed.append(f"{path} has operators of ONNX Runtime's own. To read them, {_INSTALL}")
-    if by_data := {layer.name for layer in unsized if BY_DATA in layer.reason}:
+    if by_data := {layer.name for layer in unsized if layer.doubt.cause is Cause.BY_DATA}:
         arrays = ", ".join(given.name for given in fed_inputs(graph))
         network.assumed.append(
             f"{path} has {count(len(by_data), 'layer')} that only a run can size, so much of its work may be "
@@ -81,21 +84,39 @@ def _from_run(path: str, model: onnx.ModelProto, opset: int, source: Path) -> Ne
     check_sample(sample := read_sample(source), source, path, model.graph)
     network = Network(assumed=[f"{path} has the shapes of one run on {source}."], ran=True)
     whole = _inlined(path, model, keep_weights=True)
-    _add_steps(network, path, list(steps_on(sample, path, whole, opset, inlined=whole is not model)))
+    steps = list(steps_on(sample, path, whole, opset, inlined=whole is not model))
+    _add_layers(network, path, steps)
+    _note_guesses(network, path, steps)
     if unused := sorted(set(sample) - {given.name for given in fed_inputs(model.graph)}):
         network.assumed.append(f"{source} also holds {', '.join(unused)}, which {path} does not take.")
     network.axes = set(_name_free_axes(model.graph))
     return network
 
 
-def _add_steps(network: Network, path: str, steps: list[Step]) -> None:
+def _add_layers(network: Network, path: str, steps: list[Step]) -> list[Unsized]:
+    """Add the layers of `steps` to the network, and return any that could not be sized."""
+    unsized = []
     for layer, times in fused_layers(steps):
         if len(network.layers) + times > MAX_LAYERS:
             raise MlgoError(f"{path} runs more than the limit of {MAX_LAYERS:,} layers: give smaller sizes")
-        network.layers += [layer] * (1 if isinstance(layer, LeftOut) else times)
+        if isinstance(layer, Unsized):
+            unsized.append(layer)
+            network.layers.append(LeftOut(layer.name, f"of unknown shape ({layer.doubt.text})"))
+        elif isinstance(layer, LeftOut):
+            network.layers.append(layer)
+        else:
+            network.layers += [layer] * times
+    return unsized
+
+
+def _note_guesses(network: Network, path: str, steps: list[Step]) -> list[Doubt]:
+    """Add a remark for each operator whose shapes were guessed, and return why they were."""
     guessed = {step.node.op_type: step.unknown_operator for step in steps if step.unknown_operator}
     for operator, why in guessed.items():
-        network.assumed.append(f"{path}: {operator} is taken to keep the shape of its first input ({why}).")
+        network.assumed.append(
+            f"{path}: {operator} is taken to keep the shape of its first input ({why.text})."
+        )
+    return list(guessed.values())
 
 
 def _name_free_axes(graph: onnx.GraphProto) -> list[str]:
@@ -119,8 +140,8 @@ def _inlined(path: str, model: onnx.ModelProto, *, keep_weights: bool) -> onnx.M
         nodes = nodes_within(bodies[function] if function else model.graph.node)
         return sum(size(key) if (key := (n.domain, n.op_type, n.overload)) in bodies else 1 for n in nodes)
 
-    if size(None) > MAX_NODES:
-        raise MlgoError(f"{path} has functions that expand past the limit of {MAX_NODES} nodes")
+    if size(None) > _MAX_NODES:
+        raise MlgoError(f"{path} has functions that expand past the limit of {_MAX_NODES} nodes")
     for tensor in model.graph.initializer:  # the inliner copies the model, twice
         if math.prod(tensor.dims) > MAX_VALUES and not keep_weights:
             tensor.ClearField("raw_data")

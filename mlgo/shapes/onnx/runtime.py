@@ -87,7 +87,7 @@ def _options() -> Any:
 
 
 def _inferred(kind: str, sizes: list[int | str | None]) -> Tensor:
-    """An unknown rank comes as no axes, so a scalar is taken as unknown too."""
+    """An inferred output as a tensor. An unknown rank comes as no axes, so a scalar is unknown too."""
     shape = tuple(size for size in sizes if isinstance(size, int) and size >= 0)
     element = _ELEMENTS.get(kind.removeprefix("tensor(").removesuffix(")"), onnx.TensorProto.UNDEFINED)
     return Tensor(element, shape if sizes and len(shape) == len(sizes) else None)

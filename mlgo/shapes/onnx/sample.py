@@ -19,17 +19,19 @@ from mlgo.shapes.onnx.graph import Step, Walk
 from mlgo.shapes.onnx.nodes import MAX_VALUES, Tensor, fed_inputs, nodes_within
 from mlgo.shapes.onnx.runtime import Run, profile
 
-SAMPLE_LIMIT = 4 << 30  # bytes, once expanded
-Sample = Mapping[str, Any]  # an array for each name
+_SAMPLE_LIMIT = 4 << 30  # bytes, once expanded
+_Sample = Mapping[str, Any]  # an array for each name
 
 
-def read_sample(path: Path) -> Sample:
+def read_sample(path: Path) -> _Sample:
     advice = "Save one with numpy.savez(FILE, NAME=array, ...), with an array of numbers for each input"
     with open(path, "rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
-                if sum(member.file_size for member in archive.infolist()) > SAMPLE_LIMIT:
-                    raise MlgoError(f"{path} expands past the limit of {SAMPLE_LIMIT >> 30} GiB for a sample")
+                if sum(member.file_size for member in archive.infolist()) > _SAMPLE_LIMIT:
+                    raise MlgoError(
+                        f"{path} expands past the limit of {_SAMPLE_LIMIT >> 30} GiB for a sample"
+                    )
                 return {
                     name.removesuffix(".npy"): np.lib.format.read_array(
                         archive.open(name), allow_pickle=False
@@ -41,7 +43,7 @@ def read_sample(path: Path) -> Sample:
             raise FormatError(f"{path} is not a whole .npz file of arrays: {cause}. {advice}") from None
 
 
-def check_sample(sample: Sample, source: Path, path: str, graph: onnx.GraphProto) -> None:
+def check_sample(sample: _Sample, source: Path, path: str, graph: onnx.GraphProto) -> None:
     inputs = fed_inputs(graph)
     faults = [fault for given in inputs if (fault := _fault(given, sample.get(given.name)))]
     if faults:
@@ -53,7 +55,7 @@ def check_sample(sample: Sample, source: Path, path: str, graph: onnx.GraphProto
 
 
 def steps_on(
-    sample: Sample, path: str, model: onnx.ModelProto, opset: int, *, inlined: bool
+    sample: _Sample, path: str, model: onnx.ModelProto, opset: int, *, inlined: bool
 ) -> Iterator[Step]:
     """Each node with the shapes that it had, as often as it ran. All else is known from the file."""
     feeds = {given.name: sample[given.name] for given in fed_inputs(model.graph)}
@@ -73,9 +75,12 @@ def steps_on(
 
 
 def _runs(
-    path: str, model: onnx.ModelProto, nodes: list[onnx.NodeProto], feeds: Sample, inlined: bool
+    path: str, model: onnx.ModelProto, nodes: list[onnx.NodeProto], feeds: _Sample, inlined: bool
 ) -> list[list[Run]]:
-    """A profile knows a node only by its name, which a file may omit or repeat, and it escapes nothing."""
+    """The runs of each node.
+
+    A profile knows a node only by its name, which a file may omit or repeat, and it escapes nothing.
+    """
     names = [node.name for node in nodes]
     plain = [re.sub(r"[^\w/.:-]", "_", name, flags=re.ASCII) for name in names]
     has_external_weights = any(map(uses_external_data, model.graph.initializer))
@@ -93,14 +98,17 @@ def _runs(
 
 
 def _sized(names: Sequence[str], tensors: Sequence[Tensor], recorded: Sequence[Tensor]) -> Sequence[Tensor]:
-    """A profile skips absent tensors. Its types come second, since a CPU computes f16 as f32."""
+    """The tensors, with the shapes that the profile recorded.
+
+    A profile skips absent tensors. Its types come second, since a CPU computes f16 as f32.
+    """
     if sum(map(bool, names)) != len(recorded):
         return tensors
     remaining = iter(recorded)
     pairs = (
         (tensor, next(remaining) if name else tensor) for name, tensor in zip(names, tensors, strict=True)
     )
-    return [replace(t, element=t.element or seen.element, shape=seen.shape, guess="") for t, seen in pairs]
+    return [replace(t, element=t.element or seen.element, shape=seen.shape, guess=None) for t, seen in pairs]
 
 
 def _tensor(array: Any) -> Tensor:
@@ -125,7 +133,7 @@ def _fault(given: onnx.ValueInfoProto, array: Any) -> str | None:
 
 
 def _dtype(given: onnx.ValueInfoProto) -> str:
-    """As numpy names it."""
+    """An input's type, as numpy names it."""
     if not (element := given.type.tensor_type.elem_type):
         return "no tensor, so a sample cannot hold it"
     return "str" if element == onnx.TensorProto.STRING else str(helper.tensor_dtype_to_np_dtype(element))
