@@ -1,3 +1,7 @@
+import pickle
+from dataclasses import replace
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -14,6 +18,30 @@ def test_a_dimension_is_a_whole_number(size):
 
 def test_numpy_integers_become_plain_ones():
     assert Problem(np.int32(70_000), np.int32(70_000), 1).flops == 9_800_000_000
+
+
+@pytest.mark.parametrize(
+    ("value", "field", "changed"),
+    [
+        (Problem(1, 2, 3, b=4, dtype="f16"), "k", Problem(1, 2, 8, b=4, dtype="f16")),
+        (
+            from_label("reshaped-only-rhs[4 4 4 2 1 0 1]"),
+            "k0",
+            from_label("reshaped-only-rhs[4 4 8 2 1 0 1]"),
+        ),
+    ],
+)
+def test_problems_and_configs_are_frozen_values(value, field, changed):
+    with pytest.raises(AttributeError):
+        setattr(value, field, 8)
+    assert replace(value, **{field: 8}) == changed != value
+    assert pickle.loads(pickle.dumps(value)) in {value}
+
+
+def test_problems_sort_by_m_n_k_b_and_then_type():
+    problems = [Problem(1, 1, 1, dtype="f16"), Problem(1, 1, 1), Problem(1, 1, 1, b=10, dtype="f16")]
+    problems += [Problem(1, 1, 2), Problem(1, 2, 1), Problem(2, 1, 1), Problem(10, 1, 1)]
+    assert all(first < second for first, second in pairwise(problems))
 
 
 @pytest.mark.parametrize("label", ["native[4 4]", "avx512_16x12", "reshaped[1 2 3]", "native[4 4 -4]"])

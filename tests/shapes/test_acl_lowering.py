@@ -1,6 +1,8 @@
+from dataclasses import replace
+
 import pytest
 
-from mlgo.gemm.layers import Conv, Dense, MatMul, TransposedConv
+from mlgo.gemm.layers import Conv, Dense, MatMul, Omission, TransposedConv
 from mlgo.shapes.lowering import Target, lower_for_acl
 
 
@@ -59,20 +61,29 @@ def test_layers_that_reach_the_trees(layer, target, shape):
 
 
 @pytest.mark.parametrize(
-    ("layer", "target", "reason"),
+    ("layer", "target", "reason", "omission"),
     [
-        (conv(groups=64), {}, "depthwise"),
-        (conv(groups=4), {}, "only in NCHW"),
-        (conv(outputs=8), {}, "its direct"),
-        (conv(kernel=(5, 5)), {}, "its direct"),
-        (conv(kernel=(5, 5)), {"ip": "g78"}, "its indirect"),
-        (conv(224, 3, 32, stride=2), {}, "its direct"),
-        (conv(224, 3, 64), {"layout": "nchw"}, "its direct"),
-        (conv(outputs=32, kernel=(7, 7)), {"layout": "nchw"}, "its fft"),
-        (deconv(3, 16), {}, "its direct"),
-        (MatMul(name="", m=2, n=2, k=2, batch=2), {}, "MatMul kernels"),
-        (Dense(name="", rows=1, inputs=3, outputs=2, constant=False), {}, "MatMul kernels"),
+        (conv(groups=64), {}, "depthwise", Omission.NO_GEMM),
+        (conv(groups=4), {}, "only in NCHW", Omission.UNSUPPORTED),
+        (conv(outputs=8), {}, "its direct", Omission.NO_GEMM),
+        (conv(kernel=(5, 5)), {}, "its direct", Omission.NO_GEMM),
+        (conv(kernel=(5, 5)), {"ip": "g78"}, "its indirect", Omission.NO_GEMM),
+        (conv(224, 3, 32, stride=2), {}, "its direct", Omission.NO_GEMM),
+        (conv(224, 3, 64), {"layout": "nchw"}, "its direct", Omission.NO_GEMM),
+        (conv(outputs=32, kernel=(7, 7)), {"layout": "nchw"}, "its fft", Omission.NO_GEMM),
+        (deconv(3, 16), {}, "its direct", Omission.NO_GEMM),
+        (replace(conv(), size=(4, 4, 4)), {}, "3-D", Omission.NO_GEMM),
+        (deconv(2, 4, groups=2), {}, "cannot run", Omission.UNSUPPORTED),
+        (MatMul(name="", m=2, n=2, k=2, batch=2), {}, "MatMul kernels", Omission.UNSUPPORTED),
+        (
+            Dense(name="", rows=1, inputs=3, outputs=2, constant=False),
+            {},
+            "MatMul kernels",
+            Omission.UNSUPPORTED,
+        ),
     ],
 )
-def test_layers_that_do_not(layer, target, reason):
-    assert reason in lower(layer, **target)
+def test_layers_that_do_not(layer, target, reason, omission):
+    left_out = lower(replace(layer, name="it"), **target)
+    assert reason in left_out.reason
+    assert (left_out.name, left_out.omission) == ("it", omission)

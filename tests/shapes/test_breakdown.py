@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from mlgo import MlgoError
-from mlgo.cli.app import app
+from mlgo.workflows import tools
 from tests.shapes.profiles import document, event
 
 MULTIPLY = "gemm_mm_reshaped_only_rhs_t"
@@ -33,12 +33,11 @@ def profile(scale=1, more=()):
 
 
 @pytest.fixture
-def compare(tmp_path, capsys):
+def compare(tmp_path, mlgo_cli):
     def run(text, *flags):
         (tmp_path / "profile").write_text(text)
-        app(["compare", str(tmp_path / "profile"), *flags], standalone_mode=False)
-        printed = capsys.readouterr()
-        return json.loads(printed.out) if flags else printed
+        printed = mlgo_cli("compare", "profile", *flags)
+        return json.loads(printed.stdout) if flags else printed
 
     return run
 
@@ -59,29 +58,32 @@ def test_one_profile_by_layer_and_by_kernel(compare):
     ]
     assert (found["total_us"], found["tunable_share"]) == (200, 0.75)
     printed = compare(profile())
-    assert "can touch 75.0 % of the time: the GEMM kernels of 2 layers" in printed.out
-    assert "would gain 1.60x" in printed.out
-    assert "1 of 4 workloads have no kernel time, and are left out: CopyMemGeneric" in printed.err
+    assert "can touch 75.0 % of the time: the GEMM kernels of 2 layers" in printed.stdout
+    assert "would gain 1.60x" in printed.stdout
+    assert "1 of 4 workloads have no kernel time, and are left out: CopyMemGeneric" in printed.stderr
 
 
-def test_a_layer_that_fell_back_on_the_cpu_counts(compare):
-    found = compare(profile(more=[event("RefGatherWorkload", 5, [999, 400, 400, 400])]), "--json")
-    assert (found["total_us"], found["tunable_share"]) == (600, 0.25)
+def test_a_layer_that_fell_back_on_the_cpu_counts(tmp_path):
+    text = profile(more=[event("RefGatherWorkload", 5, [999, 400, 400, 400])])
+    (path := tmp_path / "profile").write_text(text)
+    found = tools.compare(str(path))
+    assert (found.total_us, found.tunable_us) == (600, 150)
 
 
 def test_without_the_times_of_kernels_no_share_is_claimed(compare):
     found = compare(profile(scale=0), "--json")
     assert (found["clock"], found["tunable_share"]) == ("wall clock", None)
-    assert "KernelProfilingEnabled" in compare(profile(scale=0)).out
+    assert "KernelProfilingEnabled" in compare(profile(scale=0)).stdout
 
 
 def test_a_recorded_cpu_profile_has_nothing_to_tune(compare):
     printed = compare((Path(__file__).parents[1] / "data/armnn/no_details.txt").read_text())
-    assert "conv3x3" in printed.out
-    assert "0 % of the time: no layer ran on GpuAcc" in printed.out
-    assert "Next" not in printed.err
+    assert "conv3x3" in printed.stdout
+    assert "0 % of the time: no layer ran on GpuAcc" in printed.stdout
+    assert "Next" not in printed.stderr
 
 
-def test_a_profile_of_zeros_is_refused(compare):
+def test_a_profile_of_zeros_is_refused(tmp_path):
+    (path := tmp_path / "profile").write_text(document(events=[event("ClAdditionWorkload", 1, [0, 0])]))
     with pytest.raises(MlgoError, match=r"every time in .* is zero"):
-        compare(document(events=[event("ClAdditionWorkload", 1, [0, 0])]))
+        tools.compare(str(path))

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from mlgo import MlgoError
-from mlgo.shapes.armnn import comparison
+from mlgo.workflows import tools
 from tests.shapes.profiles import document, entry, event
 
 DATA = Path(__file__).parents[1] / "data/armnn"
@@ -33,7 +33,7 @@ def compare(tmp_path):
     def run(before, after):
         (tmp_path / "before").write_text(before)
         (tmp_path / "after").write_text(after)
-        return comparison.compare(str(tmp_path / "before"), str(tmp_path / "after"))
+        return tools.compare(str(tmp_path / "before"), str(tmp_path / "after"))
 
     return run
 

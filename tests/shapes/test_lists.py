@@ -8,10 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlgo import FormatError, MlgoError
-from mlgo.cli import shapes as shapes_command
-from mlgo.cli.app import app
-from mlgo.shapes.tuner_file import read_tuner_file
-from mlgo.shapes.workload import read_list
 
 DATA = Path(__file__).parents[1] / "data"
 RIGHT = {
@@ -214,28 +210,25 @@ def test_a_damaged_list_says_where(load, text, cause):
 
 
 @given(st.sampled_from(list(RIGHT)), st.data())
-def test_a_list_with_any_part_replaced_is_read_or_refused(name, data):
+def test_a_list_with_any_part_replaced_is_read_or_refused(load, name, data):
     text = sample(name)
     start = data.draw(st.integers(0, len(text)))
     patch = data.draw(st.text('0_,;()"\n\r\0 -', max_size=3))
     content = (text[:start] + patch + text[start + data.draw(st.integers(0, 40)) :]).encode()
     try:
-        network = (read_tuner_file if "tuner" in name else read_list)(name, content)
-    except FormatError:
+        workload = load(content, "list.txt", dtypes=["f16"])
+    except MlgoError as error:
+        refusal = error
+    else:
+        assert all(min(problem.shape) >= 1 for problem in workload.problems)
         return
-    assert all(min(problem.shape) >= 1 for problem, _ in network.problems)
+    assert isinstance(refusal, FormatError) or "has no GEMM to tune" in str(refusal)
 
 
-def test_a_long_list_is_cut_in_the_table_and_whole_as_json(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(shapes_command, "MAX_ROWS", 2)
-    (path := tmp_path / "five.csv").write_text("m,n,k\n" + "".join(f"{m},1,1\n" for m in (1, 5, 2, 4, 3)))
-    app(["shapes", str(path)], standalone_mode=False)
-    _, first, second, more, total = capsys.readouterr().out.splitlines()
-    assert (first[0], second[0], more[:13], total) == (
-        "5",
-        "4",
-        "and 3 lighter",
-        "5 problems, 15 multiply-adds",
-    )
-    app(["shapes", str(path), "--json"], standalone_mode=False)
-    assert [problem["m"] for problem in json.loads(capsys.readouterr().out)] == [1, 5, 2, 4, 3]
+def test_a_long_list_is_cut_in_the_table_and_whole_as_json(mlgo_cli, tmp_path):
+    sizes = [1, 10_003, 2, *range(10_002, 2, -1)]
+    (tmp_path / "long.csv").write_text("m,n,k\n" + "".join(f"{m},1,1\n" for m in sizes))
+    _, *rows, more, total = mlgo_cli("shapes", "long.csv").stdout.splitlines()
+    assert [int(row.split()[0]) for row in rows] == list(range(10_003, 3, -1))
+    assert (more[:13], total) == ("and 3 lighter", "10,003 problems, 50,035,006 multiply-adds")
+    assert [problem["m"] for problem in json.loads(mlgo_cli("shapes", "long.csv", "--json").stdout)] == sizes

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from mlgo import MlgoError
+from mlgo.gemm.layers import Omission
 from tests.shapes.onnx_models import counts, model, onnx
 from tests.shapes.workloads import workload_of
 
@@ -56,7 +57,7 @@ def test_six_layers_with_uneven_axes(load):
     workload = load(model("float[2,3,16,12] x, float[2,5,64] y", body, to=[0, 24, -1], **weights))
     expected = [(96, 8, 27, 2), (96, 16, 8, 2), (96, 16, 16, 2), (24, 5, 64, 2), (2, 10, 120, 1)]
     assert [problem.shape for problem in workload.problems] == expected
-    assert [layer.name for layer in workload.left_out] == ["b"]
+    assert [(layer.name, layer.omission) for layer in workload.left_out] == [("b", Omission.NO_GEMM)]
 
 
 @pytest.mark.parametrize(
@@ -204,6 +205,12 @@ def test_without_onnxruntime_the_extra_is_named(load, no_runtime):
     workload = load(content)
     assert (counts(workload), [x.name for x in workload.left_out]) == ({(8, 16, 32, 1): 1}, ["down"])
     assert 'pip install ".[onnxruntime]"' in workload.assumed[-1]
+    guessed = model("float[3,5] x", "a = com.microsoft.BiasAdd(x, x, x) y = MatMul(a, w)", w=(5, 7))
+    assert 'pip install ".[onnxruntime]"' in load(guessed).assumed[-1]
+    unsized = model(
+        "float[3,5] x", "y = MatMul(x, w) a = com.microsoft.NhwcMaxPool(x) z = MatMul(a, w)", w=(5, 7)
+    )
+    assert 'pip install ".[onnxruntime]"' in load(unsized).assumed[-1]
     with pytest.raises(MlgoError, match="--input needs the onnxruntime extra"):
         load(content, input=Path("sample.npz"))
 

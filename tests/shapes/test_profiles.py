@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from mlgo import FormatError, MlgoError, Problem
+from mlgo.gemm.layers import Omission
 from mlgo.store.records import Usage
 from tests.shapes.profiles import document, entry, event
 
@@ -64,6 +65,7 @@ def test_the_layers_that_only_a_gpu_details(load):
     )
     found = [(p.shape, usage.count) for p, usage in load(text).problems.items()]
     assert found == [((96, 16, 16, 2), 1), ((24, 5, 64, 2), 1), ((2, 10, 120, 1), 1)]
+    assert [layer.omission for layer in load(text).left_out] == [Omission.NO_GEMM]
     assert [p.shape for p in load(text, reader="acl").problems] == [(96, 16, 16, 2), (2, 10, 120, 1)]
 
 

@@ -1,12 +1,14 @@
 import json
+import sys
 
 import pytest
 
 from mlgo import MlgoError, Problem
-from mlgo.shapes import workload as formats
-from mlgo.shapes.suites import SUITES
+from mlgo.gemm.layers import Omission
 from mlgo.tables.shapes import read_shapes
 from tests.shapes.workloads import workload_of
+
+NETWORKS = ["resnet50", "mobilenet-v2", "bert-base", "decoder-prefill", "decoder-decode"]
 
 
 def multiply_adds(*arguments, **options):
@@ -32,12 +34,12 @@ def test_mobilenet_has_the_weights_of_the_published_network():
     assert (
         sum(p.n * p.k * u.count for p, u in workload.problems.items()) == 3_504_872 - 64_224 - 34_112 - 1000
     )
-    assert len(workload.left_out) == 17
+    assert [layer.omission for layer in workload.left_out] == [Omission.NO_GEMM] * 17
 
 
 def test_general_is_the_union_and_more_yet_light():
     general = workload_of(["general"]).problems
-    networks = workload_of([suite for suite in SUITES if suite != "general"]).problems
+    networks = workload_of(NETWORKS).problems
     extra = set(general) - set(networks)
     assert set(networks) < set(general)
     assert 200 <= len(general) <= 250
@@ -77,7 +79,7 @@ def test_a_foreign_file(load):
 
 @pytest.mark.parametrize("extra", ["onnx", "tflite"])
 def test_a_missing_extra_gives_the_install_command(load, monkeypatch, extra):
-    monkeypatch.setattr(formats, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, extra, None)
     with pytest.raises(MlgoError, match=rf'model.{extra} needs.*pip install "\.\[{extra}\]"'):
         load(b"", f"model.{extra}")
 
@@ -95,7 +97,9 @@ def test_the_command(mlgo_cli, tmp_path):
         assert said in done.stderr
 
     (tmp_path / "two.csv").write_text("m,n,k,count,name\n1,1,1,1,\x1b[31m\n1,1,1,0003,b\n2,2,3,1,big\n")
-    lines = mlgo_cli("shapes", "two.csv").stdout.splitlines()
+    done = mlgo_cli("shapes", "two.csv", "--for", "acl")
+    assert "Next: mlgo tune two.csv --acl DIR" in done.stderr
+    lines = done.stdout.splitlines()
     assert [line.split()[5:] for line in lines[1:3]] == [
         ["1", "75.0%", "big"],
         ["4", "25.0%", "\\x1b[31m,", "b"],

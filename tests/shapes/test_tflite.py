@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from mlgo import MlgoError
+from mlgo.gemm.layers import Omission
 from tests.shapes.workloads import workload_of
 
 tflite = pytest.importorskip("tflite", reason="needs the tflite extra")
@@ -103,7 +104,7 @@ def test_six_layers_with_uneven_axes(load):
     workload = load(SIX_LAYERS)
     expected = [(96, 8, 27, 2), (96, 16, 8, 2), (96, 16, 16, 2), (24, 5, 64, 2), (2, 10, 120, 1)]
     assert [problem.shape for problem in workload.problems] == expected
-    assert [layer.name for layer in workload.left_out] == ["b"]
+    assert [(layer.name, layer.omission) for layer in workload.left_out] == [("b", Omission.NO_GEMM)]
 
 
 @pytest.mark.parametrize(

@@ -4,14 +4,19 @@ from contextlib import closing, nullcontext
 import pytest
 
 from mlgo import FormatError, Problem
-from mlgo.cli.app import app
+from mlgo.store.records import Cell, Setup, Timing
 from mlgo.store.store import Store
-from mlgo.tables.dtypes import parse_dtype
 from mlgo.tables.timings import read_table
-from tests.store.test_store import filled
+from tests.shapes.workloads import workload_of
 
 WORDS = ["bf16", "f16-nt", "f16_nt", "4bit", "float8_e4m3fn", "w4.a16+relu", "x" * 40]
 NOT_WORDS = ["", "16", "1.5", "-f16x", "+a", "=a", "a b", "a,b", "a*/", "n/a", "é", "a\nb", "x" * 41]
+
+
+def taken_as(spelling):
+    """The type that `--dtype` gives for a spelling."""
+    (dtype,) = {problem.dtype for problem in workload_of(["bert-base"], dtypes=[spelling]).problems}
+    return dtype
 
 
 @pytest.mark.parametrize(
@@ -28,7 +33,7 @@ NOT_WORDS = ["", "16", "1.5", "-f16x", "+a", "=a", "a b", "a,b", "a*/", "n/a", "
     ],
 )
 def test_the_spellings_of_a_type_give_one_word(dtype, spellings):
-    assert {parse_dtype(spelling) for spelling in (dtype, *spellings.split("|"))} == {dtype}
+    assert {taken_as(spelling) for spelling in (dtype, *spellings.split("|"))} == {dtype}
 
 
 @pytest.mark.parametrize("word", WORDS + NOT_WORDS)
@@ -37,8 +42,9 @@ def test_tables_and_stores_take_the_same_words(word, tmp_path):
         return nullcontext() if word in WORDS else pytest.raises(FormatError, match="dtype")
 
     with outcome():
-        assert parse_dtype(word) == word
-    filled(path := tmp_path / "timings.db")
+        assert taken_as(word) == word
+    with Store(path := tmp_path / "timings.db", write=True) as store:
+        store.add(store.register(Setup("table", "", "", "t", "")), [Cell(Problem(1, 2, 3), "a", Timing(1.0))])
     with closing(sqlite3.connect(path, isolation_level=None)) as sql:
         sql.execute("UPDATE problems SET dtype = ?", (word,))
     with outcome(), Store(path) as store:
@@ -54,6 +60,6 @@ def test_a_timing_table_keeps_its_types_apart(tmp_path):
 
 
 @pytest.mark.parametrize(("dtype", "remarked"), [("f61", True), ("FP16", False)])
-def test_shapes_remarks_on_a_type_that_our_kernels_lack(capsys, dtype, remarked):
-    app(["shapes", "bert-base", "--dtype", dtype], standalone_mode=False)
-    assert ("run f32, f16, qasymm8, and not" in capsys.readouterr().err) == remarked
+def test_shapes_remarks_on_a_type_that_our_kernels_lack(mlgo_cli, dtype, remarked):
+    done = mlgo_cli("shapes", "bert-base", "--dtype", dtype)
+    assert ("run f32, f16, qasymm8, and not" in done.stderr) == remarked

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from mlgo import FormatError, Problem
 from mlgo.store.records import Usage
-from mlgo.tables import reader as content
 from mlgo.tables.shapes import format_shapes, parse_shapes, read_shapes
 
 BOTH = [Problem(3136, 64, 576), Problem(1, 1024, 64, b=12)]
@@ -84,8 +83,7 @@ def test_what_cannot_be_read_says_why(text, cause):
         parse(text)
 
 
-def test_gzip_is_read_up_to_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(content, "LIMIT", 1 << 20)
+def test_gzip_is_read_up_to_the_limit(tmp_path):
     path = tmp_path / "shapes.csv.gz"
     path.write_bytes(whole := gzip.compress(b"m,n,k\n1,2,3\n"))
     assert list(read_shapes(path)) == [Problem(1, 2, 3)]
@@ -95,7 +93,7 @@ def test_gzip_is_read_up_to_the_limit(tmp_path, monkeypatch):
     ):
         path.write_bytes(data)
         with pytest.raises(FormatError, match=f"shapes.csv.gz.*{cause}"):
-            read_shapes(path)
+            read_shapes(path, limit=1 << 20)
 
 
 def test_a_name_stays_text_in_a_spreadsheet():
