@@ -1,4 +1,8 @@
-"""TODO"""
+"""Regret, log(time / best time), for every cell of a table, measured or not.
+
+Missing cells come from a Gaussian process. `complete` solves it to the last digits, so that a model does not
+depend on the machine that trained it. `estimate` solves it roughly, and quickly enough to plan each round by.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,47 +13,50 @@ from mlgo.gemm.config import Candidate
 from mlgo.gemm.problem import Problem
 from mlgo.learn.dataset import Dataset
 from mlgo.learn.gaussian_process import (
-    FADING,
+    INVERSE_LENGTH_SCALES,
     Array,
     GaussianProcess,
     LowRank,
     coordinates,
-    likeness,
+    laplacian_kernel,
     quantise,
 )
 from mlgo.store.records import Usage
 from mlgo.trees.scores import FAILURE_REGRET
 
 STEPS = 1024  # regret is kept as a multiple of 1 / STEPS
+
+# The process of `complete`.
 _UNKNOWN = 0.3  # the least regret of a cell about which nothing is known
 _NEAR_BEST = 0.1  # in regret
-_TOLERANCE = 1e-9
+_COMPLETE_TOLERANCE = 1e-9
 _SHARED, _OWN, _NOISE = 0.3, 0.15, 0.05  # variances, beside 1 for the part that is smooth over shapes
 _CAUTION = 1.0  # standard deviations added where a candidate was measured on no shape nearby
 _MOST_ROWS, _MOST_CANDIDATES = 400, 48  # in one process
 
+# The process of `estimate`.
 # Shares of the variance: the same on every shape, smooth over shapes, and peculiar to one shape.
 _GLOBAL, _SMOOTH, _LOCAL = 0.5, 1.0, 0.25
 _LENGTH_SCALE = 1.6  # of the smooth part, in standard deviations of the log dimensions
 _EXPLAINED = 0.7  # the share of a candidate's behaviour that its parameters explain
 _OTHER_KIND = 0.5  # how alike two candidates of different kinds can be
 _KNEE = 0.4  # regret above this is compressed: it matters that a candidate loses, not by how much
-_FAILURE_REGRET = 2.5
+_MOST_ESTIMATED_REGRET = 2.5  # which a failure has too
 _PRIOR_STD, _PRIOR_CELLS = 0.2, 10  # of the regret, until there are cells enough to show it
-_LANDMARKS = 128  # through which many shapes are compared, so that the cost grows only as their number does
 _JITTER = 1e-4
-_STEPS, _ESTIMATE_TOLERANCE = 60, 0.03  # a rough solution ranks cells as well as an exact one
+_ESTIMATE_ITERATIONS, _ESTIMATE_TOLERANCE = 60, 0.03  # a rough solution ranks cells as well as an exact one
 
 
-# § Regret, log(time / best time), for every cell of a table, measured or not.
-#
-# Missing cells come from the Gaussian process. Unlike the planner's `estimate`, it is solved to the
-# last digits
-# here, so that a model does not depend on the machine that trained it.
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    """What each cell would probably say, as arrays of (problems, candidates)."""
+
+    regret: Array  # about log(time / the best measured in its row), or against the best expected if none is
+    std: Array  # zero for a measured cell
 
 
 def measured_regret(times: Array) -> Array:
-    """NaN where a cell was not measured, and infinite where it failed."""
+    """Each cell's regret: NaN where it was not measured, and infinite where it failed."""
     best = np.fmin.reduce(times, axis=1, keepdims=True)
     return np.log(times) - np.log(np.where(np.isfinite(best), best, 1))
 
@@ -68,13 +75,57 @@ def complete(shapes: Array, times: Array) -> Array:
     # Only candidates that come near the best could be chosen, so the others are not worth estimating.
     merit = (ran * np.maximum(_NEAR_BEST - regret, 0) * STEPS).round().sum(axis=0)
     columns = np.argsort(-merit, kind="stable")[:_MOST_CANDIDATES]
-    points = coordinates(shapes) * FADING
+    points = coordinates(shapes) * INVERSE_LENGTH_SCALES
     anchored = np.flatnonzero(ran[:, columns].any(axis=1))
     for rows in _neighbourhoods(points, anchored):
         block = np.ix_(rows, columns)
         if missing[block].any():
-            regret[block] = _fill(points[rows], regret[block], ~missing[block])
+            regret[block] = _complete_block(points[rows], regret[block], ~missing[block])
     return regret
+
+
+def estimate(
+    problems: Sequence[Problem], candidates: Sequence[Candidate], times: Array, *, landmarks: int = 128
+) -> Estimate:
+    """Estimate every cell. `times` has NaN for one that was not measured and infinity for one that failed.
+
+    Many problems are compared through `landmarks` of them, so that the cost grows only as their number does.
+    """
+    seen = ~np.isnan(times)
+    best = np.where(np.isfinite(times), times, np.inf).min(axis=1, keepdims=True)
+    known = seen & np.isfinite(best)
+    with np.errstate(invalid="ignore"):
+        regret = np.where(known, np.minimum(np.log(times / best), _MOST_ESTIMATED_REGRET), 0)
+    values = (_KNEE * np.log1p(regret / _KNEE)).astype(np.float32)
+    points, alike = _standardised(problems), _candidate_covariance(candidates)
+
+    shapes = _shape_covariance(points, lambda near: _GLOBAL + _SMOOTH * near, landmarks, own=_LOCAL)
+    posterior = GaussianProcess(shapes, noise=0).fill(
+        values, known, alike, tolerance=_ESTIMATE_TOLERANCE, steps=_ESTIMATE_ITERATIONS
+    )
+    mean = posterior.mean - np.where(np.isfinite(best), 0, posterior.mean.min(axis=1, keepdims=True))
+    scale = posterior.variance_scale(_PRIOR_STD, _PRIOR_CELLS)
+    variance = scale * _unexplained_variance(known, points, alike, landmarks)
+    return Estimate(np.where(seen, values, mean), np.where(seen, 0, np.sqrt(variance)))
+
+
+def shape_distances(problems: Sequence[Problem]) -> Array:
+    """The distance between every two problems, in standard deviations of their log dimensions."""
+    points = _standardised(problems)
+    return _distances(points, points)
+
+
+def best_by_total_time(data: Dataset, usage: Mapping[Problem, Usage]) -> Candidate:
+    """The one candidate that would run a whole network in the least time, of those that fail least.
+
+    A cell that was not measured counts as the learner estimates it.
+    """
+    shapes, times = data.matrix.shapes, data.matrix.times
+    best = np.fmin.reduce(times, axis=1)
+    weights = np.array([usage[problem].count for problem in data.problems]) * np.where(best < np.inf, best, 0)
+    regret = np.where(np.isfinite(times), measured_regret(times), complete(shapes, times))
+    totals, failures = weights @ np.exp(regret), np.isinf(times).sum(axis=0)
+    return data.candidates[int(np.lexsort((totals, failures))[0])]
 
 
 def _neighbourhoods(points: Array, rows: Array) -> Iterator[Array]:
@@ -86,19 +137,21 @@ def _neighbourhoods(points: Array, rows: Array) -> Iterator[Array]:
             yield from _neighbourhoods(points, half)
 
 
-def _fill(points: Array, regret: Array, known: Array) -> Array:
+def _complete_block(points: Array, regret: Array, known: Array) -> Array:
     values = np.log1p(regret)  # it matters that a candidate loses badly, not how badly
-    near = likeness(points, points)
+    near = laplacian_kernel(points, points)
     process = GaussianProcess(_SHARED + near + _OWN * np.eye(len(points)), _NOISE)
 
     # The first pass takes the candidates as unrelated, and shows which of them rise and fall together.
     unrelated = np.eye(regret.shape[1])
-    draft = np.where(known, values, process.fill(values, known, unrelated, tolerance=_TOLERANCE).mean)
+    draft = np.where(
+        known, values, process.fill(values, known, unrelated, tolerance=_COMPLETE_TOLERANCE).mean
+    )
     draft -= draft.mean(axis=1, keepdims=True)
     draft -= draft.mean(axis=0)
     together = draft.T @ draft
     related = (unrelated + together / (together.diagonal().mean() + 1e-6)) / 2
-    posterior = process.fill(values, known, related, tolerance=_TOLERANCE)
+    posterior = process.fill(values, known, related, tolerance=_COMPLETE_TOLERANCE)
 
     std = np.sqrt(posterior.variance_scale(_UNKNOWN, prior_cells=1))
     evidence = near**2 @ (known * (1 - 1 / known.sum(axis=1, keepdims=True)))
@@ -107,44 +160,7 @@ def _fill(points: Array, regret: Array, known: Array) -> Array:
     return np.where(known, regret, quantise(guess, STEPS) + 1 / STEPS)
 
 
-# § What the unmeasured cells of a table would probably say, quickly enough to plan each round
-# by.
-
-
-@dataclass(frozen=True, slots=True)
-class Estimate:
-    """Arrays of (problems, candidates)."""
-
-    regret: Array  # about log(time / the best measured in its row), or against the best expected if none is
-    std: Array  # zero for a measured cell
-
-
-def estimate(problems: Sequence[Problem], candidates: Sequence[Candidate], times: Array) -> Estimate:
-    """`times` has NaN for a cell that was not measured and infinity for one that failed."""
-    seen = ~np.isnan(times)
-    best = np.where(np.isfinite(times), times, np.inf).min(axis=1, keepdims=True)
-    known = seen & np.isfinite(best)
-    with np.errstate(invalid="ignore"):
-        regret = np.where(known, np.minimum(np.log(times / best), _FAILURE_REGRET), 0)
-    values = (_KNEE * np.log1p(regret / _KNEE)).astype(np.float32)
-    points, alike = _points(problems), _candidate_covariance(candidates)
-
-    shapes = _covariance(points, lambda near: _GLOBAL + _SMOOTH * near, own=_LOCAL)
-    posterior = GaussianProcess(shapes, noise=0).fill(
-        values, known, alike, tolerance=_ESTIMATE_TOLERANCE, steps=_STEPS
-    )
-    mean = posterior.mean - np.where(np.isfinite(best), 0, posterior.mean.min(axis=1, keepdims=True))
-    variance = posterior.variance_scale(_PRIOR_STD, _PRIOR_CELLS) * _unexplained(known, points, alike)
-    return Estimate(np.where(seen, values, mean), np.where(seen, 0, np.sqrt(variance)))
-
-
-def shape_distances(problems: Sequence[Problem]) -> Array:
-    """Between every two problems, in standard deviations of their log dimensions."""
-    points = _points(problems)
-    return _distances(points, points)
-
-
-def _points(problems: Sequence[Problem]) -> Array:
+def _standardised(problems: Sequence[Problem]) -> Array:
     logs = np.log2(np.array([problem.shape for problem in problems], dtype=np.float32))
     return (logs - logs.mean(axis=0)) / np.maximum(logs.std(axis=0), 1)  # type: ignore[no-any-return]
 
@@ -154,7 +170,7 @@ def _distances(a: Array, b: Array) -> Array:
     return np.sqrt(np.maximum(squares, 0))  # type: ignore[no-any-return]
 
 
-def _unexplained(known: Array, points: Array, alike: Array) -> Array:
+def _unexplained_variance(known: Array, points: Array, alike: Array, landmarks: int) -> Array:
     """Each cell's variance, from a count of the evidence for each part of it.
 
     The exact one would cost the square of the cells measured.
@@ -165,26 +181,28 @@ def _unexplained(known: Array, points: Array, alike: Array) -> Array:
     evidence = (compared + related) / 2
     return (  # type: ignore[no-any-return]
         _GLOBAL / (1 + evidence.sum(axis=0) / 2)
-        + _SMOOTH / (1 + 2 * np.maximum(_covariance(points, np.square) @ evidence, 0))
+        + _SMOOTH / (1 + 2 * np.maximum(_shape_covariance(points, np.square, landmarks) @ evidence, 0))
         + _LOCAL * (1 - _EXPLAINED * related)
     )
 
 
-def _covariance(points: Array, of_nearness: Callable[[Array], Array], own: float = 0) -> Array | LowRank:
-    """Between every two shapes, with a variance of each one's `own`. For many, it is Nyström's estimate."""
-    if len(points) <= 2.5 * _LANDMARKS:
-        exact: Array = of_nearness(_nearness(points, points)) + own * np.eye(len(points), dtype=np.float32)
+def _shape_covariance(
+    points: Array, of_kernel: Callable[[Array], Array], landmarks: int, own: float = 0
+) -> Array | LowRank:
+    """The covariance of every two shapes, plus each one's `own`. For many, it is Nyström's estimate."""
+    if len(points) <= 2.5 * landmarks:
+        exact: Array = of_kernel(_matern(points, points)) + own * np.eye(len(points), dtype=np.float32)
         return exact
-    rows = np.linspace(0, len(points) - 1, _LANDMARKS).astype(int)
-    across = of_nearness(_nearness(points, points[rows])).astype(float)
-    lower = np.linalg.cholesky(across[rows] + _JITTER * np.eye(_LANDMARKS))
+    rows = np.linspace(0, len(points) - 1, landmarks).astype(int)
+    across = of_kernel(_matern(points, points[rows])).astype(float)
+    lower = np.linalg.cholesky(across[rows] + _JITTER * np.eye(landmarks))
     factor = across @ np.linalg.inv(lower).T
-    unexplained = np.maximum(of_nearness(np.ones(1)) - (factor**2).sum(axis=1), 0)
+    unexplained = np.maximum(of_kernel(np.ones(1)) - (factor**2).sum(axis=1), 0)
     return LowRank(factor.astype(np.float32), (unexplained + own).astype(np.float32))
 
 
-def _nearness(a: Array, b: Array) -> Array:
-    """Matérn 3/2, since winners change abruptly."""
+def _matern(a: Array, b: Array) -> Array:
+    """The Matérn 3/2 kernel, since winners change abruptly."""
     scaled = _distances(a, b) * (3**0.5 / _LENGTH_SCALE)
     return (1 + scaled) * np.exp(-scaled)
 
@@ -200,16 +218,3 @@ def _candidate_covariance(candidates: Sequence[Candidate]) -> Array:
     _, kinds = np.unique([candidate.kind for candidate in candidates], return_inverse=True)
     alike = np.exp(-distances) * np.where(kinds[:, None] == kinds, 1, _OTHER_KIND)
     return (_EXPLAINED * alike + (1 - _EXPLAINED) * np.eye(len(candidates))).astype(np.float32)  # type: ignore[no-any-return]
-
-
-# § The one candidate that would run a whole network in the least time.
-
-
-def best_by_total_time(data: Dataset, usage: Mapping[Problem, Usage]) -> Candidate:
-    """The fewest failures come first. A cell that was not measured counts as the learner estimates it."""
-    shapes, times = data.matrix.shapes, data.matrix.times
-    best = np.fmin.reduce(times, axis=1)
-    weights = np.array([usage[problem].count for problem in data.problems]) * np.where(best < np.inf, best, 0)
-    regret = np.where(np.isfinite(times), measured_regret(times), complete(shapes, times))
-    totals, failures = weights @ np.exp(regret), np.isinf(times).sum(axis=0)
-    return data.candidates[int(np.lexsort((totals, failures))[0])]

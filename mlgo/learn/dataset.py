@@ -1,4 +1,4 @@
-"""TODO"""
+"""The timings of one data type as arrays, less the candidates that the file's reader cannot use."""
 
 import math
 from collections import Counter
@@ -13,21 +13,19 @@ from mlgo.errors import MlgoError
 from mlgo.gemm.config import ACL_DEFAULT, Candidate, config_obstacle
 from mlgo.gemm.ip import Reader
 from mlgo.gemm.problem import Problem
-from mlgo.learn.gaussian_process import FADING, Array, coordinates, likeness, quantise
+from mlgo.learn.gaussian_process import INVERSE_LENGTH_SCALES, Array, coordinates, laplacian_kernel, quantise
 from mlgo.store.records import Table, Usage
 from mlgo.trees.scores import Choices, Times
 
 _MEDIAN_ERROR = 1.2  # a repeated cell has the median of its rounds, whose error is this many times a mean's
 
+# The limits of `apparent_noise`.
 _MOST_ROWS, _MOST_CANDIDATES = 300, 24  # enough for the figure, and quick
 _FEWEST_ROWS, _LEAST_SHARE = 12, 0.8  # on which both of a pair must have run, and as a share of all rows
 _CLOSEST_SHARE = 0.1  # of the pairs; the very closest is partly lucky
 _PATTERN = 1.4  # a ratio that spreads this much more than its steps between neighbours imply has one
 _MEDIAN_STEP = 0.954  # between two standard normal numbers
 _MOST_NOISE = 0.2  # more is a pattern that no neighbour shows, such as divisibility
-
-
-# § A table of times as arrays.
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,16 +61,13 @@ class TimeMatrix:
         return replace(self, times=self.times[:, columns], errors=self.errors[:, columns], default=default)
 
     def only(self, columns: list[int]) -> Self:
-        """These columns, on the rows where one of them was tried."""
+        """The matrix of these columns, on the rows where one of them was tried."""
         return self.columns(columns).rows(np.flatnonzero(~np.isnan(self.times[:, columns]).all(axis=1)))
-
-
-# § The timings of one data type, less the candidates that the file's reader cannot use.
 
 
 @dataclass(frozen=True, slots=True)
 class Dataset:
-    """Sorted by problem and by label, so that the order of a table's rows has no effect."""
+    """What one entry is trained on. It is sorted, so that the order of a table's rows has no effect."""
 
     dtype: str
     reader: Reader
@@ -108,6 +103,34 @@ def dataset(table: Table, dtype: str, reader: Reader, images: bool) -> Dataset:
     return Dataset(dtype, reader, problems, candidates, matrix, times, baselines, left_out)
 
 
+def apparent_noise(shapes: Array, times: Array) -> float:
+    """The standard deviation of a log time, in a table with no repeats; zero if the table does not show it.
+
+    Where two candidates are alike, their ratio is the same on every shape but for noise. Such a ratio has no
+    pattern: it differs as much between neighbouring shapes as between any two. If the table's closest pairs
+    show a pattern, they differ in earnest, and it says nothing of its noise.
+    """
+    ran = np.isfinite(times)
+    rows = np.arange(0, len(shapes), 1 + len(shapes) // _MOST_ROWS)
+    columns = np.argsort(-ran.sum(axis=0), kind="stable")[:_MOST_CANDIDATES]
+    logs = quantise(np.log(np.where(ran, times, np.nan)[np.ix_(rows, columns)]), 1 << 20)
+    # Twins share one timing, so a ratio of exactly 1 shows nothing.
+    ratios = [np.where(a == b, np.nan, a - b) for a, b in combinations(logs.T, 2)]
+    shared = [r for r in ratios if np.isfinite(r).sum() >= max(_FEWEST_ROWS, _LEAST_SHARE * len(rows))]
+    if len(shared) <= len(ratios) / 2:  # the few pairs that a sparse table has are not its closest
+        return 0.0
+    closest = sorted(shared, key=np.nanstd)[: math.ceil(_CLOSEST_SHARE * len(shared))]
+
+    points = coordinates(shapes[rows]) * INVERSE_LENGTH_SCALES
+    near = quantise(laplacian_kernel(points, points), 1 << 20) - np.eye(len(rows))
+    steps = np.concatenate([_neighbour_steps(ratio, near) for ratio in closest])
+    spread = float(np.mean([np.nanstd(ratio) for ratio in closest]))
+    sampling = 1 / math.sqrt(len(steps))  # a small table gets the benefit of the doubt, and the upper end
+    noise = spread / math.sqrt(2) * (1 + sampling)
+    has_pattern = spread > _PATTERN * (1 + sampling) * np.median(steps) / _MEDIAN_STEP
+    return 0.0 if has_pattern or noise > _MOST_NOISE else noise
+
+
 def _matrix(
     table: Table, problems: list[Problem], candidates: list[Candidate], baselines: Choices
 ) -> TimeMatrix:
@@ -139,37 +162,7 @@ def _obstacle(candidate: Candidate, dtype: str, reader: Reader, images: bool) ->
     return "would read an image" if config and config.export_cl_image and not images else None
 
 
-# § The noise of a table in which nothing was timed twice.
-#
-# Where two candidates are alike, their ratio is the same on every shape but for noise. Such a ratio has no
-# pattern: it differs as much between neighbouring shapes as between any two. If the table's closest pairs
-# show a pattern, they differ in earnest, and it says nothing of its noise.
-
-
-def apparent_noise(shapes: Array, times: Array) -> float:
-    """The standard deviation of a timing's logarithm; zero if the table does not show it."""
-    ran = np.isfinite(times)
-    rows = np.arange(0, len(shapes), 1 + len(shapes) // _MOST_ROWS)
-    columns = np.argsort(-ran.sum(axis=0), kind="stable")[:_MOST_CANDIDATES]
-    logs = quantise(np.log(np.where(ran, times, np.nan)[np.ix_(rows, columns)]), 1 << 20)
-    # Twins share one timing, so a ratio of exactly 1 shows nothing.
-    ratios = [np.where(a == b, np.nan, a - b) for a, b in combinations(logs.T, 2)]
-    shared = [r for r in ratios if np.isfinite(r).sum() >= max(_FEWEST_ROWS, _LEAST_SHARE * len(rows))]
-    if len(shared) <= len(ratios) / 2:  # the few pairs that a sparse table has are not its closest
-        return 0.0
-    closest = sorted(shared, key=np.nanstd)[: math.ceil(_CLOSEST_SHARE * len(shared))]
-
-    points = coordinates(shapes[rows]) * FADING
-    near = quantise(likeness(points, points), 1 << 20) - np.eye(len(rows))
-    steps = np.concatenate([_steps(ratio, near) for ratio in closest])
-    spread = float(np.mean([np.nanstd(ratio) for ratio in closest]))
-    sampling = 1 / math.sqrt(len(steps))  # a small table gets the benefit of the doubt, and the upper end
-    noise = spread / math.sqrt(2) * (1 + sampling)
-    has_pattern = spread > _PATTERN * (1 + sampling) * np.median(steps) / _MEDIAN_STEP
-    return 0.0 if has_pattern or noise > _MOST_NOISE else noise
-
-
-def _steps(log_ratios: Array, near: Array) -> Array:
+def _neighbour_steps(log_ratios: Array, near: Array) -> Array:
     """How far each ratio is from that of its nearest neighbour."""
     rows = np.flatnonzero(np.isfinite(log_ratios))
     neighbours = rows[near[np.ix_(rows, rows)].argmax(axis=1)]

@@ -21,7 +21,7 @@ class Evaluation:
 
 
 def evaluate(file: TreeFile, table: Table) -> list[Evaluation]:
-    """One for each ip and data type in the file whose choices the table has timed."""
+    """An evaluation for each ip and data type in the file whose choices the table has timed."""
     held, evaluations, example = file.choosers, [], ""
     for trees in held:
         times = {problem: row for problem, row in table.times.items() if problem.dtype == trees.dtype}

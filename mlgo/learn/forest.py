@@ -1,4 +1,8 @@
-"""TODO"""
+"""DotMLGO's two levels: a strategy tree, then a config tree for each strategy.
+
+ACL may overrule the strategy and still take the file's config for the one that it runs. So wherever the
+tree over all candidates chooses another strategy, a config tree holds a tree trained within its own.
+"""
 
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -26,37 +30,24 @@ T = TypeVar("T")
 _UNTIMED_RHS = Config(Strategy.RESHAPED_ONLY_RHS, 4, 4, 4, h0=4, interleave_rhs=True, transpose_rhs=True)
 
 
-# § DotMLGO's two levels: a strategy tree, then a config tree for each strategy.
-#
-# ACL may overrule the strategy and still take the file's config for the one that it runs. So wherever the
-# tree over all candidates chooses another strategy, a config tree holds a tree trained within its own.
-
-
-def configs(data: Dataset) -> dict[int, Config]:
-    """By column. Opaque labels have none, and nor has a data type that DotMLGO lacks."""
-    if data.dtype not in DTYPES:
-        return {}
-    return {column: candidate.config for column, candidate in enumerate(data.candidates) if candidate.config}
-
-
 def guardable(data: Dataset) -> list[int]:
     """The columns that a .mlgo file cannot name. It cannot hold a guard either, so no other gets one."""
     if data.matrix.defers:
         return []
-    config_of = configs(data)
+    config_of = _configs(data)
     return [column for column in range(len(data.candidates)) if column not in config_of]
 
 
 def strategies(data: Dataset) -> list[Strategy]:
-    """Those that need a tree of their own. Where the file can defer, ACL's own config serves instead."""
+    """The strategies that need a tree of their own. Where the file can defer, ACL's own config serves."""
     if data.matrix.defers:
         return []
-    present = {config.strategy for config in configs(data).values()}
+    present = {config.strategy for config in _configs(data).values()}
     return [strategy for strategy in Strategy if strategy in present]
 
 
 def fit_within(data: Dataset, strategy: Strategy, max_leaves: int | None, seed: int) -> Tree[Config]:
-    own = {column: config for column, config in configs(data).items() if config.strategy is strategy}
+    own = {column: config for column, config in _configs(data).items() if config.strategy is strategy}
     tree = fit_tree(data.matrix.only(list(own)), max_leaves, seed)
     return relabel(tree, list(own.values()).__getitem__)
 
@@ -68,7 +59,7 @@ def project(
     max_leaves: int | None,
     seed: int,
 ) -> Forest | None:
-    """The same choices as `joint` makes; None if DotMLGO cannot hold one of them."""
+    """The forest that makes the same choices as `joint`; None if DotMLGO cannot hold one of them."""
     if data.dtype not in DTYPES:
         return None
     first = relabel(joint.tree, lambda ranking: ranking[0])
@@ -77,7 +68,7 @@ def project(
         return deferring_forest(
             relabel(first, lambda column: str(data.candidates[column])), labelled, data.dtype
         )
-    config_of = configs(data)
+    config_of = _configs(data)
     if not config_of.keys() >= {*(leaf.value for leaf in leaves(first)), *joint.pins.values()}:
         return None
     tree = relabel(first, config_of.__getitem__)
@@ -87,7 +78,7 @@ def project(
         own_pins = {problem: config for problem, config in pins.items() if config.strategy is strategy}
         while True:
             grafted = _graft(tree, strategy, fallback_tree, feature_matrix(data.matrix.shapes))
-            pinned = with_pins(grafted, _detours(data, grafted, strategy) | own_pins)
+            pinned = with_pins(grafted, _pins_for_failures(data, grafted, strategy) | own_pins)
             if max_leaves is None or len(leaves(pinned)) <= max_leaves:
                 break
             if isinstance(fallback_tree, Leaf):
@@ -101,7 +92,7 @@ def project(
 
 
 def deferring_forest(tree: Tree[str], pins: Mapping[Problem, str], dtype: str) -> Forest:
-    """For labels that are all `acl-default` or configs that ACL obeys."""
+    """The forest of a tree and pins whose labels are all `acl-default` or configs that ACL obeys."""
 
     def projected(part: Callable[[Leaves], T]) -> Tree[T]:
         def value(label: str) -> T:
@@ -115,10 +106,36 @@ def deferring_forest(tree: Tree[str], pins: Mapping[Problem, str], dtype: str) -
     )
 
 
+def overrule(entry: Entry, changes: Mapping[Problem, Candidate], data: Dataset) -> Entry:
+    """Give single problems another candidate in a trained entry, and change no other answer.
+
+    `data` is what the entry was trained on, by which its measured problems are scored again.
+    """
+    problems = tuple(sorted({*entry.problems, *changes}))
+    answers = sorted({**entry.pins, **changes}.items())
+    pins = {problem: str(label) for problem, label in answers if label != entry.choose_unpinned(problem)}
+    forest = entry.forest
+    if forest and data.matrix.defers:
+        forest = deferring_forest(relabel(entry.tree, lambda ranking: ranking[0]), pins, entry.dtype)
+    elif forest:
+        forest = _overruled_forest(forest, problems, changes)
+    candidates = tuple(dict.fromkeys((*entry.candidates, *pins.values())))  # a baseline may have been barred
+    changed = replace(entry, candidates=candidates, problems=problems, pins=pins, forest=forest)
+    measured = score(data.times, {p: changed.choose(p) or "" for p in data.times}, data.baselines)
+    return replace(changed, scores=replace(entry.scores, measured=measured))
+
+
+def _configs(data: Dataset) -> dict[int, Config]:
+    """Each column's config. An opaque label has none, and nor has a data type that DotMLGO lacks."""
+    if data.dtype not in DTYPES:
+        return {}
+    return {column: candidate.config for column, candidate in enumerate(data.candidates) if candidate.config}
+
+
 def _graft(
     tree: Tree[Config], strategy: Strategy, fallback_tree: Tree[Config], features: Array
 ) -> Tree[Config]:
-    """`tree`, with `fallback_tree` wherever it chooses another strategy than `strategy`."""
+    """Put `fallback_tree` wherever `tree` chooses another strategy than `strategy`."""
     if all(leaf.value.strategy is not strategy for leaf in leaves(tree)):
         # Where no problem leads, any one config will do.
         part = reached(fallback_tree, features) if len(features) else leaves(fallback_tree)[-1]
@@ -133,9 +150,9 @@ def _graft(
     )
 
 
-def _detours(data: Dataset, tree: Tree[Config], strategy: Strategy) -> dict[Problem, Config]:
+def _pins_for_failures(data: Dataset, tree: Tree[Config], strategy: Strategy) -> dict[Problem, Config]:
     """Pins for the problems on which the config that `tree` gives has failed."""
-    columns = {config: column for column, config in configs(data).items() if config.strategy is strategy}
+    columns = {config: column for column, config in _configs(data).items() if config.strategy is strategy}
     pins = {}
     for row in np.flatnonzero(np.isinf(data.matrix.times).any(axis=1)):
         problem, times = data.problems[row], data.matrix.times[row]
@@ -144,25 +161,6 @@ def _detours(data: Dataset, tree: Tree[Config], strategy: Strategy) -> dict[Prob
         if alive and given not in alive:
             pins[problem] = alive[np.nan_to_num(times[[columns[c] for c in alive]], nan=math.inf).argmin()]
     return pins
-
-
-# § Gives single problems another candidate in a trained entry, and changes no other answer.
-
-
-def overrule(entry: Entry, changes: Mapping[Problem, Candidate], data: Dataset) -> Entry:
-    """`data` is what the entry was trained on, by which its measured problems are scored again."""
-    problems = tuple(sorted({*entry.problems, *changes}))
-    answers = sorted({**entry.pins, **changes}.items())
-    pins = {problem: str(label) for problem, label in answers if label != entry.choose_unpinned(problem)}
-    forest = entry.forest
-    if forest and data.matrix.defers:
-        forest = deferring_forest(relabel(entry.tree, lambda ranking: ranking[0]), pins, entry.dtype)
-    elif forest:
-        forest = _overruled_forest(forest, problems, changes)
-    candidates = tuple(dict.fromkeys((*entry.candidates, *pins.values())))  # a baseline may have been barred
-    changed = replace(entry, candidates=candidates, problems=problems, pins=pins, forest=forest)
-    measured = score(data.times, {p: changed.choose(p) or "" for p in data.times}, data.baselines)
-    return replace(changed, scores=replace(entry.scores, measured=measured))
 
 
 def _overruled_forest(

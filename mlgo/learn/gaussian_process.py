@@ -1,4 +1,11 @@
-"""TODO"""
+"""The one Gaussian process, and shapes as the points that it compares.
+
+Its values form a table: a row for each shape, a column for each candidate. The covariance of two cells is a
+product: how alike their shapes are, times how alike their candidates are. The planner and the learner use it
+to fill in a sparse table, and the teacher to extend a full one.
+
+`shapes` is always an integer array with a row of m, n, k and b for each problem.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,57 +17,9 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 
-# How fast likeness fades along each of `coordinates`, for each doubling, before any timing is seen.
-FADING = np.array([4, 4, 2, 2, 3, 1, 1]) / 32
+# How fast the covariance falls along each of `coordinates`, for each doubling, before any timing is seen.
+INVERSE_LENGTH_SCALES = np.array([4, 4, 2, 2, 3, 1, 1]) / 32
 _JITTER = 0.1  # in quantiles
-
-
-# § Shapes as points: their features, how alike two are, and new shapes like the measured ones.
-#
-# `shapes` is always an integer array with a row of m, n, k and b for each problem.
-
-
-def feature_matrix(shapes: Array) -> Array:
-    """`mlgo.gemm.problem.features` of each shape."""
-    m, n, k, b = shapes.T.astype(np.float32)
-    return np.column_stack([m, n, k, b, m / n, m / k, n / k, m / (n / k), m * n * b / np.float32(20)])
-
-
-def coordinates(shapes: Array) -> Array:
-    """The logarithms of m, n, k and b, of the output's size, of the work and of the output's aspect."""
-    m, n, k, b = quantise(np.log2(shapes.T), 1 << 12)
-    return np.column_stack([m, n, k, b, m + n + b, m + n + k + b, m - n])
-
-
-def likeness(points: Array, others: Array) -> Array:
-    """A covariance that is rough and follows the axes, as tile edges and a tree's splits do."""
-    distances: Array = scipy.spatial.distance.cdist(points, others, "cityblock")
-    return np.exp(np.negative(distances, out=distances), out=distances)
-
-
-def look_alikes(shapes: Array, copies: int, rng: np.random.RandomState) -> Array:
-    """`copies` of all the shapes, with each size moved to one that was observed near it in rank.
-
-    Sizes come in crowds, such as the powers of two, and a tree should be right on those above all.
-    """
-    moved = np.tile(shapes, (copies, 1))
-    for sizes, observed in zip(moved.T, np.sort(shapes.T), strict=True):
-        first, last = np.searchsorted(observed, sizes), np.searchsorted(observed, sizes, side="right")
-        place = rng.uniform(first, last) / len(shapes) + rng.normal(0, _JITTER, len(sizes))
-        reflected = 1 - np.abs(1 - np.abs(place))
-        sizes[:] = observed.take((reflected * len(shapes)).astype(int), mode="clip")
-    return moved
-
-
-def quantise(values: Array, steps: int) -> Array:
-    """Rounds away the last bits, in which one machine's BLAS and logarithms differ from another's."""
-    return np.rint(values * steps) / steps  # type: ignore[no-any-return]
-
-
-# § The one Gaussian process. Its values form a table: a row for each shape, a column for each candidate.
-#
-# The covariance of two cells is a product: how alike their shapes are, times how alike their candidates are.
-# The planner and the learner use it to fill in a sparse table, and the teacher to extend a full one.
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,7 +88,7 @@ class GaussianProcess:
     # The rest take a full table, and its candidates as unrelated, so that one factorisation serves them all.
 
     def weights(self, values: Array) -> Array:
-        """Multiplied by other shapes' covariance with the table's, these give the values expected there."""
+        """The weights that, multiplied by other shapes' covariance with the table's, give their values."""
         return scipy.linalg.cho_solve(self._cholesky, values, check_finite=False)  # type: ignore[no-any-return]
 
     def leave_one_out(self, values: Array) -> Array:
@@ -138,7 +97,7 @@ class GaussianProcess:
         return values - precision @ values / precision.diagonal()[:, None]  # type: ignore[no-any-return]
 
     def negative_log_likelihood(self, values: Array) -> float:
-        """For one column, twice over and up to a constant, with the covariance scaled to fit best."""
+        """Twice one column's negative log likelihood, up to a constant, at the covariance's best scale."""
         misfit = np.vdot(values, self.weights(values)) + 1e-9  # so that equal values have a logarithm
         log_determinant = 2 * np.log(self._cholesky[0].diagonal()).sum()
         return float(len(values) * np.log(misfit) + log_determinant)
@@ -148,3 +107,40 @@ class GaussianProcess:
         assert not isinstance(self._shapes, LowRank)
         noisy = self._shapes + self._noise * np.eye(len(self._shapes))
         return scipy.linalg.cho_factor(noisy, check_finite=False)  # type: ignore[no-any-return]
+
+
+def feature_matrix(shapes: Array) -> Array:
+    """The `mlgo.gemm.problem.features` of each shape."""
+    m, n, k, b = shapes.T.astype(np.float32)
+    return np.column_stack([m, n, k, b, m / n, m / k, n / k, m / (n / k), m * n * b / np.float32(20)])
+
+
+def coordinates(shapes: Array) -> Array:
+    """The logarithms of m, n, k and b, of the output's size, of the work and of the output's aspect."""
+    m, n, k, b = quantise(np.log2(shapes.T), 1 << 12)
+    return np.column_stack([m, n, k, b, m + n + b, m + n + k + b, m - n])
+
+
+def laplacian_kernel(points: Array, others: Array) -> Array:
+    """A covariance that is rough and follows the axes, as tile edges and a tree's splits do."""
+    distances: Array = scipy.spatial.distance.cdist(points, others, "cityblock")
+    return np.exp(np.negative(distances, out=distances), out=distances)
+
+
+def synthetic_shapes(shapes: Array, copies: int, rng: np.random.RandomState) -> Array:
+    """Make `copies` of all the shapes, with each size moved to one that was observed near it in rank.
+
+    Sizes come in crowds, such as the powers of two, and a tree should be right on those above all.
+    """
+    moved = np.tile(shapes, (copies, 1))
+    for sizes, observed in zip(moved.T, np.sort(shapes.T), strict=True):
+        first, last = np.searchsorted(observed, sizes), np.searchsorted(observed, sizes, side="right")
+        place = rng.uniform(first, last) / len(shapes) + rng.normal(0, _JITTER, len(sizes))
+        reflected = 1 - np.abs(1 - np.abs(place))
+        sizes[:] = observed.take((reflected * len(shapes)).astype(int), mode="clip")
+    return moved
+
+
+def quantise(values: Array, steps: int) -> Array:
+    """Round away the last bits, in which one machine's BLAS and logarithms differ from another's."""
+    return np.rint(values * steps) / steps  # type: ignore[no-any-return]

@@ -1,4 +1,8 @@
-"""TODO"""
+"""Guards, which say where a candidate runs, and the rankings of candidates that they need.
+
+Guards are learnt from the failures. In doubt, a guard keeps a candidate out. Each leaf then gets a short
+ranking: guarded candidates, then the leaf's own, then some to fall back on.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
@@ -9,18 +13,14 @@ from mlgo.learn.gaussian_process import Array
 from mlgo.trees.entry import MAX_LIMIT, PRODUCTS, SIZES, Guard
 
 _STRAY_SHARE = 0.02  # of a candidate's cells; so few failures, or a single one, are accidents and get pins
-
-Columns: TypeAlias = tuple[int, ...]
-
 _MOST_GUARDED, _NEXT_BEST = 8, 2  # in one ranking
 _LEAST_SAVING = 0.002  # of a leaf's mean regret, for one more guarded candidate
 
-
-# § Learns from the failures where each candidate runs. In doubt, a guard keeps a candidate out.
+Columns: TypeAlias = tuple[int, ...]
 
 
 def learn_guards(shapes: Array, ran: Array, failed: Array, columns: Iterable[int]) -> dict[int, Guard]:
-    """For those of `columns` that need one. Each holds wherever its candidate ran.
+    """The guards of those `columns` that need one. Each holds wherever its candidate ran.
 
     A candidate that was only tried on multiples has not shown that it runs where others failed on a
     remainder, so it gets a guard even if it never failed.
@@ -31,52 +31,12 @@ def learn_guards(shapes: Array, ran: Array, failed: Array, columns: Iterable[int
     return {column: guard for column, guard in guards.items() if guard != Guard()}
 
 
-def holding(guard: Guard, shapes: Array) -> Array:
+def guard_holds(guard: Guard, shapes: Array) -> Array:
     return np.array([guard.holds(shape) for shape in shapes.tolist()], dtype=bool)
 
 
-def _guard(shapes: Array, ran: Array, failed: Array, suspect: Array) -> Guard:
-    # The greatest step that fits. From 96 and 128 against 100, a step of 8 or 16 would be a guess.
-    steps = np.gcd.reduce(shapes[ran], axis=0)
-    remainders = shapes % steps != 0
-    kept = np.flatnonzero(remainders[suspect].any(axis=0))
-    multiples = {SIZES[axis]: int(steps[axis]) for axis in kept}
-    if not failed.any():
-        return Guard(multiples)
-    unexplained = failed & ~remainders.any(axis=1)
-
-    bounds = _bounds(shapes, ran)
-    # A size that explains every failure is as likely a cause as a remainder that does.
-    chosen = [bound for bound, beyond in bounds.items() if bound[1] in SIZES and beyond[failed].all()]
-    for bound in chosen:
-        unexplained &= ~bounds[bound]
-    while bounds[bound := max(bounds, key=lambda bound: bounds[bound][unexplained].sum())][unexplained].any():
-        chosen.append(bound)
-        unexplained &= ~bounds[bound]
-    if unexplained.sum() > max(1, _STRAY_SHARE * ran.sum()):
-        return Guard(multiples, erratic=True)
-    least, most = ({term: x for side, term, x in chosen if side == wanted} for wanted in (">=", "<="))
-    return Guard(multiples, least, most)
-
-
-def _bounds(shapes: Array, ran: Array) -> dict[tuple[str, str, int], Array]:
-    """The extremes at which a candidate ran, each with the rows that lie beyond it."""
-    bounds = {}
-    for term in SIZES + PRODUCTS:
-        values = shapes[:, [SIZES.index(name) for name in term]].prod(axis=1, dtype=float)
-        low, high = int(values[ran].min()), int(values[ran].max())
-        if term in SIZES:
-            bounds[">=", term, low] = values < low
-        if high <= MAX_LIMIT:
-            bounds["<=", term, high] = values > high
-    return bounds
-
-
-# § Gives each leaf a short ranking: guarded candidates, then the leaf's own, then some to fall back on.
-
-
 def with_guarded(ranking: Columns, offered: Sequence[int], costs: Array, otherwise: Array) -> Columns:
-    """`ranking`, with each of `offered` that helps on more than one row, in the place where it helps most.
+    """Add to `ranking` each of `offered` that helps on more than one row, in the place where it helps most.
 
     `costs` is (rows, candidates), and NaN where one is skipped. A row that skips all costs `otherwise`.
     """
@@ -96,8 +56,8 @@ def with_guarded(ranking: Columns, offered: Sequence[int], costs: Array, otherwi
     return ranking
 
 
-def with_harmless(ranking: Columns, offered: Columns, costs: Array, otherwise: Array, rows: Array) -> Columns:
-    """`ranking`, then those of `offered` that would get a turn, unless they lose on a leaf's `rows`.
+def with_borrowed(ranking: Columns, offered: Columns, costs: Array, otherwise: Array, rows: Array) -> Columns:
+    """Append to `ranking` those of `offered` that would get a turn, unless they lose on a leaf's `rows`.
 
     A leaf has too few rows to show a use for every guard, so it borrows from the whole table's ranking.
     """
@@ -110,7 +70,47 @@ def with_harmless(ranking: Columns, offered: Columns, costs: Array, otherwise: A
 
 
 def with_next_best(ranking: Columns, offered: Sequence[int], regret: Array) -> Columns:
-    """`ranking`, and then the few of `offered` that lose least on the rows of `regret`."""
+    """Append to `ranking` the few of `offered` that lose least on the rows of `regret`."""
     totals = regret.sum(axis=0)
     others = sorted((column for column in offered if column not in ranking), key=totals.__getitem__)
     return (*ranking, *others[:_NEXT_BEST])
+
+
+def _guard(shapes: Array, ran: Array, failed: Array, suspect: Array) -> Guard:
+    # The greatest step that fits. From 96 and 128 against 100, a step of 8 or 16 would be a guess.
+    steps = np.gcd.reduce(shapes[ran], axis=0)
+    remainders = shapes % steps != 0
+    kept = np.flatnonzero(remainders[suspect].any(axis=0))
+    multiples = {SIZES[axis]: int(steps[axis]) for axis in kept}
+    if not failed.any():
+        return Guard(multiples)
+    unexplained = failed & ~remainders.any(axis=1)
+
+    bounds = _bounds(shapes, ran)
+    # A size that explains every failure is as likely a cause as a remainder that does.
+    chosen = [bound for bound, beyond in bounds.items() if bound[1] in SIZES and beyond[failed].all()]
+    for bound in chosen:
+        unexplained &= ~bounds[bound]
+    while True:
+        bound = max(bounds, key=lambda bound: bounds[bound][unexplained].sum())
+        if not bounds[bound][unexplained].any():
+            break
+        chosen.append(bound)
+        unexplained &= ~bounds[bound]
+    if unexplained.sum() > max(1, _STRAY_SHARE * ran.sum()):
+        return Guard(multiples, erratic=True)
+    least, most = ({term: x for side, term, x in chosen if side == wanted} for wanted in (">=", "<="))
+    return Guard(multiples, least, most)
+
+
+def _bounds(shapes: Array, ran: Array) -> dict[tuple[str, str, int], Array]:
+    """The extremes at which a candidate ran, each with the rows that lie beyond it."""
+    bounds = {}
+    for term in SIZES + PRODUCTS:
+        values = shapes[:, [SIZES.index(name) for name in term]].prod(axis=1, dtype=float)
+        low, high = int(values[ran].min()), int(values[ran].max())
+        if term in SIZES:
+            bounds[">=", term, low] = values < low
+        if high <= MAX_LIMIT:
+            bounds["<=", term, high] = values > high
+    return bounds

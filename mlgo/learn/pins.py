@@ -1,4 +1,7 @@
-"""TODO"""
+"""Pins: `==` branches that give a measured problem its winner where the tree would lose time.
+
+No evidence, no change: a pin or a leaf must win by more than the noise could explain.
+"""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -14,49 +17,19 @@ from mlgo.learn.gaussian_process import Array, quantise
 from mlgo.learn.grow import between, divide, replace_leaves, with_sides
 from mlgo.trees.tree import Branch, Leaf, Tree
 
+T = TypeVar("T")
+
 _FALSE_PINS = 0.1  # the share of pins that may be due to luck
 _LEAF_ERRORS = 2.5  # standard errors by which a leaf must beat the default; over 2, as it is the best of many
 _LEAST_ERROR = 1e-9  # so that an exact table has every win beyond its noise
-
-T = TypeVar("T")
 
 _LARGE_LOSS = 0.03  # always worth a pin, if it is real
 _TIE = 0.004  # a loss too small to be worth a pin, or another kernel to compile
 _CHAIN = 64  # the most `==` branches in a row; ACL gives up after 1001 branches
 
 
-# § No evidence, no change: a pin or a leaf must win by more than the noise could explain.
-
-
-def beyond_noise(wins: Array, errors: Array, rivals: Array) -> Array:
-    """Which rows' `wins` are real, each being the best of so many `rivals`, by Benjamini and Hochberg's rule.
-
-    Where many rows have real wins, it asks less of each. Where none has, it rarely passes any.
-    """
-    chance = rivals * scipy.special.ndtr(-wins / np.maximum(errors, _LEAST_ERROR))
-    ordered = np.sort(chance)
-    passing = ordered[ordered <= _FALSE_PINS * np.arange(1, len(wins) + 1) / len(wins)]
-    return chance <= passing.max(initial=-1)  # type: ignore[no-any-return]
-
-
-def defer_to_default(
-    tree: Tree[int], features: Array, regret: Array, errors: Array, default: int
-) -> Tree[int]:
-    """`tree`, with the default in each leaf whose problems do not show its candidate to be faster."""
-
-    def proven(column: int, rows: Array) -> Tree[int]:
-        win = (regret[rows, default] - regret[rows, column]).sum()
-        error = np.sqrt((errors[rows][:, [default, column]] ** 2).sum())
-        return Leaf(default if win < _LEAF_ERRORS * error else column)
-
-    return replace_leaves(tree, features, proven)
-
-
-# § Pins: `==` branches that give a measured problem its winner where the tree would lose time.
-
-
 def choose_pins(shapes: Array, times: Array, errors: Array, weights: Array, chosen: Array) -> dict[int, int]:
-    """Candidates by row, most urgent first, where the tree has `chosen` badly.
+    """The candidate to pin on each row, most urgent first, where the tree has `chosen` badly.
 
     Only a loss beyond the noise counts. Failures and large losses are pinned, and then smaller ones, greatest
     first, until their mean is a tie.
@@ -78,10 +51,58 @@ def choose_pins(shapes: Array, times: Array, errors: Array, weights: Array, chos
 
 
 def can_be_pinned(shapes: Array) -> Array:
-    """Beyond 2**24, float32 cannot tell neighbouring sizes apart, so neither can a pin."""
+    """Which shapes a pin can single out. Beyond 2**24, float32 cannot tell neighbouring sizes apart."""
     seen_as = [tuple(shape) for shape in shapes.astype(np.float32).tolist()]
     twins = Counter(seen_as)
     return np.array([twins[shape] == 1 for shape in seen_as])
+
+
+def room_for_pins(spare_leaves: int) -> int:
+    """How many pins fit. Each asks about m, n, k and b, so adds up to four leaves; chains add a few more."""
+    pins = spare_leaves // 4
+    return pins - pins // (_CHAIN // 2)
+
+
+def with_pins(tree: Tree[T], pins: Mapping[Problem, T]) -> Tree[T]:
+    """The same tree, with other answers for just these problems."""
+    if isinstance(tree, Leaf):
+        return _match(
+            tree, {tuple(features(p)[:4]): value for p, value in pins.items() if value != tree.value}
+        )
+    yes, no = ({problem: pins[problem] for problem in side} for side in divide(tree, pins))
+    return replace(tree, yes=with_pins(tree.yes, yes), no=with_pins(tree.no, no))
+
+
+def without_pins(tree: Tree[T]) -> Tree[T]:
+    while isinstance(tree, Branch) and tree.op == "==":
+        tree = tree.no
+    if isinstance(tree, Leaf):
+        return tree
+    return with_sides(tree, without_pins(tree.yes), without_pins(tree.no))
+
+
+def beyond_noise(wins: Array, errors: Array, rivals: Array) -> Array:
+    """Which rows' `wins` are real, each being the best of so many `rivals`, by Benjamini and Hochberg's rule.
+
+    Where many rows have real wins, it asks less of each. Where none has, it rarely passes any.
+    """
+    chance = rivals * scipy.special.ndtr(-wins / np.maximum(errors, _LEAST_ERROR))
+    ordered = np.sort(chance)
+    passing = ordered[ordered <= _FALSE_PINS * np.arange(1, len(wins) + 1) / len(wins)]
+    return chance <= passing.max(initial=-1)  # type: ignore[no-any-return]
+
+
+def defer_to_default(
+    tree: Tree[int], features: Array, regret: Array, errors: Array, default: int
+) -> Tree[int]:
+    """Put the default in each leaf whose problems do not show its candidate to be faster."""
+
+    def proven(column: int, rows: Array) -> Tree[int]:
+        win = (regret[rows, default] - regret[rows, column]).sum()
+        error = np.sqrt((errors[rows][:, [default, column]] ** 2).sum())
+        return Leaf(default if win < _LEAF_ERRORS * error else column)
+
+    return replace_leaves(tree, features, proven)
 
 
 def _real_losses(regret: Array, errors: Array, chosen: Array) -> Array:
@@ -104,30 +125,6 @@ def _winner(regret: Array, in_use: Array) -> int:
     """The best candidate, or one in use that ties with it. If nothing ran, one that was not tried."""
     untried = np.nan_to_num(regret, nan=1e6, posinf=np.inf)
     return int(np.argmin(untried + _TIE * ~in_use))
-
-
-def room_for_pins(spare_leaves: int) -> int:
-    """A pin asks about m, n, k and b, so it adds four leaves at most; breaking up chains adds a few."""
-    pins = spare_leaves // 4
-    return pins - pins // (_CHAIN // 2)
-
-
-def with_pins(tree: Tree[T], pins: Mapping[Problem, T]) -> Tree[T]:
-    """`tree`, with other answers for just these problems."""
-    if isinstance(tree, Leaf):
-        return _match(
-            tree, {tuple(features(p)[:4]): value for p, value in pins.items() if value != tree.value}
-        )
-    yes, no = ({problem: pins[problem] for problem in side} for side in divide(tree, pins))
-    return replace(tree, yes=with_pins(tree.yes, yes), no=with_pins(tree.no, no))
-
-
-def without_pins(tree: Tree[T]) -> Tree[T]:
-    while isinstance(tree, Branch) and tree.op == "==":
-        tree = tree.no
-    if isinstance(tree, Leaf):
-        return tree
-    return with_sides(tree, without_pins(tree.yes), without_pins(tree.no))
 
 
 def _match(otherwise: Leaf[T], pins: Mapping[tuple[float, ...], T], axis: int = 0) -> Tree[T]:

@@ -1,4 +1,4 @@
-"""TODO"""
+"""The whole learner, on arrays: a tree whose leaves rank candidates, their guards, and the pins."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
@@ -12,17 +12,14 @@ from mlgo.learn.distil import distil
 from mlgo.learn.fitting import fit_tree, proven_pins, too_few_leaves
 from mlgo.learn.gaussian_process import Array, feature_matrix
 from mlgo.learn.grow import choices, reached, relabel, replace_leaves
-from mlgo.learn.guards import Columns, holding, learn_guards, with_guarded, with_harmless, with_next_best
+from mlgo.learn.guards import Columns, guard_holds, learn_guards, with_borrowed, with_guarded, with_next_best
 from mlgo.learn.pins import choose_pins, room_for_pins
 from mlgo.trees.entry import Guard, first_admitted
 from mlgo.trees.forest import Forest
 from mlgo.trees.scores import FAILURE_REGRET
-from mlgo.trees.tree import MAX_NODES, Leaf, Tree, answer, leaves, nodes
+from mlgo.trees.tree import Leaf, Tree, answer, leaves, nodes
 
 _FULLEST = 0.98  # of the limit. The rest is for the pins that `tune` adds after its race.
-
-
-# § The whole learner, on arrays: a tree whose leaves rank candidates, their guards, and the pins.
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,14 +32,14 @@ class Policy:
     pins: dict[int, int] = field(default_factory=dict)
 
     def choices(self, shapes: Array) -> Array:
-        """For each shape, pins aside."""
+        """The column chosen for each shape, pins aside."""
         rankings = (answer(self.tree, features) or () for features in feature_matrix(shapes).tolist())
         pairs = zip(rankings, shapes.tolist(), strict=True)
         return np.array([first_admitted(r, self.guards, shape, self.columns[0]) for r, shape in pairs], int)
 
 
 def fit(matrix: TimeMatrix, max_leaves: int | None, seed: int, *, guardable: Collection[int] = ()) -> Policy:
-    """No choice has failed on its own row, unless every candidate has."""
+    """Fit a policy in which no choice has failed on its own row, unless every candidate has."""
     policy = fit_unpinned(matrix, max_leaves, seed, guardable)
     chosen = policy.choices(matrix.shapes)
     pins = choose_pins(matrix.shapes, matrix.times, matrix.errors, matrix.weights, chosen)
@@ -57,12 +54,12 @@ def fit(matrix: TimeMatrix, max_leaves: int | None, seed: int, *, guardable: Col
 
 
 def fit_unpinned(matrix: TimeMatrix, max_leaves: int | None, seed: int, guardable: Collection[int]) -> Policy:
-    """Only the columns that are `guardable` get guards. Any other's failures count against it."""
+    """Fit a policy with no pins. Only `guardable` columns get guards: others' failures count against them."""
     ran, failed = np.isfinite(matrix.times), matrix.avoidable
     guards = learn_guards(matrix.shapes, ran, failed, guardable)
     skipped = np.zeros_like(failed)
     for column, guard in guards.items():
-        skipped[:, column] = ~holding(guard, matrix.shapes) | (guard.erratic & failed[:, column])
+        skipped[:, column] = ~guard_holds(guard, matrix.shapes) | (guard.erratic & failed[:, column])
     misses = (skipped | failed | ~ran.any(axis=0)).sum(axis=0)
     regret = measured_or_slowest(matrix.times)
     columns = np.lexsort((matrix.weights @ regret, misses)).tolist()
@@ -87,6 +84,32 @@ def fit_unpinned(matrix: TimeMatrix, max_leaves: int | None, seed: int, guardabl
     )
 
 
+def within_limit(
+    joint: Policy, matrix: TimeMatrix, max_nodes: int, project: Callable[[Policy], Forest | None]
+) -> tuple[Policy, Forest | None, list[str]]:
+    """Keep every tree within the size that ACL loads. Only pins can make one outgrow it.
+
+    Returns `joint` with as many of its most urgent pins as fit, its forest, and a warning if some did not.
+    """
+    chosen, avoidable = joint.choices(matrix.shapes), matrix.avoidable
+    needed = [row for row in joint.pins if avoidable[row, chosen[row]]]
+    spare = [row for row in joint.pins if not avoidable[row, chosen[row]]]
+    kept, room = joint, _FULLEST * max_nodes
+    while (forest := project(kept)) and (size := _largest(forest)) > room:
+        if not spare:
+            raise MlgoError(
+                f"ACL loads at most {max_nodes:,} nodes a tree, and with so few a tree would choose a "
+                "candidate where it failed: train on fewer problems, or without the candidates that fail"
+            )
+        spare = spare[: max(int(len(kept.pins) * room / size) - len(needed), 0)]
+        kept = replace(joint, pins={row: joint.pins[row] for row in needed + spare})
+    warning = (
+        f"ACL loads at most {max_nodes:,} nodes a tree, so only the {len(kept.pins):,} most useful of "
+        f"{len(joint.pins):,} pins were kept. The other problems get the tree's answer"
+    )
+    return kept, forest, [] if kept is joint else [warning]
+
+
 def _with_guarded(
     matrix: TimeMatrix,
     base: Tree[int],
@@ -95,7 +118,7 @@ def _with_guarded(
     max_leaves: int | None,
     seed: int,
 ) -> Tree[Columns]:
-    """A second tree finds where guarded candidates beat `base`. Each leaf holds its part of `base`."""
+    """Fit a second tree to where guarded candidates beat `base`. Each leaf holds its part of `base`."""
     features, every_row = feature_matrix(matrix.shapes), np.arange(len(matrix.shapes))
     regret = complete(matrix.shapes, np.where(skipped, np.nan, matrix.times))
     costs = np.where(skipped, np.nan, regret)
@@ -108,7 +131,7 @@ def _with_guarded(
         first: Columns = ()
         for offered in steady, erratic:  # the steady ones must not count on any that may be withheld
             first = with_guarded(first, offered, costs[rows], otherwise[rows])
-            first = with_harmless(first, overall[offered], costs, otherwise, rows)
+            first = with_borrowed(first, overall[offered], costs, otherwise, rows)
         return relabel(reached(base, features[rows]), lambda last: tuple(dict.fromkeys((*first, last))))
 
     # So that the tree follows speed and not the guards, a skipped cell keeps its estimate, and a row that
@@ -123,32 +146,6 @@ def _with_guarded(
         if max_leaves is None or len(leaves(tree)) <= max_leaves:
             return tree
         most = len(leaves(second)) // 2
-
-
-# § Keeps every tree within the size that ACL loads. Only pins can make one outgrow it.
-
-
-def within_limit(
-    joint: Policy, matrix: TimeMatrix, project: Callable[[Policy], Forest | None]
-) -> tuple[Policy, Forest | None, list[str]]:
-    """`joint` with as many of its most urgent pins as fit, its forest, and a warning if some did not."""
-    chosen, avoidable = joint.choices(matrix.shapes), matrix.avoidable
-    needed = [row for row in joint.pins if avoidable[row, chosen[row]]]
-    spare = [row for row in joint.pins if not avoidable[row, chosen[row]]]
-    kept, room = joint, _FULLEST * MAX_NODES
-    while (forest := project(kept)) and (size := _largest(forest)) > room:
-        if not spare:
-            raise MlgoError(
-                f"ACL loads at most {MAX_NODES:,} nodes a tree, and with so few a tree would choose a "
-                "candidate where it failed: train on fewer problems, or without the candidates that fail"
-            )
-        spare = spare[: max(int(len(kept.pins) * room / size) - len(needed), 0)]
-        kept = replace(joint, pins={row: joint.pins[row] for row in needed + spare})
-    warning = (
-        f"ACL loads at most {MAX_NODES:,} nodes a tree, so only the {len(kept.pins):,} most useful of "
-        f"{len(joint.pins):,} pins were kept. The other problems get the tree's answer"
-    )
-    return kept, forest, [] if kept is joint else [warning]
 
 
 def _largest(forest: Forest) -> int:

@@ -42,7 +42,7 @@ class KernelSelector(BaseEstimator):  # type: ignore[misc]
     candidates_ : ndarray of shape (candidates,)
     n_leaves_ : int
     pins_ : dict
-        By (m, n, k, b), the winners of the training shapes on which the tree is overruled.
+        The winners of the training shapes on which the tree is overruled, by (m, n, k, b).
     """
 
     def __init__(self, *, max_leaves: int | None = None, random_state: Any = 0) -> None:
@@ -50,7 +50,7 @@ class KernelSelector(BaseEstimator):  # type: ignore[misc]
         self.random_state = random_state
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:  # noqa: N803
-        """`sample_weight` is how often each shape runs. Repeats of a shape merge, by their mean log time."""
+        """Fit the tree. `sample_weight` is how often each shape runs. Repeats merge, by mean log time."""
         if self.max_leaves is not None and not (
             isinstance(self.max_leaves, Integral) and self.max_leaves > 0
         ):

@@ -22,8 +22,9 @@ from mlgo.store.records import Table
 from mlgo.text import first_few
 from mlgo.trees.entry import Entry
 from mlgo.trees.scores import summarise
+from mlgo.trees.tree import MAX_NODES
 
-FOLDS = 5
+_FOLDS = 5
 _PROBLEMS_PER_THREAD = 64  # on fewer, the arrays are so small that threads only queue for the interpreter
 
 
@@ -33,12 +34,14 @@ def train(
     reader: Reader | None = None,
     images: bool = True,
     max_leaves: int | None = None,
+    max_nodes: int = MAX_NODES,
     seed: int = 0,
     fork: bool = False,
 ) -> list[Entry]:
-    """One entry for each data type. `reader` is acl or mlgo; by default, whom the timings are for.
+    """Train an entry for each data type. `reader` is acl or mlgo; by default, whom the timings are for.
 
-    With `fork`, the fits run in copies of this process, and not in threads. It must not have used a driver.
+    Pins give way until no tree of a .mlgo file has over `max_nodes` nodes. With `fork`, the fits run in
+    copies of this process, and not in threads. It must not have used a driver.
     """
     reader = reader or table.reader
     if reader == "acl" and table.setup and reader not in table.setup.readers:
@@ -47,7 +50,7 @@ def train(
         raise MlgoError("there are no timings to learn from: run `mlgo collect` or `mlgo import` first")
     datasets = [dataset(table, dtype, reader, images) for dtype in dtypes_of(table.times)]
     with threadpool_limits(1):  # on matrices this small, BLAS's own threads only wait for each other
-        return [_entry(table, data, max_leaves, seed % 2**32, fork) for data in datasets]
+        return [_entry(table, data, max_leaves, max_nodes, seed % 2**32, fork) for data in datasets]
 
 
 class Service:
@@ -57,23 +60,23 @@ class Service:
         return train(table, fork=True, **options)
 
 
-def _entry(table: Table, data: Dataset, max_leaves: int | None, seed: int, fork: bool) -> Entry:
+def _entry(
+    table: Table, data: Dataset, max_leaves: int | None, max_nodes: int, seed: int, fork: bool
+) -> Entry:
     matrix, problems, dtype = data.matrix, data.problems, data.dtype
     labels = list(map(str, data.candidates))
-    splits = list(folds(len(problems), FOLDS, np.random.RandomState(seed)))
+    splits = list(folds(len(problems), _FOLDS, np.random.RandomState(seed)))
     jobs = [
         delayed(fit)(matrix, max_leaves, seed, guardable=guardable(data)),
-        *(delayed(_guess)(data, rest, held, max_leaves, seed) for rest, held in splits),
+        *(delayed(_held_out_choices)(data, rest, held, max_leaves, seed) for rest, held in splits),
         *(delayed(fit_within)(data, strategy, max_leaves, seed) for strategy in strategies(data)),
     ]
     workers = min(cpu_count(), len(jobs), len(jobs) if fork else 1 + len(problems) // _PROBLEMS_PER_THREAD)
     joint, *others = Parallel(workers, multiprocessing.get_context("fork") if fork else "threading")(jobs)
-    unseen = {
-        problems[row]: labels[column] for guess in others[: len(splits)] for row, column in guess.items()
-    }
+    unseen = {problems[row]: labels[column] for fold in others[: len(splits)] for row, column in fold.items()}
     fallback_trees = dict(zip(strategies(data), others[len(splits) :], strict=True))
     joint, forest, shortfall = within_limit(
-        joint, matrix, lambda kept: project(data, kept, fallback_trees, max_leaves, seed)
+        joint, matrix, max_nodes, lambda kept: project(data, kept, fallback_trees, max_leaves, seed)
     )
     pins = {problems[row]: labels[column] for row, column in sorted(joint.pins.items())}
     by_tree = {p: labels[column] for p, column in zip(problems, joint.choices(matrix.shapes), strict=True)}
@@ -95,8 +98,10 @@ def _entry(table: Table, data: Dataset, max_leaves: int | None, seed: int, fork:
     )
 
 
-def _guess(data: Dataset, rest: Array, held: Array, max_leaves: int | None, seed: int) -> dict[int, int]:
-    """Columns by row, from a learner that has seen nothing of the rows `held`."""
+def _held_out_choices(
+    data: Dataset, rest: Array, held: Array, max_leaves: int | None, seed: int
+) -> dict[int, int]:
+    """The column chosen for each of the rows `held`, by a learner that has seen none of them."""
     policy = fit_unpinned(data.matrix.rows(rest), max_leaves, seed, guardable(data))
     return dict(zip(held.tolist(), policy.choices(data.matrix.shapes[held]).tolist(), strict=True))
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mlgo import Heuristics, Predictor, Problem
-from mlgo.learn.fitting import wary
+from mlgo.learn.fitting import penalise_losses
 from mlgo.learn.train import train
 from mlgo.store.records import Table
 from mlgo.trees.tree import leaves
@@ -36,7 +36,7 @@ def test_an_estimate_is_no_proof():
     times[unproven := Problem(40, 40, 64)] = {OWN: 10}
     choose = trained(times).choose
     assert (choose(Problem(56, 56, 64)), choose(unproven), choose(Problem(5000, 40, 64))) == (FAST, OWN, OWN)
-    own, estimated, measured = wary(np.array([[0.5, 0, 0]]), np.array([[10, np.nan, 5]]), 0)[0]
+    own, estimated, measured = penalise_losses(np.array([[0.5, 0, 0]]), np.array([[10, np.nan, 5]]), 0)[0]
     assert measured < own == estimated
 
 

@@ -38,12 +38,11 @@ def test_failures_lose_and_nothing_known_is_no_error():
     assert np.isfinite(estimate(PROBLEMS, LABELS, TIMES * np.nan).regret).all()
 
 
-def test_many_problems_are_estimated_through_a_few_much_as_they_are_exactly(monkeypatch):
+def test_many_problems_are_estimated_through_a_few_much_as_they_are_exactly():
     problems = list(simulated.problems(500))
     times = np.array([[simulated.true_us(p, label) for label in simulated.LABELS] for p in problems])
     times[np.random.default_rng(0).random(times.shape) < 0.8] = np.nan
     rough = estimate(problems, simulated.LABELS, times)
-    monkeypatch.setattr("mlgo.learn.completion._LANDMARKS", 500)
-    exact = estimate(problems, simulated.LABELS, times)
+    exact = estimate(problems, simulated.LABELS, times, landmarks=500)
     assert 0 < np.abs(rough.regret - exact.regret).mean() < 0.01
     assert np.abs(rough.std - exact.std).mean() < 0.1 * exact.std.mean()

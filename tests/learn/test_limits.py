@@ -2,22 +2,19 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
 from mlgo import MlgoError, Problem
 from mlgo.gemm.config import ACL_DEFAULT
 from mlgo.learn.train import train
+from mlgo.outputs import output_at
 from mlgo.store.records import Setup, Table
-from mlgo.trees.export import export
 from mlgo.trees.model import read_model, write_model
+from mlgo.trees.tree import Branch, Leaf, nodes
 
 ONE, OTHER = "reshaped-only-rhs[4 4 4 8 1 1 0]", "reshaped-only-rhs[2 8 4 8 1 1 0]"
-
-
-def lower_limit(monkeypatch):
-    for module in "heuristics.model", "heuristics.dotmlgo.reader", "learn.limits":
-        monkeypatch.setattr(f"mlgo.{module}.MAX_NODES", 200)
 
 
 def lottery(rival, losses):
@@ -34,26 +31,27 @@ def lottery(rival, losses):
 
 
 @pytest.mark.parametrize("rival", [OTHER, ACL_DEFAULT])
-def test_the_least_useful_pins_give_way_and_the_user_is_told(monkeypatch, tmp_path, rival):
-    lower_limit(monkeypatch)
+def test_the_least_useful_pins_give_way_and_the_user_is_told(tmp_path, rival):
     table = lottery(rival, [2.0] * 140 + [math.inf] * 10)
-    write_model(tmp_path / "model.json", train(table, reader="acl"))
+    write_model(tmp_path / "model.json", train(table, reader="acl", max_nodes=200))
     (entry,) = read_model(tmp_path / "model.json")
-    export(tmp_path / "all.mlgo", [entry])
+    output_at(tmp_path / "all.mlgo").write([entry])
+    assert all(len(list(nodes(tree))) <= 200 for tree in (entry.tree, *entry.forest.trees.values()))
     assert 15 < len(entry.pins) < 50
     assert f"only the {len(entry.pins)} most useful of" in entry.warnings[0]
     assert all(row[entry.choose(problem)] < math.inf for problem, row in table.times.items())
 
 
-def test_a_pin_that_avoids_a_failure_never_gives_way(monkeypatch):
-    lower_limit(monkeypatch)
+def test_a_pin_that_avoids_a_failure_never_gives_way():
     with pytest.raises(MlgoError, match="where it failed"):
-        train(lottery(OTHER, [math.inf] * 150))
+        train(lottery(OTHER, [math.inf] * 150), max_nodes=200)
 
 
-def test_a_model_that_would_be_refused_is_not_written(monkeypatch, tmp_path):
-    entries = train(lottery(OTHER, [2.0] * 150))
-    monkeypatch.setattr("mlgo.trees.model.MAX_NODES", 200)
-    with pytest.raises(MlgoError, match="ACL loads at most 200"):
-        write_model(tmp_path / "model.json", entries)
+def test_a_model_that_would_be_refused_is_not_written(tmp_path):
+    (entry,) = train(lottery(OTHER, [2.0]))
+    tree = Leaf((ONE,))
+    for size in range(1, 17):  # to 131,071 nodes
+        tree = Branch("m", "<=", size, tree, tree)
+    with pytest.raises(MlgoError, match="ACL loads at most 100,000"):
+        write_model(tmp_path / "model.json", [replace(entry, tree=tree)])
     assert not list(tmp_path.iterdir())

@@ -118,3 +118,8 @@ def test_it_must_be_fitted_first():
 def test_importing_the_package_or_reading_a_model_loads_no_numpy():
     code = "import sys, mlgo, mlgo.trees.model, mlgo.learn.evaluation; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_collecting_and_tuning_start_without_scikit_learn():
+    code = "import sys, mlgo.workflows.collect, mlgo.workflows.tune; sys.exit('sklearn' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -16,28 +16,28 @@ def cheapest(rows):
     return min(map(sum, zip(*rows, strict=True))) if rows else 0
 
 
-def merit(values, costs, cut, foresight):
+def merit(values, costs, cut, variance_weight):
     low = [row for value, row in zip(values, costs, strict=True) if value <= cut]
     high = [row for value, row in zip(values, costs, strict=True) if value > cut]
     gaps = [fmean(r[c] for r in low) - fmean(r[c] for r in high) for c in range(len(costs[0]))]
     contrast = (len(low) * len(high) * pvariance(gaps)) ** 0.5 / 2
-    return cheapest(costs) - cheapest(low) - cheapest(high) + foresight * contrast
+    return cheapest(costs) - cheapest(low) - cheapest(high) + variance_weight * contrast
 
 
-@pytest.mark.parametrize("foresight", [0, 0.25])
-def test_the_split_found_is_the_best_of_all(foresight):
+@pytest.mark.parametrize("variance_weight", [0, 0.25])
+def test_the_split_found_is_the_best_of_all(variance_weight):
     rng = np.random.default_rng(0)
     for _ in range(200):
         size, smallest = rng.integers(1, 16), int(rng.integers(1, 4))
         bins = rng.integers(0, rng.integers(1, 9), (3, size))
         costs = rng.integers(0, 50, (size, rng.integers(1, 5))).astype(float)
         merits = {
-            (column, cut): merit(values, costs.tolist(), cut, foresight)
+            (column, cut): merit(values, costs.tolist(), cut, variance_weight)
             for column, values in enumerate(bins)
             for cut in range(9)
             if smallest <= (values <= cut).sum() <= size - smallest
         }
-        found = best_split(bins, costs, smallest=smallest, foresight=foresight)
+        found = best_split(bins, costs, smallest=smallest, variance_weight=variance_weight)
         if merits:
             assert merits[found] == pytest.approx(max(merits.values()), abs=1e-9)
         else:

@@ -8,8 +8,8 @@ from mlgo import Heuristics, MlgoError, Problem
 from mlgo.gemm.problem import features
 from mlgo.learn.pins import room_for_pins, with_pins
 from mlgo.learn.train import train
-from mlgo.store.records import Setup, Table, Usage
-from mlgo.trees.export import export
+from mlgo.outputs import output_at
+from mlgo.store.records import OUR_KERNELS, Setup, Table, Usage
 from mlgo.trees.tree import Leaf, answer, leaves
 
 NATIVE = "native[1 4 4]", "native[4 4 4]"
@@ -34,7 +34,7 @@ def device(count=16, dtype="f32", noise=0.05, seed=0):
 
 def exported(entry, folder):
     """Asks the file for a label: the chosen strategy's, or that of a strategy forced on it."""
-    export(folder / "h.mlgo", [replace(entry, ip="g710")])
+    output_at(folder / "h.mlgo").write([replace(entry, ip="g710")])
     trees = Heuristics.load(folder / "h.mlgo")
 
     def ask(problem, strategy=None):
@@ -126,6 +126,15 @@ def test_for_acl_keeps_to_what_acl_obeys(dtype, images, trees, winner):
     assert (entry.ip, entry.reader, entry.tree.value[0]) == ("g710", "acl", winner)
     assert set(entry.forest.configs) == trees
     assert entry.scores.unseen is None
+
+
+def test_our_own_kernels_do_not_stand_in_for_acls():
+    table = Table({Problem(64, 64, 64): dict.fromkeys(RHS, 1)})
+    table.setup = Setup(OUR_KERNELS, "2", "derived", "Mali-G710", "r1", "g710")
+    with pytest.raises(MlgoError, match=r"only ACL's own kernels.*--acl DIR"):
+        train(table, reader="acl")
+    assert train(table)[0].reader == "mlgo"
+    assert train(replace(table, setup=None), reader="acl")[0].reader == "acl"
 
 
 def test_float_native_never_falls_back_on_blocks_of_one():

@@ -10,11 +10,11 @@ import pytest
 
 from mlgo import KernelSelector
 from mlgo.gemm.problem import Problem
-from mlgo.learn.guards import with_harmless
+from mlgo.learn.guards import with_borrowed
 from mlgo.learn.train import train
+from mlgo.outputs import output_at
 from mlgo.store.records import Table
 from mlgo.tables.timings import read_table
-from mlgo.trees.export import export
 from mlgo.trees.load import Chooser
 from mlgo.trees.tree import leaves
 
@@ -75,7 +75,7 @@ def test_a_failure_that_is_both_odd_and_the_largest_is_taken_both_ways():
 def test_a_leaf_borrows_a_kernel_unless_it_loses_there_or_would_get_no_turn():
     skipped = math.nan
     costs = np.array([[0, 0, skipped, skipped], [skipped, skipped, 2, 0], [skipped, skipped, 0, 0]])
-    assert with_harmless((0,), (1, 2, 3), costs, np.ones(3), rows=np.array([0, 1])) == (0, 3)
+    assert with_borrowed((0,), (1, 2, 3), costs, np.ones(3), rows=np.array([0, 1])) == (0, 3)
 
 
 def test_one_crash_costs_a_pin_and_not_the_kernel():
@@ -88,7 +88,7 @@ def test_a_kernel_whose_failures_follow_no_rule_is_offered_only_to_valid(tmp_pat
     def runs(p):
         return (p.m + p.k) % 5 > 0
 
-    export(tmp_path / "pick.py", [trained(runs)])
+    output_at(tmp_path / "pick.py").write([trained(runs)])
     pick = runpy.run_path(tmp_path / "pick.py")["pick"]
     for p in problems(50, 1):
         assert pick(*p.shape) == "generic"
