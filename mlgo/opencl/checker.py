@@ -1,4 +1,8 @@
-"""TODO"""
+"""Operands to time a problem on, and the check of each product against the values that it must have.
+
+Float operands are small whole numbers. Every partial sum is then exact, in any order and in half as in
+float, so a right product matches the host's to the bit and the check needs no tolerance.
+"""
 
 import struct
 from collections.abc import Callable, Sequence
@@ -15,21 +19,17 @@ from mlgo.opencl.context import Context
 from mlgo.opencl.gemm import Destination, Gemm, Packed
 from mlgo.opencl.layout import KernelJob, Quantization
 
-Indices = NDArray[np.int64]
-
-TEST_JOB = KernelJob(quantization=Quantization(lhs_zero=119, rhs_zero=131))
+_TEST_JOB = KernelJob(quantization=Quantization(lhs_zero=119, rhs_zero=131))
 _PERIOD = 1_000_003  # after which an operand repeats: a prime, so that no wrong stride meets the same values
 _LHS, _RHS = range(2)
 _DOUBLED_BYTES = 256 << 20  # a smaller buffer grows to twice what is asked, since allocating is slow
-
-Call = Callable[[], list[cl.Event]]
 
 _ROWS, _COLUMNS = 48, 48
 _EDGE = 9  # the last of them, which straddle any work-item's tile
 _MOST_DRAWN = 1 << 18  # values of an operand that the host looks up; a very long K gets fewer lines
 _PLACES, _GROUP = _ROWS * _COLUMNS, 64
-_JOB = struct.Struct("4I")  # how many places; the first; where their values go; the bytes of one
-_SOURCE = """
+_TAKE_JOB = struct.Struct("4I")  # how many places; the first; where their values go; the bytes of one
+_TAKE_SOURCE = """
 kernel void take(global uint *out, global uint *places, global uint *found, uint4 job) {
     uint i = get_global_id(0), count = job.x, place = places[job.y + i], poison = 0x7f7f7f7f;
     global ushort *halves = (global ushort *)out;
@@ -38,15 +38,17 @@ kernel void take(global uint *out, global uint *places, global uint *found, uint
     else found[job.z + i] = out[place], out[place] = poison;  // a float of 3e38, or an int of 2e9
 }"""
 
+Call = Callable[[], list[cl.Event]]
+_Indices = NDArray[np.int64]
 
-# § Operands to time a problem on, and the values that their product must have.
-#
-# Float operands are small whole numbers. Every partial sum is then exact, in any order and in half as in
-# float, so a right product matches the host's to the bit and the check needs no tolerance.
+
+class _Expected(NamedTuple):
+    places: NDArray[np.uint32]  # in the output
+    values: NDArray[Any]
 
 
 class TestOperands:
-    """Every problem of a type reads the start of the same two buffers, so a new one costs no upload."""
+    """Two buffers whose start every problem of a type reads, so that a new problem costs no upload."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -71,11 +73,9 @@ class TestOperands:
         return self._buffers[name]
 
     def fill(self, buffer: cl.Buffer, dtype: str, side: int = _RHS) -> None:
-        """One period is uploaded, and the device copies it along."""
-        queue, period = (
-            self._context.queue,
-            _period(side, dtype)[:_PERIOD].astype(INPUT_TYPES[dtype]).view(np.uint8),
-        )
+        """Fill a buffer with test values. One period is uploaded, and the device copies it along."""
+        queue = self._context.queue
+        period = _period(side, dtype)[:_PERIOD].astype(INPUT_TYPES[dtype]).view(np.uint8)
         cl.enqueue_copy(queue, buffer, period[: buffer.size])
         done = len(period)
         while done < buffer.size:
@@ -90,32 +90,9 @@ class TestOperands:
         return buffer
 
 
-def product(problem: Problem, batch: int, rows: Indices, columns: Indices) -> NDArray[Any]:
-    """The values of one batch of the product, where `rows` and `columns` cross."""
-    (m, n, k, _), dtype = problem.shape, problem.dtype
-    wide, zeros = (np.float64, TEST_JOB.quantization[:2]) if dtype == "qasymm8" else (np.float32, (0, 0))
-    depths = np.arange(k)
-    lhs: NDArray[Any] = _values(_LHS, dtype, (batch * m + rows) * k, depths).astype(wide) - zeros[_LHS]
-    rhs: NDArray[Any] = _values(_RHS, dtype, (batch * k + depths) * n, columns).astype(wide) - zeros[_RHS]
-    return (lhs @ rhs).astype(np.int64).astype(OUTPUT_TYPES[dtype])  # type: ignore[no-any-return]
-
-
-def _values(side: int, dtype: str, starts: Indices, offsets: Indices) -> NDArray[Any]:
-    """Of an operand, at each start plus each offset."""
-    return _period(side, dtype)[(starts % _PERIOD)[:, None] + offsets % _PERIOD]  # type: ignore[no-any-return]
-
-
-@cache
-def _period(side: int, dtype: str) -> NDArray[Any]:
-    """Twice over, so that the sum of two places in it needs no second remainder."""
-    low, high = (0, 256) if dtype == "qasymm8" else (-3, 4)
-    return np.tile(np.random.default_rng(side).integers(low, high, _PERIOD, np.int16), 2)
-
-
-# § Runs one plan on the test operands.
-
-
 class PlanRunner:
+    """Runs one plan on the test operands."""
+
     def __init__(self, context: Context, operands: TestOperands, gemm: Gemm) -> None:
         self.gemm, self.plan, self.problem = gemm, gemm.plan, gemm.plan.problem
         self.out, self._lhs = operands.output(self.problem), operands.lhs(self.problem)
@@ -125,11 +102,11 @@ class PlanRunner:
         """The weights, in the scratch buffer of that name, and the events of packing them."""
         problem = self.problem
         rhs = self._operands.rhs(problem.dtype, problem.b * problem.k * problem.n)
-        packed = self.gemm.pack_rhs(rhs, TEST_JOB, partial(self._operands.scratch, name))
+        packed = self.gemm.pack_rhs(rhs, _TEST_JOB, partial(self._operands.scratch, name))
         return packed, enqueue(self._queue, packed.commands)
 
     def any_weights(self) -> Packed:
-        """For a run whose product is not wanted. Its time does not depend on the order of the values."""
+        """Weights for a run whose product is not wanted. Its time does not depend on their order."""
         if self.plan.rhs.image:
             return self.pack()[0]
         return Packed(
@@ -137,31 +114,26 @@ class PlanRunner:
         )
 
     def call(self, weights: Packed) -> Call:
-        """What enqueues one run."""
+        """A function that enqueues one run."""
         allocate = partial(self._operands.scratch, "packed lhs")
-        commands = self.gemm.multiply(self._lhs, weights, Destination(self.out), TEST_JOB, allocate)
+        commands = self.gemm.multiply(self._lhs, weights, Destination(self.out), _TEST_JOB, allocate)
         return partial(enqueue, self._queue, commands)
 
 
-# § Checks the products of a batch from one small read.
-#
-# After each product, a kernel takes some two thousand of its values and leaves poison in their places, so
-# that a value which the next product does not write cannot pass for a right one.
-
-
-class _Expected(NamedTuple):
-    places: NDArray[np.uint32]  # in the output
-    values: NDArray[Any]
-
-
 class Checker:
+    """Checks the products of a batch from one small read.
+
+    After each product, a kernel takes some two thousand of its values and leaves poison in their places, so
+    that a value which the next product does not write cannot pass for a right one.
+    """
+
     def __init__(self, context: Context, operands: TestOperands) -> None:
         self._queue, self._operands = context.queue, operands
-        self._take = cl.Kernel(context.build(_SOURCE), "take")
-        self._take.set_scalar_arg_dtypes([None, None, None, np.dtype(f"V{_JOB.size}")])
+        self._take = cl.Kernel(context.build(_TAKE_SOURCE), "take")
+        self._take.set_scalar_arg_dtypes([None, None, None, np.dtype(f"V{_TAKE_JOB.size}")])
 
     def begin(self, problems: Sequence[Problem]) -> None:
-        """A batch, with the problem of each of its products."""
+        """Begin a batch, given the problem of each of its products."""
         self._problems, self._made = problems, 0
         self._poisoned: tuple[Problem, cl.Buffer] | None = None
         self._starts = {problem: row * _PLACES for row, problem in enumerate(dict.fromkeys(problems))}
@@ -190,7 +162,7 @@ class Checker:
 
     def _take_values(self, problem: Problem, out: cl.Buffer) -> None:
         values = _expected(problem).values
-        job = _JOB.pack(len(values), self._starts[problem], self._made * _PLACES, values.itemsize)
+        job = _TAKE_JOB.pack(len(values), self._starts[problem], self._made * _PLACES, values.itemsize)
         self._take(self._queue, (_PLACES,), (_GROUP,), out, self._places, self._found, job)
 
 
@@ -210,14 +182,39 @@ def _expected(problem: Problem) -> _Expected:
     batches = sorted({0, b // 2, b - 1})
     places, values = [], []
     for batch in batches:
-        rows, columns = _some(m, min(_ROWS // len(batches), most), rng), _some(n, min(_COLUMNS, most), rng)
+        rows, columns = (
+            _sample_indices(m, min(_ROWS // len(batches), most), rng),
+            _sample_indices(n, min(_COLUMNS, most), rng),
+        )
         places.append(((batch * m + rows)[:, None] * n + columns).ravel())
-        values.append(product(problem, batch, rows, columns).ravel())
+        values.append(_product(problem, batch, rows, columns).ravel())
     return _Expected(np.concatenate(places).astype(np.uint32), np.concatenate(values))
 
 
-def _some(size: int, count: int, rng: np.random.Generator) -> Indices:
+def _sample_indices(size: int, count: int, rng: np.random.Generator) -> _Indices:
     """Up to `count` indices: the first, the last few, and others anywhere."""
     if size <= count:
         return np.arange(size)
     return np.unique([0, *rng.integers(size, size=count - _EDGE - 1), *range(size - _EDGE, size)])
+
+
+def _product(problem: Problem, batch: int, rows: _Indices, columns: _Indices) -> NDArray[Any]:
+    """The values of one batch of the product, where `rows` and `columns` cross."""
+    (m, n, k, _), dtype = problem.shape, problem.dtype
+    wide, zeros = (np.float64, _TEST_JOB.quantization[:2]) if dtype == "qasymm8" else (np.float32, (0, 0))
+    depths = np.arange(k)
+    lhs: NDArray[Any] = _values(_LHS, dtype, (batch * m + rows) * k, depths).astype(wide) - zeros[_LHS]
+    rhs: NDArray[Any] = _values(_RHS, dtype, (batch * k + depths) * n, columns).astype(wide) - zeros[_RHS]
+    return (lhs @ rhs).astype(np.int64).astype(OUTPUT_TYPES[dtype])  # type: ignore[no-any-return]
+
+
+def _values(side: int, dtype: str, starts: _Indices, offsets: _Indices) -> NDArray[Any]:
+    """The values of an operand, at each start plus each offset."""
+    return _period(side, dtype)[(starts % _PERIOD)[:, None] + offsets % _PERIOD]  # type: ignore[no-any-return]
+
+
+@cache
+def _period(side: int, dtype: str) -> NDArray[Any]:
+    """An operand's period, twice over, so that the sum of two places in it needs no second remainder."""
+    low, high = (0, 256) if dtype == "qasymm8" else (-3, 4)
+    return np.tile(np.random.default_rng(side).integers(low, high, _PERIOD, np.int16), 2)

@@ -1,4 +1,4 @@
-"""TODO"""
+"""What a GEMM puts on a queue. A command is enqueued with an event, or bound once and then enqueued bare."""
 
 import ctypes
 import threading
@@ -11,6 +11,7 @@ import pyopencl as cl
 
 from mlgo.opencl.layout import JOB
 
+# Our data types as numpy's.
 INPUT_TYPES: dict[str, np.dtype[Any]] = {
     "f32": np.dtype("float32"),
     "f16": np.dtype("float16"),
@@ -18,19 +19,13 @@ INPUT_TYPES: dict[str, np.dtype[Any]] = {
 }
 OUTPUT_TYPES = INPUT_TYPES | {"qasymm8": np.dtype("int32")}
 
-WorkSizes = tuple[tuple[int, ...], tuple[int, ...] | None]
-"""Global and local."""
-BareCall = Callable[[], int]
-"""Enqueues a command with no event, and returns the driver's status. The command must outlive it."""
-
 _MULTIPLY_BUFFERS, _COPY_BUFFERS = 5, 2
 _NULL = ctypes.c_void_p.from_param(0)
 
-
-# § Our data types as numpy's.
-
-
-# § What a GEMM puts on a queue. A command is enqueued with an event, or bound once and then enqueued bare.
+WorkSizes = tuple[tuple[int, ...], tuple[int, ...]]
+"""The global and local sizes of a launch."""
+_BareCall = Callable[[], int]
+"""Enqueues a command with no event, and returns the driver's status. The command must outlive it."""
 
 
 class SharedKernel:
@@ -71,17 +66,17 @@ class KernelRun(NamedTuple):
     def enqueue(self, queue: cl.CommandQueue, wait_for: list[cl.Event] | None = None) -> cl.Event:
         return self.kernel.enqueue(queue, self, wait_for)
 
-    def bind(self, queue: cl.CommandQueue) -> BareCall:
+    def bind(self, queue: cl.CommandQueue) -> _BareCall:
         own = cl.Kernel(self.kernel.program, self.kernel.name)  # whose arguments then stay
         for index, argument in enumerate((*self.buffers, *self.constants)):
             own.set_arg(index, argument)
         grid, group = self.sizes
-        place = ctypes.c_uint.from_param(3), _NULL, _sizes(grid), _sizes(group) if group else _NULL
+        place = ctypes.c_uint.from_param(3), _NULL, _sizes(grid), _sizes(group)
         return _bare(_loader().clEnqueueNDRangeKernel, (queue, own), place)
 
 
 class ImageCopy(NamedTuple):
-    """For a device on which an image cannot view a buffer."""
+    """A copy of a buffer into an image, for a device on which an image cannot view a buffer."""
 
     buffer: cl.Buffer
     image: cl.Image
@@ -92,7 +87,7 @@ class ImageCopy(NamedTuple):
         event: cl.Event = cl.enqueue_copy(queue, self.image, self.buffer, wait_for=wait_for, **place)  # type: ignore[call-overload]
         return event
 
-    def bind(self, queue: cl.CommandQueue) -> BareCall:
+    def bind(self, queue: cl.CommandQueue) -> _BareCall:
         place = ctypes.c_size_t(0), _sizes((0, 0, 0)), _sizes((*self.size, 1))
         return _bare(_loader().clEnqueueCopyBufferToImage, (queue, self.buffer, self.image), place)
 
@@ -104,7 +99,7 @@ Enqueued = list[tuple[Command, cl.Event]]
 def enqueue(
     queue: cl.CommandQueue, commands: Sequence[Command], wait_for: list[cl.Event] | None = None
 ) -> list[cl.Event]:
-    """The queue must run its commands in order."""
+    """Enqueue commands on a queue that runs them in order, and return their events."""
     events = []
     for command in commands:
         events.append(command.enqueue(queue, wait_for))
@@ -112,8 +107,8 @@ def enqueue(
     return events
 
 
-def _bare(function: Callable[..., int], objects: tuple[Any, ...], place: tuple[Any, ...]) -> BareCall:
-    """`function` of some pyopencl objects, which it keeps alive. All is converted now, to spare each call."""
+def _bare(function: Callable[..., int], objects: tuple[Any, ...], place: tuple[Any, ...]) -> _BareCall:
+    """Bind `function` to pyopencl objects, which it keeps alive. All is converted now, to spare each call."""
     handles = (ctypes.c_void_p.from_param(item.int_ptr) for item in objects)
     call = partial(function, *handles, *place, ctypes.c_uint.from_param(0), _NULL, _NULL)  # no events
     vars(call)["objects"] = objects

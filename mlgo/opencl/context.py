@@ -1,4 +1,4 @@
-"""TODO"""
+"""An open device: the programs built for it, the unit of its clock, and the arithmetic that it has."""
 
 import math
 import threading
@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
-from pyopencl.characterize import has_src_build_cache
+from pyopencl import characterize
 
 from mlgo.opencl.commands import INPUT_TYPES, SharedKernel
 from mlgo.opencl.device import Device, cache_folder, keep_binary, kept_binary
@@ -24,7 +24,7 @@ _GATHER_BYTES = 160  # of the View in kernels/gather.cl
 _START, _END = cl.profiling_info.START, cl.profiling_info.END
 _building = threading.RLock()  # threads gain nothing by building together, and warning filters are global
 
-SPIN_SOURCE = (
+_SPIN_SOURCE = (
     "kernel void spin(global float *x, int turns) { float y = *x; while (turns--) y = y * y + 0.1f; *x = y; }"
 )
 _APPLE_TICK_NS = 125 / 3  # a 24 MHz counter
@@ -52,12 +52,12 @@ kernel void probe(global uint *words) {
 }"""
 
 
-# § An open device, with the programs built for it.
-
-
 class Context:
-    def __init__(self, context: cl.Context, device: cl.Device) -> None:
-        self.cl, self.cl_device = context, device
+    def __init__(
+        self, context: cl.Context, device: cl.Device, *, clock_ns: Callable[[], int] = time.perf_counter_ns
+    ) -> None:
+        """`clock_ns` is the host's clock, against which the driver's is checked."""
+        self.cl, self.cl_device, self._clock_ns = context, device, clock_ns
         self.queue = self.new_queue(profiling=True)
         self.rehearsed: set[tuple[Variant, Launch]] = set()
         self.device = replace(describe(device), image_pitch=self._find_image_pitch())
@@ -71,7 +71,7 @@ class Context:
         return cls(cl.Context([device]), device)
 
     def new_queue(self, *, profiling: bool) -> cl.CommandQueue:
-        """Profiling adds nearly 2 us to each launch on a GPU."""
+        """A new queue. Profiling adds nearly 2 us to each launch on a GPU."""
         properties = cl.command_queue_properties.PROFILING_ENABLE if profiling else 0
         return cl.CommandQueue(self.cl, self.cl_device, properties)  # type: ignore[arg-type]
 
@@ -82,7 +82,7 @@ class Context:
         return self._probed[dtype]
 
     def kernels(self, variant: Variant) -> dict[str, SharedKernel]:
-        """By name. They are built on first use, from `binaries` if they are there."""
+        """A variant's kernels, by name. They are built on first use, from `binaries` if they are there."""
         if variant not in self._kernels:
             with _building:
                 if variant not in self._kernels:
@@ -101,8 +101,8 @@ class Context:
         with _building, warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)  # NVIDIA logs even a clean build
             if isinstance(code, str):
-                return from_source(self.cl, self.cl_device, code)
-            return from_binary(self.cl, self.cl_device, code)
+                return _from_source(self.cl, self.cl_device, code)
+            return _from_binary(self.cl, self.cl_device, code)
 
     def zeros(self, size: int, number: int) -> cl.Buffer:
         """One of some small buffers that are kept, and to which nothing but zeros may be written."""
@@ -110,13 +110,10 @@ class Context:
             self._zeros[size, number] = cl.Buffer(self.cl, cl.mem_flags.COPY_HOST_PTR, hostbuf=bytes(size))
         return self._zeros[size, number]
 
-    def spinner(self) -> "Spinner":
-        return Spinner(self.queue, self.build(SPIN_SOURCE))
-
     @cached_property
     def tick_ns(self) -> float:
         """The unit of this driver's event times."""
-        return find_tick_ns(self.spinner())
+        return _find_tick_ns(Spinner(self), self._clock_ns)
 
     def duration_us(self, events: list[cl.Event]) -> float:
         """The device time of some commands of a profiling queue, which must have run."""
@@ -142,7 +139,7 @@ class Context:
         return self.build(source(variant))
 
     def _find_image_pitch(self) -> int | None:
-        """pyopencl cannot query the alignment, so find the least at which the driver makes a view."""
+        """The least alignment at which the driver makes a view, which pyopencl cannot query."""
         if self.cl_device.image_support and "cl_khr_image2d_from_buffer" in self.cl_device.extensions:
             pixel = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.HALF_FLOAT)
             for pixels in (16, 32, 64, 128, 256):
@@ -154,90 +151,40 @@ class Context:
         return None
 
 
-# § Builds programs, and keeps their binaries on disk for a driver that does not.
-
-
-def from_binary(context: cl.Context, device: cl.Device, binary: bytes) -> cl.Program:
-    program: cl.Program = cl.Program(context, [device], [binary]).build(devices=[device])
-    return program
-
-
-def from_source(context: cl.Context, device: cl.Device, source: str) -> cl.Program:
-    if not cache_folder("pytools"):
-        # Where pyopencl keeps the code that sets a kernel's arguments. It reads PYOPENCL_NO_CACHE only once.
-        cl._PYOPENCL_NO_CACHE = True
-    keeping = not has_src_build_cache(device)
-    if keeping and (binary := kept_binary(describe(device), source)):
-        with suppress(cl.Error):  # the driver no longer takes it
-            return from_binary(context, device, binary)
-    program: cl.Program = cl.Program(context, source).build(devices=[device], cache_dir=False)  # type: ignore[arg-type]
-    if keeping:
-        keep_binary(describe(device), source, program.binaries[program.devices.index(device)])
-    return program
-
-
-# § Checks a driver's event times against the host's clock. They should be nanoseconds, and Apple's are not.
-
-
 class Spinner:
     """Keeps the device busy, for a time in proportion to `turns`."""
 
-    def __init__(self, queue: cl.CommandQueue, program: cl.Program) -> None:
-        self._queue = queue
-        self._kernel = cl.Kernel(program, "spin")
-        self._word = cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.zeros(1, np.float32))
+    def __init__(self, context: Context) -> None:
+        self._queue = context.queue
+        self._kernel = cl.Kernel(context.build(_SPIN_SOURCE), "spin")
+        self._word = cl.Buffer(context.cl, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.zeros(1, np.float32))
         self._kernel.set_scalar_arg_dtypes([None, np.int32])
 
     def __call__(self, turns: float) -> cl.Event:
         return self._kernel(self._queue, (1,), (1,), self._word, np.int32(turns))
 
 
-def find_tick_ns(spin: Callable[[float], cl.Event]) -> float:
-    """The nanoseconds in a tick: exactly 1, unless a run that dwarfs the cost of a launch disagrees."""
-    overhead_ns, _ = _shortest_run(spin, 0)
-    for power in range(14, 31):
-        host_ns, ticks = _shortest_run(spin, 2**power)
-        if ticks < 1.1 * host_ns < 3 * ticks:
-            break
-        if host_ns > _LONG_RUN_NS:
-            if ticks <= 0 or host_ns < _LEAST_RUN_TO_OVERHEAD * overhead_ns:
-                break  # the driver has no clock, or the device is too busy to tell
-            tick_ns = (host_ns - overhead_ns) / ticks
-            # Every process should find the same, so a known tick is taken exactly.
-            return _APPLE_TICK_NS if math.isclose(tick_ns, _APPLE_TICK_NS, rel_tol=0.2) else tick_ns
-    return 1.0
-
-
-def _shortest_run(spin: Callable[[float], cl.Event], turns: int) -> tuple[int, int]:
-    """By the host's clock and by the event's."""
-    runs = []
-    for _ in range(_TRIES):
-        start = time.perf_counter_ns()
-        event = spin(turns)
-        event.wait()
-        runs.append((time.perf_counter_ns() - start, event.profile.end - event.profile.start))
-    return min(runs)
-
-
-# § Finds the arithmetic that a device really has, by building a small kernel and checking its result.
-
-
 class Prober:
+    """Finds the arithmetic that a device really has, by building a small kernel and checking its result."""
+
     def __init__(self, device: Device, queue: cl.CommandQueue, build: Callable[[str], cl.Program]) -> None:
         self._device, self._queue, self._build = device, queue, build
         self._extensions = queue.device.extensions.split()
 
     def device_for(self, dtype: str) -> Device:
+        """The device with what the probes find. Where they find no spelling, it keeps any that it had."""
         likely = (name for name, extension in _MATRIX_UNITS.items() if extension in self._extensions)
         return replace(
             self._device,
-            half_math=dtype == "f16" and self.has_half(),
-            dot=self._find_dot() if dtype == "qasymm8" else None,
-            matrix=next((name for name in likely if self.multiplies_matrices(name, dtype)), None),
+            half_math=dtype == "f16" and self._has_half(),
+            dot=(self._find_dot() or self._device.dot) if dtype == "qasymm8" else None,
+            matrix=next(
+                (name for name in likely if self.multiplies_matrices(name, dtype)), self._device.matrix
+            ),
         )
 
-    def has_half(self) -> bool:
-        """NVIDIA compiles half arithmetic without listing `cl_khr_fp16`, so ask the compiler."""
+    def _has_half(self) -> bool:
+        """Whether half arithmetic works. NVIDIA compiles it without listing `cl_khr_fp16`."""
         if self._device.kind == "CPU" and "cl_khr_fp16" not in self._extensions:
             return False  # PoCL prints its compiler's complaints, and has no half unless it says so
         halves = np.array([1.5, -2, 3, 0.25], np.float16).view(np.uint32)
@@ -282,3 +229,53 @@ class Prober:
             cl.enqueue_copy(self._queue, result := np.empty_like(words), buffer)
             return result
         return None
+
+
+def _from_binary(context: cl.Context, device: cl.Device, binary: bytes) -> cl.Program:
+    program: cl.Program = cl.Program(context, [device], [binary]).build(devices=[device])
+    return program
+
+
+def _from_source(context: cl.Context, device: cl.Device, source: str) -> cl.Program:
+    """Build a program, and keep its binary on disk for a driver that does not."""
+    if not cache_folder("pytools"):
+        # Where pyopencl keeps the code that sets a kernel's arguments. It reads PYOPENCL_NO_CACHE only once.
+        cl._PYOPENCL_NO_CACHE = True
+    keeping = not characterize.has_src_build_cache(device)
+    if keeping and (binary := kept_binary(describe(device), source)):
+        with suppress(cl.Error):  # the driver no longer takes it
+            return _from_binary(context, device, binary)
+    program: cl.Program = cl.Program(context, source).build(devices=[device], cache_dir=False)  # type: ignore[arg-type]
+    if keeping:
+        keep_binary(describe(device), source, program.binaries[program.devices.index(device)])
+    return program
+
+
+def _find_tick_ns(spin: Spinner, clock_ns: Callable[[], int]) -> float:
+    """The nanoseconds in a tick: exactly 1, unless a run that dwarfs the cost of a launch disagrees.
+
+    Event times should be nanoseconds, and Apple's are not.
+    """
+    overhead_ns, _ = _shortest_run(spin, clock_ns, 0)
+    for power in range(14, 31):
+        host_ns, ticks = _shortest_run(spin, clock_ns, 2**power)
+        if ticks < 1.1 * host_ns < 3 * ticks:
+            break
+        if host_ns > _LONG_RUN_NS:
+            if ticks <= 0 or host_ns < _LEAST_RUN_TO_OVERHEAD * overhead_ns:
+                break  # the driver has no clock, or the device is too busy to tell
+            tick_ns = (host_ns - overhead_ns) / ticks
+            # Every process should find the same, so a known tick is taken exactly.
+            return _APPLE_TICK_NS if math.isclose(tick_ns, _APPLE_TICK_NS, rel_tol=0.2) else tick_ns
+    return 1.0
+
+
+def _shortest_run(spin: Spinner, clock_ns: Callable[[], int], turns: int) -> tuple[int, int]:
+    """The time of the shortest of a few runs, by the host's clock and by the event's."""
+    runs = []
+    for _ in range(_TRIES):
+        start = clock_ns()
+        event = spin(turns)
+        event.wait()
+        runs.append((clock_ns() - start, event.profile.end - event.profile.start))
+    return min(runs)

@@ -1,4 +1,7 @@
-"""TODO"""
+"""A device as plain data, and its compiled programs, kept on disk between runs. Neither needs a driver.
+
+A cache folder that cannot be written makes builds slower, and stops nothing.
+"""
 
 import atexit
 import hashlib
@@ -17,11 +20,10 @@ from mlgo.host import user_cache
 Kind = Literal["discrete GPU", "integrated GPU", "CPU"]
 
 
-# § What the launch rule and the kernels need to know of a device. Plain data, with no driver behind it.
-
-
 @dataclass(frozen=True, slots=True)
 class Device:
+    """What the launch rule and the kernels need to know of a device."""
+
     name: str
     kind: Kind
     driver: str
@@ -45,34 +47,23 @@ class Device:
         return "Mali" in self.name
 
 
-# § Compiled programs, kept on disk between runs. Reading them needs no driver.
-#
-# pyopencl's own cache takes a lock file that a killed build leaves behind, and every later build then waits
-# for it. Here a binary appears by a rename, which needs no lock.
-
-
 def kept_binary(device: Device, source: str) -> bytes | None:
-    if file := _file(device, source):
+    if file := _binary_path(device, source):
         with suppress(OSError):
             return file.read_bytes()
     return None
 
 
 def keep_binary(device: Device, source: str, binary: bytes) -> None:
-    if file := _file(device, source):
+    """Keep a binary for later runs. It appears by a rename, which needs no lock.
+
+    pyopencl's own cache takes a lock file that a killed build leaves behind, and every later build then waits
+    for it.
+    """
+    if file := _binary_path(device, source):
         with suppress(OSError, MlgoError):  # the disk is full
             file.parent.mkdir(parents=True, exist_ok=True)
             write_file(file, binary)
-
-
-def _file(device: Device, source: str) -> Path | None:
-    if os.environ.get("PYOPENCL_NO_CACHE") or not (folder := cache_folder("mlgo/programs")):
-        return None
-    key = "\0".join((device.name, device.driver, os.environ.get("PYOPENCL_BUILD_OPTIONS", ""), source))
-    return folder / hashlib.sha256(key.encode()).hexdigest()
-
-
-# § Where builds are kept. A folder that cannot be written makes builds slower, and stops nothing.
 
 
 def cache_folder(name: str) -> Path | None:
@@ -83,7 +74,14 @@ def cache_folder(name: str) -> Path | None:
 
 
 def give_pocl_a_cache() -> None:
-    """Without one PoCL lists no device. A temporary one serves this process and its children."""
+    """Give PoCL a temporary cache if it has none, or it lists no device. Child processes share it."""
     if "POCL_CACHE_DIR" not in os.environ and not cache_folder("pocl/kcache"):
         os.environ["POCL_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="mlgo-pocl-")
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
+
+
+def _binary_path(device: Device, source: str) -> Path | None:
+    if os.environ.get("PYOPENCL_NO_CACHE") or not (folder := cache_folder("mlgo/programs")):
+        return None
+    key = "\0".join((device.name, device.driver, os.environ.get("PYOPENCL_BUILD_OPTIONS", ""), source))
+    return folder / hashlib.sha256(key.encode()).hexdigest()

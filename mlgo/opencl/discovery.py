@@ -14,7 +14,7 @@ _MALI_NODE = "/dev/mali0"
 
 
 def all_devices() -> list[cl.Device]:
-    """Best first: a discrete GPU, an integrated one, then a CPU. `--device N` counts in this order."""
+    """The devices in the order that `--device N` counts them: discrete GPUs, integrated ones, then CPUs."""
     if not (devices := _list_devices()[0]):
         raise MlgoError(
             "no OpenCL device was found. Install your GPU vendor's driver, or one for the CPU with "
@@ -54,18 +54,13 @@ def matching_devices(wanted: str | int | None) -> list[int]:
 
 
 def find_device(wanted: str | int | None, threads: int | None = None) -> cl.Device:
-    """With `threads`, a CPU is cut down to that many compute units."""
+    """The first device that `wanted` selects. With `threads`, a CPU is cut down to so many compute units."""
     device = all_devices()[matching_devices(wanted)[0]]
     for warning in skipped_platforms():
         warn(warning)
     if threads and _kind(device) == "CPU" and threads < device.max_compute_units:
-        return _part(device, threads)
+        return _sub_device(device, threads)
     return device
-
-
-@cache
-def _part(device: cl.Device, units: int) -> cl.Device:
-    return device.create_sub_devices([cl.device_partition_property.EQUALLY, units])[0]  # type: ignore[list-item]
 
 
 def describe(device: cl.Device) -> Device:
@@ -87,13 +82,18 @@ def describe(device: cl.Device) -> Device:
     )
 
 
+@cache
+def _sub_device(device: cl.Device, units: int) -> cl.Device:
+    return device.create_sub_devices([cl.device_partition_property.EQUALLY, units])[0]  # type: ignore[list-item]
+
+
 def _is_cpu_unknown_to_pocl(device: cl.Device) -> bool:
-    """As a Zen 5 is to pip's PoCL. Its LLVM calls the CPU "generic", which no x86 build accepts."""
+    """Whether PoCL calls the CPU "generic", which no x86 build accepts. pip's does so on a Zen 5."""
     return "-x86_64-" in device.version and device.version.endswith("-generic")
 
 
 def _is_zen4_taken_for_zen3(device: cl.Device) -> bool:
-    """pip's PoCL compiles for a Zen 4 without AVX-512, yet links the built-ins that have it.
+    """Whether pip's PoCL compiles for a Zen 4 without AVX-512, yet links the built-ins that have it.
 
     The two sides of a call then disagree on where a wide vector is, and it gives zeros or crashes.
     """
@@ -115,7 +115,7 @@ def _platforms() -> list[cl.Platform]:
 
 
 def _list_devices() -> tuple[list[cl.Device], list[str]]:
-    """Those of the platforms that answer, and a line on each platform that does not."""
+    """The devices of the platforms that answer, and a line on each platform that does not."""
     devices: list[cl.Device] = []
     skipped = []
     for platform in _platforms():

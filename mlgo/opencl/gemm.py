@@ -39,7 +39,7 @@ class Destination(NamedTuple):
 
 class Gemm:
     def __init__(self, context: Context, plan: Plan, variant: Variant | None = None) -> None:
-        """`variant` spares finding the plan's."""
+        """`variant` is the plan's, if the caller already has it."""
         self.plan, self.variant, self._context = plan, variant or variant_of(plan), context
         self.kernels = context.kernels(self.variant)
         self._item = ITEM_SIZE[plan.problem.dtype]
@@ -55,7 +55,7 @@ class Gemm:
         }
 
     def pack_rhs(self, rhs: cl.Buffer, job: KernelJob, allocate: Allocator) -> Packed:
-        """A native operand is its own packing, which takes no command."""
+        """The packed right operand. A native one is its own packing, which takes no command."""
         layout = self.plan.rhs
         if not layout.packed:
             return Packed(rhs, [])
@@ -72,7 +72,7 @@ class Gemm:
     def multiply(
         self, lhs: cl.Buffer, rhs: Packed, target: Destination, job: KernelJob, allocate: Allocator
     ) -> list[Command]:
-        """All that runs on every call."""
+        """The commands that run on every call."""
         commands: list[Command] = []
         if self.plan.lhs.packed:
             matrix, lhs = lhs, allocate(self._lhs_bytes)
@@ -92,7 +92,7 @@ class Gemm:
 
 
 def rehearse(context: Context, queue: cl.CommandQueue, operator: Gemm) -> None:
-    """Run its kernels on one tile of zeros, once. Some drivers compile at a kernel's first launch."""
+    """Run an operator once on a tile of zeros, since some drivers compile at a kernel's first launch."""
     plan = operator.plan
     if (key := (operator.variant, plan.launch)) in context.rehearsed:
         return

@@ -1,4 +1,4 @@
-"""TODO"""
+"""How values lie in registers and in memory, and what one call tells the kernels beside its buffers."""
 
 import math
 import struct
@@ -21,11 +21,10 @@ SUMS, SUMS_AS_BYTES, REALS, REALS_AS_BYTES = range(4)
 FLIP = 0x80808080  # makes signed bytes unsigned, and back
 
 
-# § How a config's values sit in registers.
-
-
 @dataclass(frozen=True)
 class Lanes:
+    """How a config's values sit in registers."""
+
     size: int  # bytes
     fold: int  # values of K in each
 
@@ -40,25 +39,12 @@ class Lanes:
         return math.gcd(count, _GPU_LOAD_BYTES // self.size)
 
 
-# § The shape of one operand in memory. kernels/operand.cl gives the formula for each value's place.
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, b: int) -> int:
-    return ceil_div(a, b) * b
-
-
-def power_of_two(count: int) -> int:
-    """The least power of two that is `count` or more."""
-    return 1 << (count - 1).bit_length()
-
-
 @dataclass(frozen=True)
 class OperandLayout:
-    """Equal layouts hold equal bytes, so a packing can be reused wherever the layout is the same."""
+    """The shape of one operand in memory. kernels/operand.cl gives the formula for each value's place.
+
+    Equal layouts hold equal bytes, so a packing can be reused wherever the layout is the same.
+    """
 
     extent: int  # M on the left, N on the right
     k: int
@@ -100,36 +86,8 @@ class OperandLayout:
 
     @property
     def values(self) -> int:
-        """In one batch."""
+        """The values in one batch."""
         return self.rows * self.pitch if self.packed else self.extent * self.k
-
-
-def lhs_layout(problem: Problem, config: Config) -> OperandLayout:
-    sizes = problem.m, problem.k, config.m0, config.k0
-    if config.strategy is not Strategy.RESHAPED:
-        return OperandLayout(*sizes, k_fast=True)
-    # ACL transposes exactly one side, which leaves the lines of both running the same way.
-    return OperandLayout(*sizes, config.transpose_rhs, True, config.v0, config.interleave_lhs)
-
-
-def fragment_layout(problem: Problem) -> OperandLayout:
-    """Strips of 16 columns, in steps of 64 bytes."""
-    step = 64 // ITEM_SIZE[problem.dtype]
-    return OperandLayout(problem.n, problem.k, 16, step, k_fast=True, packed=True, fragments=True)
-
-
-def rhs_layout(device: Device, problem: Problem, config: Config) -> OperandLayout:
-    sizes = problem.n, problem.k, config.n0, config.k0
-    if config.strategy is Strategy.NATIVE:
-        return OperandLayout(*sizes, k_fast=False)
-    image = config.export_cl_image
-    alignment = 4 * (device.image_pitch or 1) if image else 1
-    return OperandLayout(
-        *sizes, config.transpose_rhs, True, config.h0, config.interleave_rhs, image, alignment
-    )
-
-
-# § What one call tells the kernels beside its buffers: `Job` in kernels/job.cl. None of it costs a build.
 
 
 class View(NamedTuple):
@@ -147,7 +105,7 @@ class View(NamedTuple):
 
     @classmethod
     def dense(cls, batches: int, rows: int, cols: int, *, shared: bool = False) -> "View":
-        """Row-major. If `shared`, one matrix serves every batch."""
+        """A row-major view. If `shared`, one matrix serves every batch."""
         return cls(0, batches, 0, 0 if shared or batches == 1 else rows * cols, cols, 1)
 
 
@@ -161,7 +119,9 @@ class Epilogue(NamedTuple):
 
 
 class Quantization(NamedTuple):
-    """Zero points are those of unsigned bytes: a signed operand has a flip, and 128 more.
+    """How an 8-bit product is read and stored.
+
+    Zero points are those of unsigned bytes: a signed operand has a flip, and 128 more.
 
     Sums as bytes are ((sum * multiplier + half) >> shift) + out_zero. Real numbers are sum * scale, times the
     column's own if `per_column`; as bytes, they are then multiplied by `inverse_out_scale`.
@@ -182,10 +142,51 @@ class Quantization(NamedTuple):
 
 
 class KernelJob(NamedTuple):
-    """The default is the bare product of row-major matrices."""
+    """What one call tells the kernels: `Job` in kernels/job.cl. None of it costs a build.
+
+    The default is the bare product of row-major matrices.
+    """
 
     lhs: View | None = None
     rhs: View | None = None
     out: View | None = None
     epilogue: Epilogue = Epilogue()
     quantization: Quantization = Quantization()
+
+
+def lhs_layout(problem: Problem, config: Config) -> OperandLayout:
+    sizes = problem.m, problem.k, config.m0, config.k0
+    if config.strategy is not Strategy.RESHAPED:
+        return OperandLayout(*sizes, k_fast=True)
+    # ACL transposes exactly one side, which leaves the lines of both running the same way.
+    return OperandLayout(*sizes, config.transpose_rhs, True, config.v0, config.interleave_lhs)
+
+
+def rhs_layout(device: Device, problem: Problem, config: Config) -> OperandLayout:
+    sizes = problem.n, problem.k, config.n0, config.k0
+    if config.strategy is Strategy.NATIVE:
+        return OperandLayout(*sizes, k_fast=False)
+    image = config.export_cl_image
+    alignment = 4 * (device.image_pitch or 1) if image else 1
+    return OperandLayout(
+        *sizes, config.transpose_rhs, True, config.h0, config.interleave_rhs, image, alignment
+    )
+
+
+def fragment_layout(problem: Problem) -> OperandLayout:
+    """The right operand on matrix units: strips of 16 columns, in steps of 64 bytes."""
+    step = 64 // ITEM_SIZE[problem.dtype]
+    return OperandLayout(problem.n, problem.k, 16, step, k_fast=True, packed=True, fragments=True)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+def power_of_two(count: int) -> int:
+    """The least power of two that is `count` or more."""
+    return 1 << (count - 1).bit_length()

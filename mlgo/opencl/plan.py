@@ -1,4 +1,4 @@
-"""TODO"""
+"""Everything about running one config on one problem that can be worked out without a driver."""
 
 import math
 import re
@@ -32,9 +32,6 @@ MAX_VALUES = 2**31 - 2**24  # in a buffer: the kernels index with an int, and lo
 KERNEL_VERSION = "2"
 
 _COMMON_SOURCES = ("types", "job", "output")
-
-
-# § Everything about running one config on one problem that can be worked out without a driver.
 
 
 class Unrunnable(Exception):  # noqa: N818
@@ -78,6 +75,13 @@ class Plan:
         )
 
 
+class Variant(NamedTuple):
+    """One build of the kernels. It knows no M, N, K, B, v0 or h0, so it serves every shape."""
+
+    sources: tuple[str, ...]  # files in kernels/
+    macros: tuple[tuple[str, int | str], ...]
+
+
 def make_plan(
     device: Device,
     problem: Problem,
@@ -106,7 +110,7 @@ def on_matrix_units(device: Device, problem: Problem, config: Config, launch: La
 
 
 def fit(config: Config, problem: Problem) -> Config:
-    """As ACL clamps it, but with m0 cut down for a single row alone, since each height is a build."""
+    """The config as ACL clamps it, but with m0 cut down for a single row alone: each height is a build."""
     clamped = clamp(config, problem)
     stands = problem.m == 1 or clamped.m0 == config.m0
     return clamped if stands else replace(clamped, m0=config.m0)
@@ -123,36 +127,6 @@ def buffer_obstacle(device: Device, values: int, item_size: int) -> str | None:
 
 def output_item_size(dtype: str) -> int:
     return 2 if dtype == "f16" else 4
-
-
-def _obstacle(plan: Plan) -> str | None:
-    device, problem = plan.device, plan.problem
-    if plan.launch.on_matrix_units and not device.matrix:
-        return "the device has no matrix units"
-    if plan.rhs.image:
-        size = plan.rhs.pitch // 4, plan.rhs.rows * plan.rhs_batches
-        if device.max_image is None:
-            return "the device has no images"
-        if size[0] > device.max_image[0] or size[1] > device.max_image[1]:
-            return "an image of {}×{} pixels is past the device's {}×{}".format(*size, *device.max_image)
-    if plan.launch.group_size > device.max_group:
-        return f"the device's work-groups hold at most {device.max_group} items"
-    if plan.local_bytes > device.local_bytes:
-        return (
-            f"it needs {plan.local_bytes:,} bytes of local memory, and the device has {device.local_bytes:,}"
-        )
-    operand = max(plan.lhs.values * problem.b, plan.rhs.values * plan.rhs_batches)
-    return buffer_obstacle(device, operand, ITEM_SIZE[problem.dtype]) or buffer_obstacle(
-        device, problem.m * problem.n * problem.b, output_item_size(problem.dtype)
-    )
-
-
-# § A variant is one build of the kernels. It knows no M, N, K, B, v0 or h0, so it serves every shape.
-
-
-class Variant(NamedTuple):
-    sources: tuple[str, ...]  # files in kernels/
-    macros: tuple[tuple[str, int | str], ...]
 
 
 def setup_of(device: Device) -> Setup:
@@ -179,8 +153,46 @@ def variant_of(plan: Plan) -> Variant:
     return Variant((*workaround, *_COMMON_SOURCES, *launch.sources), tuple(macros.items()))
 
 
+def source(variant: Variant) -> str:
+    values = ((name, value if isinstance(value, str) else int(value)) for name, value in variant.macros)
+    defines = (f"#define {name} {value}" for name, value in values)
+    return "\n".join((*defines, *map(kernel_file, variant.sources)))
+
+
+@cache
+def kernel_file(name: str) -> str:
+    """The text of kernels/<name>.cl; once for each side if it speaks of `side`."""
+    text = (files("mlgo.opencl") / "kernels" / f"{name}.cl").read_text()
+    if "SIDE_" not in text:
+        return text
+    word = re.compile(r"(?<![a-z])side(?![a-z])")
+    return "".join(word.sub(side, text).replace("SIDE", side.upper()) for side in ("lhs", "rhs"))
+
+
+def _obstacle(plan: Plan) -> str | None:
+    device, problem = plan.device, plan.problem
+    if plan.launch.on_matrix_units and not device.matrix:
+        return "the device has no matrix units"
+    if plan.rhs.image:
+        size = plan.rhs.pitch // 4, plan.rhs.rows * plan.rhs_batches
+        if device.max_image is None:
+            return "the device has no images"
+        if size[0] > device.max_image[0] or size[1] > device.max_image[1]:
+            return "an image of {}×{} pixels is past the device's {}×{}".format(*size, *device.max_image)
+    if plan.launch.group_size > device.max_group:
+        return f"the device's work-groups hold at most {device.max_group} items"
+    if plan.local_bytes > device.local_bytes:
+        return (
+            f"it needs {plan.local_bytes:,} bytes of local memory, and the device has {device.local_bytes:,}"
+        )
+    operand = max(plan.lhs.values * problem.b, plan.rhs.values * plan.rhs_batches)
+    return buffer_obstacle(device, operand, ITEM_SIZE[problem.dtype]) or buffer_obstacle(
+        device, problem.m * problem.n * problem.b, output_item_size(problem.dtype)
+    )
+
+
 def _work_item_macros(plan: Plan) -> Macros:
-    """For operand.cl and tile.cl, in which a work-item has a tile of its own."""
+    """The macros of operand.cl and tile.cl, in which a work-item has a tile of its own."""
     lanes = plan.tiling.lanes
     macros: Macros = {
         "FOLD": lanes.fold,
@@ -191,11 +203,13 @@ def _work_item_macros(plan: Plan) -> Macros:
     if lanes.fold > 1:
         macros[f"DOT_{plan.device.dot}"] = True
     for side, layout in (("LHS", plan.lhs), ("RHS", plan.rhs)):
-        macros |= {f"{side}_{name}": value for name, value in _side(plan, layout, side == "LHS").items()}
+        macros |= {
+            f"{side}_{name}": value for name, value in _operand_macros(plan, layout, side == "LHS").items()
+        }
     return macros
 
 
-def _side(plan: Plan, layout: OperandLayout, left: bool) -> Macros:
+def _operand_macros(plan: Plan, layout: OperandLayout, left: bool) -> Macros:
     lanes = plan.tiling.lanes
     if layout.image:
         unit = 4
@@ -215,19 +229,3 @@ def _side(plan: Plan, layout: OperandLayout, left: bool) -> Macros:
         "PACK_UNIT": math.gcd(layout.line, 16),
         "CHUNK": lanes.chunk(layout.size),
     }
-
-
-def source(variant: Variant) -> str:
-    values = ((name, value if isinstance(value, str) else int(value)) for name, value in variant.macros)
-    defines = (f"#define {name} {value}" for name, value in values)
-    return "\n".join((*defines, *map(kernel_file, variant.sources)))
-
-
-@cache
-def kernel_file(name: str) -> str:
-    """The text of kernels/<name>.cl; once for each side if it speaks of `side`."""
-    text = (files("mlgo.opencl") / "kernels" / f"{name}.cl").read_text()
-    if "SIDE_" not in text:
-        return text
-    word = re.compile(r"(?<![a-z])side(?![a-z])")
-    return "".join(word.sub(side, text).replace("SIDE", side.upper()) for side in ("lhs", "rhs"))

@@ -1,4 +1,8 @@
-"""TODO"""
+"""The configs worth timing on our kernels, and the launches that the work-group tuner tries.
+
+Each choice in a config is some steps away from what suits the class of device, for the reason given
+beside it. A level holds the configs within so many steps in all, so each holds the level below.
+"""
 
 import math
 from collections.abc import Iterator
@@ -16,29 +20,17 @@ from mlgo.opencl.layout import ceil_div, power_of_two
 from mlgo.opencl.plan import Plan
 
 _REACH = {"rapid": 0, "normal": 1, "exhaustive": 3}
-# A warp's tile on matrix units, and its steps: thin layers want a small one, to fill the GPU, and large ones
+# A warp's tiles on matrix units, by steps: thin layers want a small one, to fill the GPU, and large ones
 # the biggest that the registers hold. Other heights help where they share the tiles out more evenly.
 _WARP_TILES = {
-    (2, 4): 0,
-    (1, 2): 0,
-    (2, 2): 0,
-    (4, 4): 0,
-    (4, 8): 0,
-    (3, 4): 1,
-    (8, 4): 1,
-    (6, 8): 1,
-    (8, 8): 1,
+    0: ((2, 4), (1, 2), (2, 2), (4, 4), (4, 8)),
+    1: ((3, 4), (8, 4), (6, 8), (8, 8)),
+    2: ((1, 4), (4, 2), (3, 8), (6, 4)),
+    3: ((5, 4), (5, 8), (7, 4)),
 }
 _LARGEST_WARP_TILE = {"f32": 32, "f16": 64, "qasymm8": 48}  # m0 × n0
 
-_LIMITS = (64, 32, 32)
-
-
-# § The configs worth timing on our kernels.
-#
-# Each choice in a config is some steps away from what suits the class of device, for the reason given
-# beside it. A level holds the configs within so many steps in all, so each holds the level below.
-_WARP_TILES |= {(1, 4): 2, (4, 2): 2, (3, 8): 2, (6, 4): 2, (5, 4): 3, (5, 8): 3, (7, 4): 3}
+_GROUP_LIMITS = (64, 32, 32)  # on each axis, in ACL's CLTuner
 
 
 def default(dtype: str, device: Device | None) -> Config:
@@ -59,14 +51,54 @@ def candidates(device: Device, dtype: str, level: Level, *, images: bool) -> lis
     within = (config for steps, config in _ranked(cpu, dtype) if steps <= _REACH[level])
     allowed = (c for c in within if (images and device.max_image) or not c.export_cl_image)
     if device.matrix and level != "exhaustive":
-        allowed = (config for config in allowed if not _outclassed(config))
+        allowed = (config for config in allowed if not _loses_to_matrix_units(config))
     on_matrix_units = _matrix_configs(dtype, level) if device.matrix else []
     return list(dict.fromkeys((default(dtype, device), *on_matrix_units, *allowed)))
 
 
-def _outclassed(config: Config) -> bool:
-    """A large tile pays only on large products, where matrix units are faster, or on a K too short for them.
+def rivals(plan: Plan, level: Level) -> list[Launch]:
+    """Other launches for a plan, most promising first: those that the rule weighed, then the nearest."""
+    device, derived = plan.device, plan.launch
+    if derived.on_matrix_units:  # each of whose groups is a build
+        others = (launch for launch in options(device, plan.tiling) if launch != derived)
+        return sorted(others, key=lambda launch: launch.cycles(device, plan.tiling))
+    across, down = power_of_two(plan.tiling.across), power_of_two(plan.tiling.down)  # as in ACL's grid
+    # Where a launch splits K, its third axis counts slices.
+    third = (
+        power_of_two(ceil_div(plan.problem.k, plan.config.k0)) if derived.splits_k else plan.tiling.batches
+    )
 
+    def distance(group: tuple[int, ...]) -> tuple[bool, float]:
+        doublings = (abs(math.log2(a / b)) for a, b in zip(group, derived.group, strict=True))
+        return math.prod(group).bit_count() > 1, sum(doublings)
+
+    groups = sorted(
+        (g for g in group_sizes((across, down, third), level) if math.prod(g) <= device.max_group),
+        key=distance,
+    )
+    family = SplitLaunch if derived.splits_k else PlainLaunch  # the two that take any group with one build
+    listed = (family((x, y, z)) for x, y, z in groups)
+    return [launch for launch in dict.fromkeys((*options(device, plan.tiling), *listed)) if launch != derived]
+
+
+def group_sizes(grid: tuple[int, int, int], level: Level) -> list[tuple[int, ...]]:
+    """The work-groups that ACL's CLTuner lists for a global size, less (1, 1, 1), which it skips."""
+    axes = []
+    for axis, (extent, limit) in enumerate(zip(grid, _GROUP_LIMITS, strict=True)):
+        values = list(range(1, min(extent, limit) + 1))
+        if level == "rapid":
+            values = [size for size in values if size in ((1, 2, 8) if axis == 0 else (1, 2))]
+        elif level == "normal":
+            remainders = (0, 1) if axis < 2 and grid[2] > 16 else (0,)
+            values = [size for size in values if size == power_of_two(size) or extent % size in remainders]
+        axes.append(values)
+    return [group for group in product(*axes) if group != (1, 1, 1)]
+
+
+def _loses_to_matrix_units(config: Config) -> bool:
+    """Whether a tile is too large to be worth timing on a device with matrix units.
+
+    A large tile pays only on large products, where matrix units are faster, or on a K too short for them.
     Such tiles are two fifths of the builds, and on an H200 leaving them out loses under 0.3 % in any type.
     """
     return config.m0 * config.n0 >= (64 if config.k0 == 2 else 32)
@@ -75,7 +107,8 @@ def _outclassed(config: Config) -> bool:
 def _matrix_configs(dtype: str, level: Level) -> list[Config]:
     return [
         matrix_config(dtype, m0, n0)
-        for (m0, n0), steps in _WARP_TILES.items()
+        for steps, tiles in _WARP_TILES.items()
+        for m0, n0 in tiles
         if steps <= _REACH[level] and m0 * n0 <= _LARGEST_WARP_TILE[dtype]
     ]
 
@@ -83,11 +116,13 @@ def _matrix_configs(dtype: str, level: Level) -> list[Config]:
 @cache
 def _ranked(cpu: bool, dtype: str) -> list[tuple[int, Config]]:
     steps = _cpu_steps if cpu else _gpu_steps
-    pairs = [(steps(config, dtype), config) for config in _grid() if not config_obstacle(config, dtype)]
+    pairs = [
+        (steps(config, dtype), config) for config in _all_configs() if not config_obstacle(config, dtype)
+    ]
     return sorted(pairs, key=lambda pair: (pair[0], -pair[1].m0 * pair[1].n0))
 
 
-def _grid() -> Iterator[Config]:
+def _all_configs() -> Iterator[Config]:
     for m0, n0, k0 in product(range(1, 9), (2, 4, 8, 16), (2, 4, 8, 16)):
         yield Config(Strategy.NATIVE, m0, n0, k0)
         for blocks, transposed, image in product((1, 4, 16), (False, True), (False, True)):
@@ -112,7 +147,7 @@ def _gpu_steps(config: Config, dtype: str) -> int:
     # Thin layers want narrow tiles, to fill the GPU; large ones the biggest square, to spare its memory.
     # Halves are multiplied in pairs, so their rows can be twice as long.
     widths = (4, 8) if config.m0 == 8 or (dtype == "f16" and config.m0 == 4) else (4,)
-    steps = _octaves(config.k0, k0) + min(_octaves(config.n0, n0) for n0 in widths)
+    steps = _doublings(config.k0, k0) + min(_doublings(config.n0, n0) for n0 in widths)
     steps += 0 if config.m0 in (1, 2, 4, 8) else 3  # other heights only trim a ragged edge
     if config.strategy is Strategy.NATIVE:
         return steps + (3 if quantized else 1)  # it has no dot product
@@ -128,53 +163,12 @@ def _cpu_steps(config: Config, dtype: str) -> int:
     # A row of the tile is one or two vector registers. Eight rows hide a multiply-add's latency, six fit
     # AVX2's registers, and one suits a single row.
     steps = {8: 0, 6: 0, 1: 0, 4: 1, 7: 1, 2: 2, 3: 2, 5: 2}[config.m0]
-    steps += 0 if (config.m0, config.n0) == (8, 8) else _octaves(config.n0, 16)
-    steps += _octaves(config.k0, 4)  # it only unrolls the loop
+    steps += 0 if (config.m0, config.n0) == (8, 8) else _doublings(config.n0, 16)
+    steps += _doublings(config.k0, 4)  # it only unrolls the loop
     steps += config.strategy is Strategy.NATIVE  # it strides through the weights
     # A core runs one work-item at a time, which reads fastest from one unbroken run of whole rows.
     return steps + 3 * (config.h0 > 1) + 3 * config.transpose_rhs + 3 * config.export_cl_image
 
 
-def _octaves(a: int, b: int) -> int:
+def _doublings(a: int, b: int) -> int:
     return round(abs(math.log2(a / b)))
-
-
-# § The launches that the work-group tuner tries: the sizes in the three lists of ACL's CLTuner.
-
-
-def sizes(grid: tuple[int, int, int], level: Level) -> list[tuple[int, ...]]:
-    """ACL's list for a global size, less (1, 1, 1), which it skips."""
-    axes = []
-    for axis, (extent, limit) in enumerate(zip(grid, _LIMITS, strict=True)):
-        values = list(range(1, min(extent, limit) + 1))
-        if level == "rapid":
-            values = [size for size in values if size in ((1, 2, 8) if axis == 0 else (1, 2))]
-        elif level == "normal":
-            remainders = (0, 1) if axis < 2 and grid[2] > 16 else (0,)
-            values = [size for size in values if size == power_of_two(size) or extent % size in remainders]
-        axes.append(values)
-    return [group for group in product(*axes) if group != (1, 1, 1)]
-
-
-def rivals(plan: Plan, level: Level) -> list[Launch]:
-    """Other launches for a plan, most promising first: those that the rule weighed, then the nearest."""
-    device, derived = plan.device, plan.launch
-    if derived.on_matrix_units:  # each of whose groups is a build
-        others = (launch for launch in options(device, plan.tiling) if launch != derived)
-        return sorted(others, key=lambda launch: launch.cycles(device, plan.tiling))
-    across, down = power_of_two(plan.tiling.across), power_of_two(plan.tiling.down)  # as in ACL's grid
-    # Where a launch splits K, its third axis counts slices.
-    third = (
-        power_of_two(ceil_div(plan.problem.k, plan.config.k0)) if derived.splits_k else plan.tiling.batches
-    )
-
-    def distance(group: tuple[int, ...]) -> tuple[bool, float]:
-        octaves = (abs(math.log2(a / b)) for a, b in zip(group, derived.group or group, strict=True))
-        return math.prod(group).bit_count() > 1, sum(octaves)
-
-    groups = sorted(
-        (g for g in sizes((across, down, third), level) if math.prod(g) <= device.max_group), key=distance
-    )
-    family = SplitLaunch if derived.splits_k else PlainLaunch  # the two that take any group with one build
-    listed = (family((x, y, z)) for x, y, z in groups)
-    return [launch for launch in dict.fromkeys((*options(device, plan.tiling), *listed)) if launch != derived]

@@ -15,7 +15,7 @@ import pytest
 from mlgo import Problem
 from mlgo.gemm.config import from_label
 from mlgo.opencl.commands import enqueue
-from mlgo.opencl.context import Context, Prober
+from mlgo.opencl.context import Context
 from mlgo.opencl.discovery import all_devices, find_device
 from mlgo.opencl.families import FAMILIES, parse_launch
 from mlgo.opencl.families.matrix import matrix_config
@@ -70,15 +70,15 @@ def require_matrix_family():
         )
 
 
-def check(label, problem, launch=None, *, like_gpu=False, reader="mlgo", shared_rhs=False, on=None):
+def check(label, problem, launch=None, *, like_gpu=False, shared_rhs=False, half_math=True, on=None):
     """`like_gpu` compiles the kernels as for a GPU with a dot product and matrix units, and
-    derives a GPU's launch."""
+    derives a GPU's launch. Without `half_math`, the device is not even probed for it."""
     on = on or context()
-    device = on.device_for(problem.dtype)
+    device = on.device_for("f32" if problem.dtype == "f16" and not half_math else problem.dtype)
     if like_gpu:
         device = as_gpu(device)
     launch = launch and parse_launch(launch)
-    plan = make_plan(device, problem, from_label(label), launch, reader=reader, shared_rhs=shared_rhs)
+    plan = make_plan(device, problem, from_label(label), launch, shared_rhs=shared_rhs)
     a, b = operands(problem, shared_rhs)
     product = multiply(on, plan, a, b)
     if problem.dtype == "qasymm8":
@@ -105,9 +105,10 @@ LABELS = [
     "reshaped[3 2 8 2 0 1 0 1 0]",
     "reshaped-only-rhs[2 4 4 2 1 0 1]",
 ]
+CPU_LAUNCH = "plain 1 8 1 0"  # the one that is compiled as for a CPU
 LAUNCHES = [
-    "plain 1 8 1 0",
-    "acl 4 4 2 0",
+    CPU_LAUNCH,
+    "plain 4 4 2 0",
     "split 2 2 4 0",
     "split 3 1 5 0",
     "staged 4 2 1 8",
@@ -128,18 +129,19 @@ MATRIX_CASES = [
 
 
 def check_cases(families):
+    """Half arithmetic is left out, since Oclgrind compiles it but cannot run it."""
     for number, (label, launch) in enumerate(CASES):
         dtype = list(TYPES)[(number + number // 3) % (2 if label.endswith("1]") else 3)]
         for m, n, k, b in ((1, 1, 1, 1), (7, 11, 19, 2), (5, 8, 32, 1)) * (launch.split()[0] in families):
-            check(label, Problem(m, n, k, b=b, dtype=dtype), launch, like_gpu="plain" not in launch)
+            problem = Problem(m, n, k, b=b, dtype=dtype)
+            check(label, problem, launch, like_gpu=launch != CPU_LAUNCH, half_math=False)
     for number, (m0, n0, launch) in enumerate(MATRIX_CASES * 2):
         dtype = list(TYPES)[number % 3]
         for m, n, k, b in ((9, 19, 35, 1), (3, 5, 176, 2)) * (launch.split()[0] in families):
             problem = Problem(m, n, k, b=b, dtype=dtype)
-            check(str(matrix_config(dtype, m0, n0)), problem, launch, like_gpu=True)
+            check(str(matrix_config(dtype, m0, n0)), problem, launch, like_gpu=True, half_math=False)
 
 
 if __name__ == "__main__":
-    Prober.has_half = lambda _: False  # Oclgrind compiles half arithmetic, but cannot run it
     check_cases(sys.argv[1:] or [family.family for family in FAMILIES])
     print("checked")

@@ -1,10 +1,10 @@
+import os
 from types import SimpleNamespace
 
 import pyopencl as cl
 import pytest
 
 from mlgo.errors import MlgoError
-from mlgo.opencl import discovery
 from mlgo.opencl.discovery import all_devices
 
 PIPS_ON_ZEN_5 = "OpenCL 3.0 PoCL HSTR: pthread-x86_64-unknown-linux-gnu-generic"
@@ -39,9 +39,11 @@ def test_rusticl_with_no_device_names_its_variable(monkeypatch):
 
 
 @pytest.mark.parametrize(("allowed", "cause"), [(False, "join its group"), (True, "libmali.so")])
-def test_a_mali_that_no_driver_lists_is_explained(monkeypatch, tmp_path, allowed, cause):
+def test_a_mali_that_no_driver_lists_is_explained(monkeypatch, allowed, cause):
     install(monkeypatch)
-    monkeypatch.setattr(discovery, "_MALI_NODE", str(tmp_path))
+    monkeypatch.setattr(
+        "os.path.exists", lambda path, real=os.path.exists: path == "/dev/mali0" or real(path)
+    )
     monkeypatch.setattr("os.access", lambda *_: allowed)
     with pytest.raises(MlgoError, match=cause):
         all_devices()

@@ -3,24 +3,21 @@
 import csv
 import math
 import os
-import sys
-import time
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pyopencl as cl
+import pyopencl.cache
+import pyopencl.characterize
 import pytest
 
 from mlgo import Problem
 from mlgo.gemm.config import from_label
-from mlgo.opencl import context as programs
-from mlgo.opencl.commands import enqueue
 from mlgo.opencl.context import Context
-from mlgo.opencl.gemm import Gemm
 from mlgo.opencl.plan import make_plan, variant_of
 from mlgo.opencl.timer import Timer
 from mlgo.store.records import Fault, Timing
 from tests.opencl import products
+from tests.opencl.launches import event, watch
 
 CONFIG = from_label("reshaped-only-rhs[4 8 4 1 0 0 0]")
 SOURCE = "kernel void nothing() {}"
@@ -35,30 +32,9 @@ def time_plans(context, *plans):
     return Timer(context).time([(plan, variant_of(plan), math.inf) for plan in plans], {})
 
 
-def event(ticks, wait=lambda: None):
-    times = {cl.profiling_info.START: 0, cl.profiling_info.END: ticks}
-    return SimpleNamespace(
-        wait=wait, profile=SimpleNamespace(start=0, end=ticks), get_profiling_info=times.get
-    )
-
-
-def report_times(monkeypatch, time_us):
-    """Every product is run, and its event says that it took `time_us(problem)`."""
-
-    def multiply(gemm, *arguments, real=Gemm.multiply):
-        commands = real(gemm, *arguments)
-
-        def run(queue, _):
-            return event(time_us(gemm.plan.problem) * 1000, enqueue(queue, commands)[-1].wait)
-
-        return [SimpleNamespace(enqueue=run)]
-
-    monkeypatch.setattr(Gemm, "multiply", multiply)
-
-
 def test_a_compile_inside_the_first_launch_is_not_timed(context, monkeypatch):
     times_us = [3e6]
-    report_times(monkeypatch, lambda _: times_us.pop() if times_us else 10)
+    watch(monkeypatch, lambda _: times_us.pop() if times_us else 10)
     (timing,) = time_plans(context, make_plan(context.device, Problem(16, 16, 16), CONFIG))
     assert set(timing.samples_us) == {10}
 
@@ -69,28 +45,31 @@ def test_a_compile_inside_the_first_launch_is_not_timed(context, monkeypatch):
 )
 def test_a_launch_that_would_trip_the_watchdog_is_not_made(context, monkeypatch, name, whole_s, runs):
     problem, launched = Problem(1024, 1024, 1024 if whole_s > 1 else 256), []
-    report_times(
-        monkeypatch, lambda part: launched.append(part) or whole_s * 1e6 * part.flops / problem.flops
-    )
+
+    def time_us(multiply):
+        launched.append(multiply.shape)
+        return whole_s * 1e6 * math.prod(multiply.shape) / math.prod(problem.shape)
+
+    watch(monkeypatch, time_us)
     device = replace(context.device, name=name, kind="integrated GPU")
     launch = make_plan(context.device, problem, CONFIG).launch
     (result,) = time_plans(context, make_plan(device, problem, CONFIG, launch))
-    assert (problem in launched) == runs
+    assert (problem.shape in launched) == runs
     assert isinstance(result, Timing) if runs else (result.fault, result.hung) == (Fault.TIMEOUT, False)
 
 
 @pytest.mark.parametrize("tick_ns", [1, 125 / 3, 0.001])
-def test_event_ticks_are_checked_against_the_hosts_clock(context, monkeypatch, tick_ns):
+def test_event_ticks_are_checked_against_the_hosts_clock(monkeypatch, tick_ns):
     now_ns = 0
 
-    def spin(turns):
+    def spin(_kernel, _queue, _grid, _group, _word, turns):
         nonlocal now_ns
-        now_ns += 200_000 + turns * 3
-        return event(turns * 3 / tick_ns)
+        now_ns += 200_000 + int(turns) * 3
+        return event(int(turns) * 3 / tick_ns)
 
-    monkeypatch.setattr(time, "perf_counter_ns", lambda: now_ns)
-    context.spinner = lambda: spin
-    assert context.duration_us([spin(1000), spin(2000)]) == pytest.approx(9)
+    monkeypatch.setattr(cl.Kernel, "__call__", spin)
+    context = Context(products.context().cl, products.context().cl_device, clock_ns=lambda: now_ns)
+    assert context.duration_us([event(3000 / tick_ns), event(6000 / tick_ns)]) == pytest.approx(9)
 
 
 def test_this_drivers_ticks_are_nanoseconds(context):
@@ -101,16 +80,12 @@ def test_this_drivers_ticks_are_nanoseconds(context):
 def cache(tmp_path, monkeypatch):
     """The user's cache folder, under a driver that keeps no builds of its own."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    for module in (cl.characterize, programs):
-        monkeypatch.setattr(module, "has_src_build_cache", lambda _: None)
+    monkeypatch.setattr(pyopencl.characterize, "has_src_build_cache", lambda _: None)
     return tmp_path
 
 
-def test_the_lock_of_a_killed_build_delays_no_other(context, cache, monkeypatch):
-    version = ".".join(map(str, sys.version_info))
-    (folder := cache / f"pyopencl/pyopencl-compiler-cache-v2-py{version}").mkdir(parents=True)
-    (folder / "lock").touch()
-    monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("the build waited for the lock"))
+def test_a_build_waits_for_no_lock_that_a_killed_one_could_leave(context, cache, monkeypatch):
+    monkeypatch.setattr(pyopencl.cache, "CacheLockManager", lambda *_: pytest.fail("it asked for the lock"))
     assert context.build(SOURCE).kernel_names == "nothing"
 
 

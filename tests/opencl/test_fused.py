@@ -4,6 +4,7 @@ import math
 from functools import partial
 
 import numpy as np
+import pyopencl as cl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,11 +12,11 @@ from pyopencl.array import to_device
 
 from mlgo import Quantized
 from mlgo.gemm.config import from_label
-from mlgo.opencl.context import Context
 from mlgo.opencl.families.matrix import matrix_config
-from mlgo.runtime.call_options import Options
 from mlgo.runtime.matmul import Engine
+from mlgo.runtime.predictor import Options
 from mlgo.runtime.sources import Choice
+from mlgo.runtime.stream import shared_context
 from tests.opencl import products
 
 ACTIVATIONS = {
@@ -40,11 +41,14 @@ SHAPES = st.tuples(st.integers(1, 20), st.sampled_from([1, 7, 16, 24, 37]), st.s
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def run(request):
-    """`matmul` or `bind` with one family's launch, on the tests' queue."""
+    """`matmul` or `bind` with one family's launch. Its arrays must be on `run.queue`."""
     launch, label = request.param, FAMILIES[request.param]
     if not label:
         products.require_matrix_family()
-    engine, probe = Engine(products.context().cl_device, False, True, True, False), Context.device_for
+    device = products.context().cl_device
+    engine, context = Engine(device, False, True, True, False), shared_context(device, cl.Context([device]))
+    if not launch.startswith("plain"):
+        context.device = products.as_gpu(context.device)
 
     def predict(problem):
         return Choice(
@@ -58,14 +62,12 @@ def run(request):
             engine.bind(a, b, options, predict)() if way == "bound" else engine.matmul(a, b, options, predict)
         )
 
-    with pytest.MonkeyPatch.context() as patch:
-        if not launch.startswith("plain"):
-            patch.setattr(Context, "device_for", lambda *arguments: products.as_gpu(probe(*arguments)))
-        yield multiply
+    multiply.queue = context.queue
+    yield multiply
     engine.close()
 
 
-def laid_out(values, layout):
+def laid_out(queue, values, layout):
     """A (2, 3, rows, columns) array as a view on the device, and a function that reads it back."""
     shape, view = {
         "dense": (values.shape, lambda x: x),
@@ -76,7 +78,7 @@ def laid_out(values, layout):
     }[layout]
     host = np.full(shape, 77, values.dtype)
     view(host)[...] = values
-    whole = to_device(products.context().queue, host)
+    whole = to_device(queue, host)
 
     def read():
         """The view's values, once it is seen that nothing around them has changed."""
@@ -89,12 +91,12 @@ def laid_out(values, layout):
     return view(whole), read
 
 
-def strided(bias):
-    return to_device(products.context().queue, np.repeat(bias, 2))[1::2]
+def strided(queue, bias):
+    return to_device(queue, np.repeat(bias, 2))[1::2]
 
 
 WAYS = st.sampled_from(["arrays", "prepared", "bound"])
-BIASES = st.sampled_from([None, np.asarray, strided, lambda bias: to_device(products.context().queue, bias)])
+BIASES = st.sampled_from([None, lambda _, bias: bias, strided, to_device])
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
@@ -105,8 +107,9 @@ def test_a_float_layer(run, dtype, shape, layouts, way, place_bias, activation):
     # Eighths, whose sums are exact, so that the tolerance is the epilogue's alone.
     a, b = ((rng.integers(-8, 9, (2, 3, *s)) / 8).astype(dtype) for s in ((m, k), (k, n)))
     bias = (rng.standard_normal(n) * 4).astype(dtype)
-    (left, _), (right, _), (out, read) = map(laid_out, (a, b, np.zeros((2, 3, m, n), dtype)), layouts)
-    assert run(way, left, right, place_bias and place_bias(bias), activation, out) is out
+    place = partial(laid_out, run.queue)
+    (left, _), (right, _), (out, read) = map(place, (a, b, np.zeros((2, 3, m, n), dtype)), layouts)
+    assert run(way, left, right, place_bias and place_bias(run.queue, bias), activation, out) is out
 
     sums = a.astype(float) @ b.astype(float) + (bias if place_bias else 0)
     expected = ACTIVATIONS[activation](sums)
@@ -134,7 +137,8 @@ def test_an_8_bit_layer(run, shape, layouts, way, types, per_column, data):
         "reals": (np.float32, np.float32),
         "bytes": ((0.1, out_zero), types[0]),
     }[result]
-    (left, _), (right, _), (out, read) = map(laid_out, (a, b, np.zeros((2, 3, m, n), out_type)), layouts)
+    place = partial(laid_out, run.queue)
+    (left, _), (right, _), (out, read) = map(place, (a, b, np.zeros((2, 3, m, n), out_type)), layouts)
     run(way, Quantized(left, 0.02, a_zero), Quantized(right, b_scale, b_zero), bias, activation, out, output)
 
     sums = (a.astype(np.int64) - a_zero) @ (b.astype(np.int64) - b_zero) + (
@@ -155,7 +159,7 @@ def test_an_8_bit_layer(run, shape, layouts, way, types, per_column, data):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_an_activation_is_right_far_out_and_keeps_a_nan(run, activation):
     bias = np.array([*np.linspace(-12, 12, 97), -100, 100, -1e30, 1e30, np.inf, np.nan], np.float32)
-    a = to_device(products.context().queue, np.zeros((2, 16), np.float32))
+    a = to_device(run.queue, np.zeros((2, 16), np.float32))
     found = run("arrays", a, np.zeros((16, len(bias)), np.float32), bias, activation).get()
     with np.errstate(invalid="ignore"):
         np.testing.assert_allclose(

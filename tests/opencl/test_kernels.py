@@ -22,7 +22,7 @@ from mlgo.opencl.gemm import Destination, Gemm
 from mlgo.opencl.layout import SUMS_AS_BYTES, KernelJob, Quantization
 from mlgo.opencl.plan import make_plan, variant_of
 from tests.opencl import products
-from tests.opencl.products import check
+from tests.opencl.products import CPU_LAUNCH, check
 
 WIDTHS = st.sampled_from([4, 1, 2, 3, 8, 16])
 SIZES = {
@@ -107,11 +107,6 @@ def test_a_long_sum_in_half_stays_close():
     assert (products.multiply(products.context(), plan, *ones) == 4608).all()
 
 
-@pytest.mark.parametrize("shape", [(130, 130, 9, 1), (20, 20, 9, 3), (5, 7, 9, 1)])
-def test_acls_launch_is_right(shape):
-    check("reshaped-only-rhs[4 4 4 2 1 1 0]", Problem(*shape[:3], b=shape[3]), reader="acl")
-
-
 @pytest.mark.parametrize("device", range(len(all_devices())))
 def test_images_on_every_device(device):
     on = products.context(device)
@@ -163,7 +158,7 @@ def test_half_arithmetic_under_every_launch():
     if "cl_khr_fp16" not in products.context().cl_device.extensions:
         pytest.skip("this device has no half arithmetic")
     for label, launch in products.CASES[::2]:  # each is a build
-        plan = check(label, Problem(7, 11, 75, b=2, dtype="f16"), launch, like_gpu="plain" not in launch)
+        plan = check(label, Problem(7, 11, 75, b=2, dtype="f16"), launch, like_gpu=launch != CPU_LAUNCH)
         assert ("HALF_MATH", True) in variant_of(plan).macros
 
 

@@ -11,9 +11,10 @@ from mlgo import Problem
 from mlgo.gemm.config import config_obstacle, from_label
 from mlgo.gemm.problem import DTYPES
 from mlgo.opencl.device import Device
+from mlgo.opencl.families import parse_launch
 from mlgo.opencl.families.matrix import matrix_config
 from mlgo.opencl.plan import Unrunnable, make_plan, variant_of
-from mlgo.opencl.space import candidates, sizes
+from mlgo.opencl.space import candidates, group_sizes, rivals
 
 DESKTOP = Device("Big", "discrete GPU", "1", 132, 1024, 49152, True, 1 << 36, 1 << 34, (32768, 32768))
 MATRIX = replace(DESKTOP, matrix="PTX")
@@ -55,7 +56,6 @@ def test_the_other_families_take_what_matrix_units_cannot():
     assert make_plan(MATRIX, Problem(64, 64, 16), config).launch.on_matrix_units
     assert not make_plan(MATRIX, Problem(64, 64, 15), config).launch.on_matrix_units
     assert not make_plan(DESKTOP, Problem(64, 64, 16), config).launch.on_matrix_units
-    assert not make_plan(MATRIX, Problem(64, 64, 16), config, reader="acl").launch.on_matrix_units
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -66,20 +66,6 @@ def test_matrix_units_only_add_candidates(dtype):
         make_plan(MATRIX, Problem(9, 9, 99, dtype=dtype), c).launch.on_matrix_units
         for c in with_units - without
     )
-
-
-@pytest.mark.parametrize(
-    ("shape", "b", "grid", "group"),
-    [
-        ((100, 600, 8), 1, (256, 32, 1), (32, 4, 1)),
-        ((100, 1100, 8), 1, (512, 32, 1), (2, 16, 1)),
-        ((100, 100, 8), 4, (32, 32, 4), (4, 4, 2)),
-        ((4, 600, 8), 1, (256, 1, 1), None),
-    ],
-)
-def test_standing_in_for_acl_launches_as_it_does(shape, b, grid, group):
-    plan = make_plan(DESKTOP, Problem(*shape, b=b), TILE, reader="acl")
-    assert (plan.grid, plan.launch.group, plan.launch.splits_k) == (grid, group, False)
 
 
 @pytest.mark.parametrize(("width", "tile"), [(4, (8, 8)), (8, (8, 8)), (16, (8, 16))])
@@ -110,7 +96,21 @@ def test_an_image_that_cannot_be_made_has_a_reason(limit, reason):
 
 
 def test_acls_three_lists():
-    assert len(sizes((64, 64, 4), "rapid")) == 11
-    assert {x for x, _, _ in sizes((12, 1, 1), "normal")} == {2, 3, 4, 6, 8, 12}
-    assert {x for x, _, _ in sizes((16, 1, 36), "normal")} == {1, 2, 3, 4, 5, 8, 15, 16}
-    assert len(sizes((128, 3, 2), "exhaustive")) == 64 * 3 * 2 - 1
+    assert len(group_sizes((64, 64, 4), "rapid")) == 11
+    assert {x for x, _, _ in group_sizes((12, 1, 1), "normal")} == {2, 3, 4, 6, 8, 12}
+    assert {x for x, _, _ in group_sizes((16, 1, 36), "normal")} == {1, 2, 3, 4, 5, 8, 15, 16}
+    assert len(group_sizes((128, 3, 2), "exhaustive")) == 64 * 3 * 2 - 1
+
+
+@pytest.mark.parametrize("device", [DESKTOP, MATRIX, MOBILE, CPU])
+def test_every_launch_that_the_tuner_can_store_parses(device):
+    for config in TILE, matrix_config("f32", 4, 4):
+        plan = make_plan(device, Problem(200, 300, 400, b=2), config)
+        launches = [plan.launch, *rivals(plan, "exhaustive")]
+        assert [parse_launch(str(launch)) for launch in launches] == launches
+
+
+@pytest.mark.parametrize("text", ["plain 0 0 0 0", "split 4 0 1 0"])
+def test_a_launch_with_an_empty_work_group_is_refused(text):
+    with pytest.raises(ValueError, match="empty work-group"):
+        parse_launch(text)

@@ -41,7 +41,7 @@ def python_on_rusticl(tmp_path):
     ("dtype", "label", "launch"),
     [
         ("f32", "reshaped[2 2 2 2 2 1 1 0 0]", "split 2 2 2 0"),
-        ("f16", "native[2 2 2]", "acl 4 4 1 0"),
+        ("f16", "native[2 2 2]", "plain 4 4 1 0"),
         ("qasymm8", "reshaped-only-rhs[2 2 4 1 0 1 0]", "plain 1 8 1 0"),  # its dot product can abort Rusticl
     ],
 )
@@ -54,4 +54,4 @@ def test_each_type_is_right(python_on_rusticl, dtype, label, launch):
 @pytest.mark.skipif("MLGO_RUSTICL_ALL" not in os.environ, reason="it takes minutes: set MLGO_RUSTICL_ALL")
 def test_every_case_is_right(python_on_rusticl):
     """Of the families that Rusticl gets, since it reports no local memory and has no matrix units."""
-    python_on_rusticl(products.__file__, "plain", "acl", "split")
+    python_on_rusticl(products.__file__, "plain", "split")

@@ -58,18 +58,21 @@ class Tiling(NamedTuple):
 
 @dataclass(frozen=True)
 class Launch(ABC):
-    """`group` counts tiles along N, tiles along M, and then slices of K if it `splits_k`, else batches."""
+    """How the work-items of a multiply are grouped.
+
+    `group` counts tiles along N, tiles along M, and then slices of K if it `splits_k`, else batches.
+    """
 
     family: ClassVar[str]  # its name in a tuning file, so it never changes
     sources: ClassVar[tuple[str, ...]]  # the files in kernels/ that hold its multiply
     splits_k: ClassVar[bool] = False
     on_matrix_units: ClassVar[bool] = False
 
-    group: tuple[int, int, int] | None  # None leaves it to the driver
+    group: tuple[int, int, int]
     depth: int = 0  # lanes of K that a group holds in local memory at once
 
     def __str__(self) -> str:
-        return " ".join(map(str, (self.family, *(self.group or (0, 0, 0)), self.depth)))
+        return " ".join(map(str, (self.family, *self.group, self.depth)))
 
     @classmethod
     @abstractmethod
@@ -89,13 +92,12 @@ class Launch(ABC):
 
     def grid(self, tiling: Tiling) -> tuple[int, ...]:
         """The global size: whole work-groups, whose surplus items do nothing."""
-        group = self.group or (1, 1, 1)
-        slices = group[2] if self.splits_k else 1
-        return tuple(map(round_up, (tiling.across, tiling.down, tiling.batches * slices), group))
+        slices = self.group[2] if self.splits_k else 1
+        return tuple(map(round_up, (tiling.across, tiling.down, tiling.batches * slices), self.group))
 
     def local_bytes(self, tiling: Tiling) -> int:
         """The local memory of one work-group, in which the slices of K are added up."""
-        x, y, slices = self.group or (1, 1, 1)
+        x, y, slices = self.group
         if not self.splits_k or slices == 1:
             return _LEAST_LOCAL_BYTES
         pitch = x * y * slices + x * y % _BANKS
@@ -103,4 +105,4 @@ class Launch(ABC):
 
     @property
     def group_size(self) -> int:
-        return math.prod(self.group or ())
+        return math.prod(self.group)

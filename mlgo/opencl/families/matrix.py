@@ -14,8 +14,8 @@ from mlgo.opencl.device import Device
 from mlgo.opencl.families.launch import WARP_SIDE, Launch, Macros, Tiling
 from mlgo.opencl.layout import ceil_div
 
-WARP = 32  # work-items
-_FRAGMENT_BYTES = 16 * WARP
+_WARP = 32  # work-items
+_FRAGMENT_BYTES = 16 * _WARP
 _LEAST_F32_K = 16  # three TF32 products err as much as a dozen float additions, which a shorter sum may not
 _MOST_SUMS = 128  # of a work-item, which has 255 registers
 _SUM_BYTES, _SUM_PADDING = 4, 4
@@ -57,9 +57,10 @@ def takes(device: Device, problem: Problem, config: Config) -> bool:
     )
 
 
-class MatrixLaunch(Launch):
-    """`group` counts work-items: a warp for each tile along N, then tiles along M and slices of K.
+class _MatrixLaunch(Launch):
+    """A launch on matrix units.
 
+    `group` counts work-items: a warp for each tile along N, then tiles along M and slices of K.
     `depth` counts the turns of K that are on their way from global memory at once.
     """
 
@@ -68,8 +69,7 @@ class MatrixLaunch(Launch):
 
     @property
     def warps(self) -> tuple[int, int, int]:
-        assert self.group
-        return self.group[0] // WARP, self.group[1], self.group[2]
+        return self.group[0] // _WARP, self.group[1], self.group[2]
 
     def cycles(self, device: Device, tiling: Tiling) -> float:
         """The time of the busiest compute unit: its arithmetic and traffic, which overlap, and its waits."""
@@ -92,7 +92,7 @@ class MatrixLaunch(Launch):
         return {**sizes, "PASS_ROWS": self._pass_rows(tiling), "LOCAL_BYTES": self.local_bytes(tiling)}
 
     def grid(self, tiling: Tiling) -> tuple[int, ...]:
-        return super().grid(tiling._replace(across=tiling.across * WARP))
+        return super().grid(tiling._replace(across=tiling.across * _WARP))
 
     def local_bytes(self, tiling: Tiling) -> int:
         return self._pass_rows(tiling) * self._row_bytes(tiling)
@@ -112,10 +112,10 @@ class MatrixLaunch(Launch):
     @property
     @abstractmethod
     def _steps_held(self) -> int:
-        """In a work-item's registers."""
+        """The steps of K that a work-item holds in its registers."""
 
     def _registers(self, tiling: Tiling) -> int:
-        """Of a work-item. Beside each fragment, f32 keeps its remainders and 8-bit its sums along K."""
+        """A work-item's registers. Beside each fragment, f32 keeps its remainders, 8-bit its sums along K."""
         copies = self._steps_held + (tiling.lanes.fold != 2)
         return _BASE_REGISTERS + 2 * tiling.m0 * tiling.n0 + 4 * copies * (tiling.m0 + tiling.n0)
 
@@ -131,8 +131,8 @@ class MatrixLaunch(Launch):
         return y * slices * (x * WARP_SIDE * tiling.n0 + _SUM_PADDING) * _SUM_BYTES
 
 
-class MatrixDirectLaunch(MatrixLaunch):
-    """For thin layers: every warp loads for itself."""
+class MatrixDirectLaunch(_MatrixLaunch):
+    """A launch for thin layers: every warp loads for itself."""
 
     family = "matrix"
     sources = ("mma", "fragment", "warp_tile", "matrix_direct", "matrix")
@@ -140,9 +140,9 @@ class MatrixDirectLaunch(MatrixLaunch):
     @classmethod
     def options(cls, device: Device, tiling: Tiling) -> Iterator[Launch]:
         depths = (2,) if tiling.m0 * tiling.n0 <= _SMALL_TILE else (1, 2)
-        launches = [cls((WARP * x, y, slices), depth) for x, y, slices in _DIRECT_SHAPES for depth in depths]
+        launches = [cls((_WARP * x, y, slices), depth) for x, y, slices in _DIRECT_SHAPES for depth in depths]
         # A tile too large for the registers is slow, but it runs.
-        yield from [launch for launch in launches if launch.fits(device, tiling)] or [cls((WARP, 1, 1), 1)]
+        yield from [launch for launch in launches if launch.fits(device, tiling)] or [cls((_WARP, 1, 1), 1)]
 
     def _wait_cycles(self, turns: int) -> int:
         return ceil_div(turns, self.depth) * _LOAD_WAIT_CYCLES
@@ -152,8 +152,8 @@ class MatrixDirectLaunch(MatrixLaunch):
         return self.depth
 
 
-class MatrixStagedLaunch(MatrixLaunch):
-    """For large products: the warps share what they load through local memory."""
+class MatrixStagedLaunch(_MatrixLaunch):
+    """A launch for large products: the warps share what they load through local memory."""
 
     family = "matrix-staged"
     sources = ("mma", "fragment", "warp_tile", "matrix_staged", "matrix")
@@ -162,7 +162,7 @@ class MatrixStagedLaunch(MatrixLaunch):
     def options(cls, device: Device, tiling: Tiling) -> Iterator[Launch]:
         x, y, slices = _STAGED_SHAPE
         if tiling.m0 * tiling.n0 >= _LARGE_TILE:
-            deepest_first = (cls((WARP * x, y, slices), depth) for depth in range(_MOST_STAGES, 1, -1))
+            deepest_first = (cls((_WARP * x, y, slices), depth) for depth in range(_MOST_STAGES, 1, -1))
             yield from [launch for launch in deepest_first if launch.fits(device, tiling)][:1]
 
     def local_bytes(self, tiling: Tiling) -> int:
