@@ -35,7 +35,7 @@ _LEAST_IMPROVEMENT = 0.1  # of the likelihood; a smaller one could be another ma
 
 # Which candidates a tree may choose. Each costs the application a compile, and the tree a chance to err.
 _CANDIDATE_PRICE = 0.0002  # the mean regret that one more candidate must save
-_MOST_CANDIDATES = 20  # candidates in one tree
+_MOST_CANDIDATES = 20  # in one tree
 _BEYOND_NOISE = 0.15  # in regret; a candidate that wins by this much anywhere need not be predictable
 
 # The size of the tree, and its leaves.

@@ -19,6 +19,9 @@ from mlgo.runtime.sources import Choice
 from mlgo.runtime.stream import shared_context
 from tests.opencl import products
 
+# A launch that cannot run gives way to the default config, with only a warning.
+pytestmark = pytest.mark.filterwarnings("error::mlgo.errors.MlgoWarning")
+
 ACTIVATIONS = {
     None: lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
