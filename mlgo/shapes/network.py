@@ -12,7 +12,6 @@ from mlgo.gemm.problem import MAX_DIMENSION, Problem
 from mlgo.store.records import Usage
 from mlgo.tables.dtypes import parse_dtype
 
-DEPTHWISE = "depthwise, which is no GEMM"
 EMPTY = "empty: an axis has size 0"
 MAX_LAYERS = 1_000_000  # in a source, each as often as it runs
 
@@ -36,7 +35,7 @@ class Network:
 
 
 def depthwise_layer(name: str) -> LeftOut:
-    return LeftOut(name, DEPTHWISE, Omission.NO_GEMM)
+    return LeftOut(name, "depthwise, which is no GEMM", Omission.NO_GEMM)
 
 
 def layer_dtype(name: str) -> str:

@@ -3,7 +3,7 @@
 kernels/direct.cl reads its blocks straight from global memory, and runs any config. In kernels/staged.cl, a
 work-group shares panels of both operands through local memory.
 
-The costs are round figures for a desktop GPU, chosen on an NVIDIA H200 with scripts/bench_gemm.py.
+The costs are round figures for a desktop GPU, chosen on an NVIDIA H200 with bench_gemm.py.
 """
 
 from collections.abc import Iterator
