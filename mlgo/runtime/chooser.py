@@ -17,7 +17,7 @@ from mlgo.gemm.problem import Problem
 from mlgo.runtime import forks
 from mlgo.runtime.device import LazyDevice
 from mlgo.runtime.neighbours import representatives
-from mlgo.runtime.policy import ALLOWANCE_S, LEAST_BUDGET_S, TuningPolicy
+from mlgo.runtime.policy import LEAST_BUDGET_S, TuningPolicy
 from mlgo.runtime.sources import Choice, Sources
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class ConfigChooser:
             return self.predict(problem)
         if self._policy.brief_budget and self._deserves_search(problem):
             self._announce()
-            self._spend_on(problem)
+            self._spend_on(problem, self._policy)
         _remember(self._taken, problem, choice := self._untimed(problem))
         return choice
 
@@ -195,14 +195,15 @@ class ConfigChooser:
 
     def _sample_ahead(self, problems: Sequence[Problem], report: Report) -> None:
         """Tune as many representatives as one allowance pays for."""
-        with self._policy.warming_up():
-            for problem in representatives([p for p in problems if self._deserves_search(p)]):
-                report(1 - self._policy.left_s / ALLOWANCE_S)
-                self._spend_on(problem)
+        policy = self._policy.for_warm_up()
+        allowance_s = policy.left_s
+        for problem in representatives([p for p in problems if self._deserves_search(p)]):
+            report(1 - policy.left_s / allowance_s)
+            self._spend_on(problem, policy)
 
-    def _spend_on(self, problem: Problem) -> None:
+    def _spend_on(self, problem: Problem, policy: TuningPolicy) -> None:
         with warn_on_error(f"tuning {problem} failed", strict=self._strict):
-            self._policy.spend(partial(self._tune_briefly, problem))
+            policy.spend(partial(self._tune_briefly, problem))
 
     def _tune_briefly(self, problem: Problem, budget: float, started: float) -> None:
         with self._lock:
@@ -221,7 +222,7 @@ class ConfigChooser:
             _log.warning(
                 "mlgo: matmul will pause to tune new shapes, for at most %g s in all. For more, give the "
                 "Predictor a budget, a tuning_level or a tuning_file. To pause ahead of time, call warm_up.",
-                ALLOWANCE_S,
+                self._policy.left_s,
             )
 
     @contextmanager

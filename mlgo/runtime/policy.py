@@ -3,8 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Literal
 
 from mlgo.gemm.config import LEVELS, Level
@@ -86,11 +85,7 @@ class TuningPolicy:
         if errors:
             raise errors[0]
 
-    @contextmanager
-    def warming_up(self) -> Iterator[None]:
-        """Give the block a whole allowance, and leave none: whoever warms up wants no pause later."""
-        self.left_s = ALLOWANCE_S
-        try:
-            yield
-        finally:
-            self.left_s = 0
+    def for_warm_up(self) -> "TuningPolicy":
+        """A policy with a whole allowance. This one is left none: whoever warms up wants no other pause."""
+        self.left_s = 0
+        return TuningPolicy(clock=self._clock)

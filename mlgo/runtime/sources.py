@@ -190,14 +190,23 @@ class Sources:
             if not self._device.obstacle(problem, config):
                 guess = Guess(config, "neighbour", f"the config of its tuned neighbour {neighbour}")
                 (close if neighbour in nearest else others).append(guess)
-        if (old := self._old_winners.get(problem)) and not self._device.obstacle(problem, old):
-            close.append(Guess(old, "neighbour", "the config that won with another version of the kernels"))
+        if old := self._old_guess(problem):
+            close.append(old)
         from_trees, _ = self.ask_trees(problem)
         trees = [Guess(from_trees, "tree", "the trees' config")] if from_trees else []
         return [*close, *trees, *others]
 
     def close_neighbours(self, problem: Problem) -> list[Problem]:
         return self._neighbours.nearest(problem, NEAREST, CLOSE)
+
+    def _old_guess(self, problem: Problem) -> Guess | None:
+        """The winner with another version of the kernels, on this problem or else on a close one."""
+        winners = self._old_winners
+        for tuned in [problem] if problem in winners else Neighbours(winners).nearest(problem, 1, CLOSE):
+            if not self._device.obstacle(problem, winners[tuned]):
+                origin = f"the config that won on {tuned} with another version of the kernels"
+                return Guess(winners[tuned], "neighbour", origin)
+        return None
 
 
 def _config(search: SearchResult) -> Config:
