@@ -127,11 +127,11 @@ def _clamps(config: Config, bounds: _Bounds) -> list[str]:
         fields.insert(0, ("v0", config.v0, "M", config.m0))
     else:
         fields.insert(0, ("m0", config.m0, "M", 1))
-    return ["v0 = 0 becomes 1"] * (config.v0 == 0) + [
-        f"{name} shrinks where {side} < {size * block}"
-        for name, size, side, block in fields
-        if size > max(1, fewest[side] // block)
-    ]
+    clamps = ["v0 = 0 becomes 1"] if config.v0 == 0 else []
+    for name, size, side, block in fields:
+        if size > max(1, fewest[side] // block):
+            clamps.append(f"{name} shrinks where {side} < {size * block}")
+    return clamps
 
 
 def _reach(tree: Tree[Any]) -> Iterator[tuple[Leaf[Any], int, _Bounds]]:

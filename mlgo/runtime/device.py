@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 IDLE_S = 5.0  # searches that follow one another more closely share the processes and their builds
 
 
-class IdleBench:
+class _IdleBench:
     """The tuner's bench. Its processes each hold a context, so they end once it has been idle a while."""
 
     def __init__(self, device: str | None, threads: int | None) -> None:
@@ -69,6 +69,8 @@ class IdleBench:
 
 
 class LazyDevice:
+    """A device that is found, described and opened only as far as its callers need."""
+
     def __init__(self, wanted: str | int | None, num_threads: int) -> None:
         if not isinstance(num_threads, int) or num_threads < -1:
             raise ValueError(f"num_threads is {num_threads!r}, but must be -1, 0 or a count of threads")
@@ -95,10 +97,9 @@ class LazyDevice:
         return setup_of(self._described)
 
     @cached_property
-    def bench(self) -> IdleBench:
+    def bench(self) -> _IdleBench:
         forks.claim_driver()
-
-        return IdleBench(self._wanted, self._threads)
+        return _IdleBench(self._wanted, self._threads)
 
     def default(self, dtype: str, *, offline: bool) -> Config:
         from mlgo.opencl.space import default

@@ -44,7 +44,7 @@ def dtype_name(dtype: np.dtype[Any], quantized: bool) -> str:
     for name in ("f32", "f16"):
         if dtype.newbyteorder("=") == INPUT_TYPES[name]:
             return name
-    hint = "wrap it in mlgo.Quantized, or " * (dtype in (np.uint8, np.int8))
+    hint = "wrap it in mlgo.Quantized, or " if dtype in (np.uint8, np.int8) else ""
     raise TypeError(f"matmul takes float32 or float16, not {dtype}: {hint}convert with .astype(np.float32)")
 
 

@@ -86,7 +86,6 @@ class Predictor:
     @classmethod
     def from_backend_options(cls, options: Mapping[str, object], **keywords: Any) -> Self:
         """A predictor from the options of Arm NN's `GpuAcc` or `GpuFsa` back end, and any of our own."""
-
         return cls(**(_translate(options) | keywords))
 
     def __enter__(self) -> Self:
@@ -142,7 +141,6 @@ class Predictor:
 
         Give the `queue` of your pyopencl operands, if any, since each context has its own builds.
         """
-
         engine = self._engine or self._start()
         import pyopencl as cl
 

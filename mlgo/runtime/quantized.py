@@ -49,7 +49,7 @@ def flip(dtype: np.dtype[Any]) -> int:
 
 
 def quantization(a: Quantized, b: Quantized, output: Output, *, needs_reals: bool) -> Quantization:
-    """`needs_reals` says that a float bias or an activation comes between the sums and the output."""
+    """The steps from sums to `output`. With `needs_reals`, a float bias or an activation is among them."""
     if column_scales(a) is not None:
         raise ValueError("only the right operand may have a scale for each column")
     a_type, b_type = a.values.dtype, b.values.dtype
@@ -61,7 +61,7 @@ def quantization(a: Quantized, b: Quantized, output: Output, *, needs_reals: boo
         return sums
     per_column = column_scales(b) is not None
     factor = float(a.scale) * (1.0 if per_column else float(b.scale))
-    if is_float32(output):
+    if _is_float32(output):
         return sums._replace(result=REALS, per_column=per_column, scale=factor)
 
     scale, zero_point = _output_pair(output)
@@ -78,12 +78,8 @@ def quantization(a: Quantized, b: Quantized, output: Output, *, needs_reals: boo
     return bytes_._replace(result=SUMS_AS_BYTES, multiplier=multiplier, shift=shift)
 
 
-def is_float32(output: object) -> bool:
-    return isinstance(output, type | str | np.dtype) and np.dtype(np.float32) == output
-
-
 def require_sums_fit(a: Quantized, b: Quantized, k: int) -> None:
-    """The kernels sum in 32 bits. No sum exceeds the length of its row times that of its column."""
+    """Raise if a sum could overflow 32 bits. None exceeds the length of its row times that of its column."""
     if k > _ALWAYS_SAFE_K and _longest(a, k, axis=-1) * _longest(b, k, axis=-2) > _INT32_MAX:
         raise ValueError(
             f"with K = {k:,}, this 8-bit product's sums could overflow an int32. "
@@ -92,7 +88,7 @@ def require_sums_fit(a: Quantized, b: Quantized, k: int) -> None:
 
 
 def quantize(values: NDArray[Any]) -> Quantized:
-    """Over the values' own range, which is stretched to hold zero."""
+    """The values as bytes over their own range, which is stretched to hold zero."""
     low, high = float(values.min(initial=0)), float(values.max(initial=0))
     scale = (high - low) / 255 or 1.0
     if not math.isfinite(scale):
@@ -100,6 +96,10 @@ def quantize(values: NDArray[Any]) -> Quantized:
     zero_point = round(-low / scale)
     steps = np.rint(values.astype(np.float32) / scale + zero_point)
     return Quantized(steps.clip(0, 255).astype(np.uint8), scale, zero_point)
+
+
+def _is_float32(output: object) -> bool:
+    return isinstance(output, type | str | np.dtype) and np.dtype(np.float32) == output
 
 
 def _longest(operand: Quantized, k: int, axis: int) -> float:
@@ -137,7 +137,7 @@ def _column_scales(scale: Any, shape: tuple[int, ...]) -> NDArray[np.float32]:
 
 
 def _sole_zero_point(zero_point: Any) -> Any:
-    """An exported model may repeat it for each column."""
+    """The one zero point, which an exported model may repeat for each column."""
     if len(distinct := np.unique(zero_point)) != 1:
         raise ValueError("the columns' zero points differ, but the kernels take one for the whole operand")
     return distinct.item()

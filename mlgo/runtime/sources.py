@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _obstacle = lru_cache(maxsize=1024)(config_obstacle)
 
-_LEADING_NEIGHBOURS = 3  # whose winners it times first
+_LEADING_NEIGHBOURS = 3  # whose winners a search times first
 
 
 @dataclass(frozen=True)
@@ -78,25 +78,6 @@ class Trees:
         )
 
 
-@lru_cache(maxsize=1024)
-def _covering(config: Config, file: str) -> Choice:
-    return Choice(config, "tree", f"the trees in {file} cover this shape")
-
-
-def _trees_for(path: StrPath, ip: str) -> Trees:
-    """The trees of one GPU. Raises if the file is missing, damaged or for another."""
-    file = load_trees(path)
-    for warning in file.warnings:
-        warn(warning)
-    if not (ours := [chooser for chooser in file.choosers if chooser.ip == ip]):
-        raise MlgoError(
-            f"{path} is for another GPU: it has trees for {', '.join(file.ips) or 'no device'}, not for "
-            f"{ip}. Run `mlgo tune` on this device, or name one of those as the ip."
-        )
-    forests = {chooser.dtype: chooser.forest or Forest() for chooser in ours}
-    return Trees(str(path), forests, {chooser.dtype: chooser.facts for chooser in ours if chooser.facts})
-
-
 class Guess(NamedTuple):
     """A config for a problem that has had no search."""
 
@@ -132,8 +113,9 @@ class Sources:
                 self.trees = Trees(troubles[0], {}, {})
         if not self.offline:
             self.recall()
-        for remark in self.trees.other_drivers(device.setup) if device.found else ():
-            warn(remark)
+        if device.found:
+            for remark in self.trees.other_drivers(device.setup):
+                warn(remark)
 
     @cached_property
     def tuning_file(self) -> TuningFile:
@@ -207,6 +189,25 @@ class Sources:
                 origin = f"the config that won on {tuned} with another version of the kernels"
                 return Guess(winners[tuned], "neighbour", origin)
         return None
+
+
+@lru_cache(maxsize=1024)
+def _covering(config: Config, file: str) -> Choice:
+    return Choice(config, "tree", f"the trees in {file} cover this shape")
+
+
+def _trees_for(path: StrPath, ip: str) -> Trees:
+    """The trees of one GPU. Raises if the file is missing, damaged or for another."""
+    file = load_trees(path)
+    for warning in file.warnings:
+        warn(warning)
+    if not (ours := [chooser for chooser in file.choosers if chooser.ip == ip]):
+        raise MlgoError(
+            f"{path} is for another GPU: it has trees for {', '.join(file.ips) or 'no device'}, not for "
+            f"{ip}. Run `mlgo tune` on this device, or name one of those as the ip."
+        )
+    forests = {chooser.dtype: chooser.forest or Forest() for chooser in ours}
+    return Trees(str(path), forests, {chooser.dtype: chooser.facts for chooser in ours if chooser.facts})
 
 
 def _config(search: SearchResult) -> Config:

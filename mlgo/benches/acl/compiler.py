@@ -115,11 +115,12 @@ def _compile(shell: Shell, installation: _Installation, path: str) -> str:
         _COMPILE_S,
     )
     causes = [compiled.output]
-    for library in () if compiled.status else installation.libraries:
-        linked = shell.script(_link(library, path), _COMPILE_S)
-        if not linked.status:
-            return library
-        causes.append(linked.output)
+    if compiled.status == 0:
+        for library in installation.libraries:
+            linked = shell.script(_link(library, path), _COMPILE_S)
+            if linked.status == 0:
+                return library
+            causes.append(linked.output)
     raise MlgoError(
         f"the agent does not compile against {shell.directory}. It needs C++17, as from g++ 9, and takes "
         "CXX, CXXFLAGS and LDFLAGS from the environment. The compiler "
