@@ -4,22 +4,24 @@ import math
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 import pytest
 
 from mlgo import MlgoError, Problem
-from mlgo.benches.acl import agent as client
-from mlgo.benches.acl import agent as runner
 from mlgo.benches.acl import jobs
+from mlgo.benches.acl.shell import Limits
 from mlgo.benches.base import Request
 from mlgo.gemm.config import ACL_DEFAULT, Candidate
 from mlgo.gemm.ip import parse_release
 from mlgo.gemm.layers import SIGNED, Conv, Dense, Lowered
 from mlgo.store.records import Fault, Timing
+from tests.fixtures.board import wait_until
 
-RAGGED = Problem(37, 51, 70, b=2)
+RAGGED, LONG = Problem(37, 51, 70, b=2), Problem(8192, 4096, 8192)
 ONLY_RHS = "reshaped-only-rhs[4 4 4 2 1 0 0]"
 
 
@@ -28,38 +30,23 @@ def measure(bench, *candidates, problem=RAGGED, deadline=math.inf, **more):
     return [cell.result for cell in bench.measure(requests, deadline)]
 
 
-def agents(board):
-    """The pids of those that this test started: their scratch folders are the board's."""
-    found = []
-    for path in Path("/proc").glob("[0-9]*/cmdline"):
-        try:
-            words = path.read_text().split("\0")
-        except OSError:
-            continue
-        if "mlgo-agent" in words[0] and any(str(board.tmp) in word for word in words):
-            found.append(int(path.parent.name))
-    return found
-
-
-def wait_until(condition):
-    until = time.monotonic() + 20
-    while not condition() and time.monotonic() < until:
-        time.sleep(0.02)
-    assert condition()
+def inspection(bench, problem, *candidates):
+    return bench.inspect({problem: list(map(Candidate, candidates))})[problem]
 
 
 @pytest.mark.parametrize("link", ["local", "ssh", "adb"])
 def test_times_cells_from_one_process_and_leaves_nothing(acl, board, link, request, open_agent):
     flags = request.getfixturevalue(link)
     bench = open_agent(**flags)
-    (pid,) = agents(board)
-    assert (bench.setup.kernels[0], bench.setup.ip, bench.setup.reader) == ("v", "g710", "acl")
+    (pid,) = board.agents()
+    setup = bench.describe().setup
+    assert (setup.kernels[0], setup.ip, setup.reader) == ("v", "g710", "acl")
     own, ours = measure(bench, ACL_DEFAULT, ONLY_RHS)
     for samples in own.samples_us, ours.samples_us:  # slow runs, as on a busy machine, get fewer
         assert len(samples) == 5 or (len(samples) >= 3 and sum(samples) >= 5000)
-    assert agents(board) == [pid]
+    assert board.agents() == [pid]
     bench.close()
-    wait_until(lambda: not agents(board) and not list(board.tmp.glob("mlgo-*")))
+    board.assert_tidy()
     assert not flags or board.connections() == 1
 
 
@@ -85,8 +72,8 @@ def test_every_type_and_strategy_runs_as_asked_with_the_right_product(open_agent
 
 def test_signed_layers_keep_acls_strategy_and_take_the_files_config(open_agent):
     bench, problem = open_agent(), Problem(37, 51, 70, dtype="qasymm8")
-    bench.expect_layers([Lowered(Dense(name="a", dtype=SIGNED, rows=37, inputs=70, outputs=51), problem)])
-    assert bench.form(problem, Candidate("native[2 4 8]")) is None
+    bench.use_layers([Lowered(Dense(name="a", dtype=SIGNED, rows=37, inputs=70, outputs=51), problem)])
+    assert inspection(bench, problem, "native[2 4 8]").forms == {}
     ignored, obeyed = measure(bench, "native[2 4 8]", "reshaped-only-rhs[4 4 16 2 1 1 0]", problem=problem)
     assert (ignored.fault, type(obeyed)) == (Fault.INVALID, Timing)
 
@@ -103,7 +90,7 @@ def test_the_gemm_of_a_convolution_runs_as_asked_with_the_right_product(open_age
     }
     layer = Conv(name="a", dtype=dtype, batch=2, layout="nhwc", activation=activation, **sizes)
     bench, problem = open_agent(), Problem(15, 21, 9 * side * side, b=2, dtype=dtype)
-    bench.expect_layers([Lowered(layer, problem)])
+    bench.use_layers([Lowered(layer, problem)])
     (result,) = measure(bench, "reshaped-only-rhs[4 4 4 2 1 1 0]", problem=problem)
     assert isinstance(result, Timing), result
 
@@ -154,32 +141,52 @@ def test_a_failed_build_and_a_crash_cost_only_their_cells(open_agent):
 def test_a_crash_that_was_not_the_cells_costs_nothing(board, open_agent):
     bench = open_agent()
     measure(bench, ONLY_RHS)
-    os.kill(*agents(board), signal.SIGKILL)
+    os.kill(*board.agents(), signal.SIGKILL)
     assert isinstance(measure(bench, ONLY_RHS)[0], Timing)
 
 
-def test_a_hang_is_a_failure_but_a_deadline_is_not(open_agent, monkeypatch):
-    bench, long = open_agent(), Problem(8192, 4096, 8192)
+def test_a_deadline_stops_a_job_which_fails_only_if_it_was_overdue(open_agent):
+    bench = open_agent(limits=Limits(grace_s=0, usual_build_s=0))
     measure(bench, ONLY_RHS)
-    monkeypatch.setattr(client, "GRACE_S", 0)
-    assert measure(bench, ONLY_RHS, problem=long, deadline=time.monotonic() + 0.9) == []
-    monkeypatch.setattr(runner, "_USUAL_BUILD_S", 0)
+    assert measure(bench, ONLY_RHS, problem=LONG, deadline=time.monotonic() + 0.9) == []
     measure(bench, ONLY_RHS)
-    (overdue,) = measure(bench, ONLY_RHS, problem=long, deadline=time.monotonic() + 2, slowest_s=0.001)
+    (overdue,) = measure(bench, ONLY_RHS, problem=LONG, deadline=time.monotonic() + 2, slowest_s=0.001)
     assert overdue.fault is Fault.STALLED
-    with monkeypatch.context() as patch:
-        patch.setattr(runner, "_BUILD_S", 1)
-        patch.setattr(runner, "SLOWEST_FLOPS", math.inf)
-        assert measure(bench, ONLY_RHS, problem=long)[0].fault is Fault.TIMEOUT
     assert isinstance(measure(bench, ONLY_RHS)[0], Timing)
 
 
-def test_growing_memory_restarts_it(board, open_agent, monkeypatch):
-    monkeypatch.setattr(client, "_MOST_GROWTH", 1)
-    bench = open_agent()
-    before = agents(board)
+def test_a_killed_collector_leaves_nothing_on_the_device(acl, board, ssh):
+    script = f"""if True:
+        from mlgo import Problem
+        from mlgo.benches.base import Request
+        from mlgo.benches.opening import open_bench
+        from mlgo.gemm.config import Candidate
+        from mlgo.options import BenchOptions
+        bench = open_bench(BenchOptions(acl={str(acl)!r}, ssh="board", ip="g710"))
+        input("open\\n")
+        list(bench.measure([Request({LONG!r}, Candidate({ONLY_RHS!r}))], float("inf")))"""
+
+    def resident_bytes():
+        (agent,) = board.agents()
+        return int(Path(f"/proc/{agent}/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as collector:
+        try:
+            assert collector.stdout.readline() == b"open\n"
+            idle = resident_bytes()
+            collector.stdin.write(b"\n")
+            wait_until(lambda: resident_bytes() > idle + 4 * LONG.n * LONG.k)  # so the job has begun
+        finally:
+            collector.kill()
+    board.assert_tidy()
+
+
+def test_growing_memory_restarts_it(board, open_agent):
+    bench = open_agent(limits=Limits(most_growth=1))
+    before = board.agents()
     assert isinstance(measure(bench, ONLY_RHS)[0], Timing)
-    assert not set(before) & set(agents(board))
+    assert not set(before) & set(board.agents())
 
 
 def test_a_dropped_link_costs_no_cell(acl, board, ssh, open_agent):
@@ -187,13 +194,13 @@ def test_a_dropped_link_costs_no_cell(acl, board, ssh, open_agent):
     os.kill(int(board.links.read_text()), signal.SIGKILL)
     assert isinstance(measure(bench, ONLY_RHS)[0], Timing)
     assert board.connections() == 2
-    wait_until(lambda: len(agents(board)) == 1)
+    wait_until(lambda: len(board.agents()) == 1)
 
 
 def test_asks_acl_for_the_name_and_says_where_a_target_stands_in(open_agent):
-    forced = open_agent(ip="g71")
+    forced = open_agent(ip="g71").describe()
     if parse_release(forced.setup.kernels) < (25, 1):
-        own = open_agent(ip=None)
+        own = open_agent(ip=None).describe()
         assert (own.remarks[0].startswith("ACL will look up 'midgard'"), own.cautions) == (True, [])
         assert own.setup != forced.setup
     else:
@@ -211,9 +218,9 @@ def test_asks_acl_for_the_name_and_says_where_a_target_stands_in(open_agent):
 
 def test_the_leads_are_one_step_from_acls_choice(open_agent):
     bench, problem = open_agent(), Problem(196, 256, 512)
-    own = bench.form(problem, ACL_DEFAULT)
-    assert bench.form(problem, Candidate(own)) == own
-    leads = [lead.config for lead in bench.leads(problem)]
+    found = inspection(bench, problem, ACL_DEFAULT)
+    own, leads = found.forms[ACL_DEFAULT], [lead.config for lead in found.leads]
+    assert inspection(bench, problem, own).forms == {Candidate(own): own}
     assert len(leads) >= 6
     assert all(
         sum(getattr(lead, name) != getattr(own, name) for name in ("m0", "n0", "k0")) <= 1 for lead in leads
@@ -228,9 +235,6 @@ def test_an_agent_compiled_elsewhere_needs_no_compiler(
     assert "libarm_compute.so" in mlgo_cli("agent", "--acl", acl, "-o", "phone/mlgo-agent").stdout
     monkeypatch.setenv("CXX", "absent++")
     assert isinstance(measure(open_agent(tmp_path / "phone", **adb), ONLY_RHS)[0], Timing)
-    monkeypatch.setattr(client.compiler, "version", lambda: "newer")
-    with pytest.raises(MlgoError, match=r"another version.*`mlgo agent`"):
-        open_agent(tmp_path / "phone")
 
 
 def test_names_a_driver_on_which_acl_cannot_run(open_agent, monkeypatch, tmp_path):

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from mlgo import Problem
-from mlgo.benches.acl import jobs
 from mlgo.gemm.config import ACL_DEFAULT, Candidate
 from mlgo.gemm.layers import Dense, Lowered
 from mlgo.learn.forest import deferring_forest
 from mlgo.trees.dotmlgo import render
+from mlgo.trees.forest import Forest
 from mlgo.trees.tree import Leaf
 from tests.shapes.test_onnx import model
 
@@ -78,7 +78,7 @@ def test_one_command_gives_both_files_and_an_application_obeys_them(
 def test_a_layer_that_acl_lowers_otherwise_is_raced_as_it_runs_and_named(open_agent):
     bench, layer = open_agent(), Dense(name="odd", rows=1, inputs=196, outputs=512)
     mistaken, label = Problem(2, 512, 196), "reshaped-only-rhs[1 3 3 1 0 1 0]"
-    bench.expect_layers([Lowered(layer, mistaken)])
+    bench.use_layers([Lowered(layer, mistaken)])
     file = render({("g710", "f32"): deferring_forest(Leaf(ACL_DEFAULT), {DENSE: label}, "f32")})
     application = bench.application(file, {})
     assert application.choice(mistaken, ACL_DEFAULT) == label
@@ -87,5 +87,7 @@ def test_a_layer_that_acl_lowers_otherwise_is_raced_as_it_runs_and_named(open_ag
 
 def test_an_answer_that_acl_ignores_is_raced_as_its_own_choice(open_agent):
     label = Candidate("reshaped-only-rhs[9 4 4 1 1 1 0]")
-    application = open_agent().application(jobs.single_leaf_file(label, "g710", "f32"), {})
+    strategy = label.config.strategy
+    forest = Forest(Leaf(strategy), {strategy: Leaf(label.config.leaf)})
+    application = open_agent().application(render({("g710", "f32"): forest}), {})
     assert application.choice(DENSE, label) == ACL_DEFAULT

@@ -5,12 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlgo import Problem, Strategy
-from mlgo.acl.check import findings, warnings
 from mlgo.acl.rules import obeyed
 from mlgo.gemm.config import from_label
 from mlgo.gemm.problem import features
+from mlgo.trees.dotmlgo import read_forests, render
 from mlgo.trees.forest import Forest
 from mlgo.trees.tree import Branch, Leaf, answer, assemble, leaves, nodes
+from mlgo.workflows import tools
 
 ONLY_RHS = Strategy.RESHAPED_ONLY_RHS
 FILE = """<header>
@@ -60,10 +61,15 @@ SEEN = {
 }
 
 
+def checked(folder, forest, ip="g710", dtype="f32"):
+    (folder / "f.mlgo").write_text(render({(ip, dtype): forest}))
+    return tools.check(folder / "f.mlgo")
+
+
 @pytest.mark.parametrize(("dtype", "seen"), SEEN)
-def test_verdicts_are_what_acl_did(dtype, seen):
+def test_verdicts_are_what_acl_did(tmp_path, dtype, seen):
     for config in map(from_label, SEEN[dtype, seen]):
-        found = findings({("g710", dtype): Forest(None, {config.strategy: Leaf(config.leaf)})})
+        found = checked(tmp_path, Forest(None, {config.strategy: Leaf(config.leaf)}), dtype=dtype).findings
         assert next((f.effect for f in found if f.effect != "clamped"), "runs") == seen, config
         assert obeyed(config, dtype) == (seen == "runs")
 
@@ -102,21 +108,20 @@ branches = st.tuples(
     st.integers(0, 12).map(lambda t: t / 2),
 )
 trees = st.recursive(
-    st.just(Leaf(None)), lambda tree: st.builds(lambda c, *sides: Branch(*c, *sides), branches, tree, tree)
+    st.just(Leaf((3, 2, 4, 2, 1, 1, 0))),
+    lambda tree: st.builds(lambda c, *sides: Branch(*c, *sides), branches, tree, tree),
 )
 
 
-@given(trees)
-def test_no_leaf_that_a_shape_reaches_or_clamps_goes_unreported(outline):
+@given(written=trees)
+def test_no_leaf_that_a_shape_reaches_or_clamps_goes_unreported(tmp_path, written):
+    said = {f.line: f.reason for f in checked(tmp_path, Forest(None, {ONLY_RHS: written})).findings}
+    tree = read_forests(tmp_path / "f.mlgo")["g710", "f32"].configs[ONLY_RHS]
     # A twin tree, whose leaves hold their lines, tells where each shape lands.
-    def filled(value):
-        return assemble(
-            Leaf(value(line), line) if isinstance(node, Leaf) else (node.feature, node.op, node.threshold)
-            for line, node in enumerate(nodes(outline))
-        )
-
-    tree, lines = filled(lambda _: (3, 2, 4, 2, 1, 1, 0)), filled(lambda line: line)
-    said = {f.line: f.reason for f in findings({("g76", "f32"): Forest(None, {ONLY_RHS: tree})})}
+    lines = assemble(
+        Leaf(node.line) if isinstance(node, Leaf) else (node.feature, node.op, node.threshold)
+        for node in nodes(tree)
+    )
     for leaf in leaves(tree):
         grid = ((m, n) for m in range(1, 9) for n in range(1, 9))
         shapes = [(m, n) for m, n in grid if answer(lines, features(Problem(m, n, 1))) == leaf.line]
@@ -126,7 +131,7 @@ def test_no_leaf_that_a_shape_reaches_or_clamps_goes_unreported(outline):
         assert "h0" in reason or all(n >= 4 for _, n in shapes)
 
 
-def test_leaves_that_acl_never_gets_to_cannot_crash():
+def test_leaves_that_acl_never_gets_to_cannot_crash(tmp_path):
     fatal, fine = Leaf((0, 4, 4, 1, 1, 1, 0)), Leaf((1, 4, 4, 1, 1, 1, 0))
     deep = fatal
     for _ in range(1002):
@@ -136,13 +141,13 @@ def test_leaves_that_acl_never_gets_to_cannot_crash():
         ("g76", deep, "gives up after 1001"),
         ("G76", fatal, "never looks up"),
     ):
-        found = findings({(ip, "f32"): Forest(None, {ONLY_RHS: tree})})
+        found = checked(tmp_path, Forest(None, {ONLY_RHS: tree}), ip).findings
         assert found
         assert all(f.effect == "ignored" and reason in f.reason for f in found)
 
 
-def test_warns_of_missing_trees_images_and_mmul():
+def test_warns_of_missing_trees_images_and_mmul(tmp_path):
     forest = Forest(Leaf(Strategy.RESHAPED), {ONLY_RHS: Leaf((4, 4, 4, 1, 1, 1, 1))})
-    mmul, missing, images = warnings({("g715", "f32"): forest})
+    mmul, missing, images = checked(tmp_path, forest, "g715").warnings
     assert ("MMUL" in mmul, "no reshaped config tree" in missing, "--no-images" in images) == (True,) * 3
-    assert warnings({("g710", "f32"): Forest(Leaf(ONLY_RHS), {ONLY_RHS: Leaf((4, 4, 4, 1, 1, 1, 0))})}) == []
+    assert checked(tmp_path, Forest(Leaf(ONLY_RHS), {ONLY_RHS: Leaf((4, 4, 4, 1, 1, 1, 0))})).warnings == []

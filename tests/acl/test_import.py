@@ -10,7 +10,7 @@ from mlgo import FormatError, MlgoError, Problem
 from mlgo.acl.files import parse_run
 from mlgo.store.records import Fault
 from mlgo.store.store import Store
-from mlgo.workflows.importing import import_paths
+from mlgo.workflows.data import import_paths
 
 RESHAPED = "results/reshaped/reshaped_196_64_64_4_4_4_4_2_2_1_1_1_0_f32.gemmtuner_benchmark"
 IMAGE = (

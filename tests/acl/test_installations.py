@@ -3,19 +3,22 @@
 import pytest
 
 from mlgo import MlgoError
-from mlgo.benches.acl.bench import open_acl_bench
+from mlgo.benches.opening import open_bench
 from mlgo.options import BenchOptions
 
 OLD = {"include/arm_compute/runtime/CL/CLScheduler.h": ""}
 HEADERS = OLD | {"include/arm_compute/runtime/CL/CLGEMMHeuristicsHandle.h": ""}
 LIBRARY = {"lib/arm64-v8a-neon-cl/libarm_compute.so": "CLScheduler"}
 NEON = {"lib/arm64-v8a-neon/libarm_compute.so": "NEScheduler"}
+PROGRAMS = {"benchmark_cl_gemm_reshaped_rhs_only": ""}
 
 
 @pytest.mark.parametrize(
     ("files", "compiler", "message"),
     [
         ({}, "true", "no installation of ACL.*apt install libarm-compute-dev"),
+        (PROGRAMS, "true", "benchmark programs.*`mlgo tune NETWORK --acl DIR`"),
+        (PROGRAMS | LIBRARY, "true", "benchmark programs.*`mlgo tune NETWORK --acl DIR`"),
         (LIBRARY, "true", "not its headers.*`mlgo agent`"),
         (OLD | LIBRARY, "true", "older than 21.02"),
         (HEADERS, "true", "no libarm_compute"),
@@ -39,4 +42,4 @@ def test_names_the_cause_and_the_way_out(board, tmp_path, monkeypatch, files, co
     monkeypatch.setenv("CXX", compiler)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     with pytest.raises(MlgoError, match=message):
-        open_acl_bench(str(folder), BenchOptions())
+        open_bench(BenchOptions(acl=str(folder)))

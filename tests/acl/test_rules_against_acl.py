@@ -7,11 +7,9 @@ from dataclasses import replace
 import pytest
 
 from mlgo import Problem
-from mlgo.acl.check import Effect, findings
 from mlgo.benches.acl import compiler, jobs
-from mlgo.benches.acl import shell as device
 from mlgo.benches.acl.agent import Agent, Runner, multiply
-from mlgo.benches.acl.shell import Shell
+from mlgo.benches.acl.shell import Shell, memory_bytes
 from mlgo.gemm.config import FIELDS, Strategy, from_leaf
 from mlgo.gemm.layers import SIGNED, Conv, Dense, TransposedConv
 from mlgo.learn.forest import deferring_forest
@@ -21,6 +19,7 @@ from mlgo.shapes.workload import load_workload
 from mlgo.trees.dotmlgo import render
 from mlgo.trees.forest import Forest
 from mlgo.trees.tree import Leaf
+from mlgo.workflows.tools import check
 
 ODD = "reshaped-only-rhs[7 3 3 1 0 1 0]"  # no choice of ACL's has these sizes
 
@@ -31,7 +30,7 @@ def planner(acl):
 
     def opened(ip):
         shells.append(shell := Shell(["sh"], str(acl)))
-        plan = Runner(Agent(shell, compiler.compile_once(shell), ip, device.memory_bytes(shell))).plan
+        plan = Runner(Agent(shell, compiler.compile_once(shell), ip, memory_bytes(shell))).plan
         return lambda function, forest=None, dtype=None: plan(
             jobs.Job(function, render({(ip, dtype): forest}) if forest else "")
         )
@@ -42,7 +41,7 @@ def planner(acl):
 
 
 def block_sizes(kernels):
-    """Of the multiply, if there is one."""
+    """The block sizes of the multiply, if there is one."""
     for name, options in kernels:
         if "_mm_" in name:
             return tuple(int(re.search(rf"-D{size}=(\d+)", options)[1]) for size in ("M0", "N0", "K0"))
@@ -109,7 +108,7 @@ def test_acl_asks_the_trees_about_the_shapes_of_our_lowering(planner, ip):
 
 
 @pytest.mark.parametrize("dtype", ["f32", "qasymm8"])
-def test_acl_obeys_and_ignores_the_leaves_that_check_says(planner, dtype):
+def test_acl_obeys_and_ignores_the_leaves_that_check_says(planner, tmp_path, dtype):
     plan, draw, seen = planner("g710"), random.Random(0), set()
     function = jobs.gemm(Problem(256, 256, 256, dtype=dtype))
     own = block_sizes(plan(function))
@@ -118,12 +117,13 @@ def test_acl_obeys_and_ignores_the_leaves_that_check_says(planner, dtype):
         sizes = draw.choice([1, 3, 5, 7, 8, 9]), draw.choice([1, 3, 5, 8, 16]), draw.choice([1, 3, 5, 8])
         leaf = (*sizes, *(draw.randint(0, 1) if "_" in name else 2 for name in FIELDS[strategy][3:]))
         forest = Forest(Leaf(strategy), {strategy: Leaf(leaf)})
-        effects = {finding.effect for finding in findings({("g710", dtype): forest})} - {Effect.CLAMPED}
+        (tmp_path / "f.mlgo").write_text(render({("g710", dtype): forest}))
+        effects = {finding.effect for finding in check(tmp_path / "f.mlgo").findings} - {"clamped"}
         seen |= effects or {"obeyed"}
-        if Effect.CRASH not in effects and sizes != own:
+        if "crash" not in effects and sizes != own:
             ran = block_sizes(plan(function, forest, dtype))
             assert (ran == sizes) == (not effects), from_leaf(strategy, leaf)
-    assert seen == {"obeyed", Effect.IGNORED, Effect.CRASH}
+    assert seen == {"obeyed", "ignored", "crash"}
 
 
 @pytest.mark.parametrize("layout", ["nhwc", "nchw"])

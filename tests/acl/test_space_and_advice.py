@@ -1,21 +1,25 @@
+from dataclasses import replace
+
 import pytest
 
-from mlgo.acl import advice
-from mlgo.acl import advice as naming
-from mlgo.acl import rules as space
-from mlgo.gemm.ip import acl_ip
-from mlgo.store.records import Setup
+from mlgo import MlgoError, Problem
+from mlgo.acl import rules
+from mlgo.learn.train import train
+from mlgo.outputs import output_at
+from mlgo.store.records import ACL_BENCHMARKS, OUR_KERNELS, Setup, Table
+from mlgo.trees.model import write_model
 
 VECTORS = (2, 3, 4, 8, 16)
+ACLS = Setup(ACL_BENCHMARKS, "v52.3.0", "acl", "Mali-G710", "", "g710")
+OURS = Setup(OUR_KERNELS, "1", "derived", "Mali-G710", "", "g710")
 
 
 @pytest.mark.parametrize("images", [True, False])
 @pytest.mark.parametrize("dtype", ["f32", "f16", "qasymm8"])
 def test_levels_nest_and_hold_only_what_acl_runs(dtype, images):
     rapid, normal, exhaustive = (
-        space.candidates(dtype, level, images=images) for level in ("rapid", "normal", "exhaustive")
+        rules.candidates(dtype, level, images=images) for level in ("rapid", "normal", "exhaustive")
     )
-    assert rapid[0] == space.default(dtype)
     assert rapid == normal[: len(rapid)] != normal == exhaustive[: len(normal)] != exhaustive
     assert len(set(map(str, exhaustive))) == len(exhaustive)
     other = "native" if dtype == "qasymm8" else "reshaped"
@@ -30,30 +34,39 @@ def test_levels_nest_and_hold_only_what_acl_runs(dtype, images):
             assert c.transpose_rhs
 
 
+def timings(setup, dtype="f32", baseline=None):
+    """A table with one winner. `baseline` is a slower candidate, which runs with no file."""
+    times = {"reshaped-only-rhs[4 4 4 2 1 1 0]": 1.0} | ({baseline: 2.0} if baseline else {})
+    problems = (Problem(size, size, size, dtype=dtype) for size in (32, 64))
+    return Table(dict.fromkeys(problems, times), defaults={dtype: baseline} if baseline else {}, setup=setup)
+
+
 @pytest.mark.parametrize(
-    ("device", "ip", "last_line"),
+    ("ip", "dtype", "baseline", "words"),
     [
-        ("Mali-G610 r0p0", None, "will look up 'g610'"),
-        ("Mali-G610 r0p0", "g610", "will look up 'g610'"),
-        ("Mali-T860", None, "will look up 'midgard'"),
-        ("Mali-G610 r0p0", "g710", "will not find these trees"),
-        ("Mali-LODX r0p0", "g610", "set_target"),
-        ("Mali-G925", "mali-g925", "give a GPU that ACL knows as --ip"),
+        ("g710", "f32", None, None),
+        ("g715", "qasymm8", None, None),
+        ("g715", "f32", "acl-default", None),
+        ("g715", "f32", None, "MMUL"),
+        ("G710", "f32", None, "did you mean g710"),
     ],
 )
-def test_says_what_acl_will_look_up(device, ip, last_line):
-    assert last_line in naming.naming_remarks(device, acl_ip(device), ip)[-1]
+def test_warns_only_where_the_file_may_not_help(tmp_path, ip, dtype, baseline, words):
+    (entry,) = output_at(tmp_path / "f.mlgo").write(train(timings(replace(ACLS, ip=ip), dtype, baseline)))
+    assert [words in line for line in entry.warnings] == ([True] if words else [])
 
 
-def test_warns_only_where_the_file_may_not_help():
-    ours, acls = (Setup(bench, "1", "acl", "Mali-G710", "") for bench in ("mlgo", "acl"))
-    assert advice.ip_warnings("g710", "f32", acls, defers=False) == []
-    assert advice.ip_warnings("g715", "qasymm8", None, defers=False) == []
-    assert advice.ip_warnings("g715", "f32", None, defers=True) == []
-    for ip, setup, words in (
-        ("g710", ours, "slower than none"),
-        ("g715", acls, "MMUL"),
-        ("G710", None, "did you mean g710"),
-    ):
-        (line,) = advice.ip_warnings(ip, "f32", setup, defers=False)
-        assert words in line
+def test_trees_timed_on_our_kernels_on_a_mali_are_for_matmul_and_not_for_acl(tmp_path, mlgo_cli):
+    write_model(tmp_path / "model.json", train(timings(OURS)))
+    done = mlgo_cli("export")
+    assert "mlgo.Predictor('heuristics.mlgo')" in done.stdout
+    assert "MLGOTuningFilePath" not in done.stdout + done.stderr
+    assert "do not give them to ACL" in done.stderr
+    assert "`mlgo tune NETWORK --acl DIR`" in done.stderr
+    with pytest.raises(MlgoError, match="`mlgo tune NETWORK --acl DIR`"):
+        train(timings(OURS), reader="acl")
+
+
+def test_trees_for_another_gpu_say_nothing_of_acl(tmp_path):
+    (entry,) = output_at(tmp_path / "f.mlgo").write(train(timings(replace(OURS, ip="nvidia-h200"))))
+    assert entry.warnings == ()

@@ -12,16 +12,7 @@ from typing import Any, NamedTuple
 from mlgo.acl.files import format_work_groups, parse_work_groups
 from mlgo.benches.acl import compiler
 from mlgo.benches.acl.jobs import Job, as_word
-from mlgo.benches.acl.shell import (
-    GRACE_S,
-    LINK_DROPPED,
-    LINK_TRIES,
-    LinkDroppedError,
-    Reply,
-    Shell,
-    cache_folder,
-    cores,
-)
+from mlgo.benches.acl.shell import LinkDroppedError, Reply, Shell, cache_folder, cores
 from mlgo.benches.base import SLOWEST_FLOPS, DeviceLostError, Request
 from mlgo.errors import MlgoError
 from mlgo.gemm.config import FIELDS, Config, Strategy, from_leaf
@@ -33,7 +24,7 @@ _MULTIPLY = re.compile(r"gemm(?:lowp)?_mm_(native|reshaped_only_rhs|reshaped)")
 Answer = dict[str, Any]
 
 _START_S = 60
-_MOST_GROWTH = 1 << 30  # bytes, or a quarter of the device's memory; a driver keeps much of what it takes
+_LINK_TRIES = 3  # of a request during which the link drops
 _BYTES_PER_BUILDER = 1 << 29  # of the device's memory
 _ALARM = 128 + 14  # the exit status of an agent that ran past a request's limit
 _NO_START = {
@@ -47,7 +38,6 @@ LAUNCHES = 17  # of a job that is tuned: the tuner's trials, a warm-up and the s
 
 _PLAN_S = 30
 _BUILD_S = 60  # for one job's programs
-_USUAL_BUILD_S = 10
 _JOBS_PER_BUILDER = 6  # are built ahead at a time
 _TUNING_GAIN = 1.5  # at most, so a job that loses by more than this untuned is a clear loser
 
@@ -102,7 +92,7 @@ class Agent:
     """The agent's process, which is started again after a crash, a hang or too much growth."""
 
     def __init__(self, shell: Shell, path: str, target: str | None, memory: int | None) -> None:
-        self._shell = shell
+        self._shell, self.limits = shell, shell.limits
         self.builders = max(int(min(cores(shell), (memory or math.inf) / _BYTES_PER_BUILDER)), 1)
         self._command = [
             path,
@@ -110,7 +100,7 @@ class Agent:
             str(self.builders),
             target.upper() if target else "-",
         ]
-        self._most_growth = min(_MOST_GROWTH, (memory or math.inf) / 4)
+        self._most_growth = min(self.limits.most_growth, (memory or math.inf) / 4)
         self._running, self._memory_at_start = False, 0.0
         self.greeting = self._start()
 
@@ -118,12 +108,12 @@ class Agent:
         self, verb: str, fields: Mapping[str, object], limit_s: float, deadline: float
     ) -> Answer | Failure | None:
         """The agent's answer; None if the deadline came first."""
-        for _ in range(LINK_TRIES):
+        for _ in range(_LINK_TRIES):
             try:
                 return self._ask_once(verb, fields, limit_s, deadline)
             except LinkDroppedError:
                 self._running = False
-        return LINK_DROPPED
+        return Failure(Fault.CRASH, f"the link dropped each of the {_LINK_TRIES} times that it ran")
 
     def _ask_once(
         self, verb: str, fields: Mapping[str, object], limit_s: float, deadline: float
@@ -132,7 +122,7 @@ class Agent:
             return None
         if not self._running:
             self._restart()
-        allowed_s = math.ceil(min(limit_s, max(deadline - time.monotonic(), 0) + GRACE_S))
+        allowed_s = math.ceil(min(limit_s, max(deadline - time.monotonic(), 0) + self.limits.grace_s))
         words = " ".join(f"{key}={value}" for key, value in fields.items())
         reply = self._shell.tell(f"# {verb} limit_s={allowed_s} {words}", allowed_s)
         if not reply.result:
@@ -254,7 +244,8 @@ class Runner:
         started = time.monotonic()
         answer = self._agent.ask("time", fields, _BUILD_S + LAUNCHES * run_s, deadline)
         if answer is None:
-            return request.stall(time.monotonic() - started, _USUAL_BUILD_S) if request else None
+            waited_s = time.monotonic() - started
+            return request.stall(waited_s, self._agent.limits.usual_build_s) if request else None
         if isinstance(answer, Failure):
             return answer
         samples = tuple(answer["samples_us"])

@@ -26,7 +26,15 @@ from mlgo.benches.acl.agent import (
     is_mmul,
     multiply,
 )
-from mlgo.benches.acl.shell import Shell, clock_cautions, memory_bytes, size_obstacle, transport
+from mlgo.benches.acl.shell import (
+    DEFAULT_LIMITS,
+    Limits,
+    Shell,
+    clock_cautions,
+    memory_bytes,
+    size_obstacle,
+    transport,
+)
 from mlgo.benches.base import (
     Application,
     Bench,
@@ -54,11 +62,11 @@ _REMEMBERED = 64  # cells; builds come in batches, so one cell says little
 _FIRST_GUESS_S = {True: 0.01, False: 0.3}  # by whether the cell's programs are built
 
 
-def open_acl_bench(directory: str, options: BenchOptions) -> Bench:
+def open_acl_bench(directory: str, options: BenchOptions, limits: Limits = DEFAULT_LIMITS) -> Bench:
     """Start the agent in `directory`, on the device that `--ssh` or `--adb` names or else on this one."""
     if options.ip is not None:
         require_ip(options.ip)
-    shell = Shell(transport(ssh=options.ssh, adb=options.adb), directory)
+    shell = Shell(transport(ssh=options.ssh, adb=options.adb), directory, limits)
     try:
         if compiler.has_agent(shell):
             return AgentBench(shell, f"./{compiler.NAME}", options)
@@ -69,6 +77,8 @@ def open_acl_bench(directory: str, options: BenchOptions) -> Bench:
 
 
 class AgentBench(LayerBench):
+    """ACL's own kernels on one device, timed by the agent."""
+
     def __init__(self, shell: Shell, path: str, options: BenchOptions) -> None:
         """`path` is the agent's, on the device."""
         if options.reader == "mlgo":

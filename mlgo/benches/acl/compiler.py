@@ -71,7 +71,7 @@ def _find(shell: Shell) -> _Installation:
 
     where = f"--acl {shell.directory}"
     headers, built = existing(_INCLUDE_FOLDERS, _ANY_HEADER), libraries('[ -f "$path" ]')
-    if not (headers or built) and existing(".", "benchmark_cl_gemm*"):
+    if not headers and existing(".", "benchmark_cl_gemm*"):
         raise MlgoError(
             f"{where}: that folder holds ACL's benchmark programs, which cannot time ACL's own choice, and "
             f"so cannot show that a file is faster than none. {USE_THE_AGENT}"

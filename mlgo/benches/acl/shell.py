@@ -16,19 +16,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from mlgo import interrupts
 from mlgo.benches.base import DeviceLostError
 from mlgo.errors import MlgoError
 from mlgo.gemm.problem import ITEM_SIZE, Problem
-from mlgo.store.records import Failure, Fault
 
 _CONNECT_S = 60  # long enough to type a password
-_REPLY_S = 20  # past a program's own limit, after which the link is taken for dead
-GRACE_S = 2  # past a deadline, for a program that may be nearly done
-RECONNECT_PAUSES_S = (0, 1, 2, 4, 8)
-LINK_TRIES = 3  # of a cell during which the link drops
-LINK_DROPPED = Failure(Fault.CRASH, f"the link dropped each of the {LINK_TRIES} times that it ran")
+_REPLY_S = 20  # past a request's own limit, after which the link is taken for dead
 _KEPT_BYTES = 1 << 20
 _SSH_OPTIONS = ("-T", "-o", "ConnectTimeout=15", "-o", "ServerAliveInterval=5")
 
@@ -51,11 +47,24 @@ trap exit HUP INT PIPE TERM
 
 _MAX_TENSOR_BYTES = 2**31  # ACL's kernels compute offsets in 32 bits
 
+_DEVFREQ = "/sys/class/devfreq"
 _FIXED_GOVERNORS = ("performance", "powersave", "userspace")
 
 
 class LinkDroppedError(DeviceLostError):
     """The shell went away. The next call connects again."""
+
+
+class Limits(NamedTuple):
+    """How long to wait for the device, and how far the agent may grow."""
+
+    reconnect_pauses_s: Sequence[float] = (0, 1, 2, 4, 8)
+    grace_s: float = 2  # past a deadline, for a job that may be nearly done
+    usual_build_s: float = 10  # a job that is cut off sooner may only have been building
+    most_growth: int = 1 << 30  # bytes; a driver keeps much of what it takes
+
+
+DEFAULT_LIMITS = Limits()
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,8 +94,8 @@ def transport(*, ssh: str | None, adb: str | None) -> list[str]:
 class Shell:
     """A shell that runs scripts and the agent in `directory`, one at a time."""
 
-    def __init__(self, command: Sequence[str], directory: str) -> None:
-        self._command, self.directory = command, directory
+    def __init__(self, command: Sequence[str], directory: str, limits: Limits = DEFAULT_LIMITS) -> None:
+        self._command, self.directory, self.limits = command, directory, limits
         self._process: subprocess.Popen[bytes] | None = None
         self._mark = ""  # ends each reply, and names the connection's scratch folder
         self._heard = b""
@@ -111,7 +120,7 @@ class Shell:
         """Connect again if the link has dropped. False if `deadline` came first."""
         if self._process is not None:
             return True
-        for pause in RECONNECT_PAUSES_S:
+        for pause in self.limits.reconnect_pauses_s:
             if time.monotonic() + pause > deadline:
                 return False
             interrupts.wait_until(time.sleep, time.monotonic() + pause)
@@ -119,7 +128,7 @@ class Shell:
                 self._connect()
                 break
             except MlgoError as error:
-                if pause == RECONNECT_PAUSES_S[-1]:
+                if pause == self.limits.reconnect_pauses_s[-1]:
                     raise DeviceLostError(f"the link dropped and did not come back: {error}") from None
         return True
 
@@ -226,9 +235,9 @@ def size_obstacle(problem: Problem, memory: int | None) -> str | None:
     return None
 
 
-def clock_cautions(shell: Shell, devfreq: str = "/sys/class/devfreq") -> list[str]:
+def clock_cautions(shell: Shell) -> list[str]:
     """A caution for each GPU whose clock follows its load. Nothing is changed."""
-    files = " ".join(f"{devfreq}/*/{name}" for name in ("governor", "min_freq", "max_freq"))
+    files = " ".join(f"{_DEVFREQ}/*/{name}" for name in ("governor", "min_freq", "max_freq"))
     clocks: dict[PurePosixPath, dict[str, str]] = defaultdict(dict)
     for path, value in re.findall(r"^(/.*):(\S+)$", shell.ask(f"grep -H . {files}"), re.MULTILINE):
         clocks[PurePosixPath(path).parent][PurePosixPath(path).name] = value
