@@ -131,12 +131,13 @@ def test_both_precisions_agree_with_onnxruntime(minilm, folder, capsys):
 
 
 def test_each_check_fails_a_pass_with_the_wrong_activation(minilm, folder, capsys, monkeypatch):
-    matmul = mlgo.Predictor.matmul
+    dense = importlib.import_module("encoder").Dense
+    call = dense.__call__
 
-    def with_relu(self, a, b, *, activation=None, **options):
-        return matmul(self, a, b, activation=activation and "relu", **options)
+    def with_relu(self, x, activation=None):
+        return call(self, x, activation and "relu")
 
-    monkeypatch.setattr(mlgo.Predictor, "matmul", with_relu)
+    monkeypatch.setattr(dense, "__call__", with_relu)
     assert run(minilm, folder, capsys) == (1, ["FAILED"] * 3)
 
 
@@ -154,16 +155,17 @@ def test_a_pass_never_waits_for_the_device(make_encoder, file):
     np.testing.assert_array_equal(states.get(), expected)
 
 
-def test_warm_up_names_exactly_the_problems_of_a_pass(make_encoder, monkeypatch):
-    encoder, seen = make_encoder("onnx/model.onnx"), set()
-    matmul = mlgo.Predictor.matmul
+def test_warm_up_names_exactly_the_problems_of_a_pass(minilm, folder):
+    class Recording(mlgo.Predictor):
+        def matmul(self, a, b, **options):
+            seen.add(mlgo.Problem(a.shape[-2], b.shape[-1], a.shape[-1], b=np.prod(a.shape[:-2], dtype=int)))
+            return super().matmul(a, b, **options)
 
-    def recording(self, a, b, **options):
-        seen.add(mlgo.Problem(a.shape[-2], b.shape[-1], a.shape[-1], b=np.prod(a.shape[:-2], dtype=int)))
-        return matmul(self, a, b, **options)
-
-    monkeypatch.setattr(mlgo.Predictor, "matmul", recording)
-    encoder([1] * 7).get()
+    context, seen = minilm.open_context("cpu"), set()
+    queue = cl.CommandQueue(context)
+    with Recording(device=queue.device.name, tuning_level="none") as predictor:
+        encoder = minilm.Encoder(predictor, queue, minilm.read_parameters(folder / "onnx/model.onnx"))
+        encoder([1] * 7).get()
     assert seen == set(encoder.problems(7))
 
 

@@ -9,9 +9,9 @@ from mlgo.gemm.problem import DTYPES
 from mlgo.learn.train import train
 from mlgo.opencl.discovery import describe, find_device
 from mlgo.opencl.plan import setup_of
+from mlgo.outputs import output_at
 from mlgo.store.records import Table
 from mlgo.trees.dotmlgo import render
-from mlgo.trees.export import export
 from mlgo.trees.forest import Forest
 from mlgo.trees.tree import Leaf
 
@@ -58,7 +58,7 @@ def trained(tmp_path, ip):
     def write(**changes):
         times = {Problem(size, size, size): {"native[4 4 4]": 1.0} for size in (32, 64)}
         setup = replace(setup_of(describe(find_device(None))), **changes)
-        export(tmp_path / "trained.mlgo", train(Table(times, setup=setup)))
+        output_at(tmp_path / "trained.mlgo").write(train(Table(times, setup=setup)))
         return tmp_path / "trained.mlgo"
 
     return write

@@ -13,10 +13,7 @@ from pyopencl.array import Array, to_device
 
 import mlgo
 from mlgo import Predictor, Problem, Quantized
-from mlgo.opencl.context import Context
 from mlgo.opencl.discovery import find_device
-from mlgo.runtime import matmul as engine
-from mlgo.runtime.stream import Stream
 from tests.runtime.operands import whole
 
 
@@ -97,11 +94,16 @@ def test_bound_weights_are_packed_once_and_a_profile_has_each_call(one_leaf, que
 
 
 @pytest.mark.parametrize("profiling", [False, True])
-def test_our_own_queue_profiles_only_when_asked(one_leaf, profiling):
+def test_our_own_queue_profiles_only_when_asked(one_leaf, monkeypatch, profiling):
+    def recording(queue, *arguments, **keywords):
+        queues.append(queue)
+        return enqueue(queue, *arguments, **keywords)
+
+    enqueue, queues = cl.enqueue_nd_range_kernel, []
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", recording)
     with Predictor(one_leaf(), profiling=profiling) as predictor:
         predictor.matmul(whole(4, 8), whole(8, 8))
-        (stream,) = predictor._engine._streams.values()
-        assert bool(stream.queue.properties & cl.command_queue_properties.PROFILING_ENABLE) == profiling
+        assert bool(queues[-1].properties & cl.command_queue_properties.PROFILING_ENABLE) == profiling
 
 
 def test_a_bound_call_ends_with_its_predictor(predictor, queue):
@@ -132,7 +134,7 @@ def test_a_bound_call_refuses_in_a_forked_child():
 def test_after_warm_up_no_length_and_no_epilogue_needs_a_build(predictor, monkeypatch):
     queue = cl.CommandQueue(cl.Context([find_device(None)]))
     predictor.warm_up([Problem(1, 8, 8), Problem(64, 8, 8)], queue=queue)
-    monkeypatch.delattr(Context, "build")
+    monkeypatch.delattr(cl.Program, "build")
     for m in (1, 2, 3, 5, 7, 100):
         a, b, bias = whole(m, 8), whole(8, 8), whole(8)
         found = predictor.matmul(to_device(queue, a), b, bias=bias, activation="relu")
@@ -185,8 +187,8 @@ def bad_calls(queue):
 @pytest.mark.parametrize("method", ["matmul", "bind"])
 def test_bad_input_raises_before_anything_is_enqueued(predictor, queue, monkeypatch, method):
     calls = bad_calls(queue)
-    monkeypatch.delattr(engine, "encode")
-    monkeypatch.delattr(Stream, "upload")
+    for name in ("enqueue_nd_range_kernel", "enqueue_copy", "Buffer"):
+        monkeypatch.delattr(cl, name)
     for operands, keywords, error, message in calls:
         with pytest.raises(error, match=message):
             getattr(predictor, method)(*operands, **keywords)

@@ -9,7 +9,7 @@ from pyopencl.array import Array, to_device
 
 import mlgo
 from mlgo import Predictor, Quantized
-from mlgo.runtime import stream
+from mlgo.opencl.context import Context
 from tests.runtime.operands import rng, whole
 
 
@@ -142,17 +142,19 @@ def test_a_choice_that_cannot_run_here_is_replaced_aloud_and_in_the_profile(one_
 
 
 def test_closing_the_last_predictor_frees_the_device(one_leaf):
-    gc.collect()
-    before = len(stream._contexts)
+    def open_contexts():
+        gc.collect()
+        return sum(type(found) is Context for found in gc.get_objects())
+
+    before = open_contexts()
     first, second = Predictor(one_leaf()), Predictor(one_leaf())
     weights = first.prepare(whole(8, 8))
     first.matmul(whole(4, 8), weights), second.matmul(whole(4, 8), whole(8, 8))
     first.close()
-    assert len(stream._contexts) == before + 1
+    assert open_contexts() == before + 1
     with pytest.raises(mlgo.MlgoError, match="closed"):
         second.matmul(whole(4, 8), weights)
     second.close()
-    gc.collect()
-    assert len(stream._contexts) == before
+    assert open_contexts() == before
     with pytest.raises(mlgo.MlgoError, match="closed"):
         first.matmul(whole(4, 8), whole(8, 8))

@@ -65,22 +65,36 @@ def test_a_stale_card_is_named_and_set_aside(trained):
     assert (str(choice.config), choice.source) == ("native[2 4 4]", "tree")
 
 
+def test_a_damaged_card_is_named_and_set_aside(trained, tmp_path):
+    path = trained()
+    (card,) = set(tmp_path.glob("trained*")) - {path}
+    card.write_text(card.read_text()[:-30])
+    with pytest.warns(MlgoWarning, match=f"card is set aside.*{card.name}"):
+        choice = Predictor(path, strict=True).predict(FAR)
+    assert (str(choice.config), choice.source, choice.miss) == ("native[4 4 4]", "tree", "")
+
+
 def test_another_driver_is_named(trained):
     with pytest.warns(MlgoWarning, match="driver 'r0p0'"):
         assert Predictor(trained(driver="r0p0"), strict=True).predict(NEAR).source == "tree"
 
 
-def test_answering_from_trees_imports_nothing_heavy(trained, ip):
+def test_answering_from_trees_imports_only_the_standard_library(trained, ip):
     script = f"""if True:
-        import sys, mlgo
+        import sys
+        before = set(sys.modules)
+        import mlgo
         predictor = mlgo.Predictor({str(trained())!r}, ip={ip!r}, tuning_level="none")
         print([predictor.predict(mlgo.Problem(64, 64, 64, dtype=t)).source for t in ("f32", "f16")])
-        print({{"numpy", "pandas", "sklearn", "pyopencl", "sqlite3"}} & set(sys.modules))"""
+        packages = {{name.partition(".")[0] for name in sys.modules.keys() - before}}
+        print(packages - sys.stdlib_module_names, "sqlite3" in packages)"""
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.stdout == "['tree', 'default']\nset()\n", done.stderr
+    assert done.stdout == "['tree', 'default']\n{'mlgo'} False\n", done.stderr
 
 
-@pytest.mark.parametrize("keywords", [{"tuning_level": "fast"}, {"budget": 0}, {"num_threads": -2}])
+@pytest.mark.parametrize(
+    "keywords", [{"tuning_level": "fast"}, {"budget": 0}, {"budget": "30s"}, {"num_threads": -2}]
+)
 def test_a_bad_option_is_named(keywords):
     with pytest.raises(ValueError, match=next(iter(keywords))):
         Predictor(**keywords)

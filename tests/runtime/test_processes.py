@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from mlgo import Predictor, Problem
-from mlgo.runtime import device as idle_bench
+from mlgo.runtime import device
 
 pytestmark = pytest.mark.skipif(not os.path.exists("/proc/self/stat"), reason="needs Linux")
 FORKING = """
@@ -59,7 +59,7 @@ def test_searches_in_a_row_share_processes_and_an_idle_predictor_has_none(monkey
     with Predictor(budget=0.001) as predictor:
         predictor.predict(Problem(8, 8, 8))
         first = children() - others
-        monkeypatch.setattr(idle_bench, "IDLE_S", 0.1)
+        monkeypatch.setattr(device, "IDLE_S", 0.1)
         predictor.predict(Problem(9, 8, 8))
         assert first
         assert first <= children()
@@ -73,7 +73,7 @@ def test_searches_in_a_row_share_processes_and_an_idle_predictor_has_none(monkey
 
 def test_a_forked_child_answers_from_trees_refuses_the_driver_and_harms_nothing(trained, ip):
     run(f"""
-import mlgo.runtime.idle_bench
+import mlgo.runtime.device
 mlgo.runtime.device.IDLE_S = 1000
 file, ip = {str(trained())!r}, {ip!r}
 tuner, reader = mlgo.Predictor(file, budget=0.001), mlgo.Predictor(tuning_level="none")

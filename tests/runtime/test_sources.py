@@ -5,14 +5,8 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from mlgo import Predictor, Problem, Strategy
-from mlgo.gemm.problem import FEATURES, features
-from mlgo.runtime.sources import Trees
-from mlgo.trees.forest import Forest
-from mlgo.trees.tree import COMPARISONS, Branch, Leaf
+from mlgo import MlgoWarning, Predictor, Problem
 from tests.runtime.searches import CONFIG, CUBE, remembered, searches
 
 pytestmark = pytest.mark.filterwarnings("error::mlgo.MlgoWarning")
@@ -50,7 +44,12 @@ def test_a_search_resumes_once_with_more_time_or_a_higher_level(cut_at, level, b
 
 def test_a_released_record_of_a_cut_short_search_resumes():
     with closing(sqlite3.connect(remembered("t.db"))) as sql, sql:
-        sql.execute("UPDATE searches SET level = 'exhaustive', complete = 0")
+        sql.executescript(
+            """UPDATE searches SET level = 'exhaustive', complete = 0;
+            ALTER TABLE searches DROP COLUMN budget;
+            ALTER TABLE cells DROP COLUMN skip;
+            PRAGMA user_version = 2"""
+        )
     with Predictor(tuning_file="t.db", budget=INSTANT) as predictor:
         assert answer(predictor) == (CONFIG, "tuned")
 
@@ -83,49 +82,28 @@ def test_a_search_starts_from_the_trees_or_a_neighbour(trained):
     assert (str(far.config), "the trees' config" in far.reason) == ("native[4 4 4]", True)
 
 
-@pytest.mark.parametrize(("launch", "kept"), [("plain 2 2 1 0", "plain 2 2 1 0"), ("gone 2 2 1 0", None)])
-def test_results_of_older_kernels_still_answer(launch, kept):
+@pytest.mark.parametrize("launch", ["plain 2 2 1 0", "gone 2 2 1 0"])
+def test_with_tuning_off_results_of_older_kernels_are_only_guesses(launch):
     path = remembered("t.db", launch=launch, kernels="0")
-    with Predictor(tuning_file=path) as predictor:
-        assert (answer(predictor), predictor.predict(CUBE).launch) == ((CONFIG, "measured"), kept)
-        assert "another version of the kernels" in predictor.predict(CUBE).reason
+    with pytest.warns(MlgoWarning, match="only as first guesses.*kernels '0'"):
+        predictor = Predictor(tuning_file=path, tuning_level="none")
+    with predictor:
+        for problem in (CUBE, Problem(80, 64, 64)):
+            choice = predictor.predict(problem)
+            assert (str(choice.config), choice.source, choice.launch) == (CONFIG, "neighbour", None)
+            assert "another version of the kernels" in choice.reason
+        assert answer(predictor, Problem(1, 64, 64))[1] == "default"
         assert (predictor.matmul(np.ones((64, 64), np.float32), np.ones((64, 64), np.float32)) == 64).all()
-    assert answer(Predictor(tuning_file=path, tuning_level="none"), Problem(80, 64, 64)) == (
-        CONFIG,
-        "neighbour",
-    )
 
 
-def test_a_cut_short_search_of_older_kernels_starts_a_new_one():
-    path = remembered("t.db", cut_at=30, kernels="0")
-    with Predictor(tuning_file=path, tuning_level="rapid", budget=INSTANT) as predictor:
+@pytest.mark.parametrize("cut_at", [30, None])
+def test_a_result_of_older_kernels_leads_a_new_search(cut_at):
+    path = remembered("t.db", cut_at=cut_at, kernels="0")
+    with (
+        pytest.warns(MlgoWarning, match="only as first guesses"),
+        Predictor(tuning_file=path, tuning_level="rapid", budget=INSTANT) as predictor,
+    ):
         assert answer(predictor) == (CONFIG, "tuned")
-    assert "another version" not in Predictor(tuning_file=path, tuning_level="none").predict(CUBE).reason
+    later = Predictor(tuning_file=path, tuning_level="none").predict(CUBE)
+    assert (later.source, "another version" in later.reason) == ("measured", False)
     assert searches(path)[CUBE].time_us != 5.0
-
-
-sizes = st.integers(1, 6) | st.integers(1, 2**32 - 1)
-problems = st.builds(Problem, sizes, sizes, sizes, b=sizes)
-
-
-@given(problems, st.data())
-def test_the_shortcut_agrees_with_the_trees(problem, data):
-    def trees(values):
-        def branch(column, op, nudge, yes, no):
-            threshold = float(np.float32(features(problem)[column] + nudge))
-            return Branch(FEATURES[column], op, threshold, yes, no)
-
-        tests = (
-            st.integers(0, 8),
-            st.sampled_from(list(COMPARISONS)),
-            st.sampled_from([0, 5e-5, -2e-4, 1, -1]),
-        )
-        return st.recursive(st.sampled_from(values).map(Leaf), lambda t: st.builds(branch, *tests, t, t))
-
-    configs = {Strategy.NATIVE: data.draw(trees([(m0, 4, 4) for m0 in range(5)]))}
-    forest = Forest(data.draw(trees([Strategy.NATIVE] * 3 + [Strategy.RESHAPED])), configs)
-    file = Trees("file", {"f32": forest}, {})
-    config, miss = file.ask(problem)
-    quick = file.shortcut("f32", images=True).choose(problem, *problem.shape)
-    allowed = [None] if miss else [config, None] if "==" in repr(forest) else [config]
-    assert (quick and quick.config) in allowed

@@ -1,15 +1,13 @@
 """The tuner of one problem, on a bench whose launches have known times."""
 
 import math
-import time
 from dataclasses import replace
 
 import pytest
 
 from mlgo import MlgoError, Problem
-from mlgo.runtime import search as config_search
-from mlgo.runtime import search as tuner
-from mlgo.runtime.search import Hints, ProblemTuner
+from mlgo.runtime.search import ProblemTuner
+from mlgo.store.records import SearchResult
 from mlgo.store.store import Store
 from tests.collect.simulated import LABELS, Simulated, true_us
 
@@ -17,7 +15,24 @@ PROBLEM = Problem(64, 64, 64)
 WINNER = min(LABELS, key=lambda label: true_us(PROBLEM, label))
 
 
-class Launching(Simulated):
+class Tunable(Simulated):
+    """The simulated device, with what the tuner asks of our kernels' bench. Each cell takes 50 ms."""
+
+    def __init__(self, *, wait_s=0.0, **options):
+        super().__init__(own_time=True, cell_s=0.05, **options)
+        self.wait_s = wait_s
+
+    def prepare(self, problems, candidates, until=0):
+        pass
+
+    def launches(self, problem, candidate, level):
+        return []
+
+    def build_wait_s(self, request):
+        return self.wait_s
+
+
+class Launching(Tunable):
     """A launch multiplies the time by each of its factors in turn, and then by the last."""
 
     def __init__(self, **factors):
@@ -29,12 +44,14 @@ class Launching(Simulated):
 
     def result(self, request):
         timing, factors = super().result(request), self.factors[request.launch or "derived"]
-        return replace(timing, time_us=timing.time_us * (factors.pop(0) if factors[1:] else factors[0]))
+        return replace(timing, time_us=timing.time_us * (factors.pop(0) if len(factors) > 1 else factors[0]))
 
 
-def tuned(bench, folder, problem=PROBLEM, budget=math.inf, hints=Hints()):  # noqa: B008
+def tuned(bench, folder, problem=PROBLEM, budget=math.inf, leads=(), winners=None):
+    """Tune a problem. `winners` are those of the problems that were tuned before."""
+    searches = {p: SearchResult(label, None, 1.0, "rapid", True) for p, label in (winners or {}).items()}
     with Store(folder / "tuning.db", write=True) as store:
-        return ProblemTuner(bench, store, problem, "exhaustive", hints).run(budget, time.monotonic())
+        return ProblemTuner(bench, store, problem, "exhaustive", leads, searches).run(budget, bench.clock())
 
 
 def test_the_fastest_launch_of_the_fastest_config_wins(tmp_path):
@@ -49,7 +66,7 @@ def test_the_derived_launch_stays_unless_it_is_clearly_beaten(tmp_path, factors)
 
 
 def test_a_bench_with_no_launches_is_tuned_all_the_same(tmp_path):
-    result = tuned(Simulated(), tmp_path)
+    result = tuned(Tunable(), tmp_path)
     assert (result.candidate, result.launch, result.complete) == (WINNER, None, True)
 
 
@@ -58,40 +75,38 @@ def configs_timed(bench):
 
 
 def test_a_budget_stops_a_search_early_and_none_times_every_config(tmp_path):
-    result = tuned(early := Simulated(), tmp_path, budget=1000)
+    result = tuned(early := Tunable(), tmp_path, budget=1000)
     assert (result.candidate, result.complete) == (WINNER, True)
     assert len(configs_timed(early)) < len(LABELS)
-    tuned(rest := Simulated(), tmp_path)
+    tuned(rest := Tunable(), tmp_path)
     assert {*configs_timed(early), *configs_timed(rest)} == set(LABELS)
 
 
 def test_a_neighbour_leads_and_its_losers_are_not_timed(tmp_path):
-    tuned(Simulated(), tmp_path)
+    tuned(Tunable(), tmp_path)
     near = Problem(80, 64, 64)
-    result = tuned(
-        bench := Simulated(), tmp_path, near, 1000, Hints([WINNER], frozenset(), [PROBLEM], [PROBLEM])
-    )
+    result = tuned(bench := Tunable(), tmp_path, near, 1000, [WINNER], {PROBLEM: WINNER})
     assert result.candidate == min(LABELS, key=lambda label: true_us(near, label))
     assert configs_timed(bench)[0] == WINNER
     rivals = set(configs_timed(bench)) - {LABELS[0]}  # the default is always timed
     assert max(true_us(PROBLEM, label) for label in rivals) < 1.25 * true_us(PROBLEM, WINNER)
 
 
-def test_a_config_in_use_stays_unless_a_new_one_is_worth_its_build(tmp_path, monkeypatch):
-    monkeypatch.setattr(config_search, "_WORTH_A_BUILD", 1.08)  # the second best takes 6 % longer
-    _, second, *_, last = sorted(LABELS, key=lambda label: true_us(PROBLEM, label))
-    for in_use, expected in ((second, second), (last, WINNER)):
-        hints = Hints([in_use], frozenset([in_use]))
-        assert tuned(Simulated(), tmp_path, budget=1000, hints=hints).candidate == expected
+@pytest.mark.parametrize(("slower", "stays"), [(1.03, True), (1.1, False)])
+def test_a_config_in_use_stays_unless_a_new_one_is_worth_its_build(tmp_path, slower, stays):
+    in_use, new = LABELS[1:3]
+    bench = Tunable()
+    bench.true_us = lambda _, label: {new: 100, in_use: 100 * slower}.get(label, 200)
+    result = tuned(bench, tmp_path, budget=1000, leads=[in_use], winners={Problem(1, 1, 1): in_use})
+    assert result.candidate == (in_use if stays else new)
 
 
 def test_with_no_time_the_lead_is_timed_and_not_the_default(tmp_path):
-    result = tuned(bench := Simulated(), tmp_path, budget=1e-9, hints=Hints([LABELS[-1]]))
+    result = tuned(bench := Tunable(), tmp_path, budget=1e-9, leads=[LABELS[-1]])
     assert (result.candidate, result.complete, configs_timed(bench)) == (LABELS[-1], False, LABELS[-1:])
 
 
-def test_a_budget_stops_a_sweep_of_launches_that_keep_losing(tmp_path, monkeypatch):
-    monkeypatch.setattr(tuner, "_PATIENCE_S", 0)
+def test_a_budget_stops_a_sweep_of_launches_that_keep_losing(tmp_path):
     bench = Launching(best=[0.5], **{f"slow{number}": [2] for number in range(40)})
     result = tuned(bench, tmp_path, budget=1000)
     assert (result.launch, result.complete) == ("best", True)
@@ -99,13 +114,13 @@ def test_a_budget_stops_a_sweep_of_launches_that_keep_losing(tmp_path, monkeypat
 
 
 def test_a_config_that_hung_is_skipped_with_a_budget_and_tried_last_with_none(tmp_path):
-    class Hanging(Simulated):
+    class Hanging(Tunable):
         def result(self, request):
             stall = request.stall(60, 1) if request.candidate == LABELS[2] else None
             return stall or super().result(request)
 
     tuned(Hanging(), tmp_path, budget=1000)
-    tuned(hurried := Hanging(), tmp_path, Problem(80, 64, 64), 1000, Hints([LABELS[2]]))
+    tuned(hurried := Hanging(), tmp_path, Problem(80, 64, 64), 1000, [LABELS[2]])
     tuned(thorough := Hanging(), tmp_path, Problem(96, 64, 64))
     assert LABELS[2] not in configs_timed(hurried)
     assert configs_timed(thorough)[-1] == LABELS[2]
@@ -113,12 +128,12 @@ def test_a_config_that_hung_is_skipped_with_a_budget_and_tried_last_with_none(tm
 
 def test_a_device_on_which_nothing_runs_leaves_no_mark_on_the_configs(tmp_path):
     with pytest.raises(MlgoError, match="no config ran"):
-        tuned(Simulated(fault=lambda *_: True), tmp_path, budget=1000)
-    assert tuned(Simulated(), tmp_path, budget=1000).candidate == WINNER
+        tuned(Tunable(fault=lambda *_: True), tmp_path, budget=1000)
+    assert tuned(Tunable(), tmp_path, budget=1000).candidate == WINNER
 
 
 @pytest.mark.parametrize(("size", "explores"), [(64, False), (2048, True)])
 def test_after_the_first_search_only_a_slow_product_is_worth_unusual_builds(tmp_path, size, explores):
-    bench = type("Unbuilt", (Simulated,), {"build_wait_s": lambda *_: 1.0})()
-    tuned(bench, tmp_path, Problem(size, size, size), 1000, Hints(neighbours=[Problem(1, 1, 1)]))
-    assert (set(configs_timed(bench)) > set(bench.candidates("f32", "rapid"))) == explores
+    bench = Tunable(wait_s=1.0)
+    tuned(bench, tmp_path, Problem(size, size, size), 1000, winners={Problem(1, 1, 1): LABELS[0]})
+    assert (set(configs_timed(bench)) > set(bench.offer.levels["rapid"])) == explores
