@@ -16,10 +16,10 @@ from mlgo.benches.acl import jobs
 from mlgo.benches.acl.shell import Limits
 from mlgo.benches.base import Request
 from mlgo.gemm.config import ACL_DEFAULT, Candidate
-from mlgo.gemm.ip import parse_release
 from mlgo.gemm.layers import SIGNED, Conv, Dense, Lowered
 from mlgo.store.records import Fault, Timing
 from tests.fixtures.board import wait_until
+import re
 
 RAGGED, LONG = Problem(37, 51, 70, b=2), Problem(8192, 4096, 8192)
 ONLY_RHS = "reshaped-only-rhs[4 4 4 2 1 0 0]"
@@ -199,7 +199,7 @@ def test_a_dropped_link_costs_no_cell(acl, board, ssh, open_agent):
 
 def test_asks_acl_for_the_name_and_says_where_a_target_stands_in(open_agent):
     forced = open_agent(ip="g71").describe()
-    if parse_release(forced.setup.kernels) < (25, 1):
+    if tuple(map(int, re.findall(r"\d+", forced.setup.kernels))) < (25, 1):
         own = open_agent(ip=None).describe()
         assert (own.remarks[0].startswith("ACL will look up 'midgard'"), own.cautions) == (True, [])
         assert own.setup != forced.setup

@@ -11,7 +11,7 @@ from mlgo.benches.acl import compiler, jobs
 from mlgo.benches.acl.agent import Agent, Runner, multiply
 from mlgo.benches.acl.shell import Shell, memory_bytes
 from mlgo.gemm.config import FIELDS, Strategy, from_leaf
-from mlgo.gemm.layers import SIGNED, Conv, Dense, TransposedConv
+from mlgo.gemm.layers import SIGNED, Conv, Dense, LeftOut, TransposedConv
 from mlgo.learn.forest import deferring_forest
 from mlgo.options import ShapeOptions
 from mlgo.shapes.lowering import Target, as_acl_runs_it, lower_for_acl
@@ -99,7 +99,7 @@ def test_acl_asks_the_trees_about_the_shapes_of_our_lowering(planner, ip):
         target = Target(ip, layout, fast_math)
         for layer in varied_layers(dtype):
             shape = lower_for_acl(layer, target)
-            problem = None if isinstance(shape, str) else Problem(*shape[:3], b=shape[3], dtype=dtype)
+            problem = None if isinstance(shape, LeftOut) else Problem(*shape[:3], b=shape[3], dtype=dtype)
             assert_acl_asks_for(plan, as_acl_runs_it(layer, target), problem)
     for suite in "resnet50", "mobilenet-v2":
         layers = load_workload(ShapeOptions(sources=[suite], reader="acl", ip=ip)).layers
@@ -137,6 +137,6 @@ def test_a_cell_has_the_very_multiply_of_its_layer(planner, layout):
     for layer in {
         replace(layer, name="") for layer in (*layers, *(x for x, _ in load_workload(options).layers))
     }:
-        if not isinstance(shape := lower_for_acl(layer, target), str):
+        if not isinstance(shape := lower_for_acl(layer, target), LeftOut):
             alone = plan(jobs.gemm(Problem(*shape[:3], b=shape[3]), layer=layer))
             assert multiply(alone) == multiply(plan(jobs.layer_function(layer))), layer

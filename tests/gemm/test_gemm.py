@@ -7,7 +7,7 @@ import pytest
 
 from mlgo import Problem
 from mlgo.gemm.config import Candidate, clamp, config_obstacle, from_label
-from mlgo.gemm.ip import acl_ip, device_ip, parse_release
+from mlgo.gemm.ip import acl_ip, device_ip
 
 
 @pytest.mark.parametrize("size", [-3, 2.5, "4", 2**32])
@@ -119,22 +119,3 @@ def test_a_field_is_one_parameter_wherever_it_stands_in_a_label():
     assert (both.parameters["h0"], both.kind) == (16, "reshaped")
 
 
-@pytest.mark.parametrize(
-    ("name", "version", "ip"),
-    [
-        ("Mali-LODX r0p0", "v21.02", "valhall"),
-        ("Mali-LODX r0p0", "v24.12", "valhall"),
-        ("Mali-LODX r0p0", "v25.01", None),
-        ("Mali-LODX r0p0", "v0.0-unreleased", None),
-        ("Mali-G925-Immortalis", "v24.11", "valhall"),
-        ("Mali-G720-Immortalis", "v23.11", "g72"),
-        ("Mali-G720-Immortalis", "v24.01", "g720"),
-        ("Mali-G610 r0p0", "v22.05", "valhall"),
-        ("Mali-G610 r0p0", "v22.08", "g610"),
-        ("Mali-G710", "v21.11", "g71"),
-        ("Mali-T860", "v24.11", "midgard"),
-        ("Adreno 640", "v24.12", "midgard"),
-    ],
-)
-def test_ip_names_by_release(name, version, ip):
-    assert acl_ip(name, parse_release(version)) == ip

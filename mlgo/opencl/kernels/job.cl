@@ -1,4 +1,4 @@
-// All that one call tells the kernels, beside its buffers. plan/job.py mirrors it, and explains each field.
+// All that one call tells the kernels, beside its buffers. layout.py mirrors it, and explains each field.
 
 typedef struct { int offset, period, outer, inner, row, col; } View;
 typedef struct { View view; int blocks, pitch, rows; } Operand;
