@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mlgo.acl import rules as space
+from mlgo.acl import rules
 from tests.manual.pages import PAGES, blocks, follow, read, shell
 
 MADE_WITH = re.search(r"numpy (\S+) and scikit-learn (\S+)\.", read("models/README.md")).groups()
@@ -54,10 +54,16 @@ def test_the_gain_over_acls_own_choice(clone):
     page = read("docs/performance.md")
     (command,) = (block.text for block in blocks(page, "sh") if "--defaults" in block.text)
     printed = shell(command)
-    for name, percent in ("All", 100), ("A tenth", 10):
-        share, *_, leaves, gain, slower = row(printed, f"acl_h200_f32 {percent} % mlgo")
-        assert row(page, f"| {name} |") == [round(gain, 2), slower, round(share, 1), leaves]
-        assert f"[{gain:.2f}x as fast" in read("README.md")
+    share, *_, leaves, gain, slower = row(printed, "acl_h200_f32 100 % mlgo")
+    assert row(page, "| All |") == [round(gain, 2), slower, round(share, 1), leaves]
+    assert f"[{gain:.2f}x as fast" in read("README.md")
+
+    # Which tenth is timed turns on how the CPU's BLAS rounds, so the page gives ranges.
+    share, *_, leaves, gain, slower = row(printed, "acl_h200_f32 10 % mlgo")
+    shown_gain, *bounds = row(page, "| A tenth |")
+    assert shown_gain == round(gain, 2)
+    for low, figure, high in zip(bounds[::2], (slower, round(share, 1), leaves), bounds[1::2], strict=True):
+        assert low <= figure <= high
 
 
 @same_libraries
@@ -74,7 +80,7 @@ def test_the_share_of_best_with_all_timings(clone):
 
 @pytest.mark.parametrize("dtype", ["f32", "f16", "qasymm8"])
 def test_the_number_of_configs_at_each_level(dtype):
-    counts = [len(space.candidates(dtype, level, images=True)) for level in ("rapid", "normal", "exhaustive")]
+    counts = [len(rules.candidates(dtype, level, images=True)) for level in ("rapid", "normal", "exhaustive")]
     assert row(read("docs/acl.md"), f"| {dtype} | {counts[0]} |")[:2] == counts[1:]
 
 
