@@ -249,19 +249,20 @@ class RemoteWorker:
 class WorkerPool:
     """The workers that have one setup. They may join, leave or die at any time."""
 
-    def __init__(self, description: Description, stop: threading.Event, grace_s: float) -> None:
-        """With no worker left, it waits `grace_s` for one to join or be restarted."""
-        self.description, self._stop, self._grace_s = description, stop, grace_s
+    def __init__(
+        self, description: Description, stop: threading.Event, grace_s: float, deadline: float
+    ) -> None:
+        self.description, self._stop = description, stop
+        self._grace_s, self._deadline = grace_s, deadline
         self.workers: list[RemoteWorker] = []  # the farm appends those that join
-        self.deadline = math.inf  # the last that was given, past which no question waits for a worker to join
 
     @property
     def size(self) -> int:
         return max(sum(not worker.lost for worker in self.workers), 1)
 
-    def living(self) -> list[RemoteWorker]:
-        """The workers that are not lost. If there is none, it waits a while for one."""
-        patience = min(time.monotonic() + self._grace_s, self.deadline)
+    def living(self, deadline: float) -> list[RemoteWorker]:
+        """The workers that are not lost. If there is none, it waits a while for one, until `deadline`."""
+        patience = min(time.monotonic() + self._grace_s, deadline)
         while not self._stop.is_set():
             if living := [worker for worker in self.workers if not worker.lost]:
                 return living
@@ -273,7 +274,7 @@ class WorkerPool:
 
     def ask(self, method: Callable[..., T], *arguments: Any) -> T:
         """What any one of the servers answers."""
-        while (answer := self.living()[0].call(method, *arguments).result()) is None:
+        while (answer := self.living(self._deadline)[0].call(method, *arguments).result()) is None:
             pass
         return answer
 
@@ -288,14 +289,13 @@ class Dispatcher:
         self._history: _Assignment = defaultdict(dict)
 
     def measure(self, requests: Sequence[Request], references: Sequence[Cell], deadline: float) -> Events:
-        self._pool.deadline = deadline
         waiting: _Assignment = defaultdict(dict)
         for request in requests:
             waiting[request.problem][request.candidate] = request
         running: dict[Future[ResultBatch | None], tuple[RemoteWorker, _Assignment]] = {}
         while (running or waiting) and time.monotonic() < deadline + (_OVERTIME_S if running else 0):
             busy = [worker for worker, _ in running.values()]
-            for worker in self._pool.living():
+            for worker in self._pool.living(deadline):
                 seconds = deadline - time.monotonic()
                 if worker not in busy and seconds > 0 and (work := self._take(worker, waiting, busy)):
                     asked = [request for row in work.values() for request in row.values()]
@@ -366,8 +366,13 @@ def run_farm(
     say: Callable[[str], None],
     *,
     grace_s: float = _GRACE_S,
+    deadline: float = math.inf,
 ) -> list[T]:
-    """Call `work` for each setup that the workers have, side by side."""
+    """Call `work` for each setup that the workers have, side by side.
+
+    A setup that has no worker left waits `grace_s` for one to join or be restarted. A measurement waits no
+    longer than its own deadline, and an inspection no longer than `deadline`.
+    """
     workers: dict[str, RemoteWorker] = {}
     pools: dict[Setup, WorkerPool] = {}
     runs: list[Future[T]] = []
@@ -387,7 +392,7 @@ def run_farm(
                     if worker.opening and worker.opening.done():
                         opened, worker.opening = worker.opening.result(), None
                         if opened:
-                            pool = pools.setdefault(opened.setup, WorkerPool(opened, stop, grace_s))
+                            pool = pools.setdefault(opened.setup, WorkerPool(opened, stop, grace_s, deadline))
                             pool.workers.append(worker)
                 runs += [
                     threads.submit(work, PooledBench(pool)) for pool in list(pools.values())[len(runs) :]

@@ -1,5 +1,6 @@
 """What `collect`, `tune` and `verify` share: the benches that their flags name, and the problems for each."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,7 @@ from mlgo.benches.pool import LocalCluster, run_farm
 from mlgo.collect.progress import Listener
 from mlgo.errors import MlgoError
 from mlgo.files import Kind, require_outputs
-from mlgo.options import BenchOptions, ShapeOptions
+from mlgo.options import CollectOptions, ShapeOptions, VerifyOptions
 from mlgo.outputs import Output
 from mlgo.shapes.suites import GENERAL
 from mlgo.shapes.workload import Workload, load_workload
@@ -28,7 +29,7 @@ T = TypeVar("T")
 
 
 def on_each_bench(
-    options: BenchOptions,
+    options: CollectOptions | VerifyOptions,
     work: Callable[[Bench, float], T],
     listener: Listener,
     *,
@@ -50,8 +51,11 @@ def on_each_bench(
     if options.scheduler or len(devices) > 1:
         opener = BenchOpener(options)
         cluster = DaskCluster(options.scheduler) if options.scheduler else LocalCluster(devices)
+        deadline = started + (options.budget or math.inf)
         with closing(cluster):
-            return run_farm(cluster, opener, lambda pooled: work(pooled, started), listener.say)
+            return run_farm(
+                cluster, opener, lambda pooled: work(pooled, started), listener.say, deadline=deadline
+            )
     with ExitStack() as stack:
         # Reading a table leaves no idle time, and has no wait at which to notice an interrupt.
         with nullcontext() if options.replay else _loading_ahead(meanwhile):
