@@ -52,6 +52,19 @@ class Request:
 
 
 @dataclass(frozen=True, slots=True)
+class Timeouts:
+    """How long a bench waits for its worker process before it takes the silence for a hang."""
+
+    build_s: float = 60.0  # for one build, or for a bench file's first call of a candidate, which may compile
+    cell_s: float = 20.0  # for a cell of our kernels, plus the time of its arithmetic at `SLOWEST_FLOPS`
+    overdue_s: float = 5.0  # beside a cell's runs, at least; it grows with the overheads that are seen
+    import_s: float = 15.0  # for a bench file, at least: PyTorch takes most of that from a cold disk
+
+
+TIMEOUTS = Timeouts()
+
+
+@dataclass(frozen=True, slots=True)
 class Costs:
     """What a cell would cost now."""
 

@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from mlgo.acl.advice import NO_STAND_IN
-from mlgo.benches.base import Bench
+from mlgo.benches.base import TIMEOUTS, Bench, Timeouts
 from mlgo.errors import MlgoError
 from mlgo.options import BenchOptions
 
 _WORKER_FLAGS = ("device", "acl", "ssh", "adb")
 
 
-def open_bench(options: BenchOptions) -> Bench:
+def open_bench(options: BenchOptions, *, timeouts: Timeouts = TIMEOUTS) -> Bench:
+    """Open the bench that the flags name. `timeouts` apply to our kernels and to a bench file."""
     if options.replay:
         from mlgo.benches.replay import open_replay
 
@@ -22,7 +23,7 @@ def open_bench(options: BenchOptions) -> Bench:
     if options.bench:
         from mlgo.benches.bench_file.bench import FileBench
 
-        return FileBench(options.bench, options)
+        return FileBench(options.bench, options, timeouts)
     if options.acl:
         from mlgo.benches.acl.bench import open_acl_bench
 
@@ -31,7 +32,7 @@ def open_bench(options: BenchOptions) -> Bench:
         raise MlgoError(NO_STAND_IN)
     from mlgo.benches.opencl.bench import KernelBench
 
-    return KernelBench(options)
+    return KernelBench(options, timeouts=timeouts)
 
 
 def compile_agent(directory: str, output: Path) -> str:

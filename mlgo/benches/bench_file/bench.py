@@ -16,6 +16,7 @@ from typing import Any
 
 from mlgo.benches.base import (
     SLOWEST_FLOPS,
+    TIMEOUTS,
     USUAL_RUNS,
     Bench,
     Cells,
@@ -25,6 +26,7 @@ from mlgo.benches.base import (
     Inspection,
     Offer,
     Request,
+    Timeouts,
 )
 from mlgo.benches.bench_file.source import needed_files, version
 from mlgo.benches.worker import ProcessLostError, Worker
@@ -39,10 +41,6 @@ from mlgo.text import printable
 
 _STARTING_S = 1.0  # for Python, before the file's own time begins
 _FINISHING_S = 0.5
-
-LEAST_IMPORT_S = 15.0  # however short the budget: PyTorch takes most of that from a cold disk
-LEAST_PATIENCE_S = 5.0  # for a call of `measure`, beside its runs
-FIRST_CALL_S = 60.0  # and for a candidate's first call, which may compile it
 _PATIENCE = 5  # times the longest call so far, beside its runs
 _LONGEST_RUN_S = 60.0  # a run may take this long, plus its arithmetic at `SLOWEST_FLOPS`
 _GRACE_S = 1.0  # that a call may run past the deadline
@@ -51,8 +49,7 @@ _MOST_CALLS, _QUICK_S = 3, 0.002  # a cell that is quicker than this gets them a
 _REPEATS = 3  # a call that lasts this many times its answer has repeated the run by itself
 _REMEMBERED = 32  # cells, by which the next are priced
 _CELLS_A_CALL = 20_000  # that `valid` is asked about at once
-
-_MOST_BYTES = 64 << 20  # of one file
+_MOST_BYTES = 64 << 20  # of one file in a parcel
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,9 +72,10 @@ class Raised:
 class FileBench(Bench):
     """A user's own kernels. Every level holds all the candidates, and `valid` says which have a form."""
 
-    def __init__(self, path: Path, options: BenchOptions) -> None:
+    def __init__(self, path: Path, options: BenchOptions, timeouts: Timeouts = TIMEOUTS) -> None:
         self._path = Path(os.path.abspath(path))  # since the file may change its folder
-        self._import_s = max(getattr(options, "budget", None) or BUDGET_S, LEAST_IMPORT_S)
+        self._timeouts = timeouts
+        self._import_s = max(getattr(options, "budget", None) or BUDGET_S, timeouts.import_s)
         self._version = version(self._path)
         self._stack = tempfile.NamedTemporaryFile(prefix="mlgo-")  # noqa: SIM115
         self._worker = Worker("mlgo.benches.bench_file.service", "your code")
@@ -256,15 +254,15 @@ class FileBench(Bench):
         """How long one call is waited for."""
         left_s, patience_s = max(deadline - time.monotonic(), 0), self._patience_s(request)
         hangs_s = self._hangs[request.candidate]
-        if request.candidate not in self._worked and max(hangs_s, default=0) < FIRST_CALL_S:
+        if request.candidate not in self._worked and max(hangs_s, default=0) < self._timeouts.build_s:
             # A compile looks like a hang, so its first try must leave time for the other candidates.
             spare_s = left_s if hangs_s else left_s / 2
-            patience_s = max(patience_s, min(FIRST_CALL_S, spare_s))
+            patience_s = max(patience_s, min(self._timeouts.build_s, spare_s))
         return min(patience_s, left_s + _GRACE_S)
 
     def _patience_s(self, request: Request) -> float:
         run_s = min(request.slowest_s, _LONGEST_RUN_S + request.problem.flops / SLOWEST_FLOPS)
-        return max(LEAST_PATIENCE_S, _PATIENCE * self._longest_s) + run_s
+        return max(self._timeouts.overdue_s, _PATIENCE * self._longest_s) + run_s
 
     def _stall(self, request: Request, waited_s: float, failure: Failure) -> Failure | None:
         if waited_s < self._patience_s(request):

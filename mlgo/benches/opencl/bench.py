@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from mlgo.benches.base import (
     SLOWEST_FLOPS,
+    TIMEOUTS,
     Bench,
     Cells,
     Costs,
@@ -19,6 +20,7 @@ from mlgo.benches.base import (
     Inspection,
     Offer,
     Request,
+    Timeouts,
 )
 from mlgo.benches.opencl.builds import Builds, Built, device_worker, driver_worker
 from mlgo.benches.worker import ProcessLostError, Worker
@@ -43,27 +45,22 @@ from mlgo.opencl.space import rivals
 from mlgo.options import BenchOptions
 from mlgo.store.records import Cell, Failure, Fault, Timing
 
-Planned = tuple[Plan, Variant]
-
 _PLANNING_S = 0.05  # at a stretch, if some are ready for the device
-
-TIMEOUT_S = 20.0  # for a cell, plus the time of its arithmetic at `SLOWEST_FLOPS`
-PATIENCE = 5  # times the longest overhead seen, after which a cell or a build is overdue
-
-_LEAST_OVERHEAD_S = 1.0
+_PATIENCE = 5  # times the longest overhead seen, after which a cell or a build is overdue
 _ELEMENTS_A_SECOND = 1e8  # of operands, that even a slow device allocates and fills
 _GRACE_S = 1.0  # that a batch may run past the deadline
 _FEWEST_OFFERED, _MOST_OFFERED = 16, 256  # cells; the timer takes as many as make a short batch
 _LONE_TRIES = 2  # an earlier kernel may have done the harm, so a crash gets a second try in a new process
-
-Result = Timing | Failure | None
-"""None if the deadline came first, which says nothing of the cell."""
 
 _PROBING_S = 60.0
 _KEPT_PLANS = 1 << 14  # for finals and races, which time a cell again
 _QUICK_LOAD_S = 0.1
 _EXCHANGE_S = 0.0004  # a cell's share of planning a batch, sending it and reading its results
 _SAMPLED_CELLS, _MOST_FORESEEN_CELLS = 300, 8000  # that are planned to find their builds
+
+Planned = tuple[Plan, Variant]
+Result = Timing | Failure | None
+"""A cell's result; None if the deadline came first, which says nothing of the cell."""
 
 
 class Ready(NamedTuple):
@@ -148,10 +145,10 @@ class Batches:
     One batch runs at a time. Its cells stay at the head of `ready` until they have a result.
     """
 
-    def __init__(self, process: Worker, builds: Builds) -> None:
+    def __init__(self, process: Worker, builds: Builds, timeouts: Timeouts) -> None:
         self.size = _FEWEST_OFFERED  # to offer next
-        self._process, self._builds = process, builds
-        self._longest_s = _LEAST_OVERHEAD_S  # that a batch has taken beside its runs
+        self._process, self._builds, self._timeouts = process, builds, timeouts
+        self._longest_s = timeouts.overdue_s / _PATIENCE  # that a batch has taken beside its runs
         self._loaded: set[Variant] = set()  # whose binaries the process has
         self._running: list[Ready] = []
 
@@ -206,11 +203,11 @@ class Batches:
         # Only a batch's first cell can be a long one, and the timer admits no more once loading is slow.
         request, started = batch[0].request, time.monotonic()
         filling_s = _elements(request.problem) / _ELEMENTS_A_SECOND
-        limit_s = TIMEOUT_S + request.problem.flops / SLOWEST_FLOPS
-        overdue_s = PATIENCE * self.overhead_s + filling_s + request.slowest_s
+        limit_s = self._timeouts.cell_s + request.problem.flops / SLOWEST_FLOPS
+        overdue_s = _PATIENCE * self.overhead_s + filling_s + request.slowest_s
         left_s = max(deadline - started, 0)
         if len(batch) > 1:  # leave time to find the one that hangs
-            left_s = max(left_s / 2, left_s - PATIENCE * self.overhead_s)
+            left_s = max(left_s / 2, left_s - _PATIENCE * self.overhead_s)
         allowed_s = min(limit_s, overdue_s, left_s + _GRACE_S)
         try:
             results: list[Result] = self._process.receive(allowed_s)
@@ -247,14 +244,16 @@ def matching_devices(device: str) -> list[str]:
 class KernelBench(Bench):
     """mlgo's own kernels, on one OpenCL device. The runtime's tuner also asks it about launches."""
 
-    def __init__(self, options: BenchOptions, threads: int | None = None) -> None:
+    def __init__(
+        self, options: BenchOptions, threads: int | None = None, timeouts: Timeouts = TIMEOUTS
+    ) -> None:
         """`threads` limits a CPU device."""
         self._timer = device_worker(options.device, threads)
         self._devices: dict[str, Device] = {}
         device = self.device("f32")
         self._images = not options.no_images
-        self._builds = Builds(device, options.device, threads)
-        self._batches = Batches(self._timer, self._builds)
+        self._builds = Builds(device, options.device, threads, timeouts.build_s)
+        self._batches = Batches(self._timer, self._builds, timeouts)
         self._on_cpu = device.kind == "CPU"
         self._planned = lru_cache(_KEPT_PLANS)(self._plan_anew)
         self._variants: dict[Variant, Variant] = {}
@@ -309,7 +308,7 @@ class KernelBench(Bench):
                     batches.start(backlog.ready, deadline)
                 self._seen.update(cell.candidate for cell in cells)
                 yield from cells
-            yield from backlog.stalls(PATIENCE * batches.overhead_s)
+            yield from backlog.stalls(_PATIENCE * batches.overhead_s)
         finally:
             self._builds.drop_needed()
             batches.abandon()

@@ -19,14 +19,12 @@ from mlgo.store.records import Failure, Fault
 
 _OPENING_S = 60
 _NO_LOCK = nullcontext()
-
-TIMEOUT_S = 60.0  # for one build
-Built = bytes | Failure
-
 _MOST_PROCESSES, _RESTING_PROCESSES = 16, 4
 _BYTES_PER_PROCESS = 1 << 31  # each holds a context, which takes some hundreds of MiB of a GPU's memory
 _CPU_BUILD_S, _GPU_BUILD_S = 2.0, 0.5  # guesses, until a build has been timed
 _REMEMBERED_BUILDS = 8  # in the running mean of their time
+
+Built = bytes | Failure
 
 
 def driver_worker(on_start: Callable[[Worker], object] = lambda _: None) -> Worker:
@@ -61,10 +59,10 @@ class Builds:
     Threads share its lock, so its methods defer interrupts.
     """
 
-    def __init__(self, device: Device, name: str | None, threads: int | None) -> None:
+    def __init__(self, device: Device, name: str | None, threads: int | None, timeout_s: float) -> None:
         self.width = max(1, min(usable_cores(), _MOST_PROCESSES, device.memory_bytes // _BYTES_PER_PROCESS))
         self.seconds = _CPU_BUILD_S if device.kind == "CPU" else _GPU_BUILD_S  # of a recent build
-        self._device = device
+        self._device, self._timeout_s = device, timeout_s
         self.trusts_kept = True  # whether a binary from an earlier run counts as built
         # A GPU's driver makes contexts one at a time. In turn, the first can build while the rest wait.
         opening = threading.Semaphore(2)
@@ -170,7 +168,7 @@ class Builds:
     def _build(self, process: Worker, plan: Plan) -> Built:
         started = time.monotonic()
         try:
-            built: Built = process.call("build", plan, timeout=TIMEOUT_S)
+            built: Built = process.call("build", plan, timeout=self._timeout_s)
         except ProcessLostError as lost:
             # A compiler shares the cores with whatever else runs, so its time-out may not be its fault.
             return Failure(Fault.STALLED, f"its build gave {lost}") if lost.failure.hung else lost.failure
