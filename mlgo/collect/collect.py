@@ -62,10 +62,8 @@ def collect(
     budget lasts. Those of a network get time by their shares of it.
     """
     budget = Budget(math.inf if seconds is None else seconds, max_measurements or math.inf, bench.clock)
-    description, inspected = (
-        bench.describe(),
-        bench.inspect(dict.fromkeys([*problems, *(background or {})], ())),
-    )
+    description = bench.describe()
+    inspected = bench.inspect(dict.fromkeys([*problems, *(background or {})], ()))
     skipped = {problem: why for problem in problems if (why := inspected[problem].obstacle)}
     asked = {problem: usage for problem, usage in problems.items() if problem not in skipped}
     extra = {
@@ -177,10 +175,8 @@ class _Collection:
         """The parts of each data type. The one with the fewest cells leads, so that short runs take turns."""
         parts = []
         for dtype in sorted({problem.dtype for problem in usage}):
-            candidates, problems = (
-                offered[dtype],
-                sorted((p for p in usage if p.dtype == dtype), key=attrgetter("shape")),
-            )
+            candidates = offered[dtype]
+            problems = sorted((p for p in usage if p.dtype == dtype), key=attrgetter("shape"))
             count = math.ceil(len(problems) / min(_MOST_PROBLEMS, _MOST_CELLS // len(candidates) or 1))
             groups = [problems[number::count] for number in range(count)]
             if count > 1:

@@ -343,7 +343,7 @@ class GridCollector:
                     recorder.measure(grid, [(row, column)], budget)
                     if grid.times[row, column] >= REFERENCE_US:
                         break
-        if grid.description.on_device and not recorder.find_references() and np.isfinite(grid.times).any():
+        if not recorder.find_references() and np.isfinite(grid.times).any():
             distance = np.nan_to_num(np.abs(np.log(grid.times / REFERENCE_US)), nan=np.inf)
             rows = np.argsort(distance.min(axis=1), kind="stable")[:WITNESSES].tolist()
             nearest = {row: [int(distance[row].argmin())] for row in rows if grid.best[row] < np.inf}

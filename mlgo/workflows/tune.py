@@ -123,7 +123,8 @@ def export_results(output: Output, results: list[SetupResult], listener: Listene
             "The model has them all: `mlgo export` chooses with --ip"
         )
     entries = output.write([entry for result in written for entry in result.entries])
-    if table := output.work_groups if results[0].work_groups else None:
+    table = output.work_groups if results[0].work_groups else None
+    if table:
         add_work_groups(table, results[0].work_groups)
     for warning in warnings_of(entries):
         listener.warn(warning)

@@ -14,87 +14,15 @@ from types import CodeType
 from mlgo.errors import FormatError
 from mlgo.files import read_file
 
-MOST_BYTES = 16 << 20
+_MOST_BYTES = 16 << 20
 # A file that `measure` names may as well be its log or a program that it builds, so only these are code.
-KERNEL_SUFFIXES = {".c", ".cc", ".cpp", ".cxx", ".h", ".hpp", ".cl", ".cu", ".cuh", ".hip", ".ptx", ".s"}
+_KERNEL_SUFFIXES = {".c", ".cc", ".cpp", ".cxx", ".h", ".hpp", ".cl", ".cu", ".cuh", ".hip", ".ptx", ".s"}
+_KERNEL_SUFFIXES |= {".comp", ".glsl", ".metal", ".wgsl", ".f90", ".go", ".jl", ".rs", ".zig"}
 
 _ROOTS = frozenset({"measure"})
 _ASKED_FOR = "candidates", "measure", "valid", "device"
 _LOOK_UPS = {"globals", "eval", "exec"}  # code that has these may use any name
 _DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
-
-
-KERNEL_SUFFIXES |= {".comp", ".glsl", ".metal", ".wgsl", ".f90", ".go", ".jl", ".rs", ".zig"}
-
-
-def needed_files(path: Path) -> set[Path]:
-    """The file, and those in its folder that it imports or names, and so on through them."""
-    found, waiting = {path}, [path]
-    while waiting:
-        file = waiting.pop()
-        if file.suffix == ".py" or file == path:
-            tree = parse(file)
-            others = {module for module, _ in imported_modules(tree, file, path.parent)}
-            others.update(named_files(strings(tree), file, path.parent))
-        else:
-            others = set(included_files(file, path.parent))
-        waiting += others - found
-        found |= others
-    return found
-
-
-def parse(path: Path) -> ast.Module:
-    try:
-        content = read_file(path, limit=MOST_BYTES)
-        compile(content, path, "exec", dont_inherit=True)  # which finds more mistakes than parsing does
-        return ast.parse(content, path)
-    except SyntaxError as error:
-        place = f"{path.name}, line {error.lineno}" if error.lineno else path.name
-        raise FormatError(f"{place}: {type(error).__name__}: {error.msg}") from None
-    except (ValueError, RecursionError, MemoryError) as error:
-        raise FormatError(f"{path.name} cannot be read as Python: {error or 'it nests too deep'}") from None
-
-
-def imported_modules(tree: ast.AST, file: Path, folder: Path) -> Iterator[tuple[Path, frozenset[str] | None]]:
-    """The modules in `folder` that it imports, each with the names taken from it; None for all."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            for alias in node.names:
-                yield from ((module, None) for module in _modules(folder, alias.name))
-        elif isinstance(node, ast.ImportFrom):
-            start = file.parents[min(node.level, len(file.parents)) - 1] if node.level else folder
-            for alias in node.names if start.is_relative_to(folder) else ():
-                names = None if alias.name == "*" else frozenset({alias.name})
-                parents = _modules(start, node.module or "")
-                yield from ((module, names) for module in parents)
-                inner = _modules(start, f"{node.module or ''}.{alias.name}")
-                yield from ((module, None) for module in inner if module not in parents)
-
-
-def _modules(folder: Path, dotted_name: str) -> list[Path]:
-    """The files that an import of that name would run from `folder`."""
-    parts = dotted_name.strip(".").split(".")
-    stems = (folder.joinpath(*parts[:end]) for end in range(1, len(parts) + 1))
-    return [file for stem in stems for file in (stem / "__init__.py", Path(f"{stem}.py")) if file.is_file()]
-
-
-def strings(tree: ast.AST) -> list[str]:
-    constants = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
-    return [constant for constant in constants if isinstance(constant, str)]
-
-
-def included_files(file: Path, folder: Path) -> Iterator[Path]:
-    if file.suffix.lower() in KERNEL_SUFFIXES:
-        headers = re.findall(rb'#\s*include\s*"([^"\n]+)"', read_file(file, limit=MOST_BYTES))
-        yield from named_files(map(os.fsdecode, headers), file, folder)
-
-
-def named_files(texts: Iterable[str], file: Path, folder: Path) -> Iterator[Path]:
-    """The files in `folder` that these words of `file` name, as seen from it."""
-    for word in (word for text in texts for word in dict.fromkeys((text, *text.split()))):
-        path = os.path.normpath(file.parent / word)
-        if os.path.isfile(path) and Path(path).is_relative_to(folder):
-            yield Path(path)
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +40,80 @@ def version(path: Path) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:8]
 
 
+def needed_files(path: Path) -> set[Path]:
+    """The file, and those in its folder that it imports or names, and so on through them."""
+    found, waiting = {path}, [path]
+    while waiting:
+        file = waiting.pop()
+        if file.suffix == ".py" or file == path:
+            tree = parse(file)
+            others = {module for module, _ in _imported_modules(tree, file, path.parent)}
+            others.update(_named_files(_strings(tree), file, path.parent))
+        else:
+            others = set(_included_files(file, path.parent))
+        waiting += others - found
+        found |= others
+    return found
+
+
+def parse(path: Path) -> ast.Module:
+    try:
+        content = read_file(path, limit=_MOST_BYTES)
+        compile(content, path, "exec", dont_inherit=True)  # which finds more mistakes than parsing does
+        return ast.parse(content, path)
+    except SyntaxError as error:
+        place = f"{path.name}, line {error.lineno}" if error.lineno else path.name
+        raise FormatError(f"{place}: {type(error).__name__}: {error.msg}") from None
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise FormatError(f"{path.name} cannot be read as Python: {error or 'it nests too deep'}") from None
+
+
+def _imported_modules(
+    tree: ast.AST, file: Path, folder: Path
+) -> Iterator[tuple[Path, frozenset[str] | None]]:
+    """The modules in `folder` that `tree` imports, each with the names taken from it; None for all."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                yield from ((module, None) for module in _modules(folder, alias.name))
+        elif isinstance(node, ast.ImportFrom):
+            start = file.parents[min(node.level, len(file.parents)) - 1] if node.level else folder
+            if not start.is_relative_to(folder):
+                continue
+            for alias in node.names:
+                names = None if alias.name == "*" else frozenset({alias.name})
+                parents = _modules(start, node.module or "")
+                yield from ((module, names) for module in parents)
+                inner = _modules(start, f"{node.module or ''}.{alias.name}")
+                yield from ((module, None) for module in inner if module not in parents)
+
+
+def _modules(folder: Path, dotted_name: str) -> list[Path]:
+    """The files that an import of that name would run from `folder`."""
+    parts = dotted_name.strip(".").split(".")
+    stems = (folder.joinpath(*parts[:end]) for end in range(1, len(parts) + 1))
+    return [file for stem in stems for file in (stem / "__init__.py", Path(f"{stem}.py")) if file.is_file()]
+
+
+def _strings(tree: ast.AST) -> list[str]:
+    constants = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    return [constant for constant in constants if isinstance(constant, str)]
+
+
+def _included_files(file: Path, folder: Path) -> Iterator[Path]:
+    if file.suffix.lower() in _KERNEL_SUFFIXES:
+        headers = re.findall(rb'#\s*include\s*"([^"\n]+)"', read_file(file, limit=_MOST_BYTES))
+        yield from _named_files(map(os.fsdecode, headers), file, folder)
+
+
+def _named_files(texts: Iterable[str], file: Path, folder: Path) -> Iterator[Path]:
+    """The files in `folder` that these words of `file` name, as seen from it."""
+    for word in (word for text in texts for word in dict.fromkeys((text, *text.split()))):
+        path = os.path.normpath(file.parent / word)
+        if os.path.isfile(path) and Path(path).is_relative_to(folder):
+            yield Path(path)
+
+
 def _code(path: Path, names: frozenset[str] | None, folder: Path, seen: set[object]) -> Iterator[bytes]:
     """What `names` of a module come to, or all of it, less comments and docstrings."""
     if (path, names) in seen:
@@ -119,17 +121,17 @@ def _code(path: Path, names: frozenset[str] | None, folder: Path, seen: set[obje
     seen.add((path, names))
     for node in _used(parse(path), names, is_bench=names == _ROOTS):
         yield ast.unparse(node).encode(errors="backslashreplace")
-        for module, imported in imported_modules(node, path, folder):
+        for module, imported in _imported_modules(node, path, folder):
             yield from _code(module, imported, folder, seen)
-        for file in named_files(strings(node), path, folder):
+        for file in _named_files(_strings(node), path, folder):
             yield from _kernel_code(file, folder, seen)
 
 
 def _kernel_code(path: Path, folder: Path, seen: set[object]) -> Iterator[bytes]:
-    if path.suffix.lower() in KERNEL_SUFFIXES and path not in seen:
+    if path.suffix.lower() in _KERNEL_SUFFIXES and path not in seen:
         seen.add(path)
-        yield read_file(path, limit=MOST_BYTES)
-        for header in included_files(path, folder):
+        yield read_file(path, limit=_MOST_BYTES)
+        for header in _included_files(path, folder):
             yield from _kernel_code(header, folder, seen)
 
 
@@ -147,7 +149,8 @@ def _used(tree: ast.Module, names: frozenset[str] | None, is_bench: bool) -> lis
     while waiting:
         if (name := waiting.pop()) not in used and name != "candidates":
             used.add(name)
-            waiting += every_name if name in _LOOK_UPS else ()
+            if name in _LOOK_UPS:
+                waiting += every_name
             waiting += (read for statement in changed_by.get(name, ()) for read in statement.reads)
     return [statement.node for statement in statements if statement.changes & used or not statement.changes]
 
@@ -178,7 +181,7 @@ def _statements(tree: ast.Module, is_bench: bool) -> Iterator[_ModuleStatement]:
 
 
 def _is_idle(node: ast.stmt) -> bool:
-    """Whether it can have no effect on a timing."""
+    """Whether a statement can have no effect on a timing."""
     if isinstance(node, ast.Expr):
         return isinstance(node.value, ast.Constant) or _root(node.value) == "print"
     is_main = isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
@@ -210,7 +213,7 @@ def _global_names(node: ast.stmt) -> tuple[set[str], set[str]]:
 
 
 def _altered(node: ast.AST) -> Iterator[str]:
-    """The names that it changes in place, as in `table[key] = value` and `sizes.append(8)`."""
+    """The names that a statement changes in place, as in `table[key] = value` and `sizes.append(8)`."""
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
         if isinstance(node.value.func, ast.Attribute):
             yield _root(node.value)
