@@ -4,25 +4,29 @@ from contextlib import closing
 
 import pytest
 
-from mlgo.benches.base import Bench
-from mlgo.benches.dask import LocalCluster
+from mlgo.benches.base import Bench, Description, Inspection, Offer
 from mlgo.benches.opening import BenchOpener
-from mlgo.benches.pool import run_farm
+from mlgo.benches.pool import LocalCluster, run_farm
 from mlgo.collect.collect import collect
+from mlgo.gemm.config import LEVELS
 from mlgo.learn.train import train
 from mlgo.store.records import Setup, Timing
-from mlgo.store.store import Store, merge
-from mlgo.trees.scores import VARYING
+from mlgo.store.store import Store
 from tests.collect.simulated import LABELS, problems, true_us
 
 PROBLEMS = problems(12)
 
 
 class Smallest(Bench):
-    setup = Setup("new", "1", "", "A new device", "", "new")
+    def describe(self):
+        return Description(Setup("new", "1", "", "A new device", "", "new"))
 
-    def candidates(self, dtype, level):
-        return LABELS[:8]
+    def inspect(self, cells):
+        offer = Offer(LABELS[0], dict.fromkeys(LEVELS, LABELS[:8]))
+        return {p: Inspection(None, offer, self.baseline(p), {c: c for c in cells[p]}) for p in cells}
+
+    def baseline(self, problem):
+        return LABELS[0]
 
     def measure(self, requests, deadline):
         for request in requests:
@@ -59,7 +63,7 @@ def on_a_farm(bench, work):
 
 
 @pytest.mark.parametrize("run", [alone, on_a_farm])
-def test_two_methods_make_a_bench(store, run):
+def test_three_methods_make_a_bench(store, run):
     summary = run(Smallest(), lambda bench: collect(bench, store, PROBLEMS, level="exhaustive"))
     assert (summary.measured, summary.complete) == (8 * len(PROBLEMS), True)
     assert store.table(1).baselines(PROBLEMS) == dict.fromkeys(PROBLEMS, LABELS[0])
@@ -73,9 +77,10 @@ def test_a_baseline_that_varies_is_timed_first_stored_and_scored(store, tmp_path
     run(ruled, lambda bench: collect(bench, store, PROBLEMS, max_measurements=4 * len(PROBLEMS)))
     assert ruled.first == baselines
     with Store(tmp_path / "merged.db", write=True) as merged:
-        merge(merged, store)
+        merged.merge(store)
         table = merged.table(1)
     assert table.baselines(PROBLEMS) == baselines
     assert all(baselines[problem] in table.times[problem] for problem in PROBLEMS)
     default = train(table)[0].scores.default
-    assert (default.candidate, default.score.problems, default.score.gain) == (VARYING, len(PROBLEMS), 1)
+    assert default.candidate == "the bench's own choice"
+    assert (default.score.problems, default.score.gain) == (len(PROBLEMS), 1)

@@ -12,7 +12,6 @@ import pytest
 from mlgo import MlgoError, Problem
 from mlgo.benches.base import DeviceLostError
 from mlgo.collect.collect import collect
-from mlgo.collect.search import REFERENCE_US
 from mlgo.gemm.config import Candidate
 from mlgo.store.records import Usage
 from mlgo.store.store import Store
@@ -65,8 +64,9 @@ def test_max_measurements_is_exact_and_counts_failures(store, limit):
 
 def test_equal_forms_are_timed_once_and_stored_for_each(store):
     class Clamping(Simulated):
-        def form(self, problem, candidate):
-            return candidate.partition("x")[2]
+        def inspection(self, problem, candidates):
+            forms = {candidate: candidate.partition("x")[2] for candidate in candidates}
+            return replace(super().inspection(problem, candidates), forms=forms)
 
     collect(Clamping(), store, PROBLEMS, level="rapid", max_measurements=40)
     summary = collect(Clamping(), store, PROBLEMS, level="exhaustive")
@@ -77,10 +77,10 @@ def test_equal_forms_are_timed_once_and_stored_for_each(store):
 
 
 def test_a_short_budget_holds_and_gives_each_problem_the_default_and_rivals(store):
-    bench = Simulated(cell_s=0.005, build_s=0.15)  # the builds alone would take 3 s
+    bench = Simulated(cell_s=0.005, build_s=0.15, own_time=True)  # the builds alone would take 3 s
     summary = collect(bench, store, PROBLEMS, seconds=2.5)
     assert not summary.complete
-    assert summary.seconds < 2.5 * 1.1 + 3
+    assert summary.seconds < 2.5 * 1.1
     assert len(bench.built) < len(LABELS)
     assert all(DEFAULT in times(store)[p] and len(times(store)[p]) >= 3 for p in PROBLEMS)
 
@@ -190,10 +190,11 @@ def test_one_disturbed_reading_is_not_a_drift(store):
 
 def test_one_erratic_cell_is_not_a_drift(store):
     collect(Simulated(), store, PROBLEMS, max_measurements=50)
-    erratic = store.finalists_near(1, REFERENCE_US, 1)[0].problem
-    bench = Simulated(slowdown=lambda _: 1.25 if bench.asked[-1].problem == erratic else 1)
-    assert collect(bench, store, PROBLEMS, level="exhaustive").shifts == 0
-    assert any(request.problem == erratic for request in bench.asked)
+    # A resumed run times its first reference before anything else.
+    bench = Simulated(slowdown=lambda _: 1.25 if bench.asked[-1].problem == bench.asked[0].problem else 1)
+    summary = collect(bench, store, PROBLEMS, level="exhaustive")
+    assert summary.shifts == 0
+    assert bench.asked[0].cutoff_us == bench.asked[0].slowest_s == math.inf
 
 
 def test_failures_are_skipped_until_they_are_retried(store):
@@ -246,7 +247,7 @@ def test_a_result_is_committed_while_the_next_cell_hangs(store):
     class Hanging(Simulated):
         def result(self, request):
             if len(self.asked) == 2:
-                with Store(store.database.path) as reader:
+                with Store(store.path) as reader:
                     self.seen = any(times(reader) or time.sleep(0.05) for _ in range(200))
             return super().result(request)
 
@@ -256,15 +257,14 @@ def test_a_result_is_committed_while_the_next_cell_hangs(store):
 
 def test_a_short_budget_opens_few_parts_and_the_next_run_takes_others(store):
     class Counting(Simulated):
-        def leads(self, problem):
-            opened.add(problem)
-            return ()
+        def prepare(self, problems, candidates):
+            opened.update(problems)
 
     many, opened = problems(30_000), set()
-    first = collect(Counting(cell_s=0.01), store, many, seconds=1)
+    first = collect(Counting(cell_s=0.01, own_time=True), store, many, seconds=1)
     assert first.measured
-    assert len(opened) <= 1500
-    second = collect(Counting(cell_s=0.01), store, many, seconds=1)
+    assert 0 < len(opened) <= 1500
+    second = collect(Counting(cell_s=0.01, own_time=True), store, many, seconds=1)
     assert len(opened) > 1500
     assert second.timed == len(times(store)) == len(many) - len(second.untimed) > first.timed
     assert second.cells - second.unmeasured == first.measured + second.measured
@@ -277,18 +277,18 @@ def test_a_problem_that_is_too_large_is_skipped_with_its_reason(store):
     assert list(times(store)) == list(problems(1))
 
 
-@pytest.mark.parametrize("options", [{"max_measurements": 250}, {"level": "exhaustive"}])
-def test_background_problems_get_a_fifth(store, options):
-    background = problems(40, seed=1)
-    collect(Simulated(), store, PROBLEMS, background=background, **options)
-    cells = Counter(cell.problem in background for cell in store.cells(1))
-    assert cells[False] == 4 * cells[True] > 0
+@pytest.mark.parametrize(("limit", "cells"), [({"max_measurements": 250}, 25), ({"seconds": 60}, 600)])
+def test_background_problems_get_a_tenth_of_the_budget(store, limit, cells):
+    background, bench = problems(400, seed=1), Simulated(cell_s=0.01, own_time=True)
+    summary = collect(bench, store, PROBLEMS, background=background, **limit)
+    assert summary.background == len(list(store.cells(1, background)))
+    assert 0.7 * cells < summary.background <= cells  # repeats take some of the time
     assert store.table(1).usage == PROBLEMS
 
 
 def test_the_background_stops_when_the_problems_asked_for_are_done(store):
     options = {"background": problems(400, seed=1), "seconds": 2}
-    assert collect(Simulated(cell_s=0.001), store, problems(3), **options).background > 0
+    assert collect(Simulated(cell_s=0.001, own_time=True), store, problems(3), **options).background > 0
     assert collect(Simulated(), store, problems(3), **options).measured == 0
 
 
@@ -308,7 +308,8 @@ def test_each_data_type_gets_its_share(store):
 
 def test_progress_tells_the_time_left(store):
     reports = []
-    collect(Simulated(cell_s=0.001), store, PROBLEMS, level="exhaustive", progress=reports.append)
+    bench = Simulated(cell_s=0.001, own_time=True)
+    collect(bench, store, PROBLEMS, level="exhaustive", progress=reports.append)
     assert [report.done for report in reports] == sorted(report.done for report in reports)
     assert reports[-1].done > 0.5
     assert reports[1].seconds_left > reports[-1].seconds_left
@@ -323,8 +324,8 @@ def test_a_networks_problems_get_cells_by_their_share_and_their_leads_first(stor
     lead = Candidate("tile 3x3")
 
     class Led(Simulated):
-        def leads(self, problem):
-            return [lead]
+        def inspection(self, problem, candidates):
+            return replace(super().inspection(problem, candidates), leads=[lead])
 
         def true_us(self, problem, candidate):
             return problem.m * (1 + (0.5 if candidate == lead else LABELS.index(candidate) / 100))

@@ -1,5 +1,7 @@
 import shutil
 import signal
+import threading
+import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -10,11 +12,10 @@ import pytest
 
 import mlgo
 from mlgo import MlgoError, Problem
-from mlgo.benches import pool as crew
-from mlgo.benches.base import DeviceLostError
-from mlgo.benches.dask import DaskCluster, LocalCluster
+from mlgo.benches.base import DeviceLostError, Request
+from mlgo.benches.dask import DaskCluster
 from mlgo.benches.opening import BenchOpener
-from mlgo.benches.pool import run_farm
+from mlgo.benches.pool import LocalCluster, run_farm
 from mlgo.collect.collect import collect
 from mlgo.options import BenchOptions
 from mlgo.store.records import Usage
@@ -50,9 +51,9 @@ class Devices(BenchOpener):
 
 
 def farm(cluster, path, opener, **options):
-    def collect_on(fleet):
+    def collect_on(bench):
         with Store(path, write=True) as store:
-            return collect(fleet, store, PROBLEMS, **options)
+            return collect(bench, store, PROBLEMS, **options)
 
     said = []
     return run_farm(cluster, opener, collect_on, said.append), said
@@ -72,7 +73,7 @@ def test_a_worker_dies_and_another_joins(dask, store):
     start_worker("Sim-2")
     with closing(DaskCluster(address)) as cluster, ThreadPoolExecutor() as threads:
         until(lambda: len(cluster.workers()) == 2)
-        run = threads.submit(farm, cluster, store.database.path, Devices(cell_s=0.012), level="exhaustive")
+        run = threads.submit(farm, cluster, store.path, Devices(cell_s=0.012), level="exhaustive")
         until(lambda: store.setups() and sum(cell.result.pack_us == 1 for cell in store.cells(1)) > 30)
         doomed.kill()
         start_worker("Sim-3")
@@ -84,26 +85,27 @@ def test_a_worker_dies_and_another_joins(dask, store):
     assert all(len(used) == 1 for used in devices.values())
 
 
-def test_a_frozen_worker_hands_its_work_on_and_the_last_one_cannot_outlast_the_budget(
-    dask, store, monkeypatch
-):
+def test_a_frozen_worker_hands_its_work_on_and_the_last_one_cannot_outlast_the_budget(dask, store):
     address, start_worker = dask
     workers = [start_worker("Sim-1"), start_worker("Sim-2")]
 
-    def freeze_one_and_collect(fleet, **options):
-        until(lambda: fleet.devices == len(workers))
+    def freeze_one_and_collect(bench, **options):
+        until(lambda: bench.describe().devices == len(workers))
         workers.pop().send_signal(signal.SIGSTOP)
-        with Store(store.database.path, write=True) as own:
-            return collect(fleet, own, PROBLEMS, **options)
+        with Store(store.path, write=True) as own:
+            return collect(bench, own, PROBLEMS, **options)
 
-    def work(fleet):
-        assert freeze_one_and_collect(fleet, level="exhaustive").unmeasured == 0
+    def work(bench):
+        assert freeze_one_and_collect(bench, level="exhaustive").unmeasured == 0
         with pytest.raises(DeviceLostError, match="froze"):
-            freeze_one_and_collect(fleet, seconds=1)
+            freeze_one_and_collect(bench, seconds=1)
+        with pytest.raises(DeviceLostError, match="froze"):
+            list(bench.measure([Request(min(PROBLEMS), LABELS[0])], time.monotonic() + 0.5))
 
-    monkeypatch.setattr(crew, "_GRACE_S", 600)  # so that only the budget can end the wait for another
+    # The grace is so long that only a deadline can end the wait for another worker.
+    limits = {"grace_s": 600, "deadline": time.monotonic() + 1}
     with ThreadPoolExecutor() as threads, closing(DaskCluster(address)) as cluster:
-        threads.submit(run_farm, cluster, Devices(), work, print).result(timeout=90)
+        threads.submit(run_farm, cluster, Devices(), work, print, **limits).result(timeout=90)
 
 
 @pytest.mark.parametrize(("change", "theirs"), [("sources", r"mlgo \S+ \(sources"), ("all", "an older mlgo")])
@@ -111,15 +113,15 @@ def test_a_worker_of_another_version_is_named(dask, store, tmp_path, change, the
     address, start_worker = dask
     other = shutil.copytree(Path(mlgo.__file__).parent, tmp_path / "other/mlgo")
     if change == "all":
-        shutil.rmtree(other / "collect/farm")
+        shutil.rmtree(other / "benches")
     else:
-        (other / "collect/farm/station.py").write_text("")
+        (other / "another.py").write_text("CHANGED = True")
     start_worker("Sim-1", PYTHONPATH=str(other.parent))
     with (
         closing(DaskCluster(address)) as cluster,
         pytest.raises(MlgoError, match=f"device: it has {theirs}.*install the same"),
     ):
-        farm(cluster, store.database.path, Devices())
+        farm(cluster, store.path, Devices())
 
 
 def test_the_command_replays_on_a_farm_what_it_would_alone(dask, mlgo_cli, tmp_path):
@@ -135,7 +137,7 @@ def test_the_command_replays_on_a_farm_what_it_would_alone(dask, mlgo_cli, tmp_p
 def test_like_devices_share_the_work_and_others_get_their_own_timings(store):
     devices = "Sim-1", "Sim-2", "Flaky-3", "None-4", "Other-5"
     with closing(LocalCluster(devices)) as cluster:
-        summaries, said = farm(cluster, store.database.path, Devices(), seconds=60)
+        summaries, said = farm(cluster, store.path, Devices(), seconds=60)
     ids = {summary.setup.device: summary.setup_id for summary in summaries if summary.complete}
     shared, alone = (devices_by_problem(store, ids[model]) for model in ("Sim", "Other"))
     assert alone == {problem: {5} for problem in PROBLEMS}
@@ -145,9 +147,68 @@ def test_like_devices_share_the_work_and_others_get_their_own_timings(store):
     assert any("no OpenCL driver" in line for line in said)
 
 
+class Logging(Devices):
+    """Devices that log their calls of `inspect` and `prepare`."""
+
+    def __init__(self):
+        self.inspected, self.prepared = [], defaultdict(list)
+
+    def open(self, device):
+        log = self
+
+        class Logged(Simulated):
+            def inspect(self, cells):
+                log.inspected.append(cells)
+                return super().inspect(cells)
+
+            def prepare(self, problems, candidates):
+                log.prepared[device].append((set(problems), list(candidates)))
+
+        return Logged()
+
+
+def test_every_worker_is_told_what_to_build_and_when_to_stop(store):
+    def work(bench):
+        until(lambda: bench.describe().devices == 3)
+        collect(bench, store, PROBLEMS, max_measurements=10)
+
+    devices = Logging()
+    with closing(LocalCluster(names := ["a", "b", "c"])) as cluster:
+        run_farm(cluster, devices, work, pytest.fail)
+    assert devices.prepared == {name: [(set(PROBLEMS), LABELS), (set(), [])] for name in names}
+
+
+def test_a_grid_is_inspected_in_a_few_trips(store):
+    devices = Logging()
+    with closing(LocalCluster(["a", "b"])) as cluster:
+        (summary,), _ = farm(cluster, store.path, devices, level="exhaustive")
+    assert summary.unmeasured == 0
+    assert 0 < len(devices.inspected) < 6 < len(PROBLEMS)
+
+
+def test_an_inspection_waits_for_a_restart_after_a_measurements_deadline_has_passed():
+    class Restarting(LocalCluster):
+        present = frozenset({"Sim-1"})
+
+        def workers(self):
+            return set(self.present)
+
+    def work(bench):
+        assert list(bench.measure([Request(min(PROBLEMS), LABELS[0])], deadline=0)) == []
+        cluster.present = set()
+        until(lambda: any("Sim-1" in line for line in said))
+        threading.Timer(0.3, setattr, (cluster, "present", {"Sim-2"})).start()
+        return bench.inspect(dict.fromkeys(PROBLEMS, ()))
+
+    said = []
+    with closing(cluster := Restarting(["Sim-1", "Sim-2"])):
+        (inspected,) = run_farm(cluster, Devices(), work, said.append)
+    assert inspected.keys() == PROBLEMS.keys()
+
+
 def test_two_local_devices_time_real_kernels(store):
-    def collect_on(fleet):
-        return collect(fleet, store, asked, level="rapid", max_measurements=4)
+    def collect_on(bench):
+        return collect(bench, store, asked, level="rapid", max_measurements=4)
 
     asked = {Problem(8, 8, 8): Usage(), Problem(8, 16, 8): Usage()}
     with closing(LocalCluster(["0", "cpu"])) as cluster:
@@ -161,4 +222,4 @@ def test_a_farm_with_no_working_device_says_why(store):
         closing(LocalCluster(["None-1"])) as cluster,
         pytest.raises(MlgoError, match=r"no worker could.*no OpenCL driver"),
     ):
-        farm(cluster, store.database.path, Devices())
+        farm(cluster, store.path, Devices())

@@ -3,16 +3,16 @@
 import pytest
 
 from mlgo.collect.collect import collect
-from mlgo.store.records import Failure, Fault
+from mlgo.store.records import Failure, Fault, Skip
 from tests.collect.simulated import DEFAULT, LABELS, Simulated, problems, true_us
 
 PROBLEMS = problems(12)
 
 
 class Hanging(Simulated):
-    def __init__(self, label, fault=Fault.STALLED, detail="no answer in 9 s"):
+    def __init__(self, label, fault=Fault.STALLED, skip=None):
         super().__init__()
-        self.label, self.failure = label, Failure(fault, detail)
+        self.label, self.failure = label, Failure(fault, "no answer in 9 s", skip)
 
     def result(self, request):
         return self.failure if request.candidate == self.label else super().result(request)
@@ -41,9 +41,8 @@ def test_it_is_tried_once_all_else_is_done(store):
 
 
 def test_a_launch_that_was_not_run_postpones_nothing(store):
-    collect(
-        bench := Hanging(DEFAULT, Fault.TIMEOUT, "not run: too long"), store, PROBLEMS, max_measurements=60
-    )
+    bench = Hanging(DEFAULT, Fault.TIMEOUT, Skip.WOULD_TIME_OUT)
+    collect(bench, store, PROBLEMS, max_measurements=60)
     assert bench.tries() == len(PROBLEMS)
 
 

@@ -5,6 +5,7 @@ Each case runs in a process of its own, since a lock left held hangs it.
 
 import _imp
 import math
+import pickle
 import signal
 import subprocess
 import sys
@@ -19,15 +20,14 @@ import pytest
 
 from mlgo import Problem, interrupts
 from mlgo.benches.base import Request
-from mlgo.benches.dask import LocalCluster
-from mlgo.benches.opencl.bench import KernelBench
-from mlgo.benches.pool import run_farm
+from mlgo.benches.opening import open_bench
+from mlgo.benches.pool import LocalCluster, run_farm
 from mlgo.collect.collect import collect
 from mlgo.collect.progress import SILENT
 from mlgo.gemm.config import Candidate
-from mlgo.options import BenchOptions
+from mlgo.options import BenchOptions, CollectOptions
 from mlgo.store.store import Store
-from mlgo.workflows import benches
+from mlgo.workflows.measuring import on_each_bench
 from tests.collect.simulated import Simulated, problems
 from tests.collect.test_farm import Devices
 
@@ -65,7 +65,7 @@ def collection(folder):
 def builds(_):
     requests = [Request(Problem(16, 16, 16), Candidate("reshaped-only-rhs[4 8 4 1 0 0 0]"))]
     for moment in range(5):
-        with closing(KernelBench(BenchOptions())) as bench:
+        with closing(open_bench(BenchOptions())) as bench:
             assert interrupted(lambda: list(bench.measure(requests, math.inf)), moment)
 
 
@@ -75,20 +75,28 @@ def farm(_):
             assert interrupted(lambda: run_farm(cluster, Devices(), repr, print), moment)
 
 
-def opening(_):
-    locked, closed = threading.Event(), []
+def opening(folder):
+    locked, closed, load = threading.Event(), Path(folder, "closed"), pickle.load
+    (file := Path(folder, "kernels.py")).write_text(
+        f"import atexit\natexit.register(open, {str(closed)!r}, 'w')\ncandidates, measure = [1], max"
+    )
 
-    def open_bench(_):
+    def read_the_first_reply(pipe):
+        pickle.load = load
         _imp.acquire_lock()  # as every import does
         locked.set()
         signal.raise_signal(signal.SIGINT)
         _imp.release_lock()
-        return type("Closing", (Simulated,), {"close": lambda _: closed.append(True)})()
+        return load(pipe)
 
-    benches.open_bench = open_bench
+    def meanwhile():
+        locked.wait()
+        import_module("wave")
+
+    pickle.load = read_the_first_reply
     with pytest.raises(KeyboardInterrupt):
-        benches.on_each_bench(BenchOptions(), repr, SILENT, lambda: locked.wait() and import_module("wave"))
-    assert closed
+        on_each_bench(CollectOptions(bench=file), lambda *_: None, SILENT, meanwhile=meanwhile)
+    assert closed.exists()
 
 
 @pytest.mark.parametrize("case", ["collection", "builds", "farm", "opening"])

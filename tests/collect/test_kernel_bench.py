@@ -1,67 +1,70 @@
-"""Our Bench on a real device, with faults injected into its real child processes."""
+"""Our Bench on a real device, with faults injected into the driver of its real worker processes."""
 
 import math
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import textwrap
-import threading
 import time
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from mlgo import MlgoError, Problem
-from mlgo.benches.base import DeviceLostError, Request
-from mlgo.benches.opencl import bench as batches
-from mlgo.benches.opencl import builds
-from mlgo.benches.opencl.bench import KernelBench
-from mlgo.benches.opencl.builds import DriverProcess
+from mlgo.benches.base import DeviceLostError, Request, Timeouts
+from mlgo.benches.opening import open_bench
 from mlgo.collect.collect import collect
 from mlgo.gemm.config import Candidate
 from mlgo.options import BenchOptions
 from mlgo.store.records import Fault, Timing, Usage
-from tests.opencl.test_rules import DESKTOP
+from tests.collect.driver import BAD_BATCHES
 
 LABEL = Candidate("reshaped-only-rhs[4 8 4 1 0 0 0]")
-GOOD, BAD, AFTER = Problem(16, 16, 16), Problem(13, 16, 16), Problem(32, 16, 16)
+GOOD, BAD, AFTER = Problem(16, 16, 16, b=4), Problem(16, 16, 16, b=BAD_BATCHES), Problem(32, 16, 16)
 
 
 @pytest.fixture
-def inject(tmp_path, monkeypatch):
-    """Replaces a method of the timer in every child, for the problem BAD, through `sitecustomize`."""
+def driver(tmp_path, monkeypatch):
+    """Adds a line of code, which may use the module `driver`, to the start of every worker process."""
+    (file := tmp_path / "sitecustomize.py").write_text("import os, time\nfrom tests.collect import driver\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # so that no binary is kept from another test
+    return lambda code: file.write_text(f"{file.read_text()}{textwrap.dedent(code)}\n")
 
-    def inject(method, action, owner="timing.timer.Timer"):
-        method = {"time": "_enter"}.get(method, method)  # which each plan of a batch goes through
-        module, _, name = owner.rpartition(".")
-        source = f"""
-            import os, signal, time
-            from mlgo.opencl.{module} import {name} as owner
-            real = owner.{method}
-            def faulty(self, *arguments):
-                if getattr(self, "plan", arguments[0]).problem.m != 13:
-                    return real(self, *arguments)
+
+@pytest.fixture
+def inject(driver, tmp_path):
+    """Runs `action` at every "build", or at every "launch" of BAD. Gives the file of the pids that did."""
+
+    def inject(moment, action="pass"):
+        driver(f"""
+            def action(m0=None):
                 with open({str(tmp_path / "pids")!r}, "a") as pids:
                     print(os.getpid(), file=pids)
                 tries = len(open({str(tmp_path / "pids")!r}).readlines())
                 {action}
-                return real(self, *arguments)
-            owner.{method} = faulty
-        """
-        (tmp_path / "sitecustomize.py").write_text(textwrap.dedent(source))
-        monkeypatch.syspath_prepend(tmp_path)
+            driver.on_{moment}(action)
+        """)
         return tmp_path / "pids"
 
     return inject
 
 
-def measure(*problems, deadline=math.inf, label=LABEL):
-    with closing(KernelBench(BenchOptions())) as bench:
+def opened(**timeouts):
+    return closing(open_bench(BenchOptions(), timeouts=Timeouts(**timeouts)))
+
+
+def measure(*problems, deadline=math.inf, label=LABEL, **timeouts):
+    with opened(**timeouts) as bench:
         cells = bench.measure([Request(problem, Candidate(label)) for problem in problems], deadline)
         return {cell.problem: cell.result for cell in cells}
+
+
+def with_m0(*sizes):
+    return [Candidate(f"reshaped-only-rhs[{m0} 2 2 1 0 0 0]") for m0 in sizes]
 
 
 def alive(pid):
@@ -78,81 +81,71 @@ def test_every_type_is_timed_with_its_samples():
         assert timing.pack_us > 0
 
 
-def test_a_gpu_is_timed_behind_a_gate_while_its_builds_run(tmp_path, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text(
-        textwrap.dedent(f"""
-        from mlgo.opencl.timing import gate, timer
-        def burst(self, calls, real=gate.Gate.burst):
-            print(len(calls), file=open({str(tmp_path / "bursts")!r}, "a"), flush=True)
-            return real(self, calls)
-        gate.Gate.burst, timer._SHORT_US = burst, 1e9  # however busy this machine is, a run counts as short
-    """)
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    labels = [
-        Candidate(f"reshaped-only-rhs[{m0} 2 2 1 0 0 0]") for m0 in (2, 3, 4)
-    ]  # no more slices than sums
-    requests = [Request(Problem(4, 4, k), label) for k in (2, 8) for label in labels]
-    with closing(KernelBench(BenchOptions())) as bench:
-        bench._devices["f32"] = replace(bench.device("f32"), kind="integrated GPU")
-        bench._on_cpu = False
+def test_a_gpu_is_timed_warm_behind_a_gate_while_its_builds_run(driver):
+    driver("driver.be_a_gpu()")
+    driver("driver.report_times(lambda gated, warm: 1000 if gated and warm else 3000)")
+    requests = [Request(Problem(4, 4, k), label) for k in (2, 8) for label in with_m0(2, 3, 4)]
+    with opened() as bench:
         cells = list(bench.measure(requests, math.inf))
     assert sorted((c.problem, c.candidate) for c in cells) == [(r.problem, r.candidate) for r in requests]
-    assert all(isinstance(cell.result, Timing) for cell in cells)
-    runs = sum(1 + len(cell.result.samples_us) for cell in cells)  # the first warms up
-    assert sum(map(int, (tmp_path / "bursts").read_text().split())) == runs
+    assert {cell.result.samples_us for cell in cells} == {(1, 1, 1)}
 
 
 def test_many_cells_take_few_exchanges(monkeypatch):
-    sent, send = [], DriverProcess.send
-    monkeypatch.setattr(DriverProcess, "send", lambda self, *call: sent.append(call[0]) or send(self, *call))
-    results = measure(*(Problem(m, 16, 16) for m in range(2, 202)))
-    assert [isinstance(result, Timing) for result in results.values()] == [True] * 200
-    assert sent.count("time") < 40
+    sent, dump = [], pickle.dump
+    with opened() as bench:
+        list(bench.measure([Request(GOOD, LABEL)], math.inf))
+        monkeypatch.setattr(pickle, "dump", lambda call, file: sent.append(call) or dump(call, file))
+        cells = list(bench.measure([Request(Problem(m, 16, 16), LABEL) for m in range(2, 202)], math.inf))
+    assert [isinstance(cell.result, Timing) for cell in cells] == [True] * 200
+    assert 0 < len(sent) < 40
 
 
-def test_a_later_run_needs_no_build_and_survives_a_binary_that_does_not_load(inject, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    pids = inject("build", "return b'no program'")
-    assert [isinstance(measure(BAD)[BAD], Timing) for _ in range(2)] == [True, True]
-    assert len(pids.read_text().split()) == 1
+def test_a_later_run_needs_no_build_and_survives_a_binary_that_does_not_load(driver, inject):
+    driver("driver.be_a_gpu()")
+    pids = inject("build")
+    assert [isinstance(measure(GOOD)[GOOD], Timing) for _ in range(2)] == [True, True]
+    assert len(pids.read_text().split()) == 3  # one build, and each run's timer falls back on the source
 
 
-@pytest.mark.parametrize(("load_s", "builds_needed"), [(0.001, 1), (0.5, 2)])
-def test_builds_start_ahead_unless_a_kept_one_loads_quickly(tmp_path, monkeypatch, load_s, builds_needed):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    built = []
-    monkeypatch.setattr(builds.Builds, "_build", lambda _, __, plan: built.append(plan) or b"binary")
+@pytest.mark.parametrize(("load_s", "builds_needed"), [(0, 1), (0.5, 2)])
+def test_builds_start_ahead_unless_a_kept_one_loads_quickly(driver, inject, load_s, builds_needed):
+    driver(f"driver.be_a_gpu(); driver.load_binaries_in({load_s})")
+    pids = inject("build")
     for _ in range(2):
-        with closing(KernelBench(BenchOptions())) as bench:
-            bench._on_cpu, bench._probe = False, lambda *_: load_s
+        with opened() as bench:
             bench.prepare([GOOD, AFTER], [LABEL], math.inf)
             assert bench.build_wait_s(Request(GOOD, LABEL)) == 0
-    assert len(built) == builds_needed
+    assert len(pids.read_text().split()) == builds_needed
 
 
-def test_a_needed_build_goes_before_those_that_are_only_foreseen(monkeypatch):
-    order, queued = [], threading.Event()
-    monkeypatch.setattr(builds, "usable_cores", lambda: 1)
-    monkeypatch.setattr(
-        builds.Builds, "_build", lambda _, __, plan: (queued.wait() and order.append(plan)) or b""
-    )
-    with closing(builds.Builds(DESKTOP, None, None)) as some:
-        some.start({name: name for name in "abcd"}, needed=False)
-        some.start({"d": "d", "e": "e"}, needed=True)
-        queued.set()
-        some.wait_for("abcde", math.inf, every=True)
-    assert "".join(order) in ("adebc", "deabc")  # the first may have started at once
+def test_a_needed_build_goes_before_those_that_are_only_foreseen(driver, tmp_path):
+    order, queued = tmp_path / "order", tmp_path / "queued"
+    driver(f"""
+        def fail_once_all_are_queued(m0):
+            while not os.path.exists({str(queued)!r}):
+                time.sleep(0.01)
+            print(m0, end="", file=open({str(order)!r}, "a"), flush=True)
+            return True
+        driver.on_build(fail_once_all_are_queued)
+        driver.be_a_gpu(memory_bytes=1 << 30)  # which has room for one builder
+    """)
+    with opened() as bench:
+        bench.prepare([GOOD], with_m0(1, 2, 3, 4))
+        for _ in bench.measure([Request(GOOD, c) for c in (*with_m0(4, 5), Candidate("invalid"))], math.inf):
+            queued.touch()  # the invalid cell comes first, since it needs no build
+        bench.prepare([GOOD], with_m0(1, 2, 3), math.inf)
+    assert order.read_text() in ("14523", "45123")  # the first may have started at once
 
 
 def test_a_clear_loser_is_run_once():
-    with closing(KernelBench(BenchOptions())) as bench:
+    with opened() as bench:
         (cell,) = bench.measure([Request(Problem(512, 512, 512), LABEL, cutoff_us=1)], math.inf)
     assert len(cell.result.samples_us) == 1
 
 
 def test_a_crash_in_a_batch_is_traced_to_its_cell_and_loses_no_other(inject):
-    pids = inject("time", "import ctypes; ctypes.string_at(0)")
+    pids = inject("launch", "import ctypes; ctypes.string_at(0)")
     results = measure(GOOD, BAD, AFTER)
     assert (results[BAD].fault, "Segmentation fault" in results[BAD].detail) == (Fault.CRASH, True)
     assert isinstance(results[GOOD], Timing)
@@ -160,11 +153,11 @@ def test_a_crash_in_a_batch_is_traced_to_its_cell_and_loses_no_other(inject):
     assert len(set(pids.read_text().split())) == 3  # in the batch, and then twice alone
 
 
-@pytest.mark.parametrize("method", ["build", "time"])
-def test_a_python_error_in_a_child_is_raised_and_not_stored(inject, store, method):
-    inject(method, "{}['missing']")
+@pytest.mark.parametrize("moment", ["build", "launch"])
+def test_a_python_error_in_a_child_is_raised_and_not_stored(inject, store, moment):
+    inject(moment, "{}['missing']")
     with (
-        closing(KernelBench(BenchOptions())) as bench,
+        opened() as bench,
         pytest.raises(MlgoError, match=r"KeyError .* at .*sitecustomize.py:\d+: 'missing'"),
     ):
         collect(bench, store, {BAD: Usage()}, max_measurements=1)
@@ -172,83 +165,78 @@ def test_a_python_error_in_a_child_is_raised_and_not_stored(inject, store, metho
 
 
 def test_a_single_crash_is_forgiven(inject):
-    inject("time", "if tries == 1: os.abort()")
+    inject("launch", "if tries == 1: os.abort()")
     assert isinstance(measure(BAD)[BAD], Timing)
 
 
-def test_a_hung_kernel_is_timed_out_and_the_run_goes_on(inject, monkeypatch):
-    pids = inject("time", "time.sleep(1000)")
+def test_a_hung_kernel_is_timed_out_and_the_run_goes_on(inject):
+    pids = inject("launch", "time.sleep(1000)")
     measure(GOOD)  # so that the short limit below is not spent on a build
-    monkeypatch.setattr(batches, "TIMEOUT_S", 3)
-    results = measure(BAD, AFTER)
+    results = measure(BAD, AFTER, cell_s=3)
     assert results[BAD].fault is Fault.TIMEOUT
     assert isinstance(results[AFTER], Timing)
-    assert not alive(pids.read_text().strip())
+    assert not any(map(alive, pids.read_text().split()))
 
 
 @pytest.mark.parametrize(
     ("action", "fault"), [("time.sleep(1000)", Fault.STALLED), ("os.abort()", Fault.CRASH)]
 )
-def test_a_build_that_hangs_or_crashes_is_a_failure(inject, monkeypatch, action, fault):
+def test_a_build_that_hangs_or_crashes_is_a_failure(inject, action, fault):
     inject("build", action)
-    monkeypatch.setattr(builds, "TIMEOUT_S", 2)
-    assert measure(BAD)[BAD].fault is fault
+    assert measure(BAD, build_s=2)[BAD].fault is fault
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has an affinity")
-def test_builds_keep_to_the_cores_that_the_process_may_use():
-    cores = os.sched_getaffinity(0)
+def test_builds_keep_to_the_cores_that_the_process_may_use(inject):
+    pids, cores = inject("build", "return True"), os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(cores)])
     try:
-        with closing(KernelBench(BenchOptions())) as bench:
-            assert bench._builds.width == 1
+        with opened() as bench:
+            cells = list(bench.measure([Request(GOOD, label) for label in with_m0(2, 3, 4)], math.inf))
     finally:
         os.sched_setaffinity(0, cores)
+    assert [cell.result.fault for cell in cells] == [Fault.BUILD] * 3
+    assert len(set(pids.read_text().split())) == 1
 
 
-@pytest.mark.parametrize(("method", "seconds"), [("time", 1), ("time", math.inf), ("build", 2)])
-def test_an_overdue_cell_stalls_whether_or_not_the_deadline_comes_first(inject, method, seconds):
-    inject(method, "time.sleep(1000)")
-    request = Request(BAD, LABEL, slowest_s=0.01)
-    with closing(KernelBench(BenchOptions())) as bench:
-        if method == "time":
-            plan, variant = bench._plan(request)
-            bench._builds.start({variant: plan}, needed=True)
-            bench._builds.wait_for([variant], math.inf, every=True)
-        bench._batches._longest_s = bench._builds.seconds = (
-            0.2 if seconds != 1 else 1
-        )  # as if all had been that quick
-        (cell,) = bench.measure([request], time.monotonic() + seconds)
+@pytest.mark.parametrize(("moment", "seconds"), [("launch", 1), ("launch", math.inf), ("build", 3)])
+def test_an_overdue_cell_stalls_whether_or_not_the_deadline_comes_first(driver, inject, moment, seconds):
+    driver("driver.be_a_gpu()")  # whose builds are expected to be quick
+    inject(moment, "time.sleep(1000)")
+    with opened(overdue_s=1) as bench:
+        if moment == "launch":
+            bench.prepare([BAD], [LABEL], math.inf)
+        (cell,) = bench.measure([Request(BAD, LABEL, slowest_s=0.01)], time.monotonic() + seconds)
     assert cell.result.fault is Fault.STALLED
 
 
 def test_a_deadline_ends_a_hang_without_blaming_the_cell(inject):
-    inject("time", "time.sleep(1000)")
+    inject("launch", "time.sleep(1000)")
     assert measure(BAD, deadline=time.monotonic() + 6) == {}
 
 
 def test_an_output_left_unwritten_is_wrong(inject):
-    nothing = "types.SimpleNamespace(enqueue=lambda queue, _: pyopencl.enqueue_marker(queue))"
-    inject("multiply", f"import pyopencl, types; return [{nothing}]", "driver.operator.Gemm")
+    inject("launch", "return True")
     results = measure(GOOD, BAD)  # GOOD leaves the very values that BAD should have
     assert results[BAD].fault is Fault.WRONG
     assert "row 0, column 0" in results[BAD].detail
 
 
-def test_a_time_of_zero_is_a_failure(inject):
-    inject("time", "self.context.duration_us = lambda events: 0")
-    assert measure(BAD)[BAD].fault is Fault.WRONG
+def test_a_time_of_zero_is_a_failure(driver):
+    driver("driver.report_times(lambda *_: 0)")
+    result = measure(GOOD)[GOOD]
+    assert (result.fault, "zero" in result.detail) == (Fault.WRONG, True)
 
 
 def test_a_lost_device_raises(inject, tmp_path):
-    gone = "import mlgo.opencl.driver.discovery as d; d.all_devices = lambda: 1 / 0"
-    inject("time", f"open({str(tmp_path / 'sitecustomize.py')!r}, 'a').write({gone!r}); os.abort()")
+    gone = "driver.cl.get_platforms = list"
+    inject("launch", f"open({str(tmp_path / 'sitecustomize.py')!r}, 'a').write({gone!r}); os.abort()")
     with pytest.raises(DeviceLostError):
         measure(BAD)
 
 
 def test_a_hung_child_ends_with_its_killed_parent(inject, tmp_path):
-    pids = inject("time", "time.sleep(1000)")
+    pids = inject("launch", "time.sleep(1000)")
     script = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import {__name__} as t; t.measure(t.BAD)"
     with subprocess.Popen([sys.executable, "-c", script], cwd=Path(__file__).parents[2]) as parent:
         while parent.poll() is None and not (pids.exists() and pids.read_text()):
@@ -263,10 +251,12 @@ def test_a_hung_child_ends_with_its_killed_parent(inject, tmp_path):
 
 def test_invalid_configs_and_huge_problems_have_reasons():
     assert measure(GOOD, label="native[9 4 4]")[GOOD].fault is Fault.INVALID
-    with closing(KernelBench(BenchOptions())) as bench:
-        assert bench.obstacle(Problem(32768, 65536, 384, dtype="f16"))
-        assert bench.obstacle(GOOD) is None
-        assert "only f32, f16, qasymm8" in bench.obstacle(Problem(8, 8, 8, dtype="bf16"))
+    with opened() as bench:
+        huge, other_type = Problem(32768, 65536, 384, dtype="f16"), Problem(8, 8, 8, dtype="bf16")
         row, taller = Problem(1, 8, 8), Candidate("reshaped-only-rhs[8 8 4 16 1 0 0]")
-        assert bench.form(row, taller) == bench.form(row, LABEL)
-        assert bench.form(GOOD, taller) != bench.form(GOOD, LABEL)
+        found = bench.inspect(dict.fromkeys((huge, other_type, row, GOOD), (LABEL, taller)))
+    assert found[huge].obstacle
+    assert found[GOOD].obstacle is None
+    assert "only f32, f16, qasymm8" in found[other_type].obstacle
+    assert found[row].forms[taller] == found[row].forms[LABEL]
+    assert found[GOOD].forms[taller] != found[GOOD].forms[LABEL]

@@ -1,14 +1,15 @@
 """The race, on a device whose true times are known."""
 
 import math
-import time
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
 from mlgo.benches.base import DeviceLostError
 from mlgo.collect.race import Lineup, Race
 from mlgo.store.records import Usage
+from mlgo.store.verdicts import Stop
 from tests.collect.simulated import DEFAULT, LABELS, Simulated, problems, true_us
 
 PROBLEMS = sorted(problems(6))
@@ -61,15 +62,20 @@ def test_a_warming_device_favours_nobody():
 
 
 def test_the_same_code_is_timed_once_and_cannot_differ():
-    bench = type("Clamping", (Simulated,), {"form": lambda *_: "one form"})(noise=0.2)
+    class Clamping(Simulated):
+        def inspection(self, problem, candidates):
+            forms = dict.fromkeys(candidates, "one form")
+            return replace(super().inspection(problem, candidates), forms=forms)
+
+    bench = Clamping(noise=0.2)
     result = raced(bench, single=LABELS[5])
     assert (result.gain.low, result.gain.high, result.outcome) == (1, 1, "same")
     assert len(bench.asked) == result.rounds * len(PROBLEMS)
 
 
 def test_too_short_a_budget_is_the_reason():
-    result = raced(Simulated(cell_s=0.01), deadline=time.monotonic() + 0.2)
-    assert (result.gain, result.outcome, result.out_of_time) == (None, "same", True)
+    result = raced(Simulated(cell_s=0.01, own_time=True), deadline=0.2)
+    assert (result.gain, result.outcome, result.stop) == (None, "same", Stop.OUT_OF_TIME)
     assert "an interval needs 3" in result.reason
 
 
@@ -88,7 +94,7 @@ def unplugged(count, _):
 )
 def test_a_device_that_fails_gives_no_gain_however_many_rounds_it_ran(fault, cause):
     result = raced(Simulated(fault=fault))
-    assert (result.gain, result.outcome, result.out_of_time) == (None, "same", False)
+    assert (result.gain, result.outcome, result.stop) == (None, "same", None)
     assert "Sim failed during the race" in result.reason
     assert cause in result.reason
 

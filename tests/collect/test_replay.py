@@ -3,6 +3,7 @@ import csv
 import pytest
 
 from mlgo import Problem
+from mlgo.benches.base import Bench
 from mlgo.benches.replay import open_replay
 from mlgo.collect.collect import collect
 from mlgo.options import BenchOptions
@@ -11,13 +12,28 @@ from mlgo.store.store import Store
 from tests.collect.simulated import LABELS, true_us, write_table
 
 
+class Watched(Bench):
+    """Another bench, with a list of the cells that it was asked for."""
+
+    def __init__(self, bench):
+        self.bench, self.asked = bench, []
+
+    def describe(self):
+        return self.bench.describe()
+
+    def inspect(self, cells):
+        return self.bench.inspect(cells)
+
+    def measure(self, requests, deadline):
+        self.asked += [(request.problem, request.candidate) for request in requests]
+        return self.bench.measure(requests, deadline)
+
+
 def replayed(table, path, **options):
-    bench = open_replay(table, BenchOptions())
-    asked, measure = [], bench.measure
-    bench.measure = lambda requests, deadline: asked.extend(requests) or measure(requests, deadline)
+    bench = Watched(open_replay(table, BenchOptions()))
     with Store(path, write=True) as store:
-        summary = collect(bench, store, dict.fromkeys(bench.problems, Usage()), **options)
-        return store.table(1).times, [(request.problem, request.candidate) for request in asked], summary
+        summary = collect(bench, store, dict.fromkeys(bench.describe().recorded, Usage()), **options)
+        return store.table(1).times, bench.asked, summary
 
 
 def test_a_replay_reveals_what_was_asked_once_and_repeats_for_a_seed(tmp_path):
@@ -64,4 +80,5 @@ def test_only_candidates_that_the_reader_can_use_are_offered(tmp_path, options, 
     labels = "native[4 4 4]", "reshaped-only-rhs[4 4 4 2 1 1 0]", "reshaped-only-rhs[4 4 4 2 1 1 1]"
     table = tmp_path / "table.csv"
     table.write_text("m,n,k,b,candidate,time_us\n" + "".join(f"8,8,8,1,{label},5\n" for label in labels))
-    assert open_replay(table, BenchOptions(**options)).candidates("f32", "rapid") == [labels[i] for i in kept]
+    (inspection,) = open_replay(table, BenchOptions(**options)).inspect({Problem(8, 8, 8): ()}).values()
+    assert inspection.offer.levels["rapid"] == [labels[i] for i in kept]
