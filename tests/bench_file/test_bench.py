@@ -12,8 +12,7 @@ import psutil
 import pytest
 
 from mlgo import MlgoError, Problem
-from mlgo.benches.base import DeviceLostError, Request
-from mlgo.benches.bench_file import bench as custom
+from mlgo.benches.base import DeviceLostError, Request, Timeouts
 from mlgo.benches.opening import BenchOpener, open_bench
 from mlgo.options import BenchOptions, CollectOptions
 from mlgo.store.records import Failure, Fault
@@ -22,8 +21,8 @@ PROBLEM = Problem(8, 8, 8)
 MEASURE = "def measure(problem, candidate):\n    return 1\n"
 
 
-def opened(path):
-    return closing(open_bench(BenchOptions(bench=path)))
+def opened(path, **timeouts):
+    return closing(open_bench(BenchOptions(bench=path), timeouts=Timeouts(**timeouts)))
 
 
 def results(bench, *labels):
@@ -51,13 +50,13 @@ def results(bench, *labels):
 def test_a_bad_file_gets_its_line_and_its_own_error(tmp_path, text, message):
     (path := tmp_path / "kernels.py").write_text(text)
     with pytest.raises(MlgoError, match=f"kernels.py.* {message}"), opened(path) as bench:
-        bench.obstacle(PROBLEM)
+        bench.inspect({PROBLEM: ()})
 
 
-def test_an_import_that_hangs_names_its_line(write, monkeypatch):
-    monkeypatch.setattr(custom, "LEAST_IMPORT_S", 0.1)
+def test_an_import_that_hangs_names_its_line(write):
+    options = CollectOptions(bench=write("import time\ntime.sleep(60)"), budget=0.1)
     with pytest.raises(MlgoError, match=r"kernels.py, line 2: no answer .* larger --budget"):
-        open_bench(CollectOptions(bench=write("import time\ntime.sleep(60)"), budget=0.1))
+        open_bench(options, timeouts=Timeouts(import_s=0.1))
 
 
 def test_what_the_file_does_around_its_work_disturbs_nothing(write, capfd):
@@ -78,7 +77,7 @@ def test_what_the_file_does_around_its_work_disturbs_nothing(write, capfd):
         "lab/kernels.py",
     )
     with opened(Path(os.path.relpath(path))) as bench:
-        sleeper = psutil.Process(int(bench.setup.device))
+        sleeper = psutil.Process(int(bench.describe().setup.device))
         assert [result.time_us for result in results(bench, *["py:{'pid': 0}"] * 2)] == [7, 7]
     assert any(time.sleep(0.01) or is_dead(sleeper) for _ in range(500))
     assert capfd.readouterr() == ("", "")
@@ -91,9 +90,7 @@ def is_dead(process):
         return True
 
 
-def test_each_fault_stays_with_its_cell(write, monkeypatch):
-    monkeypatch.setattr(custom, "FIRST_CALL_S", 1)
-    monkeypatch.setattr(custom, "LEAST_PATIENCE_S", 1)
+def test_each_fault_stays_with_its_cell(write):
     path = write("""
         import ctypes, os, sys, time
         candidates = ["good", "raises", "poisons", "crashes", "hangs", "exits", "none", "zero", "nan"]
@@ -115,7 +112,7 @@ def test_each_fault_stays_with_its_cell(write, monkeypatch):
                 sys.exit(3)
             return {"none": None, "zero": 0, "nan": float("nan")}.get(candidate, 5)
         """)
-    with opened(path) as bench:
+    with opened(path, build_s=1, overdue_s=1) as bench:
         good, raises, *unusable = results(bench, "good", "raises", "exits", "none", "zero", "nan")
         assert raises == Failure(Fault.RUN, "kernels.py, line 11: ValueError: too wide")
         assert [result.fault for result in unusable] == [Fault.RUN, *[Fault.WRONG] * 3]
@@ -131,10 +128,9 @@ def test_each_fault_stays_with_its_cell(write, monkeypatch):
             assert words in failure.detail
 
 
-def test_a_candidate_that_only_ever_hangs_is_given_up(write, monkeypatch):
-    for limit in ("FIRST_CALL_S", "LEAST_PATIENCE_S"):
-        monkeypatch.setattr(custom, limit, 0.05)
-    with opened(write("import time\ncandidates = ['a']\ndef measure(p, c): time.sleep(60)")) as bench:
+def test_a_candidate_that_only_ever_hangs_is_given_up(write):
+    path = write("import time\ncandidates = ['a']\ndef measure(p, c): time.sleep(60)")
+    with opened(path, build_s=0.05, overdue_s=0.05) as bench:
         assert [result.hung for result in results(bench, *"aaaa")] == [True, True, True, False]
 
 
@@ -153,8 +149,7 @@ def test_a_cell_is_not_blamed_for_the_harm_that_the_one_before_did(write):
         assert [result.time_us for result in results(bench, "harms", "good")] == [5, 5]
 
 
-def test_a_compile_is_no_hang_nor_a_time_but_has_a_price(write, monkeypatch):
-    monkeypatch.setattr(custom, "LEAST_PATIENCE_S", 0.2)
+def test_a_compile_is_no_hang_nor_a_time_but_has_a_price(write):
     path = write("""
         import time
         candidates, built = ["a", "b"], set()
@@ -164,9 +159,10 @@ def test_a_compile_is_no_hang_nor_a_time_but_has_a_price(write, monkeypatch):
             time.sleep(seconds)
             return 5 + 1e6 * seconds
         """)
-    with opened(path) as bench:
+    with opened(path, overdue_s=0.2) as bench:
         assert results(bench, "a")[0].time_us == 5
-        assert bench.overhead(PROBLEM, "b") > 0.25 + bench.overhead(PROBLEM, "a")
+        costs = bench.describe().costs
+    assert costs.overhead_s("b") > 0.25 + costs.overhead_s("a")
 
 
 def test_a_file_that_is_edited_during_a_run_does_not_mix_its_times(write):
@@ -194,4 +190,4 @@ def test_a_worker_needs_none_of_our_files(write):
     with opened(path) as ours:
         shutil.rmtree(path.parent)
     with closing(pickle.loads(sent).open_as_worker()) as theirs:
-        assert (theirs.setup, results(theirs, "a")[0].time_us) == (ours.setup, 7)
+        assert (theirs.describe().setup, results(theirs, "a")[0].time_us) == (ours.describe().setup, 7)

@@ -3,15 +3,20 @@
 import json
 import re
 import runpy
+import shlex
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 import mlgo
-from mlgo.benches.dask import LocalCluster
+from mlgo.benches.opening import BenchOpener
+from mlgo.benches.pool import LocalCluster, run_farm
+from mlgo.options import CollectOptions, VerifyOptions
 from mlgo.store.records import Failure, Fault
 from mlgo.store.store import Store
-from mlgo.workflows import benches
+from mlgo.workflows.collect import collect
+from mlgo.workflows.verify import verify
 
 BENCH = """
 candidates = [{"width": 8}, {"width": 1}, {"width": 16}]
@@ -26,6 +31,7 @@ def measure(problem, candidate):
     return 10 + problem.n * candidate["width"] ** (1 if problem.dtype == "f16-nt" else -1)
 """
 SIZES = 7, 16, 24, 32, 40, 48, 61, 64
+EXHAUSTIVE = CollectOptions(sources=["shapes.csv"], bench=Path("kernels.py"), level="exhaustive")
 
 
 @pytest.fixture(autouse=True)
@@ -34,8 +40,19 @@ def files(write):
     write("m,n,k\n" + "".join(f"8,{n},8\n" for n in SIZES), "shapes.csv")
 
 
+@pytest.fixture
+def run(mlgo_cli):
+    """Runs a command, and gives all that it printed."""
+
+    def run(command):
+        done = mlgo_cli(*shlex.split(command)[1:])
+        return done.stdout + done.stderr
+
+    return run
+
+
 def calls():
-    """The (n, width) of those since the last time."""
+    """The (n, width) of the calls of `measure` since the last time."""
     log = Path("calls.log")
     log.touch()
     found = {tuple(map(int, line.split())) for line in log.read_text().splitlines()}
@@ -68,22 +85,22 @@ def test_invalid_cells_are_stored_but_never_run_nor_counted(run):
 
 
 def test_each_edit_times_what_it_must(run, write):
-    def collect(text):
-        write(text)
-        before = stored() if Path("timings.db").exists() else {}
-        printed = run("mlgo collect shapes.csv --bench kernels.py --level exhaustive")
-        return printed, {cell for cell, result in stored().items() if before.get(cell) != result}
+    collect(EXHAUSTIVE)
+    before = stored()
+    write(more := BENCH.replace("16}]", '16}, {"width": 2}]  # and one more'))
+    collect(EXHAUSTIVE)
+    assert {width for (n, width), result in stored().items() if before.get((n, width)) != result} == {2}
 
-    collect(BENCH)
-    more = BENCH.replace("16}]", '16}, {"width": 2}]  # and one more')
-    assert {width for _, width in collect(more)[1]} == {2}
-    other_rule = more.replace('% candidate["width"] == 0', '!= 64 or candidate["width"] == 1')
-    collect(other_rule)
+    write(other_rule := more.replace('% candidate["width"] == 0', '!= 64 or candidate["width"] == 1'))
+    collect(EXHAUSTIVE)
     assert invalid() == {(64, 2), (64, 8), (64, 16)}
     assert stored()[7, 8].time_us == 10 + 7 / 8
-    printed, _ = collect(other_rule.replace(', {"width": 16}', ""))
-    assert "1 candidate that the bench file no longer lists" in printed
-    assert "This is a new setup" in collect(more.replace("10 +", "20 +"))[0]
+
+    command = "mlgo collect shapes.csv --bench kernels.py --level exhaustive"
+    write(other_rule.replace(', {"width": 16}', ""))
+    assert "1 candidate that the bench file no longer lists" in run(command)
+    write(more.replace("10 +", "20 +"))
+    assert "This is a new setup" in run(command)
     assert stored()[7, 1].time_us == 27
 
 
@@ -105,11 +122,11 @@ def test_any_word_gets_its_own_tree_and_no_hint_leads_astray(run):
     assert [verdict["dtype"] for verdict in verdicts] == ["bf16", "f16-nt"]
     assert verdicts[0]["gain"] == pytest.approx(default / best)
     with pytest.raises(mlgo.MlgoError, match="name their file with --bench"):
-        run("mlgo verify model.json")
+        verify(Path("model.json"), VerifyOptions())
 
 
-def test_a_candidate_that_is_no_longer_listed_is_not_exported(run, write):
-    run("mlgo collect shapes.csv --bench kernels.py --level exhaustive")
+def test_a_candidate_that_is_no_longer_listed_is_not_exported(write):
+    collect(EXHAUSTIVE)
     write(BENCH.replace(', {"width": 16}', ""))
     mlgo.tune("shapes.csv", bench="kernels.py").export("pick.py")
     assert runpy.run_path("pick.py")["pick"](8, 128, 8) == {"width": 8}
@@ -118,36 +135,36 @@ def test_a_candidate_that_is_no_longer_listed_is_not_exported(run, write):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("-o trees.mlgo", r"ends in \.py for Python, or in \.h"),
-        ("-o pick.c", r"end the name in \.h"),
-        ("-o kernels.py", "may be your own code"),
-        ("--name class", "cannot name a function"),
-        ("--device cpu", "--bench and --device"),
-        ("--for acl", "ACL cannot run"),
+        ({"output": "trees.mlgo"}, r"ends in \.py for Python, or in \.h"),
+        ({"output": "pick.c"}, r"end the name in \.h"),
+        ({"output": "kernels.py"}, "may be your own code"),
+        ({"name": "class"}, "cannot name a function"),
+        ({"device": "cpu"}, "--bench and --device"),
+        ({"for_": "acl"}, "ACL cannot run"),
     ],
 )
-def test_what_cannot_end_well_is_refused_before_measuring(run, flags, message):
+def test_what_cannot_end_well_is_refused_before_measuring(flags, message):
     with pytest.raises(mlgo.MlgoError, match=message):
-        run(f"mlgo tune shapes.csv --bench kernels.py {flags}")
+        mlgo.tune("shapes.csv", bench="kernels.py", **{"output": "pick.py"} | flags)
     assert not calls()
 
 
-def test_a_table_of_other_labels_is_refused_a_mlgo_file_before_measuring(run, write):
+def test_a_table_of_other_labels_is_refused_a_mlgo_file_before_measuring(write):
     write("m,n,k,candidate,time_us\n8,8,8,thin,1\n8,8,8,wide,2\n", "times.csv")
     with pytest.raises(mlgo.MlgoError, match=r"Give -o pick\.py"):
-        run("mlgo tune --replay times.csv --ip g710")
+        mlgo.tune(replay="times.csv", ip="g710", output="heuristics.mlgo")
     assert not Path("timings.db").exists()
 
 
-def test_a_measure_that_never_works_stops_the_run_with_its_error(run, write):
+def test_a_measure_that_never_works_stops_the_run_with_its_error(write):
     write(BENCH.replace("10 +", "ten +"))
     with pytest.raises(mlgo.MlgoError, match=r"kernels.py, line 10: NameError: name 'ten'"):
-        run("mlgo collect shapes.csv --bench kernels.py")
+        collect(CollectOptions(sources=["shapes.csv"], bench=Path("kernels.py")))
 
 
-def test_a_farm_shares_the_cells_and_knows_the_invalid_ones(run, monkeypatch):
-    monkeypatch.setattr(benches, "DaskCluster", lambda _: LocalCluster(["one", "two"]))
-    run("mlgo collect shapes.csv --bench kernels.py --scheduler farm --level exhaustive")
+def test_a_farm_shares_the_cells_and_knows_the_invalid_ones():
+    with closing(LocalCluster(["one", "two"])) as cluster:
+        run_farm(cluster, BenchOpener(EXHAUSTIVE), lambda bench: collect(EXHAUSTIVE, bench=bench), print)
     assert invalid() == stored().keys() - calls() == {(n, w) for n in SIZES for w in (8, 16) if n % w}
 
 

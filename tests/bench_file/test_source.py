@@ -1,8 +1,13 @@
 """Which edits of a bench file start a new setup, and which files travel with it."""
 
+import pickle
+from contextlib import closing
+from pathlib import Path
+
 import pytest
 
-from mlgo.benches.bench_file.source import needed_files, version
+from mlgo.benches.opening import BenchOpener, open_bench
+from mlgo.options import BenchOptions
 
 FILES = {
     "kernels.py": '''
@@ -54,6 +59,11 @@ FILES = {
 }
 
 
+def version(path):
+    with closing(open_bench(BenchOptions(bench=path))) as bench:
+        return bench.describe().setup.kernels
+
+
 @pytest.fixture
 def bench(write):
     return [write(text, name) for name, text in FILES.items()][0]  # noqa: RUF015
@@ -93,9 +103,15 @@ def test_only_what_measure_uses_makes_the_version(bench, name, old, new, is_new_
 
 
 def test_a_kernel_that_is_looked_up_by_name_counts(write):
-    text = "def fast(): return {}\ndef measure(problem, candidate): return globals()[candidate]()"
+    text = "candidates = [1]\ndef fast(): return {}\ndef measure(_, candidate): return globals()[candidate]()"
     assert version(write(text.format(1))) != version(write(text.format(2)))
 
 
 def test_what_it_imports_or_names_travels_with_it(bench):
-    assert needed_files(bench) == {bench.parent / name for name in FILES if name != "other.py"}
+    bench.write_text(bench.read_text().replace('device = "one"', "device = os.path.dirname(__file__)"))
+    sent = pickle.dumps(BenchOpener(BenchOptions(bench=bench)))
+    bench.unlink()
+    with closing(pickle.loads(sent).open_as_worker()) as theirs:
+        folder = Path(theirs.describe().setup.device)
+        arrived = {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()}
+    assert arrived == FILES.keys() - {"other.py"}

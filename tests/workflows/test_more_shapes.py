@@ -2,22 +2,24 @@
 
 import hashlib
 from contextlib import closing
+from dataclasses import replace
 
+import psutil
 import pytest
 
-from mlgo.benches.base import Traits
 from mlgo.collect.progress import SILENT
 from mlgo.options import CollectOptions, ShapeOptions
 from mlgo.shapes.suites import further_problems
 from mlgo.shapes.workload import load_workload
 from mlgo.store.store import Store
-from mlgo.workflows import trainer
 from mlgo.workflows.collect import collect_on
+from mlgo.workflows.tune import Trainer
 from tests.collect.simulated import LABELS, Simulated
 
 
 class AnyShape(Simulated):
-    traits = Traits(runs_any_shape=True)
+    def describe(self):
+        return replace(super().describe(), runs_any_shape=True)
 
 
 def collected(folder, source, bench, *, for_file=False, **flags):
@@ -61,12 +63,11 @@ def test_neither_collect_nor_a_users_kernels_get_other_shapes(tmp_path, bench, f
     assert len(collected(tmp_path, "resnet50", bench(), for_file=for_file)[1].times) == 21
 
 
-def test_a_process_of_its_own_trains_the_same_trees(tmp_path, monkeypatch):
+def test_a_process_of_its_own_trains_the_same_trees(tmp_path):
     _, table = collected(tmp_path, "resnet50", Simulated())
-    entries = []
-    for cores in 1, 16:
-        monkeypatch.setattr(trainer, "usable_cores", lambda cores=cores: cores)
-        with closing(trainer.Trainer()) as some:
-            entries.append((some.train(table, seed=3), some._child is not None))
-    assert entries[0][0] == entries[1][0]
-    assert [apart for _, apart in entries] == [False, True]
+    entries, before = [], set(psutil.Process().children())
+    for own_process in False, True:
+        with closing(Trainer(own_process=own_process)) as trainer:
+            entries.append(trainer.train(table, seed=3))
+            assert len(set(psutil.Process().children()) - before) == own_process
+    assert entries[0] == entries[1]

@@ -2,17 +2,23 @@
 
 import json
 import re
-import time
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from mlgo import Heuristics, MlgoError, Problem
-from mlgo.benches.base import DeviceLostError
-from mlgo.cli.app import app
-from mlgo.gemm.config import Candidate
+from mlgo.benches.base import DeviceLostError, Offer
+from mlgo.gemm.config import LEVELS, Candidate
+from mlgo.options import CollectOptions, VerifyOptions
+from mlgo.report.verdict import plain_verdict, state, worth_installing
+from mlgo.store.verdicts import Stop
 from mlgo.trees.model import read_model
+from mlgo.workflows.collect import collect
+from mlgo.workflows.data import import_paths
+from mlgo.workflows.trees import report, train
+from mlgo.workflows.tune import tune
+from mlgo.workflows.verify import require_a_race, verify
 from tests.collect.simulated import Simulated
 
 DEFAULT, FAST, OTHER = CONFIGS = [
@@ -20,25 +26,37 @@ DEFAULT, FAST, OTHER = CONFIGS = [
 ]
 FIRST = [Problem(m, 64, 64) for m in (8, 16, 32, 64)]
 SECOND = [Problem(m, 512, 512) for m in (1000, 2000)]
+JARGON = r"\b(pins?|cells?|ip|card|leaf|leaves|setup|baseline|share of best)\b"
+
+# For the command line, which cannot be given a simulated device: the times of `Device`, as a bench file.
+KERNELS = f"""
+candidates, device = {list(map(str, CONFIGS))}, "Sim"
+def measure(problem, candidate):
+    return problem.m * (0.5 if candidate == {str(FAST)!r} and problem.n < 300 else 1)
+"""
 
 
 class Device(Simulated):
     """FAST takes half the time of the others, on narrow problems alone."""
 
-    def candidates(self, dtype, level):
-        return CONFIGS
+    def __init__(self, candidates=CONFIGS, **options):
+        super().__init__(own_time=True, **options)
+        self.offer = Offer(DEFAULT, dict.fromkeys(LEVELS, candidates))
 
     def true_us(self, problem, candidate):
         return problem.m * (0.5 if candidate == FAST and problem.n < 300 else 1)
 
 
 class Fickle(Device):
-    """Once the race begins, FAST is three times slower than it was on one layer."""
+    """Once collection is over, FAST is three times slower on one layer, and a cell takes `racing_cell_s`."""
 
-    racing = False
+    def __init__(self, racing_cell_s=0, **options):
+        super().__init__(**options)
+        self.racing, self.racing_cell_s = False, racing_cell_s
 
-    def expect(self, problems, level):
-        self.racing = bool(self.asked)
+    def prepare(self, problems, candidates):
+        if not problems:
+            self.racing, self.cell_s = True, self.racing_cell_s
 
     def true_us(self, problem, candidate):
         return super().true_us(problem, candidate) * (
@@ -46,52 +64,104 @@ class Fickle(Device):
         )
 
 
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
+class Slow(Device):
+    def true_us(self, problem, candidate):
+        return problem.m * (1.25 if candidate == FAST else 1)
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, problems in ("first", FIRST), ("second", SECOND):
         rows = (f"{p.m},{p.n},{p.k},{count},layer{p.m}\n" for count, p in enumerate(problems, 1))
         Path(f"{name}.csv").write_text("m,n,k,count,name\n" + "".join(rows))
-
-    def run(line, bench=None):
-        monkeypatch.setattr("mlgo.workflows.benches.open_bench", lambda _: bench or Device())
-        app(line.split(), standalone_mode=False)
-        printed = capsys.readouterr().out
-        return json.loads(printed)[0] if "--json" in line else printed
-
-    return run
+    Path("kernels.py").write_text(KERNELS)
 
 
-def test_a_true_gain_is_claimed_once_with_its_interval_and_the_file_is_offered(run):
-    printed = run("tune first.csv")
+def collected(source, bench=None, **flags):
+    return collect(CollectOptions(sources=[source], **flags), bench=bench or Device())
+
+
+def tuned(source, bench=None, path=None, **flags):
+    """The setup and its verdict."""
+    (pair,) = tune(CollectOptions(sources=[source], **flags), path, bench=bench or Device()).verdicts
+    return pair
+
+
+def verified(*sources, bench=None, path="heuristics.mlgo", **flags):
+    (pair,) = verify(Path(path), VerifyOptions(sources=sources, **flags), bench=bench or Device())
+    return pair
+
+
+def said(pair):
+    setup, verdict = pair
+    return "\n".join(state(verdict, setup).sentences)
+
+
+def plain(pair):
+    """The verdict as `--json` gives it."""
+    return json.loads(json.dumps(plain_verdict(*pair), allow_nan=False))
+
+
+def reported(**paths):
+    return "\n".join(report(**paths).verdict)
+
+
+def test_a_true_gain_is_claimed_with_its_interval():
+    printed = said(tuned("first.csv"))
     claim = (
         "first.csv in f32, the file is faster than the default config: 2.00x (95 % interval 2.00x to 2.00x)"
     )
     assert claim in printed
     assert claim in Path("report.html").read_text()
-    assert (printed.count("x ("), "Keep what" in printed) == (1, False)
+    assert all(map(Path.exists, map(Path, ("heuristics.mlgo", "model.json", "timings.db"))))
 
 
-def test_tune_gives_the_verdict_and_the_files_in_ten_plain_lines(run):
-    printed = run("tune first.csv")
+def test_tune_gives_the_verdict_and_the_files_in_ten_plain_lines(mlgo_cli):
+    printed = mlgo_cli("tune", "first.csv", "--bench", "kernels.py").stdout
     assert len(printed.splitlines()) <= 10
     assert printed.startswith("For first.csv in f32")
-    assert not re.search(r"\b(pins?|cells?|ip|card|leaf|leaves|setup|baseline|share of best)\b", printed)
+    assert "2.00x (95 % interval 2.00x to 2.00x)" in printed
+    assert (printed.count("x ("), "Keep what" in printed) == (1, False)
+    assert not re.search(JARGON, printed)
     assert (printed.count("native[4 4 4]"), printed.count("block sizes of 4 in M")) == (1, 1)
-    for file in "heuristics.mlgo", "report.html", "model.json", "timings.db":
+    for file in "pick.py", "report.html", "model.json", "timings.db":
         assert file in printed
         assert Path(file).exists()
 
 
-def test_verbose_adds_the_scores_and_the_rest_of_the_verdict(run):
-    printed = run("tune first.csv --verbose")
-    for words in "cells a second", "share of best", "On 8 shapes that training never saw", "To load it":
+def test_a_mlgo_file_is_named_in_plain_words_and_offered(mlgo_cli):
+    times = {
+        (p, c): 1 if c == (FAST if p in FIRST else OTHER) else 2 for p in FIRST + SECOND for c in CONFIGS
+    }
+    rows = (f"{p.m},{p.n},{p.k},{c},{time_us}\n" for (p, c), time_us in times.items())
+    Path("table.csv").write_text("m,n,k,candidate,time_us\n" + "".join(rows))
+    printed = mlgo_cli("tune", "--replay", "table.csv", "--ip", "sim", "-o", "a.mlgo", "--verbose").stdout
+    assert "To load it" in printed
+    files = printed[printed.rindex("Wrote") :]
+    assert not re.search(JARGON, files)
+    assert all(f" {file}" in files for file in ("a.mlgo ", "a.mlgo.report.html", "a.mlgo.model.json"))
+
+
+def test_verbose_adds_the_scores_and_the_rest_of_the_verdict_and_offers_only_a_gain(mlgo_cli):
+    printed = mlgo_cli("tune", "first.csv", "--bench", "kernels.py", "--verbose").stdout
+    for words in "cells a second", "share of best", "On 8 shapes that training never saw", "To call it":
         assert words in printed
     assert "over default" not in printed  # the scores claim no second gain
+    printed = mlgo_cli("tune", "second.csv", "--bench", "kernels.py", "--verbose").stdout
+    assert ("Keep what you have" in printed, "To call it" in printed) == (True, False)
 
 
-def test_the_json_adds_up(run):
-    verdict = run("tune first.csv --json", Device(noise=0.05))
+def test_a_file_with_no_verdict_is_not_offered(mlgo_cli):
+    tuned("first.csv")
+    printed = mlgo_cli(
+        "verify", "heuristics.mlgo", "first.csv", "--bench", "kernels.py", "--dtype", "f16"
+    ).stdout
+    assert ("the gain is not verified: " in printed, "Keep what you have" in printed) == (True, True)
+
+
+def test_the_json_adds_up():
+    verdict = plain(tuned("first.csv", Device(noise=0.05)))
     before, after = (
         sum(p["count"] * p[key] for p in verdict["problems"]) for key in ("baseline_us", "file_us")
     )
@@ -103,149 +173,145 @@ def test_the_json_adds_up(run):
     assert len(unseen - set(FIRST)) == 8
 
 
-def test_a_second_network_in_a_folder_gets_a_verdict_of_its_own(run):
-    run("tune first.csv")
-    printed, page = run("tune second.csv --verbose"), Path("report.html").read_text()
+def test_a_second_network_in_a_folder_gets_a_verdict_of_its_own():
+    tuned("first.csv")
+    printed, page = said(tuned("second.csv")), Path("report.html").read_text()
     assert "For second.csv in f32, there is no clear gain over the default config: 1.00x" in printed
-    assert ("Keep what you have" in printed, "To load it" in printed) == (True, False)
     assert ("layer1000" in page, "layer64" in page, "Predictor" in page) == (True, False, False)
-    assert run("verify heuristics.mlgo --json")["network"] == "second.csv"
-    assert run("verify heuristics.mlgo first.csv --json")["gain"] == pytest.approx(2)
+    assert plain(verified())["network"] == "second.csv"
+    assert plain(verified("first.csv"))["gain"] == pytest.approx(2)
 
 
-def test_each_network_keeps_its_model_and_report_and_the_usual_names_have_the_latest(run):
+def test_a_file_of_another_name_keeps_its_own_model_and_report(mlgo_cli):
     Path("out").mkdir()
-    assert "out/a.mlgo.report.html" in run("tune first.csv -o out/a.mlgo")
+    tuned("first.csv", path=Path("out/a.mlgo"))
     first = {path: path.read_text() for path in Path("out").iterdir()}
-    run("tune second.csv -o out/b.mlgo")
+    tuned("second.csv", path=Path("out/b.mlgo"))
     for name in "model.json", "report.html":
-        latest = Path(name).read_text()
-        assert latest == Path(f"out/b.mlgo.{name}").read_text()
-        assert latest != first[Path(f"out/a.mlgo.{name}")]
-    run("train")
-    run("report")
+        assert not Path(name).exists()
+        assert Path(f"out/b.mlgo.{name}").read_text() != first[Path(f"out/a.mlgo.{name}")]
+    train()
+    report()
     assert {path: path.read_text() for path in first} == first
     assert "mlgo export out/a.mlgo --model out/a.mlgo.model.json" in first[Path("out/a.mlgo.report.html")]
-    run("export again.mlgo --model out/a.mlgo.model.json")
+    mlgo_cli("export", "again.mlgo", "--model", "out/a.mlgo.model.json")
     assert Path("again.mlgo").read_text() == first[Path("out/a.mlgo")]
 
 
-def test_a_file_that_could_not_be_replaced_keeps_its_own_model(run):
+def test_a_file_that_could_not_be_replaced_keeps_its_own_model():
     class Opaque(Device):
-        def candidates(self, dtype, level):
-            return [DEFAULT, Candidate("not a config")]
-
         def true_us(self, problem, candidate):
             return 2 if candidate == DEFAULT else 1
 
-    run("tune first.csv")
-    before = Path("heuristics.mlgo.model.json").read_text()
+    tuned("first.csv")
+    before = Path("model.json").read_text()
     with pytest.raises(MlgoError, match="DotMLGO holds only configs"):
-        run("tune second.csv", Opaque())
-    assert Path("heuristics.mlgo.model.json").read_text() == before
-    assert "not a config" in Path("model.json").read_text()
+        tuned("second.csv", Opaque([DEFAULT, Candidate("not a config")]))
+    assert Path("model.json").read_text() == before
 
 
-@pytest.mark.parametrize("command", ["collect", "tune", "verify heuristics.mlgo"])
-def test_with_every_problem_skipped_a_command_fails(run, command):
-    run("tune first.csv")
+@pytest.mark.parametrize("command", [collected, tuned, lambda source: require_a_race([verified(source)[1]])])
+def test_with_every_problem_skipped_a_command_fails(command):
+    tuned("first.csv")
     Path("huge.csv").write_text("m,n,k\n2000000,64,64\n")
     with pytest.raises(MlgoError, match=r"every problem .* nothing was"):
-        run(f"{command} huge.csv")
+        command("huge.csv")
 
 
-@pytest.mark.parametrize("command", ["collect", "tune"])
-def test_a_budget_in_which_nothing_is_measured_fails(run, command):
+def test_verify_fails_on_the_command_line_when_nothing_was_raced(mlgo_cli):
+    tuned("first.csv")
+    Path("kernels.py").write_text(f"{KERNELS}def valid(problem, candidate): return False")
+    done = mlgo_cli("verify", "heuristics.mlgo", "first.csv", "--bench", "kernels.py", fails=True)
+    assert "every problem was left out" in done.stderr
+
+
+@pytest.mark.parametrize("command", [collected, tuned])
+def test_a_budget_in_which_nothing_is_measured_fails(command):
     class Stalled(Device):
         def measure(self, requests, deadline):
-            time.sleep(max(deadline - time.monotonic(), 0))
+            self.work(max(deadline - self.clock(), 0))
             yield from ()
 
     with pytest.raises(MlgoError, match="a larger --budget"):
-        run(f"{command} first.csv --budget 100ms", Stalled())
+        command("first.csv", Stalled(), budget=0.1)
 
 
-def test_identical_candidates_give_one_leaf_and_no_gain(run):
+def test_identical_candidates_give_one_leaf_and_no_gain():
     Path("wide.csv").write_text("".join(f"{m},512,512\n" for m in range(100, 1300, 100)))
-    verdict = run("tune wide.csv --json", Device(noise=0.05))
+    verdict = plain(tuned("wide.csv", Device(noise=0.05)))
     (entry,) = read_model("model.json")
     assert (verdict["verdict"], entry.tree.value[0]) == ("same", DEFAULT)
 
 
-@pytest.mark.parametrize("races", [3, 1], ids=["raced again", "with no further race"])
-def test_a_layer_that_loses_gets_the_baseline_in_the_file(run, monkeypatch, races):
-    monkeypatch.setattr("mlgo.collect.race._MOST_RACES", races)
-    verdict = run("tune first.csv --json", Fickle())
+@pytest.mark.parametrize(
+    ("cell_s", "low"), [(0, 392 / 212), (2, 392 / 228)], ids=["raced again", "with no time for another race"]
+)
+def test_a_layer_that_loses_gets_the_baseline_in_the_file(cell_s, low):
+    verdict = plain(tuned("first.csv", Fickle(cell_s)))
     assert [p["candidate"] for p in verdict["problems"]] == [FAST, DEFAULT, FAST, FAST]
     assert verdict["gain"] == pytest.approx(392 / 212)
-    assert verdict["low"] == pytest.approx(392 / 212 if races > 1 else 392 / 228)
+    assert verdict["low"] == pytest.approx(low)
     trees = Heuristics.load("heuristics.mlgo")
     assert [trees.strategy("sim", p) for p in FIRST] == ["native", "reshaped-only-rhs", "native", "native"]
     assert trees.leaf("sim", FIRST[1], "reshaped-only-rhs") == DEFAULT.config.leaf
     assert trees.strategy("sim", replace(FIRST[1], m=17)) == "native"
-    assert "1 shape lost a race, and got the default config back." in run("report")
+    assert "1 shape lost a race, and got the default config back." in reported()
 
 
-def test_a_report_is_not_verified_until_these_very_trees_have_raced(run):
-    run("collect first.csv")
-    run("train")
-    printed = run("report")
+def test_a_report_is_not_verified_until_these_very_trees_have_raced():
+    collected("first.csv")
+    train()
+    printed = reported()
     assert "For f32, the gain is not verified." in printed
     assert "`mlgo verify model.json`" in printed
     assert "2.00x" not in printed + Path("report.html").read_text()
-    assert "the problems in timings.db" in run("verify model.json")
-    assert "faster than the default config: 2.00x" in run("report")
-    run("import timings.db --store merged.db")
-    assert "faster than the default config: 2.00x" in run("report --store merged.db")
+    assert "the problems in timings.db" in said(verified(path="model.json"))
+    assert "faster than the default config: 2.00x" in reported()
+    import_paths([Path("timings.db")], Path("merged.db"))
+    assert "faster than the default config: 2.00x" in reported(store=Path("merged.db"))
 
     Path("model.json").write_text(Path("model.json").read_text().replace(FAST, OTHER))
-    assert "not verified" in run("report")
+    assert "not verified" in reported()
 
 
-def test_verify_shows_a_loss_and_changes_nothing(run):
-    run("tune first.csv")
+def test_verify_shows_a_loss_and_changes_nothing():
+    tuned("first.csv")
     Path("timings.db").unlink()
     before = {path: path.read_bytes() for path in Path().iterdir()}
-    slow = type(
-        "Slow", (Device,), {"true_us": lambda _, p, candidate: p.m * (1.25 if candidate == FAST else 1)}
-    )
-    printed = run("verify heuristics.mlgo first.csv", slow())
+    printed = said(verified("first.csv", bench=Slow()))
     assert "the file is slower than the default config: 0.80x" in printed
     assert "The file is slower on 4 shapes, at worst 0.80x" in printed
     assert "Other shapes may be slower with the file: 8 of 8" in printed
-    assert run("verify heuristics.mlgo first.csv --json")["gain_over_single"] is None
+    assert plain(verified("first.csv"))["gain_over_single"] is None
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
-def test_layers_left_out_and_answers_that_are_not_obeyed_are_named(run):
-    run("tune first.csv")
+def test_layers_left_out_and_answers_that_are_not_obeyed_are_named():
+    tuned("first.csv")
     Path("first.csv").write_text("m,n,k,name\n8,64,64,small\n2000000,64,64,huge\n")
-    assert "Left out: 1 layer (huge): it is too large." in run("verify heuristics.mlgo first.csv")
-    assert "Left out: 17 layers (" in run("verify heuristics.mlgo mobilenet-v2")
+    assert "Left out: 1 layer (huge): it is too large." in said(verified("first.csv"))
+    assert "Left out: 17 layers (" in said(verified("mobilenet-v2"))
     Path("heuristics.mlgo").write_text(Path("heuristics.mlgo").read_text().replace("[4, 4, 4]", "[9, 4, 4]"))
-    printed = run("verify heuristics.mlgo first.csv")
+    printed = said(verified("first.csv"))
     assert "no usable answer for 1 shape" in printed
     assert "no clear gain" in printed
 
 
-def test_unseen_shapes_get_time_for_their_builds(run, monkeypatch):
+def test_unseen_shapes_get_time_for_their_builds():
     class SlowToBuild(Device):
-        now = time.monotonic()
-
-        def overhead(self, problem, candidate):
-            return 0.1 if problem in FIRST or (problem, candidate) in self.built else 1.3
+        """Each new shape needs builds of its own."""
 
         def measure(self, requests, deadline):
             for request in requests:
-                self.now += self.overhead(request.problem, request.candidate)
-                self.built.add((request.problem, request.candidate))
-                if self.now < deadline:
+                cell = request.problem, request.candidate
+                self.work(self.cell_s + self.build_s * (request.problem not in FIRST and cell not in cells))
+                cells.add(cell)
+                if self.clock() < deadline:
                     yield request.answered(self.result(request))
 
-    run("tune first.csv")
-    bench = SlowToBuild(noise=0.2)
-    monkeypatch.setattr(time, "monotonic", lambda: bench.now)
-    verdict = run("verify heuristics.mlgo first.csv --budget 60s --json", bench)
+    cells = set()
+    tuned("first.csv")
+    verdict = plain(verified("first.csv", bench=SlowToBuild(noise=0.2, cell_s=0.1, build_s=1.2), budget=60))
     assert (verdict["verdict"], verdict["unseen"]["verdict"]) == ("faster", "faster")
 
 
@@ -257,26 +323,27 @@ def unplugged(count, _):
 @pytest.mark.parametrize(
     ("flags", "bench", "reason"),
     [
-        ("--dtype f16", Device(), "heuristics.mlgo has no f16 trees"),
-        ("", Device(fault=unplugged), "Sim failed during the race: it was unplugged"),
-        ("--budget 100ms", Device(cell_s=0.02), "an interval needs 3"),
-        ("", Device(name="Another"), "no trees for this device, another. It has them for sim"),
+        ({"dtypes": ["f16"]}, Device(), "heuristics.mlgo has no f16 trees"),
+        ({}, Device(fault=unplugged), "Sim failed during the race: it was unplugged"),
+        ({"budget": 0.1}, Device(cell_s=0.02), "an interval needs 3"),
+        ({}, Device(name="Another"), "no trees for this device, another. It has them for sim"),
     ],
 )
-def test_what_prevents_a_verdict_is_its_reason(run, flags, bench, reason):
-    run("tune first.csv")
-    bench.setup = replace(bench.setup, ip=bench.setup.device.lower())
-    verdict = run(f"verify heuristics.mlgo first.csv {flags} --json", bench)
-    assert [verdict[key] for key in ("verdict", "gain", "low", "high")] == ["same", None, None, None]
-    assert reason in verdict["reason"]
-    printed = run(f"verify heuristics.mlgo first.csv {flags}", bench)
-    assert ("the gain is not verified: " in printed, "Keep what you have" in printed) == (True, True)
+def test_what_prevents_a_verdict_is_its_reason(flags, bench, reason):
+    tuned("first.csv")
+    setup = bench.description.setup
+    bench.description = replace(bench.description, setup=replace(setup, ip=setup.device.lower()))
+    _, verdict = pair = verified("first.csv", bench=bench, **flags)
+    assert [plain(pair)[key] for key in ("verdict", "gain", "low", "high")] == ["same", None, None, None]
+    assert reason in plain(pair)["reason"]
+    assert "the gain is not verified: " in said(pair)
+    assert (worth_installing([verdict]), verdict.race.stop is Stop.OUT_OF_TIME) == (False, "budget" in flags)
 
 
-def test_tune_keeps_its_files_when_the_device_fails_in_the_race(run):
+def test_tune_keeps_its_files_when_the_device_fails_in_the_race():
     bench = Fickle(fault=lambda *_: bench.racing)
-    printed = run("tune first.csv", bench)
-    assert "the gain is not verified: Sim failed during the race" in printed
-    assert "To load it" not in printed
+    _, verdict = pair = tuned("first.csv", bench)
+    assert "the gain is not verified: Sim failed during the race" in said(pair)
+    assert not worth_installing([verdict])
     assert Heuristics.load("heuristics.mlgo").strategy("sim", FIRST[0]) == "native"
     assert "Sim failed during the race" in Path("report.html").read_text()
