@@ -22,7 +22,7 @@ from mlgo.trees.forest import Forest
 from mlgo.trees.model import Card, card_path, digest, format_card
 from mlgo.trees.tree import leaves
 
-_USE_CODE = "Export code instead, with `mlgo export pick.py` or `mlgo export pick.h`"
+_USE_CODE = "Write code instead: name the output pick.py for Python, or pick.h for C"
 
 
 class Contents(NamedTuple):

@@ -72,9 +72,11 @@ class Costs:
     build_s: float = 0.0  # more, unless its candidate is built
     built: frozenset[str] = frozenset()
     runs: int = USUAL_RUNS
+    builds_by_shape: bool = False  # whether a new shape may need a new build of a built candidate
 
-    def overhead_s(self, candidate: Candidate) -> float:
-        return self.cell_s + (0 if candidate in self.built else self.build_s)
+    def overhead_s(self, candidate: Candidate, *, new_shape: bool = False) -> float:
+        is_built = candidate in self.built and not (new_shape and self.builds_by_shape)
+        return self.cell_s + (0 if is_built else self.build_s)
 
 
 @dataclass(frozen=True, slots=True)

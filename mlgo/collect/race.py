@@ -443,7 +443,7 @@ class Referee:
     def _unseen_share(self, lineups: Sequence[Lineup], window: Window) -> float:
         """The share of the time for new shapes, which may each need a build before their first round."""
         costs = self._bench.describe().costs
-        builds_s = sum(costs.overhead_s(c) for x in lineups for c in {x.baseline, x.choice})
+        builds_s = sum(costs.overhead_s(c, new_shape=True) for x in lineups for c in {x.baseline, x.choice})
         left_s = window.enough - self._clock()
         return min(_UNSEEN_SHARE + builds_s / left_s, _MOST_UNSEEN_SHARE) if left_s > 0 else _UNSEEN_SHARE
 

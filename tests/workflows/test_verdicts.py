@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from mlgo import Heuristics, MlgoError, Problem
-from mlgo.benches.base import DeviceLostError, Offer
+from mlgo.benches.base import Costs, DeviceLostError, Offer
 from mlgo.gemm.config import LEVELS, Candidate
 from mlgo.options import CollectOptions, VerifyOptions
 from mlgo.report.verdict import plain_verdict, state, worth_installing
@@ -300,6 +300,10 @@ def test_layers_left_out_and_answers_that_are_not_obeyed_are_named():
 def test_unseen_shapes_get_time_for_their_builds():
     class SlowToBuild(Device):
         """Each new shape needs builds of its own."""
+
+        def describe(self):
+            costs = Costs(self.cell_s, self.build_s, frozenset(CONFIGS), builds_by_shape=True)
+            return replace(super().describe(), costs=costs)
 
         def measure(self, requests, deadline):
             for request in requests:

@@ -232,7 +232,7 @@ class _CostMeter:
 
     def costs(self) -> Costs:
         build_s = max(self._mean_s[False] - self._mean_s[True], 0)
-        return Costs(self._mean_s[True], build_s, frozenset(self._built), LAUNCHES)
+        return Costs(self._mean_s[True], build_s, frozenset(self._built), LAUNCHES, builds_by_shape=True)
 
     def note(self, cell: Cell, seconds: float) -> None:
         if not isinstance(cell.result, Timing):
