@@ -26,7 +26,7 @@ from pathlib import Path
 
 from mlgo import Problem
 from mlgo.cli import app
-from mlgo.store.records import TABLE
+from mlgo.store.setup import TABLE
 from mlgo.store.store import Store
 
 Cells = dict[tuple[Problem, str], float | None]

@@ -151,8 +151,8 @@ def _reach(tree: Tree[Any]) -> Iterator[tuple[Leaf[Any], int, _Bounds]]:
 def _split(branch: Branch[Any], low: float, high: float) -> tuple[tuple[float, float], tuple[float, float]]:
     """The whole numbers from `low` to `high` that go each way."""
     if branch.op == "==":
-        value = round(branch.threshold)
-        if not COMPARISONS["=="](value, branch.threshold):
+        value, (least, greatest) = round(branch.threshold), COMPARISONS["=="](branch.threshold)
+        if not least <= value <= greatest:
             return (1, 0), (low, high)
         return (max(low, value), min(high, value)), (low + (low == value), high - (high == value))
     last = math.floor(branch.threshold) if branch.op in ("<=", ">") else math.ceil(branch.threshold) - 1

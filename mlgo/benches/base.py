@@ -16,7 +16,8 @@ from mlgo.gemm.config import Candidate, Level
 from mlgo.gemm.layers import Lowered
 from mlgo.gemm.problem import Problem
 from mlgo.options import BUDGET_S, RACE_S
-from mlgo.store.records import Cell, Drift, Failure, Fault, Setup, Timing
+from mlgo.store.records import Cell, Drift, Failure, Fault, Timing
+from mlgo.store.setup import Setup
 
 # A search sets each request's limits from the best time that it has seen, or expects, of the problem.
 CLEAR_LOSER = 1.6  # times that; a first run this slow is not worth several samples

@@ -33,7 +33,8 @@ from mlgo.benches.opening import BenchOpener
 from mlgo.errors import MlgoError
 from mlgo.gemm.config import Candidate
 from mlgo.gemm.problem import Problem
-from mlgo.store.records import Cell, Drift, Setup
+from mlgo.store.records import Cell, Drift
+from mlgo.store.setup import Setup
 
 T = TypeVar("T")
 

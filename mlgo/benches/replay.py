@@ -12,7 +12,8 @@ from mlgo.files import StrPath
 from mlgo.gemm.config import ACL_DEFAULT, LEVELS, Candidate
 from mlgo.gemm.problem import Problem
 from mlgo.options import BenchOptions
-from mlgo.store.records import Cell, Failure, Fault, Setup, Timing
+from mlgo.store.records import Cell, Failure, Fault, Timing
+from mlgo.store.setup import Setup
 from mlgo.tables.timings import read_timings, table_defaults, table_setup
 
 _NO_TIME = "the table has no time for it"

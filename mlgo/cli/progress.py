@@ -12,7 +12,8 @@ from rich.console import Console
 from mlgo.cli.terminal import Printer, note, print_text, warn
 from mlgo.collect.progress import Progress, Summary
 from mlgo.options import CollectOptions
-from mlgo.store.records import Failure, Fault, Setup
+from mlgo.store.records import Failure, Fault
+from mlgo.store.setup import Setup
 from mlgo.text import count, elapsed
 
 _LINE_S = 15  # between lines

@@ -13,7 +13,7 @@ from mlgo.cli.terminal import next_step, note, print_json, print_table, print_te
 from mlgo.cli.trees import print_contents, print_training
 from mlgo.options import CODE, HEURISTICS, STORE, CollectOptions, FunctionName, Json, VerifyOptions
 from mlgo.report.verdict import KEEP, plain_verdict, state, worth_installing
-from mlgo.store.records import Setup
+from mlgo.store.setup import Setup
 from mlgo.store.verdicts import Stop, Verdict
 from mlgo.text import count
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from mlgo.gemm.problem import Problem
-from mlgo.store.records import Cell, Failure, Setup
+from mlgo.store.records import Cell, Failure
+from mlgo.store.setup import Setup
 from mlgo.text import count
 
 _LISTED = 5  # of the skipped problems

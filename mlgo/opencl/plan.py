@@ -23,7 +23,7 @@ from mlgo.opencl.layout import (
     lhs_layout,
     rhs_layout,
 )
-from mlgo.store.records import OUR_KERNELS, Setup
+from mlgo.store.setup import OUR_KERNELS, Setup
 
 MAX_VALUES = 2**31 - 2**24  # in a buffer: the kernels index with an int, and look a little past the edge
 

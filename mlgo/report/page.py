@@ -33,7 +33,8 @@ from mlgo.report.verdict import (
     verify_command,
     worth_installing,
 )
-from mlgo.store.records import Cell, Failure, Fault, Setup, Table, Usage
+from mlgo.store.records import Cell, Failure, Fault, Table, Usage
+from mlgo.store.setup import Setup
 from mlgo.store.store import Store
 from mlgo.store.verdicts import RacedProblem, Verdict
 from mlgo.text import count

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mlgo.gemm.config import ACL_DEFAULT, from_label
 from mlgo.gemm.layers import LeftOut, Omission
-from mlgo.store.records import ACL_AGENT, ACL_BENCHMARKS, BENCH_FILE, OUR_KERNELS, TABLE, Setup
+from mlgo.store.setup import ACL_AGENT, ACL_BENCHMARKS, BENCH_FILE, OUR_KERNELS, TABLE, Setup
 from mlgo.store.verdicts import Gain, RacedProblem, RaceResult, Verdict
 from mlgo.text import OWN_CHOICE, count, describe_config, duration, first_few, ratio, shape
 

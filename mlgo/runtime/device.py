@@ -12,7 +12,7 @@ from mlgo.gemm.config import Config
 from mlgo.gemm.problem import Problem
 from mlgo.host import usable_cores
 from mlgo.runtime import forks
-from mlgo.store.records import Setup
+from mlgo.store.setup import Setup
 
 if TYPE_CHECKING:
     import pyopencl as cl

@@ -4,10 +4,12 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from mlgo.gemm.config import LEVELS, Level
-from mlgo.store.records import SearchResult
+
+if TYPE_CHECKING:
+    from mlgo.store.records import SearchResult
 
 TuningLevel = Literal["auto", "none", "rapid", "normal", "exhaustive"]
 Budget = float | Literal["auto"] | None
@@ -45,7 +47,7 @@ class TuningPolicy:
         self._level_was_given, self._clock = level != "auto", clock
         self.left_s, self._spending = ALLOWANCE_S, threading.Lock()
 
-    def resumes(self, search: SearchResult) -> bool:
+    def resumes(self, search: "SearchResult") -> bool:
         """Whether to go on with a search. A complete one goes on only for what the user asked for by name."""
         deeper, longer = LEVELS.index(self.level) > LEVELS.index(search.level), self.budget > search.budget
         if search.complete:

@@ -13,13 +13,14 @@ from mlgo.gemm.config import Config, config_obstacle, from_label
 from mlgo.gemm.problem import Problem
 from mlgo.runtime.device import LazyDevice
 from mlgo.runtime.neighbours import CLOSE, NEAREST, REACH, Neighbours
-from mlgo.store.records import SearchResult, Setup
+from mlgo.store.setup import Setup
 from mlgo.trees.entry import Facts
 from mlgo.trees.forest import Forest
 from mlgo.trees.load import load_trees
 
 if TYPE_CHECKING:
     from mlgo.runtime.tuning_file import TuningFile
+    from mlgo.store.records import SearchResult
 
 _obstacle = lru_cache(maxsize=1024)(config_obstacle)
 

@@ -17,7 +17,8 @@ from mlgo.gemm.problem import Problem
 from mlgo.host import user_cache
 from mlgo.opencl.families import parse_launch
 from mlgo.runtime import forks
-from mlgo.store.records import SearchResult, Setup, Usage
+from mlgo.store.records import SearchResult, Usage
+from mlgo.store.setup import Setup
 from mlgo.store.store import Store
 from mlgo.tables.shapes import format_shapes, read_shapes
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import chain, pairwise
 from statistics import median
@@ -10,48 +10,11 @@ from statistics import median
 from mlgo.gemm.config import ACL_DEFAULT, LEVELS, Level
 from mlgo.gemm.ip import Reader
 from mlgo.gemm.problem import Problem
-
-# The benches, as a setup names them.
-OUR_KERNELS, BENCH_FILE, TABLE, ACL_AGENT, ACL_BENCHMARKS = "mlgo", "file", "table", "acl-agent", "acl"
-
-# Our kernels' times say little of ACL's, and neither ACL nor `Predictor` can run a user's own kernels.
-_READERS: dict[str, tuple[Reader, ...]] = {OUR_KERNELS: ("mlgo",), BENCH_FILE: ()}
+from mlgo.store.setup import Setup
 
 _MAD_TO_STD = 1.4826  # for a normal distribution
 _MAD_ERROR = 1.2  # its relative error from one sample; a few repeats get the upper end
 _FEWEST_PAIRS = 2  # a rough figure is better than none
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What made a timing. Timings of different setups never mix."""
-
-    bench: str
-    kernels: str  # their version
-    launch: str  # "derived" or "acl"; empty where the bench does not say
-    device: str
-    driver: str
-    ip: str = field(default="", compare=False)  # only a name for the device, and empty if unknown
-
-    def __str__(self) -> str:
-        bench = "your kernels, version" if self.bench == BENCH_FILE else self.bench
-        parts = f"{bench} {self.kernels}".strip(), self.launch and f"{self.launch} launch", self.driver
-        return f"{self.device} ({'; '.join(filter(None, parts))})"
-
-    @property
-    def readers(self) -> tuple[Reader, ...]:
-        """Those for whom a .mlgo file may be made from these timings."""
-        return _READERS.get(self.bench, ("acl", "mlgo"))
-
-    @property
-    def reader(self) -> Reader:
-        """Whom these timings are for, unless `--for` says otherwise."""
-        return "acl" if self.launch == "acl" and "acl" in self.readers else "mlgo"
-
-    def differences(self, other: "Setup") -> list[str]:
-        names = (part.name for part in fields(self) if part.compare)
-        pairs = ((name, getattr(self, name), getattr(other, name)) for name in names)
-        return [f"{name} {ours!r}, not {theirs!r}" for name, ours, theirs in pairs if ours != theirs]
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,18 +19,8 @@ from mlgo.files import Kind, StrPath, replacing, require_writable
 from mlgo.gemm.config import LEVELS
 from mlgo.gemm.problem import Problem
 from mlgo.store import schema
-from mlgo.store.records import (
-    Cell,
-    Failure,
-    Fault,
-    SearchResult,
-    Setup,
-    Skip,
-    Table,
-    Timing,
-    Usage,
-    finalist_noise,
-)
+from mlgo.store.records import Cell, Failure, Fault, SearchResult, Skip, Table, Timing, Usage, finalist_noise
+from mlgo.store.setup import Setup
 from mlgo.store.verdicts import Verdict
 
 _BUSY_TIMEOUT_S = 60

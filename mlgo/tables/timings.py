@@ -12,7 +12,8 @@ from mlgo.errors import FormatError
 from mlgo.files import StrPath
 from mlgo.gemm.config import ACL_DEFAULT
 from mlgo.gemm.problem import Problem
-from mlgo.store.records import TABLE, Cell, Failure, Fault, Setup, Table, Timing, repeat_noise
+from mlgo.store.records import Cell, Failure, Fault, Table, Timing, repeat_noise
+from mlgo.store.setup import TABLE, Setup
 from mlgo.tables.reader import Columns, Sheet, format_text, line_numbers, parse_text, read_content
 from mlgo.text import count
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from mlgo.gemm.ip import ACL_IPS, Reader
 from mlgo.gemm.problem import Problem, features, float32, is_dtype
-from mlgo.store.records import Setup
+from mlgo.store.setup import Setup
 from mlgo.trees.forest import Forest
 from mlgo.trees.scores import Scores
 from mlgo.trees.tree import Tree, answer, leaves

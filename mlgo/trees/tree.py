@@ -1,10 +1,11 @@
 """A decision tree over the nine features. A file may nest 50,000 deep, so nothing here recurses."""
 
-import operator
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Generic, Literal, TypeAlias, TypeVar
+from functools import cached_property
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 from mlgo.gemm.problem import FEATURES, float32
 
@@ -13,15 +14,18 @@ T = TypeVar("T")
 MAX_BRANCHES_PASSED = 1001
 MAX_NODES = 100_000
 EPSILON = float32(0.0001)
-_COLUMN = {name: column for column, name in enumerate(FEATURES)}
 
-COMPARISONS: dict[str, Callable[[float, float], bool]] = {
-    "<": operator.lt,
-    "<=": operator.le,
-    "==": lambda a, b: abs(a - b) < 1 and abs(float32(a - b)) < EPSILON,
-    ">=": operator.ge,
-    ">": operator.gt,
+# ACL takes two values for equal if their difference, rounded to float32, is below EPSILON.
+_EQUAL_WITHIN = EPSILON - 2**-38  # half a float32 step less
+
+COMPARISONS: dict[str, Callable[[float], tuple[float, float]]] = {
+    "<": lambda threshold: (-math.inf, math.nextafter(threshold, -math.inf)),
+    "<=": lambda threshold: (-math.inf, threshold),
+    "==": lambda threshold: (threshold - _EQUAL_WITHIN, threshold + _EQUAL_WITHIN),
+    ">=": lambda threshold: (threshold, math.inf),
+    ">": lambda threshold: (math.nextafter(threshold, math.inf), math.inf),
 }
+"""For each operator, the least and the greatest value that pass a threshold."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,18 @@ class Branch(Generic[T]):
     yes: "Tree[T]"
     no: "Tree[T]"
 
+    @cached_property
+    def steps(self) -> Any:
+        """The tree with each branch as (column, low, high, yes, no), which is twice as quick to walk."""
+        stack: list[Any] = []
+        for node in reversed(list(nodes(self))):
+            if isinstance(node, Leaf):
+                stack.append(node)
+            else:
+                low, high = COMPARISONS[node.op](node.threshold)
+                stack.append((FEATURES.index(node.feature), low, high, stack.pop(), stack.pop()))
+        return stack.pop()
+
 
 Tree: TypeAlias = Leaf[T] | Branch[T]
 Condition: TypeAlias = tuple[str, str, float]
@@ -47,13 +63,13 @@ Condition: TypeAlias = tuple[str, str, float]
 
 def answer(tree: Tree[T], features: Sequence[float]) -> T | None:
     """The value at the leaf that `features` reach; None if it lies deeper than ACL will look."""
-    passed = 0
-    while isinstance(tree, Branch):
-        value, op = features[_COLUMN[tree.feature]], tree.op
-        holds = value <= tree.threshold if op == "<=" else COMPARISONS[op](value, tree.threshold)
-        tree = tree.yes if holds else tree.no
-        passed += 1
-    return tree.value if passed <= MAX_BRANCHES_PASSED else None
+    step = tree.steps if isinstance(tree, Branch) else tree
+    for _ in range(MAX_BRANCHES_PASSED + 1):
+        if type(step) is not tuple:
+            return step.value
+        column, low, high, yes, no = step
+        step = yes if low <= features[column] <= high else no
+    return None
 
 
 def nodes(tree: Tree[T]) -> Iterator[Tree[T]]:

@@ -12,7 +12,8 @@ from mlgo.gemm.problem import DTYPES, Problem
 from mlgo.options import CollectOptions, ShapeOptions
 from mlgo.shapes.suites import GENERAL, RANDOM, further_problems
 from mlgo.shapes.workload import Workload, load_workload
-from mlgo.store.records import Setup, Usage
+from mlgo.store.records import Usage
+from mlgo.store.setup import Setup
 from mlgo.store.store import Store
 from mlgo.text import count
 from mlgo.workflows.measuring import introduce, named_workload, on_each_bench

@@ -13,7 +13,8 @@ from mlgo.collect.progress import SILENT, Listener
 from mlgo.errors import MlgoError
 from mlgo.files import Kind, kind_of_file, require_outputs
 from mlgo.gemm.problem import Problem
-from mlgo.store.records import ACL_BENCHMARKS, Cell, Failure, Setup, Timing
+from mlgo.store.records import Cell, Failure, Timing
+from mlgo.store.setup import ACL_BENCHMARKS, Setup
 from mlgo.store.store import Store
 from mlgo.tables.reader import write_content
 from mlgo.tables.timings import format_timings, read_timings, table_defaults, table_setup

@@ -26,7 +26,8 @@ from mlgo.outputs import Output, output_at, warnings_of
 from mlgo.report.page import load_templates, write_report
 from mlgo.shapes.suites import SUITES
 from mlgo.shapes.workload import Workload
-from mlgo.store.records import Setup, Table
+from mlgo.store.records import Table
+from mlgo.store.setup import Setup
 from mlgo.store.store import Store
 from mlgo.store.verdicts import Verdict
 from mlgo.trees.entry import Entry

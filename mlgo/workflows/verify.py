@@ -13,7 +13,8 @@ from mlgo.gemm.problem import dtypes_of
 from mlgo.options import VerifyOptions
 from mlgo.outputs import DotMlgoFile
 from mlgo.shapes.workload import Workload
-from mlgo.store.records import Setup, Table, Usage
+from mlgo.store.records import Table, Usage
+from mlgo.store.setup import Setup
 from mlgo.store.store import Store
 from mlgo.store.verdicts import Stop, Verdict
 from mlgo.trees.load import Chooser, TreeFile, load_trees

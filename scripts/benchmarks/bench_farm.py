@@ -22,7 +22,8 @@ from mlgo.benches.pool import PooledBench, run_farm
 from mlgo.benches.replay import Replay
 from mlgo.collect.collect import collect
 from mlgo.collect.progress import Summary
-from mlgo.store.records import Cell, Setup, Usage
+from mlgo.store.records import Cell, Usage
+from mlgo.store.setup import Setup
 from mlgo.store.store import Store
 from mlgo.tables.timings import read_timings
 

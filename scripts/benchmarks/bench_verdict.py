@@ -23,7 +23,8 @@ from mlgo.cli.terminal import print_table
 from mlgo.gemm.config import LEVELS, Candidate
 from mlgo.gemm.problem import Problem
 from mlgo.options import HEURISTICS, CollectOptions
-from mlgo.store.records import Cell, Setup, Timing
+from mlgo.store.records import Cell, Timing
+from mlgo.store.setup import Setup
 from mlgo.trees.load import load_trees
 from mlgo.trees.tree import leaves
 from mlgo.workflows.tune import tune

@@ -6,7 +6,8 @@ from mlgo import MlgoError, Problem
 from mlgo.acl import rules
 from mlgo.learn.train import train
 from mlgo.outputs import output_at
-from mlgo.store.records import ACL_BENCHMARKS, OUR_KERNELS, Setup, Table
+from mlgo.store.records import Table
+from mlgo.store.setup import ACL_BENCHMARKS, OUR_KERNELS, Setup
 from mlgo.trees.model import write_model
 
 VECTORS = (2, 3, 4, 8, 16)

@@ -11,7 +11,8 @@ import pytest
 
 from mlgo import Heuristics, Problem
 from mlgo.errors import MlgoError
-from mlgo.store.records import Cell, Setup, Timing
+from mlgo.store.records import Cell, Timing
+from mlgo.store.setup import Setup
 from mlgo.store.store import Store
 from mlgo.workflows.trees import predict
 

@@ -9,7 +9,8 @@ from itertools import product
 from mlgo import Problem
 from mlgo.benches.base import Bench, Costs, Description, Inspection, Offer
 from mlgo.gemm.config import Candidate
-from mlgo.store.records import Failure, Fault, Setup, Timing, Usage
+from mlgo.store.records import Failure, Fault, Timing, Usage
+from mlgo.store.setup import Setup
 
 TILES = sorted(product((1, 2, 4, 8), (2, 4, 8, 16, 32)), key=lambda tile: abs(math.log2(math.prod(tile)) - 4))
 LABELS = [Candidate(f"tile {m}x{n}") for m, n in TILES]

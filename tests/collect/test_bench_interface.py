@@ -10,7 +10,8 @@ from mlgo.benches.pool import LocalCluster, run_farm
 from mlgo.collect.collect import collect
 from mlgo.gemm.config import LEVELS
 from mlgo.learn.train import train
-from mlgo.store.records import Setup, Timing
+from mlgo.store.records import Timing
+from mlgo.store.setup import Setup
 from mlgo.store.store import Store
 from tests.collect.simulated import LABELS, problems, true_us
 

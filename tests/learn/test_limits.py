@@ -10,7 +10,8 @@ from mlgo import MlgoError, Problem
 from mlgo.gemm.config import ACL_DEFAULT
 from mlgo.learn.train import train
 from mlgo.outputs import output_at
-from mlgo.store.records import Setup, Table
+from mlgo.store.records import Table
+from mlgo.store.setup import Setup
 from mlgo.trees.model import read_model, write_model
 from mlgo.trees.tree import Branch, Leaf, nodes
 

@@ -9,7 +9,8 @@ from mlgo.gemm.problem import features
 from mlgo.learn.pins import room_for_pins, with_pins
 from mlgo.learn.train import train
 from mlgo.outputs import output_at
-from mlgo.store.records import OUR_KERNELS, Setup, Table, Usage
+from mlgo.store.records import Table, Usage
+from mlgo.store.setup import OUR_KERNELS, Setup
 from mlgo.trees.tree import Leaf, answer, leaves
 
 NATIVE = "native[1 4 4]", "native[4 4 4]"

@@ -8,7 +8,8 @@ from mlgo.gemm.config import Candidate, from_label
 from mlgo.gemm.problem import Problem
 from mlgo.outputs import output_at
 from mlgo.report.page import write_report
-from mlgo.store.records import Cell, Failure, Fault, Setup, Timing, Usage
+from mlgo.store.records import Cell, Failure, Fault, Timing, Usage
+from mlgo.store.setup import Setup
 from mlgo.store.store import Store
 from mlgo.store.verdicts import Verdict
 from mlgo.trees.entry import Entry

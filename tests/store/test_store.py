@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from mlgo import FormatError, MlgoError, Problem
-from mlgo.store.records import Cell, Failure, Fault, Setup, Timing, Usage
+from mlgo.store.records import Cell, Failure, Fault, Timing, Usage
+from mlgo.store.setup import Setup
 from mlgo.store.store import Store
 
 SETUP = Setup("mlgo", "1", "derived", "Some GPU", "1.0", "some-gpu")

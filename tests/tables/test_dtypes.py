@@ -4,7 +4,8 @@ from contextlib import closing, nullcontext
 import pytest
 
 from mlgo import FormatError, Problem
-from mlgo.store.records import Cell, Setup, Timing
+from mlgo.store.records import Cell, Timing
+from mlgo.store.setup import Setup
 from mlgo.store.store import Store
 from mlgo.tables.timings import read_table
 from tests.shapes.workloads import workload_of

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlgo import FormatError, Problem
-from mlgo.store.records import Cell, Failure, Fault, Setup, Timing
+from mlgo.store.records import Cell, Failure, Fault, Timing
+from mlgo.store.setup import Setup
 from mlgo.store.store import Store
 from mlgo.tables.timings import format_timings, read_table, read_timings
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from mlgo.errors import MlgoError
 from mlgo.gemm.problem import FEATURES, MAX_DIMENSION, Problem, features, float32
 from mlgo.outputs import output_at
-from mlgo.store.records import Setup
+from mlgo.store.setup import Setup
 from mlgo.trees.entry import Entry, Guard
 from mlgo.trees.labels import label_of
 from mlgo.trees.scores import summarise
@@ -57,7 +57,8 @@ def made_up(rng, dtype="f32"):
         column, op = rng.randrange(9), rng.choice(("<=", "<=", "<=", *COMPARISONS))
         value = np.float32(rng.choice(reaching)[column])
         threshold = float(rng.choice((value, np.nextafter(value, np.float32(0)))))
-        holds = [COMPARISONS[op](values[column], threshold) for values in reaching]
+        low, high = COMPARISONS[op](threshold)
+        holds = [low <= values[column] <= high for values in reaching]
         yes, no = ([x for x, held in zip(reaching, holds, strict=True) if held == side] for side in (1, 0))
         return Branch(FEATURES[column], op, threshold, tree(yes, depth + 1), tree(no, depth + 1))
 

@@ -12,7 +12,8 @@ import mlgo
 from mlgo.gemm.problem import FEATURES
 from mlgo.trees.dotmlgo import parse, render
 from mlgo.trees.forest import Forest
-from mlgo.trees.tree import COMPARISONS, Branch, Leaf
+from mlgo.trees.tree import COMPARISONS, Branch, Leaf, answer
+import numpy as np
 
 SAMPLES = Path(__file__).parents[1] / "data" / "dotmlgo"
 VERDICTS = json.loads((SAMPLES / "answers.json").read_text())
@@ -67,3 +68,15 @@ def test_a_written_tree_reads_back_the_same(tree):
 def test_an_ip_cannot_break_out_of_its_word(ip):
     with pytest.raises(mlgo.MlgoError, match="cannot be an ip"):
         render({(ip, "f32"): Forest(Leaf(mlgo.Strategy.NATIVE))})
+
+
+@pytest.mark.parametrize("threshold", [0, 2**-38, 1e-9, 1e-4, 2e-4, 0.5, 1, 49, 1024, 2**24, 3e38])
+def test_each_comparison_is_that_of_float32_to_the_last_bit(threshold):
+    threshold, epsilon = np.float32(threshold), np.float32(0.0001)
+    values = [np.float32("inf"), np.float32("nan")]
+    for edge in threshold - epsilon, threshold, threshold + epsilon:
+        values += np.nextafter(edge, np.float32("-inf")), edge, np.nextafter(edge, np.float32("inf"))
+    for x in values:
+        expected = {"<": x < threshold, "<=": x <= threshold, ">=": x >= threshold, ">": x > threshold}
+        for op, holds in (expected | {"==": abs(x - threshold) < epsilon}).items():
+            assert answer(Branch("m", op, float(threshold), Leaf(True), Leaf(False)), [float(x)]) == holds

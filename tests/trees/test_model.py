@@ -9,7 +9,7 @@ import pytest
 
 from mlgo import FormatError, MlgoError, Problem, Strategy
 from mlgo.outputs import output_at
-from mlgo.store.records import Setup
+from mlgo.store.setup import Setup
 from mlgo.trees.entry import Entry, Guard
 from mlgo.trees.forest import Forest
 from mlgo.trees.load import load_trees

@@ -53,7 +53,8 @@ from mlgo.gemm.ip import ACL_IPS
 from mlgo.gemm.layers import SIGNED, Lowered, WithWeights, problem_dtype
 from mlgo.gemm.problem import Problem
 from mlgo.options import BenchOptions
-from mlgo.store.records import ACL_AGENT, Cell, Failure, Fault, Setup, Timing
+from mlgo.store.records import Cell, Failure, Fault, Timing
+from mlgo.store.setup import ACL_AGENT, Setup
 from mlgo.trees.dotmlgo import require_ip
 
 _PROBE = Problem(16, 16, 16)

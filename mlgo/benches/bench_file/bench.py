@@ -36,7 +36,8 @@ from mlgo.gemm.config import LEVELS, Candidate
 from mlgo.gemm.ip import device_ip
 from mlgo.gemm.problem import Problem
 from mlgo.options import BUDGET_S, BenchOptions
-from mlgo.store.records import BENCH_FILE, Cell, Failure, Fault, Setup, Skip, Timing
+from mlgo.store.records import Cell, Failure, Fault, Skip, Timing
+from mlgo.store.setup import BENCH_FILE, Setup
 from mlgo.text import printable
 
 _STARTING_S = 1.0  # for Python, before the file's own time begins

@@ -1,0 +1,43 @@
+"""The setup under which timings are kept. A card names it too, so prediction needs no other record."""
+
+from dataclasses import dataclass, field, fields
+
+from mlgo.gemm.ip import Reader
+
+# The benches, as a setup names them.
+OUR_KERNELS, BENCH_FILE, TABLE, ACL_AGENT, ACL_BENCHMARKS = "mlgo", "file", "table", "acl-agent", "acl"
+
+# Our kernels' times say little of ACL's, and neither ACL nor `Predictor` can run a user's own kernels.
+_READERS: dict[str, tuple[Reader, ...]] = {OUR_KERNELS: ("mlgo",), BENCH_FILE: ()}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What made a timing. Timings of different setups never mix."""
+
+    bench: str
+    kernels: str  # their version
+    launch: str  # "derived" or "acl"; empty where the bench does not say
+    device: str
+    driver: str
+    ip: str = field(default="", compare=False)  # only a name for the device, and empty if unknown
+
+    def __str__(self) -> str:
+        bench = "your kernels, version" if self.bench == BENCH_FILE else self.bench
+        parts = f"{bench} {self.kernels}".strip(), self.launch and f"{self.launch} launch", self.driver
+        return f"{self.device} ({'; '.join(filter(None, parts))})"
+
+    @property
+    def readers(self) -> tuple[Reader, ...]:
+        """Those for whom a .mlgo file may be made from these timings."""
+        return _READERS.get(self.bench, ("acl", "mlgo"))
+
+    @property
+    def reader(self) -> Reader:
+        """Whom these timings are for, unless `--for` says otherwise."""
+        return "acl" if self.launch == "acl" and "acl" in self.readers else "mlgo"
+
+    def differences(self, other: "Setup") -> list[str]:
+        names = (part.name for part in fields(self) if part.compare)
+        pairs = ((name, getattr(self, name), getattr(other, name)) for name in names)
+        return [f"{name} {ours!r}, not {theirs!r}" for name, ours, theirs in pairs if ours != theirs]
