@@ -15,11 +15,11 @@ from mlgo.files import Kind, OutputFile, StrPath, write_file, write_files
 from mlgo.gemm.config import Candidate, from_label
 from mlgo.gemm.problem import DTYPES
 from mlgo.options import CODE, HEURISTICS, MODEL, REPORT, WORK_GROUPS
+from mlgo.trees.card import Card, card_path, digest, format_card
 from mlgo.trees.code import NAME, function_names, render_c, render_python, require_name
 from mlgo.trees.dotmlgo import parse, render, require_ip
 from mlgo.trees.entry import Entry
 from mlgo.trees.forest import Forest
-from mlgo.trees.model import Card, card_path, digest, format_card
 from mlgo.trees.tree import leaves
 
 _USE_CODE = "Write code instead: name the output pick.py for Python, or pick.h for C"

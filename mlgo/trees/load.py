@@ -8,10 +8,10 @@ from mlgo.errors import FormatError, MlgoError
 from mlgo.files import Kind, StrPath, kind_of, read_file
 from mlgo.gemm.config import Candidate, Strategy
 from mlgo.gemm.problem import Problem, features
+from mlgo.trees.card import Card, card_path, read_card
 from mlgo.trees.dotmlgo import MAX_BYTES, parse, read_forests
 from mlgo.trees.entry import Entry, Facts
 from mlgo.trees.forest import Forest, Forests
-from mlgo.trees.model import Card, card_path, read_card, read_model
 from mlgo.trees.tree import answer
 
 _START = 64  # bytes, that tell a model from DotMLGO
@@ -69,6 +69,8 @@ def load_trees(path: StrPath) -> TreeFile:
             f"{path} is exported code, which mlgo does not read: give the model that it came from"
         )
     if b"{" in content[:_START].partition(b"<")[0]:
+        from mlgo.trees.model import read_model  # which a .mlgo file need not wait for
+
         return TreeFile(path, list(map(Chooser.of, read_model(path))), is_model=True)
     try:
         forests = parse(content, str(path))

@@ -1,6 +1,5 @@
-"""The two JSON files: the model, which has an entry for each ip and data type, and the card."""
+"""The model: a JSON file that has an entry for each ip and data type."""
 
-import hashlib
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -48,39 +47,6 @@ class _StoredModel1:
 @dataclass(frozen=True)
 class _StoredModel(_StoredModel1):
     entries: tuple[_StoredEntry, ...]
-
-
-@dataclass(frozen=True)
-class Card:
-    """The file beside a .mlgo file, with all that DotMLGO cannot say about its trees."""
-
-    sha256: str  # of the .mlgo file
-    entries: tuple[Facts, ...]
-
-    def describes(self, content: bytes) -> bool:
-        """Whether the .mlgo file, whose bytes these are, is still as it was when the card was written."""
-        return self.sha256 == digest(content)
-
-    def facts(self, ip: str, dtype: str) -> Facts | None:
-        return next((facts for facts in self.entries if (facts.ip, facts.dtype) == (ip, dtype)), None)
-
-
-def digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
-def card_path(heuristics: StrPath) -> str:
-    return f"{os.fspath(heuristics)}.json"
-
-
-def read_card(heuristics: StrPath) -> Card | None:
-    """The card beside the .mlgo file `heuristics`, or None if it has none."""
-    path = card_path(heuristics)
-    return read_document(path, "card", Card) if os.path.exists(path) else None
-
-
-def format_card(card: Card) -> str:
-    return format_document("card", card)
 
 
 def write_model(path: StrPath, entries: Iterable[Entry]) -> None:

@@ -18,7 +18,8 @@ from mlgo.outputs import output_at
 from mlgo.store.records import Failure, Fault, Skip, Timing
 from mlgo.store.store import Store
 from mlgo.store.verdicts import Stop
-from mlgo.trees.model import read_card, read_model
+from mlgo.trees.card import read_card
+from mlgo.trees.model import read_model
 
 FIRST = Path(__file__).parents[1] / "data" / "released" / "1"
 SECOND = FIRST.with_name("2")
