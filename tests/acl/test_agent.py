@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -19,7 +20,6 @@ from mlgo.gemm.config import ACL_DEFAULT, Candidate
 from mlgo.gemm.layers import SIGNED, Conv, Dense, Lowered
 from mlgo.store.records import Fault, Timing
 from tests.fixtures.board import wait_until
-import re
 
 RAGGED, LONG = Problem(37, 51, 70, b=2), Problem(8192, 4096, 8192)
 ONLY_RHS = "reshaped-only-rhs[4 4 4 2 1 0 0]"

@@ -117,5 +117,3 @@ def test_a_field_is_one_parameter_wherever_it_stands_in_a_label():
     only_rhs, both = map(Candidate, ("reshaped-only-rhs[4 8 2 16 1 0 0]", "reshaped[4 8 2 3 16 0 1 0 0]"))
     assert only_rhs.parameters | {"v0": 3} == both.parameters
     assert (both.parameters["h0"], both.kind) == (16, "reshaped")
-
-

@@ -4,6 +4,7 @@ import re
 import struct
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,7 +14,6 @@ from mlgo.gemm.problem import FEATURES
 from mlgo.trees.dotmlgo import parse, render
 from mlgo.trees.forest import Forest
 from mlgo.trees.tree import COMPARISONS, Branch, Leaf, answer
-import numpy as np
 
 SAMPLES = Path(__file__).parents[1] / "data" / "dotmlgo"
 VERDICTS = json.loads((SAMPLES / "answers.json").read_text())

@@ -10,10 +10,10 @@ import pytest
 from mlgo import FormatError, MlgoError, Problem, Strategy
 from mlgo.outputs import output_at
 from mlgo.store.setup import Setup
+from mlgo.trees.card import read_card
 from mlgo.trees.entry import Entry, Guard
 from mlgo.trees.forest import Forest
 from mlgo.trees.load import load_trees
-from mlgo.trees.card import read_card
 from mlgo.trees.model import read_model, write_model
 from mlgo.trees.scores import best_single, score, summarise
 from mlgo.trees.tree import Branch, Leaf, outline
