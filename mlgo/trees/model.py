@@ -1,8 +1,8 @@
 """The model: a JSON file that has an entry for each ip and data type."""
 
-import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from mlgo.document import format_document, read_document
@@ -55,8 +55,10 @@ def write_model(path: StrPath, entries: Iterable[Entry]) -> None:
 
 def read_model(path: StrPath) -> list[Entry]:
     """The entries of a model. Raises `FormatError`, naming the file and the field, if anything is amiss."""
-    if not os.path.exists(path):
-        raise MlgoError(f"there is no model {path}: run `mlgo train` first, or name one with --model")
+    if not (file := Path(path)).exists():
+        other = min(file.parent.glob("*.model.json"), default=None)
+        remedy = f"name one, as in --model {other}" if other else "run `mlgo train` first, or give --model"
+        raise MlgoError(f"there is no model {path}: {remedy}")
     entries = []
     for number, stored in enumerate(read_document(path, "model", _StoredModel1, _StoredModel).entries):
         try:

@@ -169,3 +169,9 @@ def test_a_refused_export_writes_nothing(tmp_path, entries, message):
     with pytest.raises(MlgoError, match=message):
         output_at(tmp_path / "h.mlgo").write(entries)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_missing_model_names_that_of_another_file(tmp_path):
+    (tmp_path / "pick.h.model.json").touch()
+    with pytest.raises(MlgoError, match=r"no model .*: name one, as in --model .*pick\.h\.model\.json"):
+        read_model(tmp_path / "model.json")
