@@ -41,7 +41,10 @@ class SlowReplay(Replay):
 
 class Given(BenchOpener):
     def __init__(self, replay: Replay) -> None:
-        self._table = replay
+        self._replay = replay
+
+    def open_as_worker(self) -> Replay:
+        return self._replay
 
 
 def collect_with(workers: int, replay: Replay, folder: str) -> Summary:
