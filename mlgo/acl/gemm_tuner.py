@@ -61,7 +61,7 @@ def records(runs: Iterable[BenchmarkRun], *, minimum: bool) -> list[Record]:
 
 
 def near_best(ranked: Sequence[Record], tolerance_ms: float) -> list[Record]:
-    """For each problem and strategy, the fastest and those less than the tolerance above it."""
+    """The configs within the tolerance of the fastest, for each problem and strategy."""
     fastest: dict[tuple[Problem, Strategy], Record] = {}
     kept = []
     for record in ranked:

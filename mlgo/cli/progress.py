@@ -76,7 +76,7 @@ class _TimeLeft(bars.ProgressColumn):
 
 class CollectionPrinter(ProgressPrinter):
     def __init__(self, options: CollectOptions, *, verbose: bool = True, json: bool = False) -> None:
-        """It prints a summary only if `verbose`. With `json`, it leaves standard output for that."""
+        """A summary is printed only if `verbose`. With `json`, standard output is left for the JSON."""
         super().__init__(verbose=verbose)
         self._options, self._print = options, note if json else print_text
 

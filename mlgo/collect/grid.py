@@ -100,7 +100,7 @@ class Grid:
         self.postponed = np.isnan(self.times) & suspect & ~(self.is_baseline & trusted)
 
     def twins(self, row: int) -> list[list[int]]:
-        """For each column, all those of the same form. Forms take work, so a row waits until it is needed."""
+        """The columns that share each column's form. Forms take work, so a row waits until it is needed."""
         if row not in self._twins:
             self._inspect(self.rows.values() if self.description.remote else [row])
         return self._twins[row]

@@ -37,7 +37,7 @@ class TuningFile:
     """
 
     def __init__(self, path: StrPath | None, *, writable: bool, strict: bool) -> None:
-        """With no `path`, it is the one in the user's cache."""
+        """With no `path`, the file is the one in the user's cache."""
         self._is_default, self._writable, self._strict, self._usable = path is None, writable, strict, True
         if path is None:
             path = os.path.join(user_cache(), "mlgo", "tuning.db")

@@ -29,7 +29,7 @@ class Setup:
 
     @property
     def readers(self) -> tuple[Reader, ...]:
-        """Those for whom a .mlgo file may be made from these timings."""
+        """The readers for whom a .mlgo file may be made from these timings."""
         return _READERS.get(self.bench, ("acl", "mlgo"))
 
     @property

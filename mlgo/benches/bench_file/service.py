@@ -56,7 +56,7 @@ class Service:
         return Declarations(list(self._candidates), self._device(), has_valid=bool(self._valid))
 
     def valid(self, problems: Sequence[Problem], labels: Sequence[str]) -> list[bytes]:
-        """For each problem, a 1 or a 0 for each label."""
+        """A mask for each problem: a 1 or a 0 for each label."""
         return [bytes(self._is_valid(problem, label) for label in labels) for problem in problems]
 
     def measure(self, problem: Problem, label: str) -> float | Raised | Failure:

@@ -112,7 +112,7 @@ class Backlog:
         return failed
 
     def stalls(self, overhead_s: float) -> Iterator[Cell]:
-        """At the deadline: a cell for each build that is overdue."""
+        """Give a stalled cell for each build that is overdue at the deadline."""
         for variant, ((request, _), *_) in self._unbuilt.items():
             if stall := request.stall(self._builds.running_s(variant), overhead_s):
                 yield request.answered(stall)
