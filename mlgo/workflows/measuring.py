@@ -12,9 +12,8 @@ from typing import TypeVar
 from mlgo import interrupts
 from mlgo.acl.files import WorkGroups, read_work_groups
 from mlgo.benches.base import Bench, Description, LayerBench
-from mlgo.benches.dask import DaskCluster
 from mlgo.benches.opening import BenchOpener, local_devices, open_bench
-from mlgo.benches.pool import LocalCluster, run_farm
+from mlgo.benches.pool import Cluster, LocalCluster, run_farm
 from mlgo.collect.progress import Listener
 from mlgo.errors import MlgoError
 from mlgo.files import Kind, require_outputs
@@ -50,9 +49,8 @@ def on_each_bench(
     devices = [] if options.scheduler else local_devices(options)
     if options.scheduler or len(devices) > 1:
         opener = BenchOpener(options)
-        cluster = DaskCluster(options.scheduler) if options.scheduler else LocalCluster(devices)
         deadline = started + (options.budget or math.inf)
-        with closing(cluster):
+        with closing(_cluster(options.scheduler, devices)) as cluster:
             return run_farm(
                 cluster, opener, lambda pooled: work(pooled, started), listener.say, deadline=deadline
             )
@@ -100,6 +98,14 @@ def deployed_work_groups(bench: Bench, workload: Workload, output: Output, *, ad
     if adding:
         require_outputs((output.work_groups, Kind.WORK_GROUPS), inputs=[output.path])
     return read_work_groups(output.work_groups)
+
+
+def _cluster(scheduler: str | None, devices: list[str]) -> Cluster:
+    if not scheduler:
+        return LocalCluster(devices)
+    from mlgo.benches.dask import DaskCluster  # which reads all our sources, for their digest
+
+    return DaskCluster(scheduler)
 
 
 @contextmanager
