@@ -62,7 +62,7 @@ def export_warnings(entry: Entry) -> list[str]:
     """What is amiss with these trees if ACL reads them; nothing if it never would."""
     if not entry.forest or not (entry.reader == "acl" or entry.ip in ACL_IPS):
         return []
-    if entry.setup and "acl" not in entry.setup.readers:
+    if not entry.for_acl:
         return [f"these trees were not timed on ACL's kernels, so do not give them to ACL. {USE_THE_AGENT}"]
     lines = ip_warnings(entry.ip, entry.dtype, defers=entry.forest.may_defer(entry.dtype))
     configs = {from_leaf(s, leaf.value) for s, tree in entry.forest.configs.items() for leaf in leaves(tree)}

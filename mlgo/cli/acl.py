@@ -175,9 +175,8 @@ def _print_check(file: Path, checked: Check) -> None:
     print_text(f"ACL would load {file}. Leaves: {parts or 'none'}.")
     if clamped := counts[Effect.CLAMPED]:
         print_text(f"Clamped on small shapes, which is normal: {count(clamped, 'leaf', 'leaves')}.")
-    listed = [
-        f for f in checked.findings if f.ip in ACL_IPS
-    ]  # one warning covers all the leaves of another ip
+    # One warning covers all the leaves of another ip.
+    listed = [f for f in checked.findings if f.ip in ACL_IPS]
     for f in (f for effect in (Effect.CRASH, Effect.IGNORED) for f in listed if f.effect is effect):
         print_text(f"{file}: line {f.line}: {f.effect}: {f.ip} {f.dtype} {f.leaf}: {f.reason}")
     for warning in checked.warnings:

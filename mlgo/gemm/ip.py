@@ -6,12 +6,12 @@ from typing import Literal
 Reader = Literal["acl", "mlgo"]
 """Whom a file is for, as `--for` spells it."""
 
-_MIDGARDS = "t600", "t700", "t800"
+MIDGARD_IPS = "midgard", "t600", "t700", "t800"
 ACL_IPS = frozenset(
     {
         *("g31", "g51", "g51big", "g51lit", "g52", "g52lit", "g57", "g68", "g71", "g72", "g76", "g77"),
         *("g78", "g78ae", "g310", "g510", "g610", "g615", "g620", "g710", "g715", "g720"),
-        *(*_MIDGARDS, "midgard", "bifrost", "valhall"),
+        *(*MIDGARD_IPS, "bifrost", "valhall"),
     }
 )
 

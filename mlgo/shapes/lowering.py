@@ -7,12 +7,12 @@ lowering gives the GEMM, if any, that Arm Compute Library v52.3.0 asks its trees
 import math
 from dataclasses import dataclass, replace
 
+from mlgo.gemm.ip import MIDGARD_IPS
 from mlgo.gemm.layers import Conv, Dense, Layer, LeftOut, MatMul, Omission, Sizes, TransposedConv, WithWeights
 from mlgo.shapes.network import depthwise_layer
 
 _FLOATS = "f32", "f16"
-_MIDGARD = ("midgard", "t600", "t700", "t800")
-_OLD_IPS = (*_MIDGARD, "g71", "g72")
+_OLD_IPS = (*MIDGARD_IPS, "g71", "g72")
 _MATMUL = "ACL runs it with its MatMul kernels, which no tree chooses"
 
 # Layers that ACL knows by heart: (input size, kernel, inputs, outputs, stride, padding).
@@ -59,7 +59,7 @@ def lower_for_acl(layer: Layer, target: Target) -> Shape | LeftOut:
         case MatMul():
             return LeftOut(layer.name, _MATMUL)
         case Dense():
-            by_matmul = not layer.constant and layer.rows == 1 and target.ip not in _MIDGARD
+            by_matmul = not layer.constant and layer.rows == 1 and target.ip not in MIDGARD_IPS
             return LeftOut(layer.name, _MATMUL) if by_matmul else lower_plainly(layer)
         case _ if _is_depthwise(layer):
             return depthwise_layer(layer.name)

@@ -119,9 +119,7 @@ class Facts:
 @dataclass(frozen=True, kw_only=True)
 class Entry(Facts):
     tree: Tree[Ranking]  # over all candidates
-    guards: dict[str, Guard] = field(
-        default_factory=dict
-    )  # where a ranking's candidate is not skipped, by label
+    guards: dict[str, Guard] = field(default_factory=dict)  # where a candidate may be chosen, by label
     candidates: Ranking  # all of them: those that run most widely first, and of those the fastest
     pins: dict[Problem, str]  # the measured problems on which `tree` is overruled
     forest: Forest | None  # the same choices as DotMLGO's trees; None if DotMLGO cannot hold them
