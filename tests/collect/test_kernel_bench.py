@@ -21,6 +21,7 @@ from mlgo.gemm.config import Candidate
 from mlgo.options import BenchOptions
 from mlgo.store.records import Fault, Timing, Usage
 from tests.collect.driver import BAD_BATCHES
+from tests.fixtures.board import wait_until
 
 LABEL = Candidate("reshaped-only-rhs[4 8 4 1 0 0 0]")
 GOOD, BAD, AFTER = Problem(16, 16, 16, b=4), Problem(16, 16, 16, b=BAD_BATCHES), Problem(32, 16, 16)
@@ -123,19 +124,21 @@ def test_a_needed_build_goes_before_those_that_are_only_foreseen(driver, tmp_pat
     order, queued = tmp_path / "order", tmp_path / "queued"
     driver(f"""
         def fail_once_all_are_queued(m0):
+            print(m0, end="", file=open({str(order)!r}, "a"), flush=True)
             while not os.path.exists({str(queued)!r}):
                 time.sleep(0.01)
-            print(m0, end="", file=open({str(order)!r}, "a"), flush=True)
             return True
         driver.on_build(fail_once_all_are_queued)
         driver.be_a_gpu(memory_bytes=1 << 30)  # which has room for one builder
     """)
     with opened() as bench:
-        bench.prepare([GOOD], with_m0(1, 2, 3, 4))
+        bench.prepare([GOOD], with_m0(1))
+        wait_until(order.exists)  # so the builder is held while the others are queued
+        bench.prepare([GOOD], with_m0(2, 3, 4))
         for _ in bench.measure([Request(GOOD, c) for c in (*with_m0(4, 5), Candidate("invalid"))], math.inf):
             queued.touch()  # the invalid cell comes first, since it needs no build
-        bench.prepare([GOOD], with_m0(1, 2, 3), math.inf)
-    assert order.read_text() in ("14523", "45123")  # the first may have started at once
+        wait_until(lambda: len(order.read_text()) == 5)
+    assert order.read_text() == "14523"
 
 
 def test_a_clear_loser_is_run_once():
