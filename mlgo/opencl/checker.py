@@ -1,7 +1,7 @@
 """Operands to time a problem on, and the check of each product against the values that it must have.
 
-Float operands are small whole numbers. Every partial sum is then exact, in any order and in half as in
-float, so a right product matches the host's to the bit and the check needs no tolerance.
+Float operands are small whole numbers. Every partial sum is then exact, in any order, so a right product
+matches the host's to the bit and the check needs no tolerance.
 """
 
 import struct

@@ -176,23 +176,11 @@ class Prober:
         likely = (name for name, extension in _MATRIX_UNITS.items() if extension in self._extensions)
         return replace(
             self._device,
-            half_math=dtype == "f16" and self._has_half(),
             dot=(self._find_dot() or self._device.dot) if dtype == "qasymm8" else None,
             matrix=next(
                 (name for name in likely if self.multiplies_matrices(name, dtype)), self._device.matrix
             ),
         )
-
-    def _has_half(self) -> bool:
-        """Whether half arithmetic works. NVIDIA compiles it without listing `cl_khr_fp16`."""
-        if self._device.kind == "CPU" and "cl_khr_fp16" not in self._extensions:
-            return False  # PoCL prints its compiler's complaints, and has no half unless it says so
-        halves = np.array([1.5, -2, 3, 0.25], np.float16).view(np.uint32)
-        expected = np.array([1.5 * 3 + 1.5, -2 * 0.25 - 2], np.float16).view(np.uint32)[0]
-        prelude = """#pragma OPENCL EXTENSION cl_khr_fp16 : enable
-            typedef union { uint bits; half2 v; } Pair;
-            uint fused(Pair a, Pair b) { a.v += a.v * b.v; return a.bits; }"""
-        return self._computes(prelude, "fused((Pair){a}, (Pair){b})", halves, expected)
 
     def multiplies_matrices(self, spelling: str, dtype: str) -> bool:
         """Whether one warp's `mma` gives the product that mma.cl promises, in the places that it promises."""
@@ -206,20 +194,19 @@ class Prober:
         return words is not None and np.array_equal(words[operands.size :], expected)
 
     def _find_dot(self) -> str | None:
-        bytes_ = np.array([1, 2, 3, 255, 5, 6, 7, 254], np.uint8).view(np.uint32)
         for name, extension in _DOTS.items():
             # One Mali driver hides an extension that it has, so a Mali is asked about each of Arm's.
             likely = extension in self._extensions or (self._device.is_mali and "ARM" in name)
-            prelude = f"#define DOT_{name} 1\n{kernel_file('dot')}"
-            if likely and self._computes(prelude, "dot4(a, b, 9u)", bytes_, 5 + 12 + 21 + 255 * 254 + 9):
+            if likely and self._multiplies_bytes(name):
                 return name
         return None
 
-    def _computes(self, prelude: str, expression: str, words: NDArray[np.uint32], expected: int) -> bool:
-        """Whether `expression` of the two `words`, a and b, builds and gives `expected`."""
-        probe = f"kernel void probe(global uint *w) {{ uint a = w[0], b = w[1]; *w = {expression}; }}"
-        result = self._run(f"{prelude}\n{probe}", words, items=1)
-        return result is not None and bool(result[0] == expected)
+    def _multiplies_bytes(self, spelling: str) -> bool:
+        """Whether `dot4` builds in that spelling, and gives the right sum."""
+        words = np.array([1, 2, 3, 255, 5, 6, 7, 254], np.uint8).view(np.uint32)
+        probe = "kernel void probe(global uint *w) { uint a = w[0], b = w[1]; *w = dot4(a, b, 9u); }"
+        result = self._run(f"#define DOT_{spelling} 1\n{kernel_file('dot')}\n{probe}", words, items=1)
+        return result is not None and bool(result[0] == 5 + 12 + 21 + 255 * 254 + 9)
 
     def _run(self, code: str, words: NDArray[np.uint32], items: int) -> NDArray[np.uint32] | None:
         """What one work-group of the kernel `probe` makes of `words`; None if it does not build or run."""

@@ -38,7 +38,6 @@ class Device:
     wide_calls: bool = True  # whether a built-in may take or give a vector of over 32 bytes
     # The rest is found by probing.
     image_pitch: int | None = None  # the alignment in pixels of an image that views a buffer, if one can
-    half_math: bool = False
     dot: str | None = None  # which spelling in dot.cl
     matrix: str | None = None  # which spelling in mma.cl, if it has matrix units
 

@@ -85,8 +85,6 @@ class Gemm:
         return KernelRun(self.kernels[name], self.sizes[name], (matrix, packed), (self._encode(job),))
 
     def _pixel(self) -> cl.ImageFormat:
-        if self.plan.tiling.lanes.size == 2:
-            return cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.UNSIGNED_INT16)
         channel = cl.channel_type.FLOAT if self._item == 4 else cl.channel_type.HALF_FLOAT
         return cl.ImageFormat(cl.channel_order.RGBA, channel)
 

@@ -9,7 +9,7 @@ from mlgo.gemm.config import Config, Strategy
 from mlgo.gemm.problem import ITEM_SIZE, Problem
 from mlgo.opencl.device import Device
 
-HALF_RUN = 32  # products summed in half before the sum is carried into float
+LANE_BYTES = 4  # a lane is what one register holds: a float, a byte, or four bytes of K
 _GPU_LOAD_BYTES = 16
 
 JOB = struct.Struct("32i4I6i2f")
@@ -19,24 +19,6 @@ ACTIVATIONS = (None, "relu", "relu6", "gelu", "silu")
 # What an 8-bit product leaves. Sums are requantised in integers, and real numbers in float.
 SUMS, SUMS_AS_BYTES, REALS, REALS_AS_BYTES = range(4)
 FLIP = 0x80808080  # makes signed bytes unsigned, and back
-
-
-@dataclass(frozen=True)
-class Lanes:
-    """How a config's values sit in registers."""
-
-    size: int  # bytes
-    fold: int  # values of K in each
-
-    @classmethod
-    def of(cls, device: Device, dtype: str, config: Config) -> "Lanes":
-        # A dot product takes four neighbours along K, which only a transposed right operand has.
-        folds = dtype == "qasymm8" and device.dot and config.transpose_rhs and config.k0 % 4 == 0
-        return cls(2 if dtype == "f16" and device.half_math else 4, 4 if folds else 1)
-
-    def chunk(self, count: int) -> int:
-        """The most lanes that a GPU moves at once, among `count` that start aligned."""
-        return math.gcd(count, _GPU_LOAD_BYTES // self.size)
 
 
 @dataclass(frozen=True)
@@ -152,6 +134,17 @@ class KernelJob(NamedTuple):
     out: View | None = None
     epilogue: Epilogue = Epilogue()
     quantization: Quantization = Quantization()
+
+
+def fold_of(device: Device, dtype: str, config: Config) -> int:
+    """The values of K in each lane."""
+    # A dot product takes four neighbours along K, which only a transposed right operand has.
+    return 4 if dtype == "qasymm8" and device.dot and config.transpose_rhs and config.k0 % 4 == 0 else 1
+
+
+def chunk(count: int) -> int:
+    """The most lanes that a GPU moves at once, among `count` that start aligned."""
+    return math.gcd(count, _GPU_LOAD_BYTES // LANE_BYTES)
 
 
 def lhs_layout(problem: Problem, config: Config) -> OperandLayout:

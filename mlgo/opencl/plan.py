@@ -14,11 +14,11 @@ from mlgo.opencl.device import Device
 from mlgo.opencl.families import derive, matrix
 from mlgo.opencl.families.launch import Launch, Macros, Tiling
 from mlgo.opencl.layout import (
-    HALF_RUN,
     JOB,
     KernelJob,
     OperandLayout,
     View,
+    chunk,
     fragment_layout,
     lhs_layout,
     rhs_layout,
@@ -29,7 +29,7 @@ MAX_VALUES = 2**31 - 2**24  # in a buffer: the kernels index with an int, and lo
 
 # Part of every setup. Raise it with any change to the kernels or the launch rule that can move a time:
 # tests/opencl/test_version.py fails until that is decided.
-KERNEL_VERSION = "2"
+KERNEL_VERSION = "3"
 
 _COMMON_SOURCES = ("types", "job", "output")
 
@@ -193,14 +193,11 @@ def _obstacle(plan: Plan) -> str | None:
 
 def _work_item_macros(plan: Plan) -> Macros:
     """The macros of operand.cl and tile.cl, in which a work-item has a tile of its own."""
-    lanes = plan.tiling.lanes
     macros: Macros = {
-        "FOLD": lanes.fold,
-        "HALF_MATH": lanes.size == 2,
-        "HALF_RUN": HALF_RUN,
+        "FOLD": plan.tiling.fold,
         "OUT_UNIT": math.gcd(plan.config.n0, 16 if plan.device.kind == "CPU" else 4),
     }
-    if lanes.fold > 1:
+    if plan.tiling.fold > 1:
         macros[f"DOT_{plan.device.dot}"] = True
     for side, layout in (("LHS", plan.lhs), ("RHS", plan.rhs)):
         macros |= {
@@ -210,13 +207,13 @@ def _work_item_macros(plan: Plan) -> Macros:
 
 
 def _operand_macros(plan: Plan, layout: OperandLayout, left: bool) -> Macros:
-    lanes = plan.tiling.lanes
+    lanes = layout.line // plan.tiling.fold
     if layout.image:
         unit = 4
     elif plan.device.kind == "CPU":  # whose multiply-add takes a scalar on the left and a row on the right
-        unit = 1 if left else math.gcd(layout.line // lanes.fold, 16)
+        unit = 1 if left else math.gcd(lanes, 16)
     else:
-        unit = lanes.chunk(layout.line // lanes.fold)
+        unit = chunk(lanes)
     return {
         "IS_LEFT": left,
         "EXTENT": "m" if left else "n",
@@ -227,5 +224,5 @@ def _operand_macros(plan: Plan, layout: OperandLayout, left: bool) -> Macros:
         "IMAGE": layout.image,
         "UNIT": unit,
         "PACK_UNIT": math.gcd(layout.line, 16),
-        "CHUNK": lanes.chunk(layout.size),
+        "CHUNK": chunk(layout.size),
     }

@@ -145,8 +145,7 @@ def _gpu_steps(config: Config, dtype: str) -> int:
     # A load moves 16 bytes. A small tile has registers to spare, and hides latency by taking two.
     k0 = min(16, 16 // ITEM_SIZE[dtype] * (2 if area <= 8 else 1))
     # Thin layers want narrow tiles, to fill the GPU; large ones the biggest square, to spare its memory.
-    # Halves are multiplied in pairs, so their rows can be twice as long.
-    widths = (4, 8) if config.m0 == 8 or (dtype == "f16" and config.m0 == 4) else (4,)
+    widths = (4, 8) if config.m0 == 8 else (4,)
     steps = _doublings(config.k0, k0) + min(_doublings(config.n0, n0) for n0 in widths)
     steps += 0 if config.m0 in (1, 2, 4, 8) else 3  # other heights only trim a ragged edge
     if config.strategy is Strategy.NATIVE:

@@ -70,11 +70,11 @@ def require_matrix_family():
         )
 
 
-def check(label, problem, launch=None, *, like_gpu=False, shared_rhs=False, half_math=True, on=None):
+def check(label, problem, launch=None, *, like_gpu=False, shared_rhs=False, on=None):
     """`like_gpu` compiles the kernels as for a GPU with a dot product and matrix units, and
-    derives a GPU's launch. Without `half_math`, the device is not even probed for it."""
+    derives a GPU's launch."""
     on = on or context()
-    device = on.device_for("f32" if problem.dtype == "f16" and not half_math else problem.dtype)
+    device = on.device_for(problem.dtype)
     if like_gpu:
         device = as_gpu(device)
     launch = launch and parse_launch(launch)
@@ -85,13 +85,10 @@ def check(label, problem, launch=None, *, like_gpu=False, shared_rhs=False, half
         np.testing.assert_array_equal(product, (a.astype(np.int64) - 3) @ (b.astype(np.int64) - 200))
         return plan
     exact, size = a.astype(float) @ b.astype(float), np.abs(a).astype(float) @ np.abs(b).astype(float)
-    # A k-term sum in float, in any order; runs of at most 32 terms in half; and a last rounding to half.
+    # A k-term sum in float, in any order, and a last rounding to half, whose least step is 2^-24.
     bound = problem.k * 2.0**-23 * size
     if problem.dtype == "f16":
-        bound += (
-            2.0**-11 * ((plan.tiling.lanes.size == 2) * min(problem.k, 32) * size + np.abs(exact) + bound)
-            + 2.0**-19
-        )
+        bound += 2.0**-11 * (np.abs(exact) + bound) + 2.0**-25
     np.testing.assert_array_less(np.abs(product - exact), bound + 1e-30)
     return plan
 
@@ -129,17 +126,16 @@ MATRIX_CASES = [
 
 
 def check_cases(families):
-    """Half arithmetic is left out, since Oclgrind compiles it but cannot run it."""
     for number, (label, launch) in enumerate(CASES):
         dtype = list(TYPES)[(number + number // 3) % (2 if label.endswith("1]") else 3)]
         for m, n, k, b in ((1, 1, 1, 1), (7, 11, 19, 2), (5, 8, 32, 1)) * (launch.split()[0] in families):
             problem = Problem(m, n, k, b=b, dtype=dtype)
-            check(label, problem, launch, like_gpu=launch != CPU_LAUNCH, half_math=False)
+            check(label, problem, launch, like_gpu=launch != CPU_LAUNCH)
     for number, (m0, n0, launch) in enumerate(MATRIX_CASES * 2):
         dtype = list(TYPES)[number % 3]
         for m, n, k, b in ((9, 19, 35, 1), (3, 5, 176, 2)) * (launch.split()[0] in families):
             problem = Problem(m, n, k, b=b, dtype=dtype)
-            check(str(matrix_config(dtype, m0, n0)), problem, launch, like_gpu=True, half_math=False)
+            check(str(matrix_config(dtype, m0, n0)), problem, launch, like_gpu=True)
 
 
 if __name__ == "__main__":

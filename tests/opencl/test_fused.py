@@ -120,6 +120,23 @@ def test_a_float_layer(run, dtype, shape, layouts, way, place_bias, activation):
     np.testing.assert_array_less(np.abs(read() - expected), bound)
 
 
+@pytest.mark.parametrize(
+    ("row", "column"),
+    [
+        ([1e-5] * 8192, [2e-3] * 8192),  # each product is below the least half
+        ([3e-4] * 512, [3e-4] * 512),  # each keeps only a bit or two
+        ([300] * 16, [300, -300] * 8),  # each is past the greatest half
+        ([50] * 64, [50] * 32 + [-49] * 32),  # and here a partial sum is
+    ],
+    ids=["vanishing", "small", "large products", "large sums"],
+)
+def test_f16_is_multiplied_and_summed_in_float(run, row, column):
+    a, b = np.float16([row] * 3), np.float16([column] * 8).T
+    exact = a.astype(float) @ b.astype(float)
+    found = run("arrays", to_device(run.queue, a), b).get()
+    np.testing.assert_allclose(found, exact, rtol=2.0**-11 + len(row) * 2.0**-23)
+
+
 BYTES = st.sampled_from([np.uint8, np.int8])
 
 

@@ -20,7 +20,7 @@ from mlgo.opencl.discovery import all_devices
 from mlgo.opencl.families import parse_launch
 from mlgo.opencl.gemm import Destination, Gemm
 from mlgo.opencl.layout import SUMS_AS_BYTES, KernelJob, Quantization
-from mlgo.opencl.plan import make_plan, variant_of
+from mlgo.opencl.plan import make_plan
 from tests.opencl import products
 from tests.opencl.products import CPU_LAUNCH, check
 
@@ -154,17 +154,16 @@ def test_packed_layouts_follow_acls_formula(transposed, interleave_lhs):
         np.testing.assert_array_equal(found, np.ravel(expected))
 
 
-def test_half_arithmetic_under_every_launch():
-    if "cl_khr_fp16" not in products.context().cl_device.extensions:
-        pytest.skip("this device has no half arithmetic")
+def test_f16_under_every_launch():
+    if "PoCL" in products.context().device.driver:
+        pytest.skip("PoCL is slow to build so many: Intel's runtime runs this")
     for label, launch in products.CASES[::2]:  # each is a build
-        plan = check(label, Problem(7, 11, 75, b=2, dtype="f16"), launch, like_gpu=launch != CPU_LAUNCH)
-        assert ("HALF_MATH", True) in variant_of(plan).macros
+        check(label, Problem(7, 11, 75, b=2, dtype="f16"), launch, like_gpu=launch != CPU_LAUNCH)
 
 
 @pytest.mark.parametrize("file", ["test_kernels.py", "test_matrix.py", "test_fused.py"])
 def test_all_of_these_on_intels_runtime(intel_opencl, file):
-    """There half arithmetic, views of a buffer as an image, and splits into many slices are all real."""
+    """It has half arithmetic, views of a buffer as an image, and splits into many slices that are right."""
     chosen = "not oclgrind and not intels_runtime and not under_its_own_launch"
     command = [sys.executable, "-m", "pytest", Path(__file__).with_name(file), "-qx", "-k", chosen]
     environment = os.environ | intel_opencl | {"MLGO_TEST_PLATFORM": "Intel"}

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from mlgo.opencl.device import Device
 from mlgo.opencl.families.launch import Launch, Macros, Tiling
-from mlgo.opencl.layout import ceil_div, power_of_two, round_up
+from mlgo.opencl.layout import LANE_BYTES, ceil_div, chunk, power_of_two, round_up
 
 _LARGEST_GROUP = 256  # a larger one leaves too few registers for a tile
 _LARGEST_MOBILE_GROUP = 64  # a GPU without local memory has few registers to a core too
@@ -103,7 +103,7 @@ class StagedLaunch(Launch):
             and whole_steps
         ):
             for group, depth_bytes in _STAGED_SHAPES:
-                launch = cls(group, max(tiling.step, depth_bytes // tiling.lanes.size))
+                launch = cls(group, max(tiling.step, depth_bytes // LANE_BYTES))
                 if _fits(launch, device, tiling):
                     yield launch
 
@@ -127,8 +127,8 @@ class StagedLaunch(Launch):
     def local_bytes(self, tiling: Tiling) -> int:
         """Two pairs of padded panels, whose memory the slices' sums then reuse."""
         x, y, _ = self.group
-        lanes, m0, n0 = tiling.lanes, tiling.m0, tiling.n0
-        panels = 2 * self.depth * (y * m0 + lanes.chunk(m0) + x * n0 + lanes.chunk(n0)) * lanes.size
+        m0, n0 = tiling.m0, tiling.n0
+        panels = 2 * self.depth * (y * m0 + chunk(m0) + x * n0 + chunk(n0)) * LANE_BYTES
         return max(panels, super().local_bytes(tiling))
 
 

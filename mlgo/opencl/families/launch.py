@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 from mlgo.gemm.config import Config
 from mlgo.gemm.problem import ITEM_SIZE, Problem
 from mlgo.opencl.device import Device
-from mlgo.opencl.layout import Lanes, ceil_div, round_up
+from mlgo.opencl.layout import LANE_BYTES, ceil_div, fold_of, round_up
 
 Macros = dict[str, int | str]
 
@@ -34,21 +34,21 @@ class Tiling(NamedTuple):
     m0: int
     n0: int
     step: int
-    lanes: Lanes
+    fold: int  # values of K in a lane
     on_matrix_units: bool = False
 
     @classmethod
     def of(cls, device: Device, problem: Problem, config: Config) -> "Tiling":
-        lanes = Lanes.of(device, problem.dtype, config)
+        fold = fold_of(device, problem.dtype, config)
         tiles = ceil_div(problem.n, config.n0), ceil_div(problem.m, config.m0)
-        k, step = ceil_div(problem.k, lanes.fold), config.k0 // lanes.fold
-        return cls(*tiles, problem.b, k, config.m0, config.n0, step, lanes)
+        k, step = ceil_div(problem.k, fold), config.k0 // fold
+        return cls(*tiles, problem.b, k, config.m0, config.n0, step, fold)
 
     @classmethod
     def of_warps(cls, problem: Problem, config: Config) -> "Tiling":
         tiles = ceil_div(problem.n, WARP_SIDE * config.n0), ceil_div(problem.m, WARP_SIDE * config.m0)
-        lanes = Lanes(4, 4 // ITEM_SIZE[problem.dtype])
-        return cls(*tiles, problem.b, ceil_div(problem.k, lanes.fold), config.m0, config.n0, 16, lanes, True)
+        fold = LANE_BYTES // ITEM_SIZE[problem.dtype]
+        return cls(*tiles, problem.b, ceil_div(problem.k, fold), config.m0, config.n0, 16, fold, True)
 
     @property
     def pass_rows(self) -> int:

@@ -78,7 +78,7 @@ class _MatrixLaunch(Launch):
         all_groups = ceil_div(tiling.across, x) * ceil_div(tiling.down, y) * tiling.batches
         groups, turns = ceil_div(all_groups, device.compute_units), ceil_div(steps, slices)
 
-        warp_cycles = area * (turns * _STEP_CYCLES[tiling.lanes.fold] + _STORE_CYCLES) + _SETUP_CYCLES
+        warp_cycles = area * (turns * _STEP_CYCLES[tiling.fold] + _STORE_CYCLES) + _SETUP_CYCLES
         arithmetic = groups * warps / _SCHEDULERS * warp_cycles
         traffic = groups * (x * tiling.n0 + y * tiling.m0) * steps * _FETCH_CYCLES
         # Only groups that fit in the registers together share a wait.
@@ -116,7 +116,7 @@ class _MatrixLaunch(Launch):
 
     def _registers(self, tiling: Tiling) -> int:
         """A work-item's registers. Beside each fragment, f32 keeps its remainders, 8-bit its sums along K."""
-        copies = self._steps_held + (tiling.lanes.fold != 2)
+        copies = self._steps_held + (tiling.fold != 2)
         return _BASE_REGISTERS + 2 * tiling.m0 * tiling.n0 + 4 * copies * (tiling.m0 + tiling.n0)
 
     def _pass_rows(self, tiling: Tiling) -> int:

@@ -15,7 +15,6 @@ INLINE void multiply_step(Tile *tile, lhs_Source lhs, rhs_Source rhs, Job job, i
         EACH(u, RHS_UNIT, 1) b[k + u * RHS_K_FAST].s[j + u * !RHS_K_FAST] = unit.s[u];
     }
     EACH(k, STEP, 1) update(tile, a[k], &b[k]);
-    carry(tile, STEP);
 }
 
 kernel void multiply(lhs_Argument lhs, rhs_Argument rhs, TARGET_ARGUMENTS, Job job, local uint4 *scratch) {

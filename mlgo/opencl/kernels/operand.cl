@@ -20,7 +20,7 @@ typedef VECTOR(Lane, SIDE_UNIT) side_Unit;  // what one load brings: a run of la
 #define side_Argument side_Source
 #else
 #define side_Source global const Value *
-#define side_Argument side_Source UNALIASED
+#define side_Argument side_Source restrict
 #endif
 
 // Where a tile's first block lies, as (col, row) if packed and as (i, offset of the batch) if not.
@@ -54,11 +54,6 @@ INLINE side_Unit side_load(side_Source source, Job job, int2 start, int step, in
     if (careful && step * K0 >= job.k) return unit;
 #if SIDE_IMAGE
     int2 pixel = (int2)((start.x + side_block(step) + side_place(i, lane)) >> 2, start.y);
-#endif
-#if SIDE_IMAGE && HALF_MATH  // NVIDIA has no read_imageh, so the image holds the halves' bits
-    union { ushort4 bits; half4 v; } halves = {convert_ushort4(read_imageui(source, pixel))};
-    unit.v = halves.v;
-#elif SIDE_IMAGE
     unit.v = read_imagef(source, pixel);
 #else
     source += start.y * job.side.pitch + start.x;

@@ -16,7 +16,7 @@
 #endif
 #define BIASES_PER_WORD (4 / (int)sizeof(Bias))
 
-#define TARGET_ARGUMENTS global Output *UNALIASED out, global const Bias *bias, global const float *scales
+#define TARGET_ARGUMENTS global Output *restrict out, global const Bias *bias, global const float *scales
 #define TARGET(batch) (Target){out, bias, scales, origin(job.out, batch)}
 
 typedef struct { global Output *out; global const Bias *bias; global const float *scales; int origin; } Target;

@@ -27,7 +27,6 @@ INLINE void multiply_pair(Tile *tile, local const Lane *pair) {
         rhs_read(b.s, pair + RHS_PANEL, first + k);
         update(tile, a, &b);
     }
-    carry(tile, SLICE_DEPTH);
 }
 
 kernel __attribute__((reqd_work_group_size(RHS_TILES, LHS_TILES, SLICES)))

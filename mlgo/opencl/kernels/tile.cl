@@ -4,10 +4,7 @@ typedef VECTOR(Sum, N0) SumRow;
 
 typedef struct {
     SumRow sums[M0];
-#if HALF_MATH  // products are summed in half for a short run of K, then carried into float
-    Row run[M0];
-    int length;
-#elif QASYMM8  // each operand's sums along K, for the other's zero point
+#if QASYMM8  // each operand's sums along K, for the other's zero point
     uint lhs_sums[M0];
     Row rhs_sums;
 #endif
@@ -15,10 +12,7 @@ typedef struct {
 
 INLINE void clear(Tile *tile) {
     EACH(i, M0, 1) tile->sums[i].v = 0;
-#if HALF_MATH
-    EACH(i, M0, 1) tile->run[i].v = 0;
-    tile->length = 0;
-#elif QASYMM8
+#if QASYMM8
     EACH(i, M0, 1) tile->lhs_sums[i] = 0;
     tile->rhs_sums.v = 0;
 #endif
@@ -26,9 +20,7 @@ INLINE void clear(Tile *tile) {
 
 // Add the outer product of a column of the left operand and a row of the right.
 INLINE void update(Tile *tile, const Lane a[M0], const Row *b) {
-#if HALF_MATH
-    EACH(i, M0, 1) tile->run[i].v += a[i] * b->v;
-#elif FOLD == 4
+#if FOLD == 4
     EACH(i, M0, 1) EACH(j, N0, 1) tile->sums[i].s[j] = dot4(a[i], b->s[j], tile->sums[i].s[j]);
     EACH(i, M0, 1) tile->lhs_sums[i] = dot4(a[i], 0x01010101u, tile->lhs_sums[i]);
     EACH(j, N0, 1) tile->rhs_sums.s[j] = dot4(b->s[j], 0x01010101u, tile->rhs_sums.s[j]);
@@ -41,21 +33,8 @@ INLINE void update(Tile *tile, const Lane a[M0], const Row *b) {
 #endif
 }
 
-// Say that `lanes` more updates were made.
-INLINE void carry(Tile *tile, int lanes) {
-#if HALF_MATH
-    if ((tile->length += lanes) < HALF_RUN) return;
-    EACH(i, M0, 1) {
-        EACH(j, N0, 1) tile->sums[i].s[j] += (float)tile->run[i].s[j];
-        tile->run[i].v = 0;
-    }
-    tile->length = 0;
-#endif
-}
-
 // Leave in `sums` this slice's whole share of the result.
 INLINE void settle(Tile *tile, Job job, int slice) {
-    carry(tile, HALF_RUN);
 #if QASYMM8  // sum (a - za)(b - zb) = sum ab - zb sum a - za sum b + K za zb
     uint za = job.lhs_zero, zb = job.rhs_zero, both = slice ? 0 : job.k * za * zb;
     EACH(i, M0, 1) tile->sums[i].v += both - zb * tile->lhs_sums[i] - za * tile->rhs_sums.v;

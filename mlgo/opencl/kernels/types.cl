@@ -21,19 +21,12 @@
 #define EACH_BELOW(i, count, limit) EACH(i, count, 1) if (i < (limit))
 #endif
 
-#if HALF_MATH  // NVIDIA's compiler fails on a half vector read through a `restrict` pointer
-#define UNALIASED
-#else
-#define UNALIASED restrict
-#endif
-
 // A width of 1 is spelt like any other.
 #define uchar1 uchar
 #define ushort1 ushort
 #define uint1 uint
 #define int1 int
 #define long1 long
-#define half1 half
 #define float1 float
 #define as_int1 as_int
 #define as_uint1 as_uint
@@ -56,19 +49,14 @@
 #define WRITE(w, p, sums) (*(global VEC(float, w) *)(p) = (sums))
 
 #elif F16
+// Even a device with half arithmetic works in float: in half, small products vanish and modest sums overflow.
 #define Value half
 #define Bits ushort
+#define Lane float
 #define Sum float
 #define Output half
-#define WRITE(w, p, sums) JOIN(vstorea_half, w)(sums, 0, p)
-#if HALF_MATH
-#pragma OPENCL EXTENSION cl_khr_fp16 : enable
-#define Lane half
-#define READ(w, p) (*(global const VEC(half, w) *)(p))
-#else
-#define Lane float
 #define READ(w, p) JOIN(vloada_half, w)(0, p)
-#endif
+#define WRITE(w, p, sums) JOIN(vstorea_half, w)(sums, 0, p)
 
 #elif QASYMM8
 // Unsigned sums wrap without harm: the result is exact whenever it fits an int32.
