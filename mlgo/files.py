@@ -1,19 +1,24 @@
 """What kind of data a file holds, and writing it whole or not at all, never in place of another kind.
 
-A file's content gives its kind, and never its name. A kind takes in more than its reader accepts, so that a
-damaged file is still known.
+A reader asks `kind_of`, which takes in more than the readers accept, so that a damaged file is still known.
+A writer states its kind, and replaces only a file that opens as mlgo's own files of that kind do.
 """
 
 import json
 import os
 import re
 import shutil
+import stat
+import tempfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from codecs import BOM_UTF8
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from enum import StrEnum
-from itertools import combinations
+from itertools import combinations, zip_longest
 
+from mlgo import interrupts
 from mlgo.errors import MlgoError
 
 CODE_OPENING = "Written by mlgo export."
@@ -41,12 +46,11 @@ class Kind(StrEnum):
     ONNX = "an ONNX network"
     TFLITE = "a TFLite network"
     PROFILE = "an Arm NN profile"
-    BENCHMARK = "one of ACL's benchmark files"
     VOTES = "the results of gemm-tuner"
-    CODE = "code that mlgo exported"
-    PAGE = "an HTML page"
-    PROGRAM = "a program"
-    OTHER_TABLE = "a table"
+    CODE = "exported code"
+    PAGE = "a report"
+    AGENT = "the agent"
+    CACHED = "a compiled program in mlgo's cache"
     OTHER_BINARY = "binary data"
 
 
@@ -54,17 +58,22 @@ _STARTS_WITH = {
     Kind.STORE: rb"SQLite format 3\0",
     Kind.TFLITE: rb"(?s)....TFL3",
     Kind.ONNX: rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a]",
-    Kind.PROGRAM: rb"\x7fELF|\xcf\xfa\xed\xfe",
-    Kind.DOTMLGO: rb"(\xef\xbb\xbf)?[\s,]*<header>",
     Kind.CODE: rb"(\xef\xbb\xbf)?(#|//) " + re.escape(CODE_OPENING).encode(),
-    Kind.PAGE: rb"(?i)\s*<(!doctype )?html",
-    Kind.VOTES: rb'\{"\d+,\d+,\d+,\d+,\w+": |M,N,K,B,Strategy,GEMMConfig,',
 }
-_HOLDS = {
-    Kind.MODEL: r'"format"\s*:\s*"mlgo-model"',
-    Kind.CARD: r'"format"\s*:\s*"mlgo-card"',
-    Kind.PROFILE: PROFILE_OPENING,
-    Kind.BENCHMARK: r'"CommandLine"\s*:\s*"',
+_REPLACEABLE = {  # how a file of each kind that mlgo writes opens, in every release
+    Kind.STORE: _STARTS_WITH[Kind.STORE],  # `Store` then refuses another program's database
+    Kind.CODE: _STARTS_WITH[Kind.CODE],
+    Kind.TIMINGS: rb"m,n,k,(b,)?(dtype,)?candidate,time_us(,status)?\r?\n",
+    Kind.SHAPES: rb"m,n,k(,b)?(,dtype)?(,count)?(,name)?\r?\n",
+    Kind.MODEL: rb'\{\s*"format":\s*"mlgo-model"',
+    Kind.CARD: rb'\{\s*"format":\s*"mlgo-card"',
+    Kind.DOTMLGO: rb"[\s,]*<header>[\s,]*gemm-version",
+    Kind.WORK_GROUPS: rb"[^\n]*lws|[^;\n]+(;\d+){3}",
+    Kind.PROFILE: rb'\{\s*"ArmNN":',
+    Kind.VOTES: rb'\{"\d+,\d+,\d+,\d+,\w+": |M,N,K,B,Strategy,GEMMConfig,',
+    Kind.PAGE: rb"(?s)<!doctype html>.*<title>mlgo report",
+    Kind.AGENT: rb"(?s)(\x7fELF|\xcf\xfa\xed\xfe).*mlgo starts this program itself",
+    Kind.CACHED: rb"",  # the folder is mlgo's own, so whatever is there is a damaged one
 }
 _NEAR_THE_START = {  # in lower case
     r'tunableop_\S{1,200}?_[ntc]{2}[ "]*[,;\t][ "]*[ntc]{2}_\d': Kind.TUNABLEOP,
@@ -81,7 +90,7 @@ def kind_of_file(path: str) -> Kind | None:
 
 
 def kind_of(content: bytes) -> Kind | None:
-    """The kind of `content`, gzipped or not and in any UTF. None if it is empty, or text of no known kind."""
+    """The kind of `content`, gzipped or not and in any UTF. None if it is empty, or any other text."""
     if content.startswith(b"\x1f\x8b"):
         try:
             content = zlib.decompressobj(wbits=31).decompress(content, _MOST)
@@ -90,11 +99,9 @@ def kind_of(content: bytes) -> Kind | None:
     if kind := _kind_by_start(content):
         return kind
     text = lenient_text(content)
-    return (
-        next((kind for kind, pattern in _HOLDS.items() if re.search(pattern, text)), None)
-        or _kind_of_table(text[: _HEAD * _START])
-        or (Kind.OTHER_BINARY if b"\0" in content[:_START] else None)
-    )
+    if re.search(PROFILE_OPENING, text):
+        return Kind.PROFILE
+    return _kind_of_table(text[: _HEAD * _START]) or (Kind.OTHER_BINARY if "\0" in text[:_START] else None)
 
 
 def lenient_text(content: bytes) -> str:
@@ -115,48 +122,34 @@ def _kind_of_table(text: str) -> Kind | None:
         return Kind.WORK_GROUPS
     lines = text.splitlines()[:_HEAD]
     words = (set(re.findall(r"[^\W_]+", line.lower())) for line in lines if not line[:1].isdigit())
-    if headers := [header for header in words if header >= {"m", "n", "k"}]:
-        timed = any(header & {"candidate", "time", "timeus", "us"} for header in headers)
-        return Kind.TIMINGS if timed else Kind.SHAPES
-    if any(re.match(_OLD_WORK_GROUP_ROW, line) for line in start):
-        return Kind.WORK_GROUPS
-    if any(re.fullmatch(r'[\s"|]*\d+([\s",;|]+\d+){2,3}[\s",;|]*', line) for line in lines):
-        return Kind.SHAPES  # ACL's own have no header
-    return Kind.OTHER_TABLE if any(map(_is_row, lines)) else None
+    if any(header >= {"m", "n", "k"} for header in words):
+        return None  # a shape CSV, whatever its rows look like
+    return Kind.WORK_GROUPS if any(re.match(_OLD_WORK_GROUP_ROW, line) for line in start) else None
 
 
-def _is_row(line: str) -> bool:
-    cells = re.split(r"[,;\t|]", line)
-    return len(cells) >= 3 and any(re.fullmatch(r'[\s"]*\d[\d.]*[\s"]*', cell) for cell in cells)
+OutputFile = tuple[StrPath, Kind]  # a path, and the kind of data that is meant for it
+
+_waiting: ContextVar[dict[OutputFile, bytes]] = ContextVar("the files of a `together` block")
 
 
-OutputFile = tuple[StrPath, Kind | None]  # a path, and the kind of data that is meant for it
-
-
-def require_outputs(*outputs: OutputFile, inputs: Sequence[StrPath] = ()) -> None:
-    """The one rule of what may be written where.
+def require_outputs(
+    *outputs: OutputFile, inputs: Sequence[StrPath] = (), remedy: str = "choose another name"
+) -> None:
+    """The one rule of what may be written where. `remedy` says how to keep clear of another kind of file.
 
     Every write here applies it. A command applies it first too, so that no work is wasted.
     """
     for path, kind in outputs:
         require_writable(path)
-        if os.path.exists(path):
-            if not os.path.isfile(path):
-                raise MlgoError(f"cannot write {path}: it is not a regular file")
-            with _explained(path):
-                found = kind_of_file(os.fspath(path))
-            if kind is Kind.CODE and found is not kind and os.path.getsize(path):
-                raise MlgoError(
-                    f"cannot write {path}: mlgo did not export it, so it may be your own code. "
-                    "Choose another name, or move that file"
-                )
-            if found not in (None, kind):
-                raise MlgoError(
-                    f"cannot write {path}: it holds {found}, which {kind or 'other data'} would overwrite. "
-                    "Choose another name, or move that file"
-                )
         if any(_same_file(path, source) for source in inputs):
             raise MlgoError(f"cannot write {path}: that would overwrite an input. Choose another name")
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise MlgoError(f"cannot write {path}: it is not a regular file")
+        if os.path.exists(path) and not _is_replaceable(path, kind):
+            raise MlgoError(
+                f"cannot write {path}: that would overwrite a file that is not {kind} in mlgo's format. "
+                f"Move that file, or {remedy}"
+            )
     for (one, kind), (other, other_kind) in combinations(outputs, 2):
         if _same_file(one, other) and kind != other_kind:
             raise MlgoError(
@@ -166,32 +159,40 @@ def require_outputs(*outputs: OutputFile, inputs: Sequence[StrPath] = ()) -> Non
 
 def require_writable(path: StrPath) -> None:
     """The part of the rule that does not open the file: enough for one that is only added to."""
-    probe = _spare_name(path)
-    folder = os.path.dirname(probe)
     if os.path.isdir(path):
         raise MlgoError(f"cannot write {path}: it is a folder")
-    if not os.path.isdir(folder):
+    if not os.path.isdir(folder := os.path.dirname(os.path.realpath(path))):
         raise MlgoError(f"cannot write {path}: there is no folder {folder}")
     # A rename would replace a read-only file, and root may write to any, so the mode is asked too.
     if os.path.exists(path) and not (os.stat(path).st_mode & 0o222 and os.access(path, os.W_OK)):
         raise MlgoError(f"cannot write {path}: it is read-only. Choose another name, or make it writable")
-    try:
+    with _spare_name(path) as probe, _explained(path):
         open(probe, "x").close()
-        os.remove(probe)
-    except OSError as error:
-        raise MlgoError(f"cannot write {path}: {folder} is not writable ({error.strerror})") from None
 
 
-def write_file(path: StrPath, content: str | bytes) -> None:
-    """Write `content` atomically; text as UTF-8."""
-    write_files({path: content})
+def write_file(path: StrPath, kind: Kind, content: str | bytes) -> None:
+    """Write `content` atomically; text as UTF-8. In a `together` block, it is written when that ends."""
+    with together():
+        _waiting.get()[path, kind] = content.encode() if isinstance(content, str) else content
 
 
-def write_files(contents: Mapping[StrPath, str | bytes]) -> None:
-    """Write all of the files, or leave all as they were."""
-    encoded = {path: text.encode() if isinstance(text, str) else text for path, text in contents.items()}
-    with replacing(*((path, kind_of(content)) for path, content in encoded.items())) as drafts:
-        for (path, content), draft in zip(encoded.items(), drafts, strict=True):
+@contextmanager
+def together() -> Iterator[None]:
+    """Make one result of every `write_file` in a block: all of the files change, or none does."""
+    if _waiting.get(None) is not None:
+        yield
+        return
+    contents: dict[OutputFile, bytes] = {}
+    token = _waiting.set(contents)
+    try:
+        yield
+    finally:
+        _waiting.reset(token)
+    with ExitStack() as stack:
+        if len(contents) > 1:  # one rename needs no help, so `matmul`'s cache leaves the handlers alone
+            stack.enter_context(interrupts.held())
+        drafts = stack.enter_context(replacing(*contents))
+        for ((path, _), content), draft in zip(contents.items(), drafts, strict=True):
             with _explained(path), open(draft, "wb") as file:
                 file.write(content)
 
@@ -201,13 +202,26 @@ def replacing(*outputs: OutputFile) -> Iterator[list[str]]:
     """Yield a name to write each output to. They take their places if the block ends well."""
     require_outputs(*outputs)
     paths = [path for path, _ in outputs]
-    with ExitStack() as stack:
-        drafts = [stack.enter_context(_spare_file(path)) for path in paths]
+    with ExitStack() as spares, ExitStack() as undo:
+        drafts = [spares.enter_context(_spare_name(path)) for path in paths]
         yield drafts
-        for path, draft in zip(paths, drafts, strict=True):
+        # All that needs room on the disk comes before the first rename. The last rename is never undone.
+        backups = [spares.enter_context(_spare_name(path)) for path in paths[:-1]]
+        for path, draft, backup in zip_longest(paths, drafts, backups):
             with _explained(path), open(draft, "rb+") as written:
                 os.fsync(written.fileno())
-        _rename_all(paths, drafts)
+                if os.path.exists(path):
+                    _keep_access(os.stat(path), draft)
+                    if backup:
+                        _keep_access(os.stat(path), shutil.copy2(path, backup))
+        for path, draft, backup in zip_longest(paths, drafts, backups):
+            with _explained(path):
+                os.replace(draft, target := os.path.realpath(path))
+            if backup and os.path.exists(backup):
+                undo.callback(os.replace, backup, target)
+            elif backup:
+                undo.callback(os.remove, target)
+        undo.pop_all()
 
 
 def read_file(path: StrPath, *, limit: int) -> bytes:
@@ -221,22 +235,22 @@ def read_file(path: StrPath, *, limit: int) -> bytes:
     return content
 
 
-def _rename_all(paths: Sequence[StrPath], drafts: Sequence[str]) -> None:
-    """The last rename commits. If that is never made, the others are undone."""
-    target = os.path.realpath(paths[0])
-    with _explained(paths[0]), _spare_file(target) as backup:
-        if paths[1:] and os.path.exists(target):
-            shutil.copy2(target, backup)
-        try:
-            os.replace(drafts[0], target)
-            if paths[1:]:
-                _rename_all(paths[1:], drafts[1:])
-        finally:
-            if os.path.exists(drafts[-1]) and not os.path.exists(drafts[0]):
-                if os.path.exists(backup):
-                    os.replace(backup, target)
-                else:
-                    os.remove(target)
+def _is_replaceable(path: StrPath, kind: Kind) -> bool:
+    with _explained(path), open(path, "rb") as file:
+        start = file.read(_MOST if kind is Kind.AGENT else _START)  # a program's text may lie anywhere in it
+    if not start:
+        return True
+    with suppress(zlib.error):  # it is not gzipped
+        start = zlib.decompressobj(wbits=31).decompress(start, _START)
+    return bool(re.match(_REPLACEABLE[kind], start.removeprefix(BOM_UTF8)))
+
+
+def _keep_access(old: os.stat_result, new: str) -> None:
+    """Give a new file the owner and mode of an old one. A program stays one that its owner can run."""
+    with suppress(OSError):  # only root may give a file away
+        os.chown(new, -1, old.st_gid)
+        os.chown(new, old.st_uid, -1)
+    os.chmod(new, stat.S_IMODE(old.st_mode) | os.stat(new).st_mode & stat.S_IXUSR)
 
 
 def _same_file(one: StrPath, other: StrPath) -> bool:
@@ -245,20 +259,16 @@ def _same_file(one: StrPath, other: StrPath) -> bool:
     return os.path.realpath(one) == os.path.realpath(other)
 
 
-def _spare_name(path: StrPath) -> str:
-    """A new name beside the file that `path` leads to, so that a rename can put a draft there."""
-    folder, name = os.path.split(os.path.realpath(path))
-    return os.path.join(folder, f".{name}.{os.urandom(4).hex()}.tmp")
-
-
 @contextmanager
-def _spare_file(path: StrPath) -> Iterator[str]:
-    name = _spare_name(path)
+def _spare_name(path: StrPath) -> Iterator[str]:
+    """A name in a private folder beside the file that `path` leads to, so that a rename can put it there."""
+    folder, name = os.path.split(os.path.realpath(path))
     try:
-        yield name
-    finally:
-        if os.path.exists(name):
-            os.remove(name)
+        private = tempfile.TemporaryDirectory(prefix=".mlgo-", dir=folder)
+    except OSError as error:
+        raise MlgoError(f"cannot write {path}: {folder} is not writable ({error.strerror})") from None
+    with private:
+        yield os.path.join(private.name, name)
 
 
 @contextmanager

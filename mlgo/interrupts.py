@@ -39,6 +39,20 @@ def deferred() -> Iterator[None]:
                 handle()
 
 
+@contextmanager
+def held() -> Iterator[None]:
+    """Hold SIGINT, SIGTERM and SIGHUP until a short block ends, even those that would end the process.
+
+    A signal mask would not do: it covers one thread, and the signal would go to another.
+    """
+    with ExitStack() as due, ExitStack() as restore:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if _on_main_thread() and (handler := signal.getsignal(number)) is not None:
+                restore.callback(signal.signal, number, handler)
+                signal.signal(number, lambda number, _: due.callback(signal.raise_signal, number))
+        yield
+
+
 def check() -> None:
     """Run any handler that was put off, which as a rule raises. The caller must hold no lock."""
     while _pending and _on_main_thread():

@@ -10,12 +10,12 @@ from textwrap import indent
 from typing import ClassVar, NamedTuple
 
 from mlgo.acl.advice import export_warnings, how_to_load
-from mlgo.errors import MlgoError
-from mlgo.files import Kind, OutputFile, StrPath, write_file, write_files
+from mlgo.errors import FormatError, MlgoError
+from mlgo.files import Kind, OutputFile, StrPath, require_outputs, together, write_file
 from mlgo.gemm.config import Candidate, from_label
 from mlgo.gemm.problem import DTYPES
 from mlgo.options import CODE, HEURISTICS, MODEL, REPORT, WORK_GROUPS
-from mlgo.trees.card import Card, card_path, digest, format_card
+from mlgo.trees.card import Card, card_path, digest, format_card, read_card
 from mlgo.trees.code import NAME, function_names, render_c, render_python, require_name
 from mlgo.trees.dotmlgo import parse, render, require_ip
 from mlgo.trees.entry import Entry
@@ -23,6 +23,7 @@ from mlgo.trees.forest import Forest
 from mlgo.trees.tree import leaves
 
 _USE_CODE = "Write code instead: name the output pick.py for Python, or pick.h for C"
+_CHECKSUM = "SHA-256 of the lines above: "  # the last comment in code
 
 
 class Contents(NamedTuple):
@@ -40,8 +41,8 @@ class Output(ABC):
 
     holds_many_devices: ClassVar[bool] = False
 
-    def __init__(self, path: Path, name: str | None = None) -> None:
-        self.path, self.name = path, name
+    def __init__(self, path: Path, name: str | None = None, *, by_default: bool = False) -> None:
+        self.path, self.name, self._by_default = path, name, by_default
         # A file of another name keeps its own model and report, so that networks can share a folder.
         prefix = "" if path in (HEURISTICS, CODE) else f"{path}."
         self.model, self.report = Path(f"{prefix}{MODEL}"), Path(f"{prefix}{REPORT}")
@@ -55,6 +56,21 @@ class Output(ABC):
     def work_groups(self) -> Path | None:
         """Where ACL's table of work-group sizes goes, if ACL can read this file."""
         return None
+
+    def require_replaceable(self, inputs: Sequence[StrPath] = ()) -> None:
+        """Raise unless `files` may be written. What the user did not name must be mlgo's own work."""
+        require_outputs(*self.files, inputs=inputs, remedy="give the output another name")
+        if not (self._by_default and self.path.exists()):
+            return
+        if (content := self.path.read_bytes()) and not self._is_as_written(content):
+            raise MlgoError(
+                f"cannot write {self.path}: it may have been edited, or made by another program. Move that "
+                f"file, or name the output yourself: another name keeps it, and {self.path} replaces it"
+            )
+
+    @abstractmethod
+    def _is_as_written(self, content: bytes) -> bool:
+        """Whether the file, whose bytes these are, is just as mlgo wrote it."""
 
     def require_any_candidate(self, owner: str) -> None:  # noqa: B027
         """Raise unless the file can hold whatever candidates `owner` lists."""
@@ -93,18 +109,21 @@ class Output(ABC):
         """The next step, where nothing was raced."""
 
 
-def output_at(path: StrPath, name: str | None = None) -> Output:
-    """The output that a path's extension calls for. `name` is that of the function in code."""
+def output_at(path: StrPath, name: str | None = None, *, by_default: bool = False) -> Output:
+    """The output that a path's extension calls for. `name` is that of the function in code.
+
+    `by_default` says that the user did not name the path.
+    """
     path, extension = Path(path), Path(path).suffix.lower()
     if extension in (".c", ".cc", ".cpp", ".cu"):
         raise MlgoError(f"cannot write {path}: C and C++ are exported as a header, so end the name in .h")
     if extension == ".py":
-        return _PythonModule(path, name)
+        return _PythonModule(path, name, by_default=by_default)
     if extension in (".h", ".hh", ".hpp", ".cuh"):
-        return _CHeader(path, name)
+        return _CHeader(path, name, by_default=by_default)
     if name is not None:
         raise MlgoError(f"--name names a function, but {path} is not code: leave it out, or write pick.py")
-    return DotMlgoFile(path)
+    return DotMlgoFile(path, by_default=by_default)
 
 
 class DotMlgoFile(Output):
@@ -119,6 +138,13 @@ class DotMlgoFile(Output):
     @property
     def work_groups(self) -> Path:
         return self.path.with_name(WORK_GROUPS)
+
+    def _is_as_written(self, content: bytes) -> bool:
+        try:
+            card = read_card(self.path)
+        except FormatError:
+            return False
+        return card is not None and card.describes(content)
 
     def require_any_candidate(self, owner: str) -> None:
         raise MlgoError(
@@ -152,7 +178,10 @@ class DotMlgoFile(Output):
         for entry in named:
             _require_same_answers(entry, written[entry.ip, entry.dtype])
         card = Card(digest(content), tuple(entry.facts for entry in named))
-        write_files({card_path(self.path): format_card(card), self.path: content})
+        self.require_replaceable()
+        with together():
+            write_file(card_path(self.path), Kind.CARD, format_card(card))
+            write_file(self.path, Kind.DOTMLGO, content)
         return named
 
     def contents(self, entries: Sequence[Entry]) -> Contents:
@@ -194,14 +223,20 @@ class DotMlgoFile(Output):
 class _Code(Output):
     """A function that depends on nothing, for one device."""
 
-    def __init__(self, path: Path, name: str | None) -> None:
-        super().__init__(path, name)
+    _comment: ClassVar[str]
+
+    def __init__(self, path: Path, name: str | None, *, by_default: bool) -> None:
+        super().__init__(path, name, by_default=by_default)
         self._function = NAME if name is None else name
         require_name(self._function)
 
     @property
     def files(self) -> list[OutputFile]:
         return [(self.path, Kind.CODE)]
+
+    def _is_as_written(self, content: bytes) -> bool:
+        code, found, checksum = content.rpartition(f"{self._comment} {_CHECKSUM}".encode())
+        return not found or checksum.strip() == digest(code).encode()  # 0.1.0 wrote none
 
     def write(self, entries: Sequence[Entry], ip: str | None = None) -> list[Entry]:
         """Write the code. If some entries already have `ip`, it picks those out."""
@@ -217,7 +252,9 @@ class _Code(Output):
                 raise MlgoError(
                     f"there are {number} trees for {dtype}, but code holds one for a type: {remedy}"
                 )
-        write_file(self.path, self._render(named))
+        code = self._render(named) + "\n"
+        self.require_replaceable()
+        write_file(self.path, Kind.CODE, f"{code}{self._comment} {_CHECKSUM}{digest(code.encode())}\n")
         return named
 
     def contents(self, entries: Sequence[Entry]) -> Contents:
@@ -248,6 +285,8 @@ class _Code(Output):
 
 
 class _PythonModule(_Code):
+    _comment = "#"
+
     def call(self, entries: Sequence[Entry]) -> str:
         name, module, dtype = self._function, self.path.stem, entries[0].dtype
         load = f"from {module} import {name}"
@@ -260,6 +299,8 @@ class _PythonModule(_Code):
 
 
 class _CHeader(_Code):
+    _comment = "//"
+
     def call(self, entries: Sequence[Entry]) -> str:
         name = self._function
         calls = (f"{name}_labels[{function}(m, n, k, 1)]" for function in function_names(entries, name))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mlgo.errors import FormatError, MlgoError
-from mlgo.files import lenient_text, read_file, write_file
+from mlgo.files import Kind, lenient_text, read_file, write_file
 from mlgo.gemm.config import FIELDS, Config, Strategy, from_leaf
 from mlgo.gemm.ip import version_in
 from mlgo.gemm.problem import Problem
@@ -198,7 +198,7 @@ def add_work_groups(path: Path, table: WorkGroups) -> None:
     known = parse_work_groups(text, path)
     new = {kernel: size for kernel, size in table.items() if kernel not in known}
     fourth = ";0" if _BATCH_SIZES in text.partition("\n")[0] else ""
-    write_file(path, text.removesuffix("\n") + "\n" + _rows(new, fourth))
+    write_file(path, Kind.WORK_GROUPS, text.removesuffix("\n") + "\n" + _rows(new, fourth))
 
 
 def _rows(table: WorkGroups, ending: str = "") -> str:

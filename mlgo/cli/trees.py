@@ -96,8 +96,9 @@ def evaluate(
 
 def export(
     file: Annotated[
-        Path, Argument(metavar="FILE", help="A .mlgo file, or code: .py or .h.")
-    ] = options.HEURISTICS,
+        Path | None,
+        Argument(metavar="FILE", help=f"A .mlgo file, or code: .py or .h. By default {options.HEURISTICS}."),
+    ] = None,
     models: Annotated[
         list[Path] | None,
         Option("--model", metavar="JSON", help="A trained model; model.json by default. May be repeated."),
@@ -114,7 +115,8 @@ def export(
     """
     from mlgo.workflows.trees import export
 
-    output, models = output_at(file, name), models or [options.MODEL]
+    output = output_at(file or options.HEURISTICS, name, by_default=file is None)
+    models = models or [options.MODEL]
     entries = export(output, models, ip)
     print_contents(output, entries)
     for warning in warnings_of(entries):

@@ -16,7 +16,7 @@ import mlgo
 from mlgo import text
 from mlgo.acl.advice import export_warnings, how_to_load
 from mlgo.errors import MlgoError
-from mlgo.files import StrPath, write_file
+from mlgo.files import Kind, StrPath, write_file
 from mlgo.gemm.config import ACL_DEFAULT, FIELDS, Strategy, from_leaf
 from mlgo.gemm.ip import device_ip
 from mlgo.gemm.problem import Problem, features
@@ -134,7 +134,7 @@ def write_report(
         ),
         snippet=partial(_snippet, str(output.path), matched[0].ip, origin, parts[0].layers[0].problem),
     )
-    write_file(path, page.encode(errors="backslashreplace"))  # a name may hold half a surrogate pair
+    write_file(path, Kind.PAGE, page.encode(errors="backslashreplace"))  # a name may hold a lone surrogate
     sentences = [sentence for part in parts for sentence in part.statement.sentences]
     return [*sentences, *filter(None, [keep]), *remarks]
 

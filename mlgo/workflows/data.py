@@ -81,7 +81,7 @@ def dump(store: Path, setup: int | None, output: Path | None, listener: Listener
         raise MlgoError(f"setup {chosen} of {store} has no cells: run `mlgo collect` or `mlgo import` first")
     table = format_timings(cells)
     if output:
-        write_content(output, table)
+        write_content(output, Kind.TIMINGS, table)
     return Dump(table, len(cells), described)
 
 

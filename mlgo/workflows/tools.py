@@ -12,7 +12,7 @@ from mlgo.acl.files import read_runs
 from mlgo.benches.opening import compile_agent
 from mlgo.collect.progress import SILENT, Listener
 from mlgo.errors import FormatError, MlgoError
-from mlgo.files import Kind, require_outputs, write_files
+from mlgo.files import Kind, replacing, require_outputs, together, write_file
 from mlgo.options import ShapeOptions
 from mlgo.shapes.armnn import comparison
 from mlgo.shapes.suites import SUITES
@@ -59,7 +59,7 @@ def shapes(options: ShapeOptions, output: Path | None = None) -> Workload:
         require_outputs((output, Kind.SHAPES), inputs=[source for source in sources if source not in SUITES])
     workload = load_workload(options)
     if output:
-        write_content(output, format_shapes(workload.problems))
+        write_content(output, Kind.SHAPES, format_shapes(workload.problems))
     return workload
 
 
@@ -80,8 +80,8 @@ def compare(before: str, after: str | None = None) -> comparison.Breakdown | com
 
 def agent(installation: str, output: Path) -> str:
     """Compile the agent, and return the library of ACL's that it was linked with."""
-    require_outputs((output, Kind.PROGRAM))
-    return compile_agent(installation, output)
+    with replacing((output, Kind.AGENT)) as (draft,):
+        return compile_agent(installation, Path(draft))
 
 
 def gemm_tuner(
@@ -112,5 +112,7 @@ def gemm_tuner(
     if output:
         output.mkdir(parents=True, exist_ok=True)
         files = (votes.csv_files if as_csv else votes.json_files)(ranked if save_all else voters)
-        write_files({output / name: content for name, content in files.items()})
+        with together():
+            for name, content in files.items():
+                write_file(output / name, Kind.VOTES, content)
     return Votes(votes.polls(voters), len(ranked), len(runs) - len(ranked), list(files))

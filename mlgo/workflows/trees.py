@@ -54,7 +54,7 @@ def train(
     """Learn from timing tables, or else from a store, and write the model."""
     if tables and (store != STORE or setup is not None):
         raise MlgoError("--store and --setup choose timings from a store: leave them out, or the TABLE")
-    require_outputs((model, Kind.MODEL), inputs=tables or [store])
+    require_outputs((model, Kind.MODEL), inputs=tables or [store], remedy="give --model another name")
     if tables:
         table = _read_tables(tables, listener)
     else:
@@ -76,7 +76,7 @@ def evaluate(path: Path, table: Path, listener: Listener = SILENT) -> list[evalu
 
 def export(output: Output, models: Sequence[Path], ip: str | None = None) -> list[Entry]:
     """Write the trees of some models, and return their entries as the file has them."""
-    require_outputs(*output.files, inputs=models)
+    output.require_replaceable(inputs=models)
     return output.write([entry for model in models for entry in read_model(model)], ip)
 
 
@@ -123,7 +123,7 @@ def report(
     model: Path = MODEL,
 ) -> Report:
     """Write the page, with the verdict of the model's last race."""
-    require_outputs((page, Kind.PAGE), inputs=[store, model])
+    require_outputs((page, Kind.PAGE), inputs=[store, model], remedy="give -o another name")
     with Store(store) as opened:
         entries, chosen = read_model(model), choose_setup(opened, setup, listener)
         from mlgo.report.page import write_report
