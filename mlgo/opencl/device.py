@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from mlgo import files
 from mlgo.errors import MlgoError
-from mlgo.files import write_file
 from mlgo.host import user_cache
 
 Kind = Literal["discrete GPU", "integrated GPU", "CPU"]
@@ -62,7 +62,7 @@ def keep_binary(device: Device, source: str, binary: bytes) -> None:
     if file := _binary_path(device, source):
         with suppress(OSError, MlgoError):  # the disk is full
             file.parent.mkdir(parents=True, exist_ok=True)
-            write_file(file, binary)
+            files.write_file(file, files.Kind.CACHED, binary)
 
 
 def cache_folder(name: str) -> Path | None:

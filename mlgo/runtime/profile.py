@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from mlgo.files import StrPath, write_file
+from mlgo.files import Kind, StrPath, write_file
 from mlgo.opencl.commands import Command, Enqueued, KernelRun
 from mlgo.opencl.context import Context
 from mlgo.runtime.operands import Call
@@ -89,7 +89,7 @@ class Profile:
         total_us = sum(call.wall_us for _, call in calls)
         inference = _event(1, total_us) | {"Execute_#2": _event(2, total_us) | workloads}
         document = {"ArmNN": {"Graph": graph, "inference_measurements_#1": inference}}
-        write_file(path, json.dumps(document, indent="\t") + "\n")
+        write_file(path, Kind.PROFILE, json.dumps(document, indent="\t") + "\n")
 
 
 def _tensor(shape: tuple[int, ...], dtype: np.dtype[Any]) -> dict[str, str]:

@@ -20,7 +20,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from mlgo.errors import FormatError
-from mlgo.files import StrPath, read_file, write_file
+from mlgo.files import Kind, StrPath, read_file, write_file
 from mlgo.gemm.problem import MAX_DIMENSION, Problem
 from mlgo.tables.dtypes import holds_usual_dtype, parse_dtype
 from mlgo.text import count, first_few
@@ -258,10 +258,10 @@ def read_content(path: StrPath, *, limit: int = MAX_BYTES) -> bytes:
     return content
 
 
-def write_content(path: StrPath, text: str) -> None:
+def write_content(path: StrPath, kind: Kind, text: str) -> None:
     """Write a table, gzipped if its name ends in .gz. With no time stamp, equal tables are equal files."""
     zipped = os.fspath(path).lower().endswith(".gz")
-    write_file(path, gzip.compress(text.encode(), compresslevel=6, mtime=0) if zipped else text)
+    write_file(path, kind, gzip.compress(text.encode(), compresslevel=6, mtime=0) if zipped else text)
 
 
 def format_text(text: str) -> str:

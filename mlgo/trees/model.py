@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from mlgo.document import format_document, read_document
 from mlgo.errors import FormatError, MlgoError
-from mlgo.files import StrPath, write_file
+from mlgo.files import Kind, StrPath, write_file
 from mlgo.gemm.config import Strategy, from_label, from_leaf
 from mlgo.gemm.problem import FEATURES, Problem, float32
 from mlgo.trees.entry import Entry, Facts, Guard, Ranking, fields_of_facts
@@ -50,7 +50,8 @@ class _StoredModel(_StoredModel1):
 
 
 def write_model(path: StrPath, entries: Iterable[Entry]) -> None:
-    write_file(path, format_document("model", _StoredModel(tuple(map(_store, entries))), version=2))
+    text = format_document("model", _StoredModel(tuple(map(_store, entries))), version=2)
+    write_file(path, Kind.MODEL, text)
 
 
 def read_model(path: StrPath) -> list[Entry]:
