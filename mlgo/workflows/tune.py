@@ -15,7 +15,7 @@ from mlgo.benches.worker import ProcessLostError, Worker
 from mlgo.collect.progress import SILENT, Listener, Summary
 from mlgo.collect.race import Referee, Window
 from mlgo.errors import MlgoError
-from mlgo.files import Kind, StrPath, require_outputs
+from mlgo.files import Kind, StrPath, require_outputs, together
 from mlgo.gemm.config import Candidate
 from mlgo.gemm.problem import dtypes_of
 from mlgo.host import usable_cores
@@ -74,24 +74,25 @@ def tune(
 
     A .mlgo file also gets its card and, where real layers are raced, ACL's work-group table.
     """
-    output = checked_output(options, path or (CODE if options.bench else HEURISTICS), name)
-    beside = (options.store, Kind.STORE), (output.model, Kind.MODEL), (output.report, Kind.PAGE)
-    require_outputs(*beside, *output.files, inputs=_inputs(options))
+    output = checked_output(options, path, name)
+    beside = (output.model, Kind.MODEL), (output.report, Kind.PAGE)
+    require_outputs(*beside, remedy="give -o another name, which gets its own model and report")
+    require_outputs((options.store, Kind.STORE), *beside, *output.files, inputs=_inputs(options))
     results = train_and_race(options, output, listener, bench=bench)
-    tuned = export_results(output, results, listener)
     entries = [entry for result in results for entry in result.entries]
-    write_model(output.model, entries)  # only now, so that a file that could not be replaced keeps its own
-    with Store(options.store) as store:
+    with together(), Store(options.store) as store:
+        tuned = export_results(output, results, listener)
+        write_model(output.model, entries)
         write_report(
             output.report, store, results[0].summary.setup_id, entries, model=output.model, output=output
         )
     return tuned
 
 
-def checked_output(options: CollectOptions, path: Path, name: str | None) -> Output:
-    """The output at `path`. Raises if the flags alone show that it could not hold the trees."""
-    output = output_at(path, name)
-    require_outputs(*output.files, inputs=_inputs(options))
+def checked_output(options: CollectOptions, path: Path | None, name: str | None) -> Output:
+    """The output at `path`, or the default. Raises if the flags alone show that it cannot hold the trees."""
+    output = output_at(path or (CODE if options.bench else HEURISTICS), name, by_default=path is None)
+    output.require_replaceable(_inputs(options))
     if options.bench:
         output.require_any_candidate(options.bench.name)
     return output
@@ -123,10 +124,11 @@ def export_results(output: Output, results: list[SetupResult], listener: Listene
             f"code is for one device, so {output.path} has only the trees of {results[0].summary.setup}. "
             "The model has them all: `mlgo export` chooses with --ip"
         )
-    entries = output.write([entry for result in written for entry in result.entries])
     table = output.work_groups if results[0].work_groups else None
-    if table:
-        add_work_groups(table, results[0].work_groups)
+    with together():
+        entries = output.write([entry for result in written for entry in result.entries])
+        if table:
+            add_work_groups(table, results[0].work_groups)
     for warning in warnings_of(entries):
         listener.warn(warning)
     return Tuned(output, entries, results, table)
