@@ -5,8 +5,10 @@ import gzip
 import os
 import resource
 import shutil
+import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,11 @@ from hypothesis import strategies as st
 
 from mlgo import MlgoError, Predictor
 from mlgo.cli.app import app
+from mlgo.collect.progress import SILENT
+from mlgo.opencl.device import keep_binary, kept_binary
+from mlgo.opencl.discovery import all_devices, describe
+from mlgo.options import CollectOptions
+from mlgo.workflows.tune import export_results, tune
 from tests.cli.test_train import write_table
 
 DATA = Path(__file__).parent / "data"
@@ -30,7 +37,7 @@ WRITERS = [
     ("shapes resnet50 -o {}", None, "shapes"),
     ("report -o {}", None, "report"),
     ("dump -o {}", None, "timings"),
-    ("agent --acl nowhere -o {}", None, "program"),
+    ("agent --acl nowhere -o {}", None, "agent"),
     ("import t.csv --store {}", None, "store"),
     ("collect --replay t.csv --store {}", None, "store"),
     (f"gemm-tuner -b {RESULTS} -o .", "gemm_type_selection.json", "votes"),
@@ -76,10 +83,13 @@ def made(tmp_path_factory):
         ("store", ours["timings.db"]),
         ("store", gzip.decompress((DATA / "released" / "1" / "tuning.db.gz").read_bytes())),
         ("timings", ours["dumped.csv"]),
-        ("timings", "\ufeffM, N and K on a board\n\nCandidate;M;N;K;Time (µs)\nx;1;2;3;4,5\n".encode()),
+        ("spreadsheet", "\ufeffM, N and K on a board\n\nCandidate;M;N;K;Time (µs)\nx;1;2;3;4,5\n".encode()),
         ("shapes", ours["shapes.csv"]),
-        ("shapes", b"# ACL's own\n64,64,64,1\n"),
+        ("shapes", b"\xef\xbb\xbfm,n,k\r\n64,64,64\r\n"),
+        ("numbers", b"# ACL's own\n64,64,64,1\n"),
+        ("shapes with notes", b"m,n,k,remark\n64,64,64,slow on the board\n"),
         ("model", ours["model.json"]),
+        ("model", (DATA / "released" / "1" / "model.json").read_bytes()),
         ("card", ours["heuristics.mlgo.json"]),
         ("mlgo", ours["heuristics.mlgo"]),
         ("mlgo", (DATA / "dotmlgo" / "rejected" / "bom.mlgo").read_bytes()),
@@ -88,10 +98,17 @@ def made(tmp_path_factory):
         ("onnx", (DATA / "networks" / "fused_norm.onnx").read_bytes()),
         ("tflite", b"\x1c\0\0\0TFL3" + bytes(64)),
         ("profile", (DATA / "armnn" / "details.json").read_bytes()),
-        ("profile", b"1,2,3\n" + b"Info: starting\n" * 10_000 + log),
+        ("log", b"1,2,3\n" + b"Info: starting\n" * 10_000 + log),
         ("benchmark", min(RESULTS.rglob("*_benchmark")).read_bytes()),
         ("votes", min(expected.rglob("gemm_type_selection.json")).read_bytes()),
         ("program", Path(sys.executable).read_bytes()[:10_000]),
+        ("bench file", b"def measure(problem, candidate):\n    m, n, k, b = problem.shape\n"),
+        ("C", b"int m, n, k;\n"),
+        ("Makefile", b"all:\n\tcc main.c\n"),
+        ("script", b'HEADER = {"format": "mlgo-model"}, {"format": "mlgo-card"}\n'),
+        ("Keras model", b'{"class_name": "Sequential", "config": {"layers": []}}'),
+        ("page", b"<!doctype html>\n<title>Our report</title>\n"),
+        ("part of a page", b"<header>Our report</header>\n"),
         ("another table", b"layer,rows,columns\nfirst,64,32\n"),
         ("weights", np.ones(100, np.float32).tobytes()),
     ]
@@ -133,7 +150,7 @@ def test_every_writer_leaves_every_other_kind_of_file(files, line, fixed_name, o
 @pytest.mark.parametrize(("line", "fixed_name", "own_kind"), WRITERS)
 def test_a_read_only_file_is_refused_before_any_work(files, line, fixed_name, own_kind):
     output = Path(fixed_name or "out")
-    shutil.copy(dict(files)[own_kind], output)
+    shutil.copy(dict(files).get(own_kind, sys.executable), output)
     output.chmod(0o444)
     before = contents()
     with pytest.raises(MlgoError, match=f"{output}: it is read-only"):
@@ -151,8 +168,10 @@ def test_its_own_kind_and_an_empty_file_are_written_to_through_a_link(files, lin
     own = [path.read_bytes() + edit for kind, path in files if kind == own_kind]
     for content in b"", *own[line.startswith("save") :]:  # it refuses the first store, which was collected
         Path("target").write_bytes(content)
+        Path("target").chmod(0o640)
         run(line.format(output))
         assert Path("target").read_bytes() != content
+        assert Path("target").stat().st_mode & 0o777 == 0o640
     run(line.format(output))
     assert output.is_symlink()
 
@@ -192,13 +211,155 @@ def test_with_room_for_the_file_but_not_its_card_neither_is_written(files):
 @pytest.mark.parametrize("name", ["heuristics.mlgo", "new.mlgo"])
 @pytest.mark.parametrize("failing", [".mlgo", ".json"])
 def test_if_either_rename_fails_neither_file_changes(files, monkeypatch, name, failing):
-    def replace(source, target, replace=os.replace):
+    def rename(source, target, rename=os.replace):
         if target.endswith(failing):
             raise OSError(errno.EIO, os.strerror(errno.EIO))
-        replace(source, target)
+        rename(source, target)
 
     before = contents()
-    monkeypatch.setattr(os, "replace", replace)
+    monkeypatch.setattr(os, "replace", rename)
     with pytest.raises(MlgoError, match=f"{failing}: Input/output error"):
         run(f"export {name} --ip g610")
     assert contents() == before
+
+
+BENCH = "device, candidates = 'example', ['a', 'b']\ndef measure(problem, candidate):\n    return 1.0\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "naming", "name"),
+    [
+        ("export --ip g710", "", "heuristics.mlgo"),
+        (TUNE, "-o", "heuristics.mlgo"),
+        ("tune shapes.csv --bench bench.py --level exhaustive", "-o", "pick.py"),
+    ],
+)
+def test_an_edited_file_is_replaced_only_by_name(files, line, naming, name):
+    Path("bench.py").write_text(BENCH)
+    Path("shapes.csv").write_text("m,n,k\n8,8,8\n")
+    run(f"export {name}")
+    run(line)
+    Path(name).write_text(Path(name).read_text().replace("\n", "\n\n", 1))
+    Path("timings.db").unlink()
+    before = contents()
+    with pytest.raises(MlgoError, match=f"{name}: it may have been edited.*{name} replaces it"):
+        run(line)
+    assert contents() == before
+    run(f"{line} {naming} {name}")
+    assert contents()[name] != before[name]
+
+
+def test_a_mlgo_file_with_no_card_is_replaced_only_by_name(files):
+    Path("heuristics.mlgo.json").unlink()
+    with pytest.raises(MlgoError, match="made by another program"):
+        run("export")
+    run("export heuristics.mlgo")
+
+
+def test_the_files_of_the_first_release_are_replaced_without_a_name(files):
+    shutil.copytree(DATA / "released" / "1", ".", dirs_exist_ok=True)
+    Path("pick.py").write_text("# Written by mlgo export. Another export replaces this file.\n")
+    Path("bench.py").write_text(BENCH)
+    Path("shapes.csv").write_text("m,n,k\n8,8,8\n")
+    run(TUNE)
+    run("tune shapes.csv --bench bench.py --level exhaustive")
+
+
+@pytest.mark.skipif(os.geteuid(), reason="only root may give a file away")
+def test_a_file_keeps_its_owner(files):
+    os.chown("model.json", 1234, 5678)
+    run("train t.csv")
+    assert (os.stat("model.json").st_uid, os.stat("model.json").st_gid) == (1234, 5678)
+
+
+RESULT = "pick.py", "model.json", "report.html"
+SIGNALLED = """
+import os, signal, sys, threading, time
+import mlgo
+from mlgo.cli.app import main
+
+def before_the_second_rename(event, arguments):
+    if event == "os.rename" and arguments[1].endswith("model.json"):
+        os.kill(os.getpid(), {number})
+
+signal.signal({number}, signal.default_int_handler if {number} == signal.SIGINT else signal.SIG_DFL)
+threading.Thread(target=time.sleep, args=[999], daemon=True).start()  # which takes a signal that is masked
+sys.addaudithook(before_the_second_rename)
+{call}
+"""
+
+
+@pytest.fixture
+def retuning(files):
+    """A command that changes each file of `RESULT`, and the files as they are before it."""
+    run("export pick.py")
+    write_table(Path("other.csv"), [1, 2, 100, 200], labels=("a", "b"))
+    return "tune --replay other.csv --level exhaustive -o pick.py", contents()
+
+
+@pytest.mark.parametrize(
+    ("number", "call", "status"),
+    [
+        (signal.SIGINT, "main()", 130),
+        (signal.SIGHUP, "main()", -signal.SIGHUP),
+        (signal.SIGTERM, "mlgo.tune(replay='other.csv', output='pick.py')", -signal.SIGTERM),
+    ],
+)
+def test_a_signal_between_two_files_waits_for_the_whole_result(retuning, number, call, status):
+    line, before = retuning
+    done = subprocess.run([sys.executable, "-c", SIGNALLED.format(number=number, call=call), *line.split()])
+    after = contents()
+    assert (done.returncode, after.keys()) == (status, before.keys())
+    assert [after[name] != before[name] for name in RESULT] == [True] * 3
+
+
+@pytest.mark.parametrize("step", ["fsync", "replace"])
+def test_with_no_room_for_the_report_the_old_result_stays(retuning, monkeypatch, step):
+    call = getattr(os, step)
+
+    def fill_up(file, *target):
+        if "report.html" in (file if target else os.readlink(f"/proc/self/fd/{file}")):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        call(file, *target)
+
+    line, before = retuning
+    monkeypatch.setattr(os, step, fill_up)
+    with pytest.raises(MlgoError, match=r"report\.html: No space left"):
+        run(line)
+    assert contents() | {"timings.db": b""} == before | {"timings.db": b""}
+
+
+def test_a_file_for_acl_is_not_written_without_its_work_groups(files):
+    tuned = tune(CollectOptions(replay=Path("t.csv"), ip="g610"), Path("new.mlgo"))
+    Path("new.mlgo").unlink()
+    Path("acl_tuner.csv").write_text("my notes\n")
+    before = contents()
+    with pytest.raises(MlgoError, match=r"acl_tuner\.csv"):
+        export_results(tuned.output, [replace(tuned.results[0], work_groups={"a": "8;1;1"})], SILENT)
+    assert contents() == before
+
+
+def test_the_agent_replaces_an_agent_and_keeps_its_mode(files, acl, monkeypatch):
+    # Compiling is slow, so this stand-in makes a program that holds only the agent's text.
+    Path("cc").write_text(
+        "for out; do :; done\n"
+        'case $* in *main.cpp*) { printf "\\177ELF"; cat "${out%.o}.cpp"; } >"$out";;\n'
+        '*) cp "$1" "$out"; chmod 755 "$out";; esac\n'
+    )
+    monkeypatch.setenv("CXX", f"sh {Path('cc').absolute()}")
+    Path("mlgo-agent").touch(0o600)
+    for _ in range(2):
+        run(f"agent --acl {acl}")
+        assert Path("mlgo-agent").stat().st_mode & 0o777 == 0o700
+
+
+def test_a_zeroed_binary_in_the_cache_is_replaced(tmp_path, monkeypatch):
+    device = describe(all_devices()[0])
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("PYOPENCL_NO_CACHE", raising=False)
+    for binary in b"// NVIDIA's binaries are text", b"\x7fELF":
+        keep_binary(device, "source", binary)
+        (kept,) = (tmp_path / "mlgo" / "programs").iterdir()
+        kept.write_bytes(bytes(100))
+        keep_binary(device, "source", binary)
+        assert kept_binary(device, "source") == binary

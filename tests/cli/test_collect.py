@@ -77,7 +77,7 @@ def test_problems_that_the_bench_refuses_are_named(mlgo_cli, table, tmp_path):
         (["--replay", "table.csv", "--scheduler", "tls://127.0.0.1:0"], "--scheduler"),
         (["--replay", "absent.csv"], "absent.csv"),
         (["--replay", "table.csv", "--dtype", "f16"], "has no cell"),
-        (["--replay", "table.csv", "--store", "table.csv"], "it holds a timing table"),
+        (["--replay", "table.csv", "--store", "table.csv"], "not a store"),
     ],
 )
 def test_bad_input_gets_one_message_and_writes_nothing(mlgo_cli, table, tmp_path, arguments, cause):

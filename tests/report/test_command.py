@@ -62,7 +62,7 @@ def test_what_is_missing_or_would_be_lost_is_named(tmp_path, mlgo_cli):
     assert "there is no store" in mlgo_cli("report", fails=True).stderr
     fill(tmp_path / "timings.db", TIMES)
     assert "there is no model" in mlgo_cli("report", fails=True).stderr
-    assert "it holds a store" in mlgo_cli("report", "-o", "timings.db", fails=True).stderr
+    assert "overwrite an input" in mlgo_cli("report", "-o", "timings.db", fails=True).stderr
 
 
 def test_a_model_of_another_type_is_refused(tmp_path):

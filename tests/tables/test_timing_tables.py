@@ -113,4 +113,4 @@ def test_dump_writes_what_the_store_holds(mlgo_cli, tmp_path):
     assert (
         gzip.decompress((tmp_path / "old.csv.gz").read_bytes()).decode() == header + "1,2,3,1,f32,x,9.0,ok\n"
     )
-    assert "it holds a store" in mlgo_cli("dump", "-o", "timings.db", fails=True).stderr
+    assert "not a timing table" in mlgo_cli("dump", "-o", "timings.db", fails=True).stderr

@@ -182,7 +182,7 @@ def test_code_names_its_device_and_scores_and_replaces_only_its_like(tmp_path, f
     assert list(tmp_path.iterdir()) == [path]
     for own in "candidates = ['a']\n", "int x;\n" + path.read_text():
         path.write_text(own)
-        with pytest.raises(MlgoError, match="may be your own code"):
+        with pytest.raises(MlgoError, match="not exported code"):
             output_at(path).write([ENTRY])
         assert path.read_text() == own
 
