@@ -1,8 +1,12 @@
 """The errors that a user can put right. The command line prints them without a traceback."""
 
+import inspect
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_NOT_THE_CALLER = {"mlgo", *sys.stdlib_module_names}
 
 
 class MlgoError(Exception):
@@ -22,7 +26,11 @@ class ForkError(MlgoError):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, MlgoWarning, stacklevel=3)
+    """Warn at the caller's own line, past every frame of mlgo and of the standard library."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_CALLER:
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, MlgoWarning, stacklevel=level)
 
 
 @contextmanager

@@ -57,6 +57,22 @@ def test_each_unusable_file_has_its_own_warning(one_leaf, trouble):
         Predictor(path, strict=True)
 
 
+def test_warnings_point_at_the_callers_line(one_leaf, ip, tmp_path):
+    (tmp_path / "damaged.db").write_text("not a database")
+    offline = Predictor(one_leaf(leaf=(4, 4, 4, 1, 0, 0, 1)), ip=ip, tuning_level="none")
+    for trouble in (
+        lambda: Predictor("missing.mlgo", tuning_level="none"),
+        lambda: Predictor(tuning_level="none", tuning_file="damaged.db"),
+        lambda: Predictor(tuning_level="none", tuning_file="missing.db"),
+        lambda: Predictor.from_backend_options({"Unknown": 1}),
+        lambda: offline.warm_up([Problem(4, 4, 1 << 20)]),  # too long for a row of an image
+    ):
+        with pytest.warns(MlgoWarning) as warned:
+            trouble()
+        assert [warning.filename for warning in warned] == [__file__]
+    offline.close()
+
+
 def test_a_stale_card_is_named_and_set_aside(trained):
     path = trained()
     path.write_text(path.read_text().replace("[4, 4, 4]", "[2, 4, 4]"))
