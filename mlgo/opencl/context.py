@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -129,7 +130,9 @@ class Context:
         descriptor = cl.ImageDescriptor()  # `create_image` refuses a 2D view
         descriptor.image_type, descriptor.shape = cl.mem_object_type.IMAGE2D, (*size, 1)
         descriptor.array_size = descriptor.num_mip_levels = descriptor.num_samples = 0
-        descriptor.buffer, descriptor.pitches = buffer, (pitch if buffer else 0, 0)
+        # A descriptor refuses a pool's buffer, so it gets another handle to the same memory.
+        handle: Any = cl.Buffer.from_int_ptr(buffer.int_ptr) if buffer else None
+        descriptor.buffer, descriptor.pitches = handle, (pitch if buffer else 0, 0)
         return cl.Image(self.cl, cl.mem_flags.READ_ONLY, pixel, desc=descriptor)
 
     def _load(self, variant: Variant) -> cl.Program:

@@ -10,6 +10,7 @@ from mlgo.learn.train import train
 from mlgo.opencl.discovery import describe, find_device
 from mlgo.opencl.plan import setup_of
 from mlgo.outputs import output_at
+from mlgo.runtime.stream import shared_context
 from mlgo.store.records import Table
 from mlgo.trees.dotmlgo import render
 from mlgo.trees.forest import Forest
@@ -47,8 +48,19 @@ def predictor(one_leaf):
 
 
 @pytest.fixture(scope="module")
-def queue():
-    return cl.CommandQueue(cl.Context([find_device(None)]))
+def context():
+    return cl.Context([find_device(None)])
+
+
+@pytest.fixture(scope="module")
+def queue(context):
+    return cl.CommandQueue(context)
+
+
+@pytest.fixture(scope="module")
+def shared_builds(queue):
+    """Keeps the kernels of `queue`'s context from one predictor to the next."""
+    return shared_context(queue.device, queue.context)
 
 
 @pytest.fixture
