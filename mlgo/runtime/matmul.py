@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 from weakref import WeakSet
 
 import numpy as np
@@ -12,6 +12,7 @@ import pyopencl as cl
 from pyopencl.array import Array, to_device
 
 from mlgo.errors import MlgoError, warn
+from mlgo.gemm.config import Config, Strategy
 from mlgo.gemm.problem import Problem
 from mlgo.opencl.commands import INPUT_TYPES, Command, Enqueued, enqueue
 from mlgo.opencl.context import Context
@@ -20,7 +21,7 @@ from mlgo.opencl.gemm import Allocator, Destination, Gemm, rehearse
 from mlgo.opencl.layout import INTEGER_BIAS, NO_BIAS, REAL_BIAS, Epilogue, KernelJob, View
 from mlgo.opencl.plan import Unrunnable, make_plan
 from mlgo.opencl.space import default
-from mlgo.runtime import forks
+from mlgo.runtime import forks, ordering
 from mlgo.runtime.operands import (
     Call,
     Signature,
@@ -38,6 +39,7 @@ from mlgo.runtime.sources import Choice
 from mlgo.runtime.stream import ArrayShape, Decision, Stream, Weights, shared_context
 
 _NO_EPILOGUE = Epilogue()
+_DEEP = Choice(Config(Strategy.NATIVE, 4, 1, 4), "default", "its sums need 64 bits", launch="deep 32 1 1 0")
 
 Predict = Callable[[Problem], Choice]
 _STREAMS = 16
@@ -74,7 +76,7 @@ class Encoded(NamedTuple):
 
 def encode(stream: Stream, gemm: Gemm, call: Call, allocate: Allocator, reuse: bool) -> Encoded:
     """The commands of a call. Host arrays are uploaded now, and with `reuse`, weights are packed now."""
-    sign, a, b, bias, activation, out, out_type, out_view, quantization, scales, _, _ = call
+    sign, a, b, bias, activation, out, out_type, out_view, quantization, scales, _, _, _ = call
     commands: list[Command] = []
     epilogue = Epilogue(NO_BIAS, 0, 1, activation) if activation else _NO_EPILOGUE
     if bias is not None:
@@ -124,34 +126,44 @@ def _place(
 class Bound:
     """What `Predictor.bind` returns. Each call enqueues the product of what the operands then hold.
 
-    It makes no event, so follow it with work on the same queue, `out.get()` or `queue.finish()`.
+    It makes no event, unless its arrays are used on other queues too.
     """
 
     def __init__(
-        self, steps: Sequence[Callable[[], int]], lock: threading.Lock, out: Array, keep: object
+        self,
+        steps: Sequence[Callable[[], int]],
+        order: ordering.Repeated,
+        lock: threading.Lock,
+        out: Array,
+        keep: object,
     ) -> None:
         """Each step returns the driver's status. `keep` is all that they need alive."""
         self.out = out
+        self._order: ordering.Repeated | None = order  # None once it is closed, or forked
         self._steps, self._lock, self._keep = tuple(steps), lock, keep
         forks.on_fork(self._forked)
 
     def __call__(self) -> Array:
+        if (order := self._order) is None:
+            _refuse()
+        order.before()
         with self._lock:
             for step in self._steps:
                 if status := step():
                     raise MlgoError(f"the driver refused a bound product, with OpenCL error {status}")
+        order.after()
         return self.out
 
     def release(self) -> None:
         with self._lock:
-            self._steps, self._keep = (_refuse,), None
+            self._steps, self._order, self._keep = (_refuse,), None, None
 
     def _forked(self) -> None:
-        forks.abandon((self._steps, self._keep, self.out))
-        self._steps, self._lock = (_refuse,), threading.Lock()
+        forks.abandon((self._steps, self._order, self._keep, self.out))
+        self._steps, self._order, self._lock = (_refuse,), None, threading.Lock()
 
 
-def _refuse() -> int:
+def _refuse() -> NoReturn:
     forks.refuse_inherited_driver()
     raise MlgoError("this product went with the Predictor that bound it, which is closed")
 
@@ -172,8 +184,7 @@ class Engine:
         dtype_name(real_type, bool(quantized))
         if self._as_uint8 and not quantized:
             values, quantized = unwrap(quantize(_on_host(values)))
-        with stream.lock:
-            self._lent.add(weights := Weights(stream, values, quantized, real_type))
+        self._lent.add(weights := Weights(stream, values, quantized, real_type))
         return weights
 
     def matmul(self, a: Any, b: Any, options: Options, predict: Predict) -> Any:
@@ -186,11 +197,14 @@ class Engine:
 
         call, stream, decision = self._decide(call, predict)
         started = time.perf_counter()
+        pending, homes = ordering.before(stream.queue, (call.a, call.b, call.bias), out)
         with stream.lock:
             encoded = encode(stream, decision.gemm, call, stream.allocate, self._reuse)
-            events = enqueue(stream.queue, encoded.commands, _pending(call))
+            events = enqueue(stream.queue, encoded.commands, pending)
             if queue is None:
                 cl.enqueue_copy(stream.queue, product := np.empty(sign.out, call.out_type), encoded.out)
+        if out is not None or homes:
+            ordering.after(stream.queue, events[-1], out, homes)
         if self.profile:
             self.profile.add(call, stream.context, decision.choice, encoded.launches(events), started)
         if out is None and queue is None:
@@ -199,8 +213,6 @@ class Engine:
             return stream.array(sign.out, call.out_type, encoded.out, events[-1])
         if queue is None:
             out[...] = product
-        else:
-            out.events[:] = events[-1:]  # which followed the others; its views share the list
         return out
 
     def bind(self, a: Any, b: Any, options: Options, predict: Predict) -> Bound:
@@ -211,10 +223,6 @@ class Engine:
         call = check(a, b, options)
         if not isinstance(call.a, Array):
             raise TypeError("bind needs the left operand as a pyopencl array, which each call reads afresh")
-        if any(isinstance(x, Array) and x.queue not in (None, call.queue) for x in (call.b, call.out)):
-            raise ValueError(
-                "bind makes no event to order two queues by: give its arrays one, with .with_queue"
-            )
         out = _empty(call) if call.out is None else call.out
         stream, keep = self._stream(call.queue), None
         steps: list[Callable[[], int]] = []
@@ -222,7 +230,8 @@ class Engine:
             # A right operand on the host cannot change, so it is packed once.
             b = self._weights_beside(b, stream) if isinstance(call.b, np.ndarray) else b
             steps, keep = self._steps(check(a, b, options._replace(out=out)), predict)
-        self._lent.add(bound := Bound(steps, stream.lock, out, keep))
+        order = ordering.Repeated(stream.queue, (call.a, call.b, call.bias), out)
+        self._lent.add(bound := Bound(steps, order, stream.lock, out, keep))
         return bound
 
     def warm_up(self, problem: Problem, choice: Choice, queue: cl.CommandQueue | None) -> None:
@@ -244,7 +253,9 @@ class Engine:
 
     def _decide(self, call: Call, predict: Predict) -> tuple[Call, Stream, Decision]:
         problem, stream = call.signature.problem, self._streams.get(call.queue) or self._stream(call.queue)
-        if problem.k:
+        if call.deep:
+            predicted = _DEEP
+        elif problem.k:
             predicted = predict(problem)
         else:
             call = _with_one_zero_term(call)
@@ -260,8 +271,6 @@ class Engine:
         with stream.lock:
             rehearse(stream.context, stream.queue, decision.gemm)
             encoded = encode(stream, decision.gemm, call, stream.fresh, reuse=True)
-            if pending := _pending(call):
-                cl.enqueue_barrier(stream.queue, pending)
         if self.profile:
             encoded = encoded._replace(packing=[])  # which is no part of any call
             return [partial(_run_profiled, self.profile, call, stream, decision, encoded)], encoded
@@ -269,8 +278,7 @@ class Engine:
 
     def _weights_beside(self, b: Any, stream: Stream) -> Weights:
         values, quantized = unwrap(b)
-        with stream.lock:
-            return Weights(stream, values, quantized, values.dtype)
+        return Weights(stream, values, quantized, values.dtype)
 
     def _matmul_as_uint8(self, a: Any, b: Any, options: Options, predict: Predict) -> Any:
         prepared = isinstance(b, Weights)
@@ -280,6 +288,9 @@ class Engine:
         as_reals = options._replace(bias=bias, out=None, output=np.float32)
         product = self.matmul(left, right, as_reals, predict).astype(call.out_type)
         if call.out is not None:
+            if call.queue:
+                for event in ordering.before(call.queue, [], call.out)[0]:
+                    event.wait()
             call.out[...] = product
             return call.out
         return product if call.queue is None else to_device(call.queue, np.asarray(product))
@@ -293,8 +304,8 @@ class Engine:
                 )
                 if len(self._streams) >= _STREAMS:
                     del self._streams[next(iter(self._streams))]
-                own = queue or context.new_queue(profiling=self.profile is not None)
-                self._streams[queue] = Stream(context, own, self._pooled)
+                profiling = self.profile is not None
+                self._streams[queue] = Stream(context, queue, pooled=self._pooled, profiling=profiling)
             return self._streams[queue]
 
 
@@ -314,15 +325,6 @@ def _with_one_zero_term(call: Call) -> Call:
     b = np.full(b_shape, b_zero - (b_flip & 128), call.b.dtype)
     quantized = sign.problem.dtype == "qasymm8"
     return call._replace(signature=signature(a_shape, b_shape, a.dtype, b.dtype, quantized), a=a, b=b)
-
-
-def _pending(call: Call) -> list[cl.Event]:
-    """The work that the arrays wait for, which may be on other queues."""
-    events = []
-    for array in (call.a, call.b, call.bias, call.out):
-        if isinstance(array, Array):
-            events += array.events
-    return events
 
 
 def _empty(call: Call) -> Any:

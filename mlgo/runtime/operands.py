@@ -15,8 +15,9 @@ from mlgo.gemm.problem import Problem
 from mlgo.opencl.commands import INPUT_TYPES, OUTPUT_TYPES
 from mlgo.opencl.layout import ACTIVATIONS, REALS, SUMS, Quantization, View
 from mlgo.opencl.plan import MAX_VALUES
+from mlgo.runtime import ordering
 from mlgo.runtime.predictor import Options
-from mlgo.runtime.quantized import Quantized, column_scales, quantization, require_sums_fit
+from mlgo.runtime.quantized import Quantized, column_scales, quantization, sums_fit
 from mlgo.runtime.stream import ArrayShape, Weights
 
 _SOME_ADDRESS = 1 << 12
@@ -125,7 +126,17 @@ def overlap(one: Any, other: Any) -> bool:
     if not (isinstance(one, Array) and isinstance(other, Array) and one.size and other.size):
         return False
     (home, start), (other_home, other_start) = _place(one.base_data), _place(other.base_data)
-    return home == other_home and np.shares_memory(_stand_in(one, start), _stand_in(other, other_start))
+    return home == other_home and np.shares_memory(
+        _stand_in(one.shape, one.strides, one.dtype, start + one.offset),
+        _stand_in(other.shape, other.strides, other.dtype, other_start + other.offset),
+    )
+
+
+@lru_cache(maxsize=4096)
+def _overlaps_itself(shape: ArrayShape, strides: ArrayShape, dtype: np.dtype[Any]) -> bool:
+    """Whether two values share a byte. If any do, then along some axis the first slice meets the rest."""
+    corners = (_stand_in(shape[axis:], strides[axis:], dtype) for axis in range(len(shape)))
+    return 0 not in shape and any(np.shares_memory(corner[:1], corner[1:]) for corner in corners)
 
 
 def _place(data: Any) -> tuple[int | None, int]:
@@ -137,10 +148,10 @@ def _place(data: Any) -> tuple[int | None, int]:
     return (parent or data).int_ptr, start
 
 
-def _stand_in(array: Array, start: int) -> NDArray[Any]:
-    """A numpy array of the same layout, at an address that is never read."""
-    data = _SOME_ADDRESS + start + array.offset, True
-    layout = {"shape": array.shape, "strides": array.strides, "typestr": array.dtype.str}
+def _stand_in(shape: ArrayShape, strides: ArrayShape, dtype: np.dtype[Any], start: int = 0) -> NDArray[Any]:
+    """A numpy array of that layout, at an address that is never read."""
+    data = _SOME_ADDRESS + start, True
+    layout = {"shape": shape, "strides": strides, "typestr": dtype.str}
     return np.asarray(SimpleNamespace(__array_interface__={"version": 3, "data": data, **layout}))
 
 
@@ -155,6 +166,7 @@ class Call(NamedTuple):
     out_view: View | None  # of an `out` on the device
     quantization: Quantization
     scales: NDArray[np.float32] | None
+    deep: bool  # its sums need 64 bits
     queue: cl.CommandQueue | None  # None if every array is on the host
     name: str
 
@@ -172,16 +184,18 @@ def check(a: Any, b: Any, options: Options) -> Call:
     out_type, scaling, scales = OUTPUT_TYPES[sign.problem.dtype], _NOT_QUANTIZED, None
     if bias is not None:
         bias = _checked_bias(bias, sign.problem.n, (_FLOAT32, _INT32) if a_scaled else (out_type,))
+    queue, deep = queue_of(a, b, out, bias), False
     if a_scaled and b_scaled:
-        needs_reals = activation is not None or (bias is not None and bias.dtype.kind == "f")
+        deep = output is not None and not sums_fit(a_scaled, b_scaled, sign.problem.k)
+        needs_reals = deep or activation is not None or (bias is not None and bias.dtype.kind == "f")
         scaling = quantization(a_scaled, b_scaled, output, needs_reals=needs_reals)
         out_type = {SUMS: _INT32, REALS: _FLOAT32}.get(scaling.result, a.dtype)
         scales = column_scales(b_scaled) if scaling.per_column else None
-        require_sums_fit(a_scaled, b_scaled, sign.problem.k)
-    queue = queue_of(a, b, out, bias)
     out_view = None if out is None else _checked_out(out, sign, out_type, queue, (a, b, bias))
+    if a_scaled and b_scaled and output is None:
+        _require_sums_fit(a_scaled, b_scaled, sign.problem.k, bias, queue)
     kind = ACTIVATIONS.index(activation)
-    return Call(sign, a, b, bias, kind, out, out_type, out_view, scaling, scales, queue, name)
+    return Call(sign, a, b, bias, kind, out, out_type, out_view, scaling, scales, deep, queue, name)
 
 
 def unwrap(operand: Any) -> tuple[Any, Quantized | None]:
@@ -224,6 +238,32 @@ def _checked_bias(bias: Any, n: int, types: tuple[np.dtype[Any], ...]) -> Any:
     return bias
 
 
+def _require_sums_fit(a: Quantized, b: Quantized, k: int, bias: Any, queue: cl.CommandQueue | None) -> None:
+    """Raise unless an int32 can surely hold each value of the product."""
+    largest = 0
+    if bias is not None and bias.size:
+        values = _download(bias, queue) if queue and isinstance(bias, Array) else bias
+        largest = max(int(values.max()), -1 - int(values.min()))  # an int32 reaches one further below zero
+    if not sums_fit(a, b, k, largest):
+        with_bias = f" and a bias as large as {largest:,}" if largest else ""
+        raise ValueError(
+            f"with K = {k:,}{with_bias}, this 8-bit product could overflow an int32. "
+            "Give output=np.float32 or a (scale, zero_point), which are right for any K and bias"
+        )
+
+
+def _download(vector: Array, queue: cl.CommandQueue) -> NDArray[Any]:
+    """A vector's values, in some order. pyopencl's `get` takes no strides."""
+    (count,), (stride,) = vector.shape, vector.strides
+    reach = (count - 1) * stride
+    span = np.empty(abs(reach) + vector.dtype.itemsize, np.uint8)
+    first = vector.offset + min(reach, 0)
+    pending, _ = ordering.before(queue, [vector])
+    with ordering.lock_of(queue):
+        cl.enqueue_copy(queue, span, vector.base_data, src_offset=first, wait_for=pending)  # type: ignore[arg-type]
+    return np.ndarray(count, vector.dtype, span, strides=(abs(stride),))
+
+
 def _checked_out(
     out: Any, sign: Signature, dtype: np.dtype[Any], queue: cl.CommandQueue | None, inputs: tuple[Any, ...]
 ) -> View | None:
@@ -237,15 +277,17 @@ def _checked_out(
     for array in inputs:
         if overlap(out, array):
             raise ValueError("out overlaps an input, which would be overwritten while it is still being read")
+    if _overlaps_itself(out.shape, out.strides, out.dtype):
+        raise ValueError(
+            f"out overlaps itself: with strides {out.strides}, some of its values share memory. "
+            "Give a contiguous one"
+        )
     if isinstance(out, np.ndarray):
         if not out.flags.writeable:
             raise ValueError("out is read-only")
         return None
     view = view_of(out, sign.batch, sign.has_rows, sign.has_columns)
-    repeats = 0 in out.strides and any(
-        n > 1 and not step for n, step in zip(out.shape, out.strides, strict=True)
-    )
-    if out.size and (repeats or view is None):
+    if out.size and view is None:
         raise ValueError(
             f"the kernels cannot write to an out with strides {out.strides}: give a contiguous one"
         )

@@ -14,7 +14,7 @@ Output = tuple[float, int] | type[np.float32] | None
 """What a quantised product comes out as: bytes of this (scale, zero_point), real numbers, or exact sums."""
 
 _INT32_MAX = 2**31 - 1
-_ALWAYS_SAFE_K = _INT32_MAX // 255**2
+_LARGEST_TERM = 255**2
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +49,7 @@ def flip(dtype: np.dtype[Any]) -> int:
 
 
 def quantization(a: Quantized, b: Quantized, output: Output, *, needs_reals: bool) -> Quantization:
-    """The steps from sums to `output`. With `needs_reals`, a float bias or an activation is among them."""
+    """The steps from sums to `output`. With `needs_reals`, they cannot be taken in integers."""
     if column_scales(a) is not None:
         raise ValueError("only the right operand may have a scale for each column")
     a_type, b_type = a.values.dtype, b.values.dtype
@@ -72,19 +72,16 @@ def quantization(a: Quantized, b: Quantized, output: Output, *, needs_reals: boo
         reals = {"per_column": per_column, "scale": factor, "inverse_out_scale": 1 / float(scale)}
         return bytes_._replace(result=REALS_AS_BYTES, **reals)  # type: ignore[arg-type]
     # The factor as 31 bits and a shift. Past either end of the shift, a product saturates or vanishes anyway.
-    factor = min(factor / float(scale), 2.0**30)
+    factor = min(factor / float(scale), 2.0**29)
     shift = min(31 - math.frexp(factor)[1], 62)
     multiplier = min(round(factor * 2**shift), _INT32_MAX)
     return bytes_._replace(result=SUMS_AS_BYTES, multiplier=multiplier, shift=shift)
 
 
-def require_sums_fit(a: Quantized, b: Quantized, k: int) -> None:
-    """Raise if a sum could overflow 32 bits. None exceeds the length of its row times that of its column."""
-    if k > _ALWAYS_SAFE_K and _longest(a, k, axis=-1) * _longest(b, k, axis=-2) > _INT32_MAX:
-        raise ValueError(
-            f"with K = {k:,}, this 8-bit product's sums could overflow an int32. "
-            f"Multiply parts of K up to {_ALWAYS_SAFE_K:,} long, and add the products as int64"
-        )
+def sums_fit(a: Quantized, b: Quantized, k: int, largest_bias: int = 0) -> bool:
+    """Whether every sum surely fits an int32. None exceeds the length of its row times that of its column."""
+    room = _INT32_MAX - largest_bias
+    return k * _LARGEST_TERM <= room or _longest(a, k, axis=-1) * _longest(b, k, axis=-2) <= room**2
 
 
 def quantize(values: NDArray[Any]) -> Quantized:
@@ -102,14 +99,14 @@ def _is_float32(output: object) -> bool:
     return isinstance(output, type | str | np.dtype) and np.dtype(np.float32) == output
 
 
-def _longest(operand: Quantized, k: int, axis: int) -> float:
-    """The greatest Euclidean length along `axis`. Values on the device are taken at their worst."""
+def _longest(operand: Quantized, k: int, axis: int) -> int:
+    """The greatest sum of squares along `axis`. Values on the device are taken at their worst."""
     values, zero = operand.values, int(operand.zero_point)
     if isinstance(values, np.ndarray):
         squares = np.square(values.astype(np.int32) - zero).sum(max(axis, -values.ndim), np.int64)
-        return math.sqrt(squares.max(initial=0))
+        return int(squares.max(initial=0))
     limits = np.iinfo(values.dtype)
-    return math.sqrt(k) * max(limits.max - zero, zero - limits.min)
+    return k * max(limits.max - zero, zero - limits.min) ** 2
 
 
 def _unsigned(zero_point: int, dtype: np.dtype[Any]) -> int:

@@ -4,7 +4,7 @@ import math
 import threading
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -18,6 +18,7 @@ from mlgo.opencl.commands import Enqueued, KernelRun, enqueue
 from mlgo.opencl.context import Context
 from mlgo.opencl.gemm import Allocator, Gemm, Packed
 from mlgo.opencl.layout import KernelJob, Quantization, round_up
+from mlgo.runtime import ordering
 from mlgo.runtime.quantized import Quantized, flip
 from mlgo.runtime.sources import Choice
 
@@ -51,18 +52,38 @@ def shared_context(device: cl.Device, context: cl.Context | None = None) -> Cont
         return found
 
 
+class Pool:
+    """Buffers for one queue, which runs in order. So a buffer is reused only after its last use there."""
+
+    def __init__(self, queue: cl.CommandQueue) -> None:
+        self._allocator = ImmediateAllocator(queue)
+        self.buffers = MemoryPool(self._allocator)
+
+    def allocate(self, size: int) -> cl.Buffer:
+        return self.buffers.allocate(size)  # type: ignore[return-value]
+
+    def renew(self) -> None:
+        """Reuse no buffer given out so far. The driver frees each once no queue has work left on it."""
+        old, self.buffers = self.buffers, MemoryPool(self._allocator)
+        old.stop_holding()
+
+
 class Stream:
     """One command queue, with its memory pool and the decisions made so far."""
 
-    def __init__(self, context: Context, queue: cl.CommandQueue, pooled: bool) -> None:
-        if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
-            raise ValueError("matmul needs a queue that runs its commands in order")
-        self.context, self.queue = context, queue
-        self.lock = threading.Lock()  # NVIDIA's driver can crash if threads mix their calls on one queue
-        # A pool serves one queue, so a buffer is reused only by commands that follow its last use.
-        self._pool = MemoryPool(ImmediateAllocator(queue))
+    def __init__(
+        self, context: Context, given: cl.CommandQueue | None, *, pooled: bool, profiling: bool
+    ) -> None:
+        """The kernels run on the caller's `given` queue if it runs in order, and else on one of our own."""
+        self.context, self._given = context, given
+        self.queue = given if given and ordering.in_order(given) else context.new_queue(profiling=profiling)
+        self.lock = ordering.lock_of(self.queue)
+        self._pool = Pool(self.queue)
+        # Products on a queue that does not run in order could be read at any time.
+        pooled = pooled and given in (None, self.queue)
         self.fresh: Allocator = partial(cl.Buffer, context.cl, cl.mem_flags.READ_WRITE)
-        self.allocate: Allocator = cast(Allocator, self._pool.allocate) if pooled else self.fresh
+        self.allocate: Allocator = self._pool.allocate if pooled else self.fresh
+        self._origin = ordering.Origin({self.queue}, self._pool.renew if pooled else None)
         self.decisions: dict[object, Decision] = {}  # by the signature of a call
         self._arrays: dict[tuple[ArrayShape, np.dtype[Any]], dict[str, Any]] = {}
 
@@ -71,8 +92,8 @@ class Stream:
         if len(self.decisions) >= _DECISIONS:
             self.decisions.clear()
             self._arrays.clear()
-        if self._pool.managed_bytes > _POOL_SHARE * self.context.device.memory_bytes:
-            self._pool.free_held()
+        if self._pool.buffers.managed_bytes > _POOL_SHARE * self.context.device.memory_bytes:
+            self._pool.buffers.free_held()
         self.decisions[key] = decision
         return decision
 
@@ -104,17 +125,18 @@ class Stream:
     def array(self, shape: ArrayShape, dtype: np.dtype[Any], data: cl.Buffer, event: cl.Event) -> Array:
         """An array over `data`. It copies an earlier one: `Array` takes 40 us to check its arguments."""
         if (fields := self._arrays.get((shape, dtype))) is None:
-            first = Array(self.queue, shape, dtype, data=data)
+            first = Array(self._given, shape, dtype, data=data)
             assert first.flags.c_contiguous  # which the copies then need not work out
             fields = self._arrays[shape, dtype] = vars(first) | {"base_data": None}
-        array = object.__new__(Array)
-        array.__dict__ = fields.copy()
-        array.base_data, array.events = data, [event]
+        array = object.__new__(ordering.Product)
+        array.__dict__ = own = fields.copy()
+        own["base_data"], own["events"] = data, [event]
+        data.mlgo_history = self._origin  # type: ignore[attr-defined]
         return array
 
     def close(self) -> None:
         self.queue.finish()
-        self._pool.stop_holding()
+        self._pool.renew()
 
 
 def _dense(array: Any, shape: ArrayShape) -> Any:
@@ -180,7 +202,10 @@ class Weights:
 
 def _copy_of(values: Any, stream: Stream) -> cl.Buffer:
     if not isinstance(values, Array):
-        return stream.upload(values, values.shape, stream.fresh)
+        with stream.lock:
+            return stream.upload(values, values.shape, stream.fresh)
     buffer, gather = stream.gather(values, values.shape, stream.fresh)
-    gather.enqueue(stream.queue, values.events).wait()
+    pending, _ = ordering.before(stream.queue, [values])
+    with stream.lock:
+        gather.enqueue(stream.queue, pending).wait()
     return buffer

@@ -131,6 +131,8 @@ def check_cases(families):
         for m, n, k, b in ((1, 1, 1, 1), (7, 11, 19, 2), (5, 8, 32, 1)) * (launch.split()[0] in families):
             problem = Problem(m, n, k, b=b, dtype=dtype)
             check(label, problem, launch, like_gpu=launch != CPU_LAUNCH)
+    if "deep" in families:
+        check("native[4 1 4]", Problem(7, 11, 19, b=2, dtype="qasymm8"), "deep 32 1 1 0", like_gpu=True)
     for number, (m0, n0, launch) in enumerate(MATRIX_CASES * 2):
         dtype = list(TYPES)[number % 3]
         for m, n, k, b in ((9, 19, 35, 1), (3, 5, 176, 2)) * (launch.split()[0] in families):

@@ -176,6 +176,19 @@ def test_an_8_bit_layer(run, shape, layouts, way, types, per_column, data):
         np.testing.assert_array_less(np.abs(read() - steps), 0.5 + bound / 0.1)
 
 
+@pytest.mark.parametrize("output", [np.float32, (1e-3, 128), (1e3, 128)])
+def test_an_int32_bias_does_not_wrap_a_sum(run, output):
+    a, b = np.full((3, 64), 255, np.uint8), np.tile(np.int8([127, -128]), (64, 9))
+    bias = np.tile(np.int32([2**31 - 1, -(2**31)]), 9)
+    x, w = Quantized(to_device(run.queue, a), 0.02, 0), Quantized(b, 1e-9, 0)
+    found = run("arrays", x, w, to_device(run.queue, bias), output=output).get()
+    reals = (a.astype(np.int64) @ b + bias) * 0.02e-9
+    if output is np.float32:
+        np.testing.assert_allclose(found, reals, rtol=1e-6)
+    else:
+        np.testing.assert_array_equal(found, np.rint(reals / output[0] + 128))
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_an_activation_is_right_far_out_and_keeps_a_nan(run, activation):
     bias = np.array([*np.linspace(-12, 12, 97), -100, 100, -1e30, 1e30, np.inf, np.nan], np.float32)

@@ -13,7 +13,7 @@ from mlgo.opencl.plan import KERNEL_VERSION, make_plan, variant_of
 from tests.opencl.products import LABELS
 from tests.opencl.test_rules import CPU, DESKTOP, MATRIX, MOBILE
 
-DIGESTS = {"1": "6fa959951e772b69", "2": "976aa9f80752c743", "3": "33d6bab845a3d6bd"}
+DIGESTS = {"1": "6fa959951e772b69", "2": "976aa9f80752c743", "3": "63feb287ce31b9e6"}
 
 
 def sources():

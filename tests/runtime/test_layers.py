@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import pyopencl as cl
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from pyopencl.array import Array, to_device
 
 import mlgo
@@ -174,6 +176,12 @@ def bad_calls(queue):
             ValueError,
             "strides",
         ),
+        (
+            (a, b),
+            {"out": Array(queue, (4, 4), np.float32, data=wide.data, strides=(8, 4))},
+            ValueError,
+            "overlaps itself",
+        ),
         ((a, b), {"activation": "tanh"}, ValueError, "not one of .*gelu"),
         ((device(np.ones((4, 4), ">f4")), b), {}, TypeError, "byte order"),
         ((x, w), {"activation": "relu"}, TypeError, "needs output=np.float32"),
@@ -194,18 +202,27 @@ def test_bad_input_raises_before_anything_is_enqueued(predictor, queue, monkeypa
             getattr(predictor, method)(*operands, **keywords)
 
 
-def test_what_only_bind_refuses(predictor, queue):
+def test_what_only_bind_refuses(predictor):
     with pytest.raises(TypeError, match="left operand as a pyopencl array"):
         predictor.bind(whole(4, 4), whole(4, 4))
-    out = Array(cl.CommandQueue(queue.context), (4, 4), np.float32)
-    with pytest.raises(ValueError, match="two queues"):
-        predictor.bind(to_device(queue, whole(4, 4)), whole(4, 4), out=out)
 
 
 def test_an_out_on_the_host_may_not_overlap_either(predictor):
     a = whole(4, 4)
     with pytest.raises(ValueError, match="overlaps"):
         predictor.matmul(a, whole(4, 4), out=a.T)
+
+
+@given(st.tuples(*[st.integers(1, 3)] * 3), st.tuples(*[st.sampled_from(range(0, 80, 2))] * 3))
+def test_an_out_is_refused_exactly_if_it_overlaps_itself(predictor, shape, strides):
+    out = np.ndarray(shape, np.float32, bytearray(512), strides=strides)
+    a, b = whole(*shape[:2], 4), whole(4, shape[2])
+    places = [np.dot(index, strides) + byte for index in np.ndindex(shape) for byte in range(4)]
+    if len(set(places)) == len(places):
+        np.testing.assert_array_equal(predictor.matmul(a, b, out=out), a @ b)
+    else:
+        with pytest.raises(ValueError, match="overlaps itself"):
+            predictor.matmul(a, b, out=out)
 
 
 @pytest.mark.parametrize(
@@ -230,6 +247,61 @@ def test_a_long_8_bit_sum_is_right_or_refused(predictor):
     assert (product(255, 33025), product(100, 100_000)) == (255 * 255 * 33025, 10**9)
     with pytest.raises(ValueError, match="could overflow an int32"):
         product(255, 33026)
+
+
+@pytest.mark.parametrize("way", ["arrays", "prepared", "bound"])
+def test_sums_past_an_int32_are_right_as_reals_and_bytes(predictor, queue, way):
+    rng, k = np.random.default_rng(0), 70_001
+    a, b = rng.integers(230, 256, (2, 5, k), np.uint8), rng.integers(100, 128, (k, 3), np.int8)
+    b[:, 1] = -b[:, 1]
+    bias, scales = np.int32([2**31 - 1, -(2**31), 7]), np.float32([1e-7, 2e-7, 3e-7])
+    sums = (a.astype(np.int64) - 3) @ (b.astype(np.int64) + 100)
+    assert sums.max() > 2**31
+
+    def product(scale, output):
+        x, w = Quantized(to_device(queue, a), 0.1, 3), Quantized(b, scale, -100)
+        if way == "bound":
+            return predictor.bind(x, w, bias=bias, output=output)().get()
+        return predictor.matmul(
+            x, predictor.prepare(w) if way == "prepared" else w, bias=bias, output=output
+        ).get()
+
+    np.testing.assert_allclose(product(scales, np.float32), (sums + bias) * 0.1 * scales, rtol=1e-6)
+    np.testing.assert_allclose(product(1e-7, (0.5, 60)), (sums + bias) * 1e-8 / 0.5 + 60, atol=0.501)
+
+
+def test_zero_point_terms_past_an_int32_cancel_exactly(predictor):
+    a, b = (np.random.default_rng(0).integers(250, 256, s, np.uint8) for s in ((3, 100_000), (100_000, 5)))
+    found = predictor.matmul(Quantized(a, 1, 255), Quantized(b, 1, 251))
+    np.testing.assert_array_equal(found, (a.astype(np.int64) - 255) @ (b.astype(np.int64) - 251))
+
+
+@pytest.mark.parametrize("method", ["matmul", "bind"])
+@pytest.mark.parametrize("place", ["host", "device", "reversed on the device"])
+@pytest.mark.parametrize(("weight", "zero", "limit"), [(-128, 127, -(2**31)), (127, -128, 2**31 - 1)])
+def test_int32_sums_with_a_bias_are_right_or_refused(predictor, queue, method, place, weight, zero, limit):
+    x = Quantized(to_device(queue, np.full((1, 64), 255, np.uint8)), 1, 0)
+    w, total = Quantized(np.full((64, 2), weight, np.int8), 1, zero), 64 * 255 * (weight - zero)
+
+    def product(last):
+        bias = np.int32([0, last])
+        if place == "device":
+            bias = to_device(queue, bias)
+        elif place != "host":
+            bias = to_device(queue, np.int32([limit, last, limit, 0]))[3:0:-2]
+        found = getattr(predictor, method)(x, w, bias=bias)
+        return (found() if method == "bind" else found).get().tolist()
+
+    assert product(limit - total) == [[total, limit]]
+    with pytest.raises(ValueError, match=r"bias as large as .* could overflow an int32"):
+        product(limit - total + np.sign(weight))
+
+
+def test_a_bias_that_grows_after_binding_cannot_flip_a_sign(predictor, queue):
+    x, bias = Quantized(to_device(queue, np.ones((1, 4), np.int8)), 1, 0), to_device(queue, np.int32([0, 0]))
+    run = predictor.bind(x, Quantized(np.int8([[1, -1]] * 4), 1, 0), bias=bias)
+    bias.set(np.int32([2**31 - 1, -(2**31)]))
+    assert run().get().tolist() == [[2**31 - 1, -(2**31)]]
 
 
 def test_a_float_layer_runs_as_uint8(one_leaf):

@@ -45,7 +45,7 @@ def test_any_strides(predictor, queue, dtype):
     expected = a[2::2, ::-1][:, :7] @ b.T[1::2]
     np.testing.assert_array_equal(predictor.matmul(a[2::2, ::-1][:, :7], b.T[1::2]), expected, strict=True)
     on_device = predictor.matmul(to_device(queue, a)[2::2, ::-1][:, :7], to_device(queue, b).T[1::2])
-    assert (type(on_device), on_device.queue) == (Array, queue)
+    assert (isinstance(on_device, Array), on_device.queue) == (True, queue)
     np.testing.assert_array_equal(on_device.get(), expected, strict=True)
 
 

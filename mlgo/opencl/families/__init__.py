@@ -3,13 +3,14 @@
 from functools import lru_cache
 
 from mlgo.opencl.device import Device
-from mlgo.opencl.families.direct import PlainLaunch, SplitLaunch, StagedLaunch
+from mlgo.opencl.families.direct import DeepLaunch, PlainLaunch, SplitLaunch, StagedLaunch
 from mlgo.opencl.families.launch import Launch, Tiling
 from mlgo.opencl.families.matrix import MatrixDirectLaunch, MatrixStagedLaunch
 from mlgo.opencl.layout import ceil_div, power_of_two
 
 FAMILIES: tuple[type[Launch], ...] = (
     PlainLaunch,
+    DeepLaunch,
     SplitLaunch,
     StagedLaunch,
     MatrixDirectLaunch,

@@ -52,6 +52,21 @@ class PlainLaunch(Launch):
             yield cls((1, 32, 1))
 
 
+class DeepLaunch(Launch):
+    """The launch for an 8-bit product whose sums could pass an int32. It keeps them in 64 bits."""
+
+    family = "deep"
+    sources = _DIRECT_SOURCES
+
+    @classmethod
+    def options(cls, device: Device, tiling: Tiling) -> Iterator[Launch]:
+        """It offers none, since it is slow. `matmul` asks for it when the operands call for it."""
+        yield from ()
+
+    def macros(self, tiling: Tiling) -> Macros:
+        return {**super().macros(tiling), "DEEP": True}
+
+
 class SplitLaunch(Launch):
     """A launch for a GPU. A group's third axis splits K, which a thin layer needs to fill the device."""
 

@@ -3,6 +3,7 @@
 
 #define Reals VEC(float, OUT_UNIT)
 #define Ints VEC(int, OUT_UNIT)
+#define Longs VEC(long, OUT_UNIT)
 #define CLAMP(x, low, high) ((x) < (low) ? (low) : (x) > (high) ? (high) : (x))  // a NaN stays one
 
 // A bias stays in whole words until it is used, so that a GPU need not wait for it where it is read.
@@ -76,12 +77,15 @@ INLINE void emit(Target target, Job job, const Columns *columns, int row, int co
     int at = target.origin + row * job.out.row + col * job.out.col;
     bool whole = count >= OUT_UNIT && is_aligned(job.out, 0, OUT_UNIT);
 #if QASYMM8
-    if (job.bias == INTEGER_BIAS) sums.v += columns->bias.v;
-    Ints exact = AS(int, OUT_UNIT)(sums.v), steps = 0;
-    if (job.result == SUMS_AS_BYTES) {
-        VEC(long, OUT_UNIT) scaled = (CONVERT(long, OUT_UNIT)(exact) * job.multiplier + (1L << job.shift >> 1)) >> job.shift;
-        steps = CONVERT(int, OUT_UNIT)(CLAMP(scaled + job.out_zero, 0L, 255L));
-    } else if (job.result != SUMS) {
+    Longs exact = AS_LONGS(OUT_UNIT, sums.v);  // a sum and its bias together may not fit an int32
+    if (job.bias == INTEGER_BIAS) exact += CONVERT(long, OUT_UNIT)(AS(int, OUT_UNIT)(columns->bias.v));
+    Ints steps = 0;
+    if (job.result == SUMS) {
+        sums.v = AS(uint, OUT_UNIT)(CONVERT(int, OUT_UNIT)(CLAMP(exact, (long)INT_MIN, (long)INT_MAX)));
+    } else if (job.result == SUMS_AS_BYTES) {
+        Longs halves = exact * job.multiplier >> (job.shift - 1);  // to add half before the shift could overflow
+        steps = CONVERT(int, OUT_UNIT)(CLAMP(((halves + 1) >> 1) + job.out_zero, 0L, 255L));
+    } else {
         Reals real = CONVERT(float, OUT_UNIT)(exact) * (columns->scale.v * job.scale);
         real = activate(job.bias == REAL_BIAS ? real + REAL(columns->bias) : real, job.activation);
         sums.v = AS(uint, OUT_UNIT)(real);

@@ -5,8 +5,8 @@ typedef VECTOR(Sum, N0) SumRow;
 typedef struct {
     SumRow sums[M0];
 #if QASYMM8  // each operand's sums along K, for the other's zero point
-    uint lhs_sums[M0];
-    Row rhs_sums;
+    Sum lhs_sums[M0];
+    SumRow rhs_sums;
 #endif
 } Tile;
 
@@ -36,7 +36,7 @@ INLINE void update(Tile *tile, const Lane a[M0], const Row *b) {
 // Leave in `sums` this slice's whole share of the result.
 INLINE void settle(Tile *tile, Job job, int slice) {
 #if QASYMM8  // sum (a - za)(b - zb) = sum ab - zb sum a - za sum b + K za zb
-    uint za = job.lhs_zero, zb = job.rhs_zero, both = slice ? 0 : job.k * za * zb;
+    Sum za = job.lhs_zero, zb = job.rhs_zero, both = slice ? 0 : job.k * za * zb;
     EACH(i, M0, 1) tile->sums[i].v += both - zb * tile->lhs_sums[i] - za * tile->rhs_sums.v;
 #endif
 }

@@ -59,11 +59,16 @@
 #define WRITE(w, p, sums) JOIN(vstorea_half, w)(sums, 0, p)
 
 #elif QASYMM8
-// Unsigned sums wrap without harm: the result is exact whenever it fits an int32.
 #define Value uchar
 #define Bits uchar
 #define Lane uint
+#if DEEP  // whose tiles are one column wide
+#define Sum long
+#define AS_LONGS(w, sums) (sums)
+#else  // unsigned sums wrap without harm: the result is exact whenever it fits an int32
 #define Sum uint
+#define AS_LONGS(w, sums) CONVERT(long, w)(AS(int, w)(sums))
+#endif
 #if FOLD == 4  // a lane holds four neighbours along K, for dot4()
 #define READ(w, p) (*(global const VEC(uint, w) *)(p))
 #else

@@ -3,6 +3,7 @@
 #undef convert_uint16
 #undef convert_int8
 #undef convert_int16
+#undef convert_float8
 #undef convert_float16
 #undef convert_long8
 #undef convert_long16
@@ -13,6 +14,7 @@
 #define convert_uint16(v) __builtin_convertvector(v, uint16)
 #define convert_int8(v) __builtin_convertvector(v, int8)
 #define convert_int16(v) __builtin_convertvector(v, int16)
+#define convert_float8(v) __builtin_convertvector(v, float8)
 #define convert_float16(v) __builtin_convertvector(v, float16)
 #define convert_long8(v) __builtin_convertvector(v, long8)
 #define convert_long16(v) __builtin_convertvector(v, long16)
