@@ -137,7 +137,7 @@ def test_a_candidate_that_is_no_longer_listed_is_not_exported(write):
     [
         ({"output": "trees.mlgo"}, r"ends in \.py for Python, or in \.h"),
         ({"output": "pick.c"}, r"end the name in \.h"),
-        ({"output": "kernels.py"}, "may be your own code"),
+        ({"output": "kernels.py"}, "overwrite an input"),
         ({"name": "class"}, "cannot name a function"),
         ({"device": "cpu"}, "--bench and --device"),
         ({"for_": "acl"}, "ACL cannot run"),
