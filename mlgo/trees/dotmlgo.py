@@ -1,6 +1,5 @@
 """Reads and writes DotMLGO, accepting just what ACL accepts. The grammar is in docs/formats.md."""
 
-import io
 import re
 from collections.abc import Collection, Iterator
 from decimal import Decimal
@@ -19,10 +18,11 @@ _NUMERIC = frozenset("0123456789.")
 _END = ""
 
 # A number, a bracket or a word. A word runs to a comma, a bracket or the line's end: a space does not end it.
-_TOKEN = re.compile(r"\d*+\.\d*|\d+|[\[\]]|[^\s,](?:[^,\[\]]*[^\s,\[\]])?", re.ASCII)
+# The text's end is a token too, an empty one.
+_TOKEN = re.compile(r"[\s,]*+(\d*+\.\d*|\d+|[\[\]]|[^\s,](?:[^,\[\]\n]*[^\s,\[\]])?|\Z)", re.ASCII)
 
-Position = tuple[int, int]
-"""A token's line, and how many tokens follow it there."""
+Position = int
+"""Where a token starts in the text."""
 
 MAX_TREES = 100
 MAX_BYTES = 1 << 28
@@ -40,21 +40,20 @@ class Tokens:
 
     def __init__(self, text: str, source: str) -> None:
         self._text, self._source = text, source
-        self._lines = enumerate(io.StringIO(text + "\n", newline="\n"), 1)
-        self._pending: list[str] = []  # the rest of this line, last first
-        self._value, self._line = _END, 1
+        self._matches = _TOKEN.finditer(text)  # one at a time, so that nothing past an error is read
+        self._value, self.place = _END, 0
+        self._line, self._counted_to = 1, 0
         self._advance()
 
-    @property
-    def place(self) -> Position:
-        return self._line, len(self._pending)
+    def line(self, place: Position) -> int:
+        """The line of a token, which may not come before the last one asked about."""
+        self._line += self._text.count("\n", self._counted_to, place)
+        self._counted_to = place
+        return self._line
 
-    def error(self, message: str, place: Position | None = None) -> FormatError:
-        line, following = place or self.place
-        text = self._text.split("\n", line)[line - 1]
-        at_end = place is None and self._value == _END
-        column = len(text) if at_end else [token.start() for token in _TOKEN.finditer(text)][~following]
-        return FormatError(f"{self._source}: line {line}, column {column + 1}: {message}")
+    def error(self, message: str, place: Position) -> FormatError:
+        line, column = self._text.count("\n", 0, place) + 1, place - self._text.rfind("\n", 0, place)
+        return FormatError(f"{self._source}: line {line}, column {column}: {message}")
 
     def accept(self, word: str) -> bool:
         if found := self._value == word:
@@ -96,17 +95,12 @@ class Tokens:
 
     def _unexpected(self, wanted: str) -> FormatError:
         found = "the end of the file" if self._value == _END else ascii(self._value[:40])
-        return self.error(f"expected {wanted}, found {found}")
+        return self.error(f"expected {wanted}, found {found}", self.place)
 
     def _advance(self) -> str:
         """Step to the next token, and return the one left behind."""
-        if not self._pending:
-            for number, text in self._lines:
-                self._line = number
-                if tokens := _TOKEN.findall(text):
-                    self._pending = tokens[::-1]
-                    break
-        taken, self._value = self._value, self._pending.pop() if self._pending else _END
+        taken, match = self._value, next(self._matches)
+        self._value, self.place = match[1], match.start(1)
         return taken
 
 
@@ -121,11 +115,10 @@ def _nearest_float32(digits: str) -> float:
 
 
 class _TableRow:
-    """A row of the heuristics table, and what has been read of its tree."""
+    """A row of the heuristics table, and its tree once that has been read."""
 
     def __init__(self, place: Position, key: tuple[str, str], kind: str) -> None:
         self.place, self.key, self.kind = place, key, kind
-        self.nodes: dict[int, _ReadNode] = {}
         self.tree: Tree[Any] | None = None
 
 
@@ -190,24 +183,25 @@ def _tree(tokens: Tokens, rows: dict[int, _TableRow]) -> None:
     if number not in rows:
         raise tokens.error(f"tree {number} has no row in the table", start)
     row = rows[number]
+    nodes: dict[int, _ReadNode] = {}
     tokens.expect(">")
     while True:
         place = tokens.place
         if (tag := tokens.one_of(("b", "l", "</heuristic>"))) == "</heuristic>":
             break
         node = tokens.integer("a node's id")
-        if node in row.nodes:
+        if node in nodes:
             raise tokens.error(f"node id {node} is used twice", place)
-        if len(row.nodes) == MAX_NODES or row.tree:
+        if len(nodes) == MAX_NODES or row.tree:
             limit = "is already complete" if row.tree else f"has more than {MAX_NODES:,} nodes"
             raise tokens.error(f"tree {number} {limit}", place)
         if tag == "l":
-            row.nodes[node] = place, Leaf(_leaf(tokens, row.kind), place[0]), ()
+            nodes[node] = place, Leaf(_leaf(tokens, row.kind), tokens.line(place)), ()
         else:
             condition = _condition(tokens)
             children = tokens.integer("a child's id"), tokens.integer("a child's id")
-            row.nodes[node] = place, condition, children
-    row.tree = row.tree or _link(tokens, row.nodes, start)
+            nodes[node] = place, condition, children
+    row.tree = row.tree or _link(tokens, nodes, start)
 
 
 def _condition(tokens: Tokens) -> Condition:
@@ -268,7 +262,10 @@ def render(forests: Forests) -> str:
     if len(rows) > MAX_TREES:
         raise MlgoError(f"these models make {len(rows)} trees, but ACL loads at most {MAX_TREES} from a file")
     header = "<header>", "gemm-version, [1, 2, 1]", "ip-type, gpu", "</header>"
-    return "\n".join((*header, "<heuristics-table>", *rows, "</heuristics-table>", *trees, ""))
+    text = "\n".join((*header, "<heuristics-table>", *rows, "</heuristics-table>", *trees, ""))
+    if len(text) > MAX_BYTES:
+        raise MlgoError(f"these models pass the limit of {MAX_BYTES >> 20} MiB for a file: export fewer")
+    return text
 
 
 def _lines(tree: Tree[Any], kind: str) -> Iterator[str]:
