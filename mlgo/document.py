@@ -13,14 +13,18 @@ from mlgo.files import StrPath, read_file
 T = TypeVar("T")
 
 MAX_BYTES = 1 << 27
+MAX_VALUES = 8_000_000  # each takes far more memory and time than its few bytes suggest
 _NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def format_document(kind: str, record: object, *, version: int = 1) -> str:
     text = _layout({"format": f"mlgo-{kind}", "version": version, **encode(record)}, "") + "\n"
-    if len(text) > MAX_BYTES:
-        raise MlgoError(f"the {kind} would pass the limit of {MAX_BYTES >> 20} MiB: train on fewer problems")
+    if len(text) > MAX_BYTES or _count_values(text.encode()) > MAX_VALUES:
+        raise MlgoError(
+            f"the {kind} would pass the limit of {MAX_BYTES >> 20} MiB or {MAX_VALUES:,} values: "
+            "train on fewer problems"
+        )
     return text
 
 
@@ -29,8 +33,14 @@ def read_document(path: StrPath, kind: str, *schemas: type[T]) -> T:
 
     `schemas` are those of versions 1, 2 and so on.
     """
+    text = read_file(path, limit=MAX_BYTES)
+    if (values := _count_values(text)) > MAX_VALUES:
+        raise FormatError(
+            f"{path} has about {values:,} values, and the limit for a {kind} is {MAX_VALUES:,}: "
+            "check the path, or train and export again"
+        )
     try:
-        content = json.loads(read_file(path, limit=MAX_BYTES))
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{path} is not an mlgo {kind}: it is not valid JSON ({error})") from None
     found = content.get("format") if isinstance(content, dict) else None
@@ -55,6 +65,11 @@ def encode(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: encode(item) for key, item in value.items()}
     return [encode(item) for item in value] if isinstance(value, tuple | list) else value
+
+
+def _count_values(text: bytes) -> int:
+    """A bound on the values inside some JSON, without parsing it: each follows a comma or a bracket."""
+    return sum(map(text.count, b",[{"))
 
 
 def _layout(value: Any, indent: str) -> str:

@@ -18,6 +18,7 @@ from mlgo.learn.dataset import TimeMatrix, apparent_noise
 from mlgo.learn.gaussian_process import Array
 from mlgo.learn.grow import relabel
 from mlgo.learn.policy import fit
+from mlgo.tables.limits import require_trainable
 from mlgo.trees.entry import possible_answers
 from mlgo.trees.scores import share_of_best
 from mlgo.trees.tree import leaves, outline
@@ -55,7 +56,9 @@ class KernelSelector(BaseEstimator):  # type: ignore[misc]
             isinstance(self.max_leaves, Integral) and self.max_leaves > 0
         ):
             raise ValueError(f"max_leaves is {self.max_leaves!r}, but it must be None, or 1 or more")
-        shapes, times = _shapes(X), _times(y)
+        shapes = _shapes(X)
+        require_trainable(len(shapes), np.size(y) // len(shapes))  # before `y` is copied
+        times = _times(y)
         weights = np.ones(len(shapes)) if sample_weight is None else _weights(sample_weight)
         check_consistent_length(shapes, times, weights)
         matrix = _merged(

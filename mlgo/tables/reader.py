@@ -19,13 +19,17 @@ from itertools import islice
 from operator import itemgetter
 from typing import NamedTuple
 
-from mlgo.errors import FormatError
+from mlgo.errors import FormatError, MlgoError
 from mlgo.files import Kind, StrPath, read_file, write_file
 from mlgo.gemm.problem import MAX_DIMENSION, Problem
 from mlgo.tables.dtypes import holds_usual_dtype, parse_dtype
 from mlgo.text import count, first_few
 
-MAX_BYTES = 256 << 20  # about five million rows of timings
+# A usual table reaches these three at about the same size. Each is checked before any row is read.
+MAX_BYTES = 256 << 20
+MAX_LINES = 5_000_000
+_MAX_CELLS = 50_000_000
+_MAX_CELLS_BETWEEN_ROWS = 100_000  # of titles, comments and headers, which are slower to read than rows
 
 # A spreadsheet runs what starts with one of =+-@, and a reader trims spaces. An apostrophe stops both.
 _FRAGILE = re.compile(r"\A'*[=+\-@\s]|\s\Z")
@@ -58,6 +62,7 @@ MAX_LINE = 1 << 17  # characters; the csv module's own limit for a cell
 _BLANK = re.compile(r"[\s:=-]*")  # or a rule, as under a header in Markdown
 _TOTAL = frozenset({"Total", "TOTAL", "total", "Grand Total"})
 _HEAD = 1000  # lines searched for the header, and rows searched for the decimal mark
+_HEAD_CHARACTERS = 1 << 19  # in which the header must start
 _MOST_KNOWN = 1 << 16
 _NUMERIC_COLUMNS = ("m", "n", "k", "b", "count", "time_us", "acl_default_us")
 _DEFAULTS = {"b": "1", "dtype": "f32", "count": "1"}
@@ -103,7 +108,8 @@ class Sheet:
         self.path, self._content, self._columns = path, content, columns
         self._encoding = _encoding_of(path, content)
         self._separator, self._headings, self._skip, self._titles = _find_start(path, self._head(), columns)
-        self.line = 0
+        self.line, self._line_count = 0, _count_lines(content)
+        self._separator_count = content.count(self._separator.encode())
         self._not_dtypes: Collection[str] = ()
         with self.rows() as rows:
             sample = [dict(zip(columns.names, row, strict=True)) for row in islice(rows, _HEAD)]
@@ -122,7 +128,7 @@ class Sheet:
         self._new_headers: list[int] = []
         try:
             yield self._rows((*self._columns.names, *extra))
-        except FormatError as error:
+        except MlgoError as error:
             raise type(error)(f"{self.path}, line {self.line}: {error}") from None
         except csv.Error as error:
             raise FormatError(f"{self.path}, after line {self.line}: unbalanced quotes ({error})") from None
@@ -185,22 +191,30 @@ class Sheet:
 
     def _rows(self, names: Sequence[str]) -> Iterator[tuple[str, ...]]:
         self.line = self._skip
-        header = self._header(self._headings)
+        headings, header = self._headings, self._header(self._headings)
         width, m, pick = _layout(header, names)
         lines = islice(self._lines(), self._skip, None)
         reader = csv.reader(lines, delimiter=self._separator, skipinitialspace=True, strict=True)
-        for row in reader:
+        between_rows = 0
+        for row in filter(any, reader):
             self.line = self._skip + reader.line_num
-            if row and row[0] in _TOTAL:
+            if row[0] in _TOTAL:
                 self._skipped.append(self.line)
                 continue
             if len(row) != width or not row[m].isdigit():
+                if _BLANK.fullmatch("".join(row)):
+                    continue
                 if not any(map(_is_number, row[m : m + 1])):
-                    if _BLANK.fullmatch("".join(row)):
-                        continue
+                    if (between_rows := between_rows + len(row)) > _MAX_CELLS_BETWEEN_ROWS:
+                        raise FormatError(
+                            f"the titles, comments and headers up to here pass the limit of "
+                            f"{_MAX_CELLS_BETWEEN_ROWS:,} cells with no row among them: remove them"
+                        )
                     # Tables that were joined end to end each have a header.
+                    if row == headings:
+                        continue
                     if set(self._columns.required) <= set(self._columns.name(row)):
-                        previous, header = header, self._header(row)
+                        previous, headings, header = header, row, self._header(row)
                         width, m, pick = _layout(header, names)
                         if header != previous:
                             self._new_headers.append(self.line)
@@ -214,10 +228,17 @@ class Sheet:
                         f"a value that holds {self._separator!r} needs quotes"
                     )
                 row += [""] * (width - len(row))
+            between_rows = 0
             row.append("")
             yield pick(row)
 
     def _header(self, headings: Sequence[str]) -> list[str]:
+        # A short row is filled out to the header's width, and a long one may end in empty cells.
+        if (cells := max(len(headings) * self._line_count, self._separator_count)) > _MAX_CELLS:
+            raise FormatError(
+                f"the table has {cells:,} cells, empty ones included, and the limit is {_MAX_CELLS:,}: "
+                "remove the columns that mlgo does not read"
+            )
         header = self._columns.name(headings, self._not_dtypes)
         if twice := [name for name in self._columns.names if header.count(name) > 1]:
             raise FormatError(f"two columns are named {twice[0]}")
@@ -238,28 +259,42 @@ class Sheet:
             yield line
 
     def _head(self) -> list[str]:
+        head, characters = [], 0
         try:
-            return list(islice(self._lines(), _HEAD))
+            for line in islice(self._lines(), _HEAD):
+                head.append(line)
+                if (characters := characters + len(line)) > _HEAD_CHARACTERS:
+                    break
         except FormatError as error:
             raise FormatError(f"{self.path} is not a {self._columns.kind}: {error}") from None
+        return head
 
 
 def read_content(path: StrPath, *, limit: int = MAX_BYTES) -> bytes:
     """The bytes of a table or a log, gzipped or not. Once expanded, they may number up to `limit`."""
     content = read_file(path, limit=limit)
-    if not content.startswith(b"\x1f\x8b"):
-        return content
-    try:
-        content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(limit + 1)
-    except (EOFError, OSError, zlib.error) as error:
-        raise FormatError(f"{path} is a truncated or damaged gzip file: {error}") from None
-    if len(content) > limit:
-        raise FormatError(f"{path} expands past the limit of {limit >> 20} MiB for a table or a log")
+    if content.startswith(b"\x1f\x8b"):
+        try:
+            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(limit + 1)
+        except (EOFError, OSError, zlib.error) as error:
+            raise FormatError(f"{path} is a truncated or damaged gzip file: {error}") from None
+        if len(content) > limit:
+            raise FormatError(f"{path} expands past the limit of {limit >> 20} MiB for a table or a log")
+    if (lines := _count_lines(content)) > MAX_LINES:
+        raise FormatError(
+            f"{path} has {lines:,} lines, blank ones included, and the limit for a table or a log is "
+            f"{MAX_LINES:,}: remove some, or split it"
+        )
     return content
 
 
 def write_content(path: StrPath, kind: Kind, text: str) -> None:
     """Write a table, gzipped if its name ends in .gz. With no time stamp, equal tables are equal files."""
+    if len(content := text.encode()) > MAX_BYTES or _count_lines(content) > MAX_LINES:
+        raise MlgoError(
+            f"cannot write {path}: mlgo could not read it back, since it would pass the limit of "
+            f"{MAX_BYTES >> 20} MiB or {MAX_LINES:,} lines. To print it instead, leave out -o"
+        )
     zipped = os.fspath(path).lower().endswith(".gz")
     write_file(path, kind, gzip.compress(text.encode(), compresslevel=6, mtime=0) if zipped else text)
 
@@ -283,6 +318,10 @@ def heading_key(heading: str) -> str:
 def line_numbers(lines: Sequence[int]) -> str:
     """The words for some lines: `line 3`, or `lines 3, 4, 5, 6, 7 and 2 more`."""
     return f"{'lines' if len(lines) > 1 else 'line'} {first_few(lines, 5)}"
+
+
+def _count_lines(content: bytes) -> int:
+    return max(content.count(b"\n"), content.count(b"\r"))
 
 
 def _encoding_of(path: StrPath, content: bytes) -> str:

@@ -5,7 +5,9 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from functools import cache
+from itertools import islice
 from statistics import median
 
 from mlgo.errors import FormatError
@@ -14,6 +16,7 @@ from mlgo.gemm.config import ACL_DEFAULT
 from mlgo.gemm.problem import Problem
 from mlgo.store.records import Cell, Failure, Fault, Table, Timing, repeat_noise
 from mlgo.store.setup import TABLE, Setup
+from mlgo.tables.limits import require_countable
 from mlgo.tables.reader import Columns, Sheet, format_text, line_numbers, parse_text, read_content
 from mlgo.text import count
 
@@ -24,6 +27,7 @@ _COLUMNS = Columns(
 )
 _OK = "ok"
 _DISCORD = 2.5  # repeats further apart than this factor are not noise, even on a busy CPU
+_MOST_EXAMINED = 1000  # discordant cells; so many show the cause
 _FAULTS = {fault.value: Failure(fault) for fault in Fault}
 _IMPOSSIBLE = Failure(Fault.WRONG, "its time is zero, negative or not a number")
 _UNKNOWN = Failure(Fault.RUN, f"its status is none of {', '.join((_OK, *_FAULTS))}")
@@ -31,6 +35,30 @@ _UNKNOWN = Failure(Fault.RUN, f"its status is none of {', '.join((_OK, *_FAULTS)
 # A cell is one time, the times of its repeats, or a failure. Most are one time, which needs no list.
 _RawCell = float | list[float] | Failure
 _RawCells = dict[Problem, dict[str, _RawCell]]
+_Repeats = dict[tuple[Problem, str], list[float]]
+
+
+@dataclass(slots=True)
+class _Rows:
+    """What has been read so far, of all the files. It refuses to grow past the limits."""
+
+    entries: _RawCells = field(default_factory=dict)
+    labels: set[str] = field(default_factory=set)
+    dtypes: set[str] = field(default_factory=set)
+
+    def row(self, problem: Problem) -> tuple[Problem, dict[str, _RawCell]]:
+        row = self.entries.setdefault(problem, {})
+        self.dtypes.add(problem.dtype)
+        self._check()
+        return problem, row
+
+    def label(self, cell: str) -> str:
+        self.labels.add(label := _label(cell))
+        self._check()
+        return label
+
+    def _check(self) -> None:
+        require_countable(len(self.entries), len(self.labels), len(self.dtypes))
 
 
 def read_timings(path: StrPath) -> tuple[list[Cell], list[str]]:
@@ -73,12 +101,12 @@ def format_timings(cells: Iterable[Cell]) -> str:
 
 
 def _read(paths: Iterable[StrPath]) -> tuple[_RawCells, list[str]]:
-    entries: _RawCells = {}
+    read = _Rows()
     remarks: list[str] = []
     discordant: dict[tuple[Problem, str], float] = {}
     for path in paths:
-        doubts = _add_rows(sheet := Sheet(path, read_content(path), _COLUMNS), entries)
-        spreads = {cell: max(times) / min(times) for cell, times in _repeats(entries).items()}
+        doubts, repeats = _add_rows(sheet := Sheet(path, read_content(path), _COLUMNS), read)
+        spreads = {cell: max(times) / min(times) for cell, times in repeats.items()}
         if news := {cell: x for cell, x in spreads.items() if x > _DISCORD and cell not in discordant}:
             remarks.append(_discord_remark(sheet, news))
             discordant |= news
@@ -87,39 +115,45 @@ def _read(paths: Iterable[StrPath]) -> tuple[_RawCells, list[str]]:
         remarks += sheet.remarks()
         if sheet.ignored:  # one of them may hold the batch or the type. Else a warning would be only noise.
             remarks += sheet.default_remarks({})
-    return entries, remarks
+    return read.entries, remarks
 
 
-def _add_rows(sheet: Sheet, entries: _RawCells) -> dict[Failure, list[int]]:
-    """Add the sheet's rows to `entries`, and return the lines taken as failures that do not say so."""
+def _add_rows(sheet: Sheet, read: _Rows) -> tuple[dict[Failure, list[int]], _Repeats]:
+    """Add the sheet's rows to `read`.
+
+    Returns the lines taken as failures that do not say so, and the times of the cells that it repeats.
+    """
     doubts = defaultdict(list)
+    repeats: _Repeats = {}
     # Only the time differs from row to row, so every other cell is parsed once.
-    row_of = cache(lambda *cells: entries.setdefault(sheet.problem(*cells), {}))
-    label_of, failure_of, real = cache(_label), cache(_failure), sheet.numbers.real
+    row_of = cache(lambda *cells: read.row(sheet.problem(*cells)))
+    label_of, failure_of, real = cache(read.label), cache(_failure), sheet.numbers.real
     with sheet.rows() as rows:
         for m, n, k, b, dtype, candidate, time_us, status, acl_us in rows:
-            row, label = row_of(m, n, k, b, dtype), label_of(candidate)
+            (problem, row), label = row_of(m, n, k, b, dtype), label_of(candidate)
             entry = failure_of(status) or real("time_us", time_us)
             if isinstance(entry, float) and not 0 < entry < math.inf:
                 entry = _IMPOSSIBLE
             if isinstance(entry, Failure) and entry in (_IMPOSSIBLE, _UNKNOWN):
                 doubts[entry].append(sheet.line)
-            row[label] = _with_repeat(row[label], entry) if label in row else entry
+            row[label] = cell = _with_repeat(row[label], entry) if label in row else entry
+            if isinstance(cell, list):
+                repeats[problem, label] = cell
             if acl_us and ACL_DEFAULT not in row and acl_us.strip():  # every row of a problem repeats it
                 own = real("acl_default_us", acl_us)
                 row[ACL_DEFAULT] = own if 0 < own < math.inf else _IMPOSSIBLE
     if not row_of.cache_info().currsize:
         raise FormatError(f"{sheet.path} has a header but no timings")
-    return doubts
+    return doubts, repeats
 
 
-def _repeats(entries: _RawCells) -> dict[tuple[Problem, str], list[float]]:
+def _repeats(entries: _RawCells) -> _Repeats:
     return {(p, label): e for p, row in entries.items() for label, e in row.items() if isinstance(e, list)}
 
 
 def _discord_remark(sheet: Sheet, spreads: dict[tuple[Problem, str], float]) -> str:
     """A warning of rows too far apart to be repeats. Often, a column that we ignore tells them apart."""
-    column = _separating_column(sheet, spreads.keys())
+    column = _separating_column(sheet, set(islice(spreads, _MOST_EXAMINED)))
     cause = f"along the ignored column {column}" if column else "for no cause that the table shows"
     remedy = f"Train on each value of {column} apart" if column else "Check that they timed the same thing"
     return (
