@@ -15,6 +15,7 @@ from mlgo.gemm.ip import Reader
 from mlgo.gemm.problem import Problem
 from mlgo.learn.gaussian_process import INVERSE_LENGTH_SCALES, Array, coordinates, laplacian_kernel, quantise
 from mlgo.store.records import Table, Usage
+from mlgo.tables.limits import require_trainable
 from mlgo.trees.scores import Choices, Times
 
 _MEDIAN_ERROR = 1.2  # a repeated cell has the median of its rounds, whose error is this many times a mean's
@@ -80,7 +81,7 @@ class Dataset:
 
 
 def dataset(table: Table, dtype: str, reader: Reader, images: bool) -> Dataset:
-    rows = {problem: table.times[problem] for problem in sorted(table.times) if problem.dtype == dtype}
+    rows = {problem: table.times[problem] for problem in sorted(p for p in table.times if p.dtype == dtype)}
     ran = {label for row in rows.values() for label, time in row.items() if time < math.inf}
     reasons = {
         label: _obstacle(label, dtype, reader, images) or (None if label in ran else "never ran")
@@ -94,6 +95,7 @@ def dataset(table: Table, dtype: str, reader: Reader, images: bool) -> Dataset:
         raise MlgoError(f"no {dtype} candidate is left to choose from: there are only {causes}{hint}")
     usable = set(candidates)
     problems = [problem for problem, row in rows.items() if not usable.isdisjoint(row)]
+    require_trainable(len(problems), len(candidates))
     baselines = table.baselines(problems)
     matrix = _matrix(table, problems, candidates, baselines)
     times = {
