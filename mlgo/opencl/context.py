@@ -99,6 +99,9 @@ class Context:
         return SharedKernel(self.build(kernel_file("gather")), "gather", self.cl_device, _GATHER_BYTES)
 
     def build(self, code: str | bytes) -> cl.Program:
+        if not cache_folder("pytools"):
+            # pyopencl keeps there the code that sets a kernel's arguments. It reads PYOPENCL_NO_CACHE once.
+            cl._PYOPENCL_NO_CACHE = True
         with _building, warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)  # NVIDIA logs even a clean build
             if isinstance(code, str):
@@ -228,9 +231,6 @@ def _from_binary(context: cl.Context, device: cl.Device, binary: bytes) -> cl.Pr
 
 def _from_source(context: cl.Context, device: cl.Device, source: str) -> cl.Program:
     """Build a program, and keep its binary on disk for a driver that does not."""
-    if not cache_folder("pytools"):
-        # Where pyopencl keeps the code that sets a kernel's arguments. It reads PYOPENCL_NO_CACHE only once.
-        cl._PYOPENCL_NO_CACHE = True
     keeping = not characterize.has_src_build_cache(device)
     if keeping and (binary := kept_binary(describe(device), source)):
         with suppress(cl.Error):  # the driver no longer takes it
