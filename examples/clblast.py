@@ -20,7 +20,8 @@ SINGLE, ROW_MAJOR, NOT_TRANSPOSED = 32, 101, 111  # from clblast_c.h
 ALWAYS, NEVER = 0, 1 << 20  # the least size that gets the indirect kernel; its cube must fit 64 bits
 
 library = ctypes.CDLL("libclblast.so.1")
-queue = cl.CommandQueue(cl.create_some_context(interactive=False))
+context = cl.create_some_context(interactive=False)
+queue = cl.CommandQueue(context)
 device = f"{queue.device.name}, driver {queue.device.driver_version}"
 
 

@@ -10,6 +10,7 @@ import pytest
 import mlgo
 from mlgo import FormatError, MlgoError
 from mlgo.document import format_document
+from mlgo.files import Kind
 from mlgo.learn.selector import KernelSelector
 from mlgo.learn.train import train
 from mlgo.tables.reader import write_content
@@ -116,6 +117,6 @@ def test_a_model_or_a_card_of_too_many_values_is_not_parsed(tmp_path, read, name
 
 def test_no_file_is_written_that_could_not_be_read(tmp_path):
     with pytest.raises(MlgoError, match="5,000,000 lines"):
-        write_content(tmp_path / "t.csv", "m,n,k\n" + "1,1,1\n" * 5_000_000)
+        write_content(tmp_path / "t.csv", Kind.SHAPES, "m,n,k\n" + "1,1,1\n" * 5_000_000)
     with pytest.raises(MlgoError, match="8,000,000 values"):
         format_document("card", {"warnings": ["," * 8_000_000]})

@@ -43,7 +43,7 @@ class TuningFile:
             path = os.path.join(user_cache(), "mlgo", "tuning.db")
         self.name, self._path = str(path), Path(path).absolute()
         self._remove_copy: Callable[[], object] = lambda: None
-        self._is_copy = False
+        self._is_copy = self._warned = False
         forks.on_fork(self._forked)
         if self._is_default:
             return
@@ -125,7 +125,8 @@ class TuningFile:
                 old_winners |= {p: config for p, x in theirs.items() if (config := from_label(x.candidate))}
         # The file in the user's cache holds every device's results, so a stranger there is no news.
         unused = [other for other in found if found[other]]
-        if unused and not ours and not self._is_default:
+        if unused and not ours and not (self._is_default or self._warned):
+            self._warned = True
             difference = " and ".join(unused[-1].differences(setup))
             fate = "serve only as first guesses" if old_winners else "do not apply here"
             warn(f"the results in {self.name} {fate}, since they were timed with {difference}")

@@ -14,6 +14,7 @@ import pytest
 
 import mlgo
 from mlgo.gemm.layers import Omission
+from mlgo.opencl.plan import KERNEL_VERSION
 from mlgo.outputs import output_at
 from mlgo.store.records import Failure, Fault, Skip, Timing
 from mlgo.store.store import Store
@@ -165,6 +166,8 @@ def test_a_tuning_file_of_version_2(mlgo_cli, tmp_path, level):
         ("rapid", 0, False),
     ]
     as_if_tuned_here(mlgo_cli, tmp_path / "tuning.db")
+    with closing(sqlite3.connect(tmp_path / "tuning.db")) as sql, sql:  # or its winner is only a guess
+        sql.execute("UPDATE setups SET kernels = ?", (KERNEL_VERSION,))
     a = np.ones((64, 64), np.float32)
     with mlgo.Predictor(tuning_file=tmp_path / "tuning.db", tuning_level=level, profiling=True) as predictor:
         choice = predictor.predict(mlgo.Problem(64, 64, 64))

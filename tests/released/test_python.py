@@ -134,7 +134,8 @@ def test_a_fused_layer_and_binding():
     import pyopencl as cl
     from pyopencl.array import to_device
 
-    queue = cl.CommandQueue(cl.create_some_context(interactive=False))
+    context = cl.create_some_context(interactive=False)
+    queue = cl.CommandQueue(context)
     x = mlgo.Quantized(to_device(queue, np.ones((2, 4), np.int8)), 0.5, -1)
     w = mlgo.Quantized(np.ones((4, 2), np.int8), np.array([1, 2]), 0)
     bias, out = np.array([-9, 1], np.float32), to_device(queue, np.zeros((2, 2), np.float32))

@@ -175,7 +175,8 @@ def test_warm_up_tunes_builds_for_a_queue_and_shows_a_bar_on_a_terminal(monkeypa
     terminal = type("Terminal", (io.StringIO,), {"isatty": lambda _: True})()
     monkeypatch.setattr(sys, "stderr", terminal)
     monkeypatch.setenv("TERM", "xterm")
-    queue, near = cl.CommandQueue(cl.Context([find_device(None)])), Problem(80, 64, 64)
+    context = cl.Context([find_device(None)])
+    queue, near = cl.CommandQueue(context), Problem(80, 64, 64)
     with Predictor(tuning_file=remembered("t.db"), budget=0.001) as predictor:
         predictor.warm_up([CUBE, near, near], queue=queue)
         assert searches("t.db")[near].candidate == CONFIG

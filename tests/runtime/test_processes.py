@@ -110,6 +110,6 @@ def test_a_fork_is_harmless_until_the_application_itself_uses_the_driver():
 import pyopencl as cl
 from mlgo import Predictor
 forked(lambda: Predictor(tuning_level="none").matmul(ones, ones))
-queue = cl.CommandQueue(cl.Context(cl.get_platforms()[0].get_devices()))
+queue = cl.CommandQueue(context := cl.Context(cl.get_platforms()[0].get_devices()))
 forked(lambda: refused(Predictor))
 """)
