@@ -2,6 +2,7 @@
 
 import math
 import threading
+import warnings
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 from pyopencl.array import Array
-from pyopencl.tools import ImmediateAllocator, MemoryPool
+from pyopencl.tools import DeferredAllocator, MemoryPool
 
 from mlgo.errors import MlgoError
 from mlgo.opencl.commands import Enqueued, KernelRun, enqueue
@@ -55,17 +56,23 @@ def shared_context(device: cl.Device, context: cl.Context | None = None) -> Cont
 class Pool:
     """Buffers for one queue, which runs in order. So a buffer is reused only after its last use there."""
 
-    def __init__(self, queue: cl.CommandQueue) -> None:
-        self._allocator = ImmediateAllocator(queue)
-        self.buffers = MemoryPool(self._allocator)
+    def __init__(self, context: cl.Context) -> None:
+        self._context = context
+        self.buffers = self._new()
 
     def allocate(self, size: int) -> cl.Buffer:
         return self.buffers.allocate(size)  # type: ignore[return-value]
 
     def renew(self) -> None:
         """Reuse no buffer given out so far. The driver frees each once no queue has work left on it."""
-        old, self.buffers = self.buffers, MemoryPool(self._allocator)
+        old, self.buffers = self.buffers, self._new()
         old.stop_holding()
+
+    def _new(self) -> MemoryPool:
+        # pyopencl warns unless each allocation is also a command on the queue. But NVIDIA's driver crashes on
+        # such a command if the queue is waiting for a user event.
+        with warnings.catch_warnings(action="ignore"):
+            return MemoryPool(DeferredAllocator(self._context))
 
 
 class Stream:
@@ -78,7 +85,7 @@ class Stream:
         self.context, self._given = context, given
         self.queue = given if given and ordering.in_order(given) else context.new_queue(profiling=profiling)
         self.lock = ordering.lock_of(self.queue)
-        self._pool = Pool(self.queue)
+        self._pool = Pool(context.cl)
         # Products on a queue that does not run in order could be read at any time.
         pooled = pooled and given in (None, self.queue)
         self.fresh: Allocator = partial(cl.Buffer, context.cl, cl.mem_flags.READ_WRITE)
