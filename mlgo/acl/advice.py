@@ -7,8 +7,8 @@ from mlgo.files import StrPath
 from mlgo.gemm.config import from_leaf
 from mlgo.gemm.ip import ACL_IPS
 from mlgo.trees.entry import Entry
-from mlgo.trees.forest import deferring_leaves
-from mlgo.trees.tree import leaves
+from mlgo.trees.forest import Forest, deferring_leaves
+from mlgo.trees.tree import Branch, leaves
 
 USE_THE_AGENT = (
     "Time ACL itself with `mlgo tune NETWORK --acl DIR`, where DIR holds an installation of it, such as "
@@ -73,12 +73,23 @@ def export_warnings(entry: Entry) -> list[str]:
             f"the {entry.dtype} trees were trained for mlgo, and ACL would {outcome} some of their answers "
             "(`mlgo check` lists them): if ACL is to read the file, use `mlgo train --for acl`"
         )
-    if any(config.export_cl_image for config in configs):
-        lines.append(
-            f"some {entry.dtype} leaves read the weights as an image, which fails ACL's validation where "
-            "the right operand is not constant: for such an application, use `mlgo train --no-images`"
-        )
-    return lines
+    return lines + image_warnings(entry.forest, entry.dtype)
+
+
+def image_warnings(forest: Forest, dtype: str) -> list[str]:
+    """A warning if a leaf gives an image to more than a pin's one shape, as none trained for ACL does."""
+    stack = [(strategy, tree, set("mnkb")) for strategy, tree in forest.configs.items()]
+    while stack:
+        strategy, node, free = stack.pop()
+        if isinstance(node, Branch):
+            fixed = {node.feature} if node.op == "==" else set()
+            stack += (strategy, node.yes, free - fixed), (strategy, node.no, free)
+        elif free and dtype != "qasymm8" and from_leaf(strategy, node.value).export_cl_image:
+            return [
+                f"some {dtype} leaves read the weights as an image, which stops ACL where they are not "
+                "constant, or are too large: `mlgo train --for acl` keeps images to the shapes timed"
+            ]
+    return []
 
 
 def unknown_gpu(device_name: str) -> str:

@@ -72,12 +72,7 @@ def warnings(forests: Forests) -> list[str]:
                 for strategy in strategies(dtype)
                 if strategy in chosen and strategy not in forest.configs
             )
-        only_rhs = forest.configs.get(Strategy.RESHAPED_ONLY_RHS)
-        if dtype != "qasymm8" and only_rhs and any(leaf.value[-1] for leaf in leaves(only_rhs)):
-            lines.append(
-                f"{ip} {dtype}: image leaves fail CLGEMM::validate where the right operand is not constant. "
-                "If the application has such products, train with --no-images"
-            )
+        lines += (f"{ip}: {line}" for line in advice.image_warnings(forest, dtype))
     return list(dict.fromkeys(lines))
 
 

@@ -39,6 +39,7 @@ class TimeMatrix:
     errors: Array  # the standard error of each time's logarithm
     default: int | None = None  # the column that is every row's baseline, if one is
     defers: bool = False  # the default is ACL's own choice
+    pins_only: frozenset[int] = frozenset()  # the columns that no leaf may choose
 
     @property
     def avoidable(self) -> Array:
@@ -55,11 +56,13 @@ class TimeMatrix:
     def rows(self, rows: Array) -> Self:
         arrays = self.shapes, self.times, self.weights, self.errors
         shapes, times, weights, errors = (array[rows] for array in arrays)
-        return type(self)(shapes, times, weights, errors, self.default, self.defers)
+        return replace(self, shapes=shapes, times=times, weights=weights, errors=errors)
 
     def columns(self, columns: list[int]) -> Self:
         default = columns.index(self.default) if self.default in columns else None
-        return replace(self, times=self.times[:, columns], errors=self.errors[:, columns], default=default)
+        pins_only = frozenset(place for place, column in enumerate(columns) if column in self.pins_only)
+        times, errors = self.times[:, columns], self.errors[:, columns]
+        return replace(self, times=times, errors=errors, default=default, pins_only=pins_only)
 
     def only(self, columns: list[int]) -> Self:
         """The matrix of these columns, on the rows where one of them was tried."""
@@ -98,6 +101,8 @@ def dataset(table: Table, dtype: str, reader: Reader, images: bool) -> Dataset:
     require_trainable(len(problems), len(candidates))
     baselines = table.baselines(problems)
     matrix = _matrix(table, problems, candidates, baselines)
+    if reader == "acl":
+        matrix = _with_images_only_where_timed(matrix, candidates, dtype)
     times = {
         p: {label: time for label, time in rows[p].items() if label in usable or label == baselines.get(p)}
         for p in problems
@@ -150,6 +155,18 @@ def _matrix(
     column = None if others else columns.get(default)
     defers = column is not None and default == ACL_DEFAULT
     return TimeMatrix(shapes, times, weights, errors, column, defers)
+
+
+def _with_images_only_where_timed(matrix: TimeMatrix, candidates: list[Candidate], dtype: str) -> TimeMatrix:
+    """ACL stops an application that has an image config for weights that change, or are too large."""
+    images = [column for column, c in enumerate(candidates) if c.config and c.config.export_cl_image]
+    if len(images) == len(candidates):
+        raise MlgoError(
+            f"every {dtype} config reads an image, but ACL needs one that suits any shape: time others"
+        )
+    times = matrix.times.copy()
+    times[:, images] = np.nan_to_num(times[:, images], nan=np.inf, posinf=np.inf)
+    return replace(matrix, times=times, pins_only=frozenset(images))
 
 
 def _obstacle(candidate: Candidate, dtype: str, reader: Reader, images: bool) -> str | None:

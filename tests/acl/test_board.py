@@ -17,6 +17,7 @@ from mlgo.benches.acl.shell import Limits
 from mlgo.benches.base import DeviceLostError, Request
 from mlgo.benches.opening import open_bench
 from mlgo.gemm.config import Candidate
+from mlgo.gemm.layers import Dense, Lowered
 from mlgo.options import BenchOptions
 from mlgo.store.records import Fault, Timing
 from mlgo.store.store import Store
@@ -73,6 +74,17 @@ def test_offers_only_what_the_device_can_time(board, able):
         assert offer.default in offer.levels["exhaustive"]
         assert any(label.endswith("1]") for label in offer.levels["exhaustive"]) == able
         assert (inspection(bench, Problem(8, 8, 8, dtype="f16")).obstacle is None) == able
+
+
+@pytest.mark.parametrize("constant", [True, False])
+def test_an_image_is_timed_only_for_constant_weights(board, constant):
+    board.play(images=True)
+    image, plain = (Candidate(f"reshaped-only-rhs[4 4 4 1 1 1 {flag}]") for flag in (1, 0))
+    layer = Dense(name="scores", rows=GOOD.m, inputs=GOOD.k, outputs=GOOD.n, constant=constant)
+    with opened(board) as bench:
+        bench.use_layers([Lowered(layer, GOOD)])
+        forms = bench.inspect({GOOD: [image, plain]})[GOOD].forms
+    assert (image in forms, plain in forms) == (constant, True)
 
 
 def test_a_problem_too_large_for_acl_or_for_the_device_is_skipped(board):

@@ -149,5 +149,5 @@ def test_leaves_that_acl_never_gets_to_cannot_crash(tmp_path):
 def test_warns_of_missing_trees_images_and_mmul(tmp_path):
     forest = Forest(Leaf(Strategy.RESHAPED), {ONLY_RHS: Leaf((4, 4, 4, 1, 1, 1, 1))})
     mmul, missing, images = checked(tmp_path, forest, "g715").warnings
-    assert ("MMUL" in mmul, "no reshaped config tree" in missing, "--no-images" in images) == (True,) * 3
+    assert ("MMUL" in mmul, "no reshaped config tree" in missing, "as an image" in images) == (True,) * 3
     assert checked(tmp_path, Forest(Leaf(ONLY_RHS), {ONLY_RHS: Leaf((4, 4, 4, 1, 1, 1, 0))})).warnings == []

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from mlgo import Heuristics, MlgoError, Problem
+from mlgo.acl.advice import export_warnings
 from mlgo.gemm.problem import features
 from mlgo.learn.pins import room_for_pins, with_pins
 from mlgo.learn.train import train
@@ -124,9 +125,30 @@ def test_for_acl_keeps_to_what_acl_obeys(dtype, images, trees, winner):
     table = Table({Problem(64, 64, 64, dtype=dtype): {label: 2.0**i for i, label in enumerate(ranked)}})
     table.setup = Setup("acl", "52.3", "acl", "Mali-G710", "r1", "g710")
     (entry,) = train(table, images=images)
-    assert (entry.ip, entry.reader, entry.tree.value[0]) == ("g710", "acl", winner)
+    assert (entry.ip, entry.reader, entry.choose(*table.times)) == ("g710", "acl", winner)
     assert set(entry.forest.configs) == trees
     assert entry.scores.unseen is None
+
+
+@pytest.mark.parametrize("others", [("acl-default", *RHS), (*RHS, *RESHAPED), RESHAPED])
+def test_acl_gets_an_image_only_on_the_shapes_where_one_was_timed(tmp_path, others):
+    problems = sorted(device(30).times)
+    table = Table({p: dict.fromkeys(others, 2.0) | {IMAGE: 1.0} for p in problems}, noise=0)
+    table.defaults = {"f32": others[0]} if others[0] == "acl-default" else {}
+    for problem in problems[::4]:
+        table.times[problem] = dict.fromkeys(others, 2.0) | {others[0]: math.inf}
+    (entry,) = train(table, reader="acl")
+    ask = exported(entry, tmp_path)
+    for problem in (*problems, *(replace(p, k=p.k + 1) for p in problems), *device(200, seed=1).times):
+        # A product whose weights are not constant takes this tree's answer, whatever the strategy.
+        reads_image = ask(problem, "reshaped-only-rhs").endswith("1]")
+        assert reads_image == (IMAGE in table.times.get(problem, ())) == (entry.choose(problem) == IMAGE)
+    assert not any("image" in line for line in export_warnings(replace(entry, ip="g710")))
+
+
+def test_acl_cannot_be_given_images_alone():
+    with pytest.raises(MlgoError, match="every f32 config reads an image"):
+        train(Table({Problem(8, 8, 8): {IMAGE: 1}}), reader="acl")
 
 
 def test_our_own_kernels_do_not_stand_in_for_acls():

@@ -50,7 +50,7 @@ from mlgo.benches.base import (
 from mlgo.errors import MlgoError
 from mlgo.gemm.config import ACL_DEFAULT, LEVELS, Candidate, Config, Strategy, clamp
 from mlgo.gemm.ip import ACL_IPS
-from mlgo.gemm.layers import SIGNED, Lowered, WithWeights, problem_dtype
+from mlgo.gemm.layers import SIGNED, Dense, Lowered, WithWeights, problem_dtype
 from mlgo.gemm.problem import Problem
 from mlgo.options import BenchOptions
 from mlgo.store.records import Cell, Failure, Fault, Timing
@@ -94,6 +94,7 @@ class AgentBench(LayerBench):
         self._images = hello.images and not options.no_images
         self._layers: Sequence[Lowered] = ()
         self._signed: set[Problem] = set()
+        self._changing: set[Problem | None] = set()  # whose right operand is not constant in some layer
         self._first_layers: dict[Problem | None, WithWeights] = {}
         # ACL's own choice depends on its target, so each target is a setup.
         if ip == hello.looked_up:
@@ -124,6 +125,7 @@ class AgentBench(LayerBench):
     def use_layers(self, layers: Sequence[Lowered]) -> None:
         self._layers = layers
         self._first_layers = {problem: layer for layer, problem in reversed(layers)}
+        self._changing = {p for layer, p in layers if isinstance(layer, Dense) and not layer.constant}
         unsigned = {problem for layer, problem in layers if layer.dtype != SIGNED}
         self._signed = {problem for _, problem in layers if problem and problem not in unsigned}
 
@@ -158,7 +160,9 @@ class AgentBench(LayerBench):
         if candidate == ACL_DEFAULT:
             return self._own_config(problem) or ACL_DEFAULT
         config = candidate.config
-        if not config or not obeyed(config, problem.dtype) or (config.export_cl_image and not self._images):
+        if not config or not obeyed(config, problem.dtype):
+            return None
+        if config.export_cl_image and (not self._images or problem in self._changing):
             return None
         # A file cannot name the signed type, so there ACL keeps its own strategy.
         if problem in self._signed and not (
