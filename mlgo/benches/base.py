@@ -6,9 +6,11 @@ A bench takes and gives plain data, and answers for many problems at once, so a 
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Protocol
+from itertools import groupby
+from operator import attrgetter
 
 from mlgo.acl.files import WorkGroups
 from mlgo.errors import MlgoError
@@ -16,7 +18,7 @@ from mlgo.gemm.config import Candidate, Level
 from mlgo.gemm.layers import Lowered
 from mlgo.gemm.problem import Problem
 from mlgo.options import BUDGET_S, RACE_S
-from mlgo.store.records import Cell, Drift, Failure, Fault, Timing
+from mlgo.store.records import Cell, Failure, Fault, Timing
 from mlgo.store.setup import Setup
 
 # A search sets each request's limits from the best time that it has seen, or expects, of the problem.
@@ -25,9 +27,11 @@ SLOWEST = 200  # times that; a run that takes longer may have hung
 SLOWEST_FLOPS = 2e8  # of any working kernel, for a time limit where no run has been timed
 USUAL_RUNS = 6  # of a cell, warm-up included
 
+_STREAK = 12  # this many failures in a row put the device in doubt
+_WITNESS_S = 0.5  # past a deadline, for a cell that shows whether the device still works
+
 Clock = Callable[[], float]
 Cells = Mapping[Problem, Sequence[Candidate]]
-Events = Generator[Cell | Drift, None, None]
 
 
 class DeviceLostError(MlgoError):
@@ -41,15 +45,25 @@ class Request:
     cutoff_us: float = math.inf  # a first run slower than this is a clear loser
     launch: str | None = None  # for our kernels, in place of the derived one
     slowest_s: float = math.inf  # by the times seen so far, no working candidate takes longer for one run
+    heat: int = 0  # consecutive requests that share one are timed back to back; 0 for none
 
     def answered(self, result: Timing | Failure) -> Cell:
-        return Cell(self.problem, self.candidate, result, self.launch)
+        return Cell(self.problem, self.candidate, result, self.launch, self.heat)
 
     def stall(self, waited_s: float, overhead_s: float) -> Failure | None:
         """The result of a cell that was cut off, if it was overdue. Otherwise nothing is known of it."""
         if waited_s < overhead_s + self.slowest_s:
             return None
         return Failure(Fault.STALLED, f"no answer in {waited_s:.0f} s")
+
+
+def by_heat(requests: Sequence[Request]) -> Iterator[list[Request]]:
+    """The requests that must stay together."""
+    for heat, together in groupby(requests, attrgetter("heat")):
+        if heat:
+            yield list(together)
+        else:
+            yield from ([request] for request in together)
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +87,14 @@ class Costs:
     build_s: float = 0.0  # more, unless its candidate is built
     built: frozenset[str] = frozenset()
     runs: int = USUAL_RUNS
+    builders: int = 1  # that work side by side, and among which `build_s` is shared
+    sampling_s: float = math.inf  # a slow cell has two runs, and more only for so long
     builds_by_shape: bool = False  # whether a new shape may need a new build of a built candidate
+
+    def seconds(self, time_us: float) -> float:
+        """For a built cell, one of whose runs takes `time_us`."""
+        run_s = time_us / 1e6
+        return self.cell_s + min(self.runs * run_s, 2 * run_s + self.sampling_s)
 
     def overhead_s(self, candidate: Candidate, *, new_shape: bool = False) -> float:
         is_built = candidate in self.built and not (new_shape and self.builds_by_shape)
@@ -145,28 +166,51 @@ class Bench(ABC):
 
     @abstractmethod
     def measure(self, requests: Sequence[Request], deadline: float) -> Generator[Cell, None, None]:
-        """Time each request afresh, yielding cells as they finish, in any order.
+        """Time each request afresh, yielding cells as they finish. Heats may come in any order.
 
+        A heat runs on one device, in its own order, and starts once its builds are done.
         A bad candidate gives a `Failure`; a lost device raises `DeviceLostError`. It returns soon
         after `deadline`, which may be infinite, and yields nothing for what was left, but for the
         `Request.stall` of a cell that it had to cut off.
         """
 
+    def measure_with_witness(
+        self, requests: Sequence[Request], deadline: float, witness: Cell | None
+    ) -> Generator[Cell, None, None]:
+        """Measure, but hold each failure back until the device is seen to work after it.
+
+        `witness` is a cell that has worked. If that fails too, the device is lost. A hang or a streak of
+        failures ends the call.
+        """
+        suspects: list[Cell] = []
+        with closing(self.measure(requests, deadline)) as cells:
+            for cell in cells:
+                suspects.append(cell)
+                if isinstance(cell.result, Timing) or not witness:
+                    yield from suspects
+                    suspects = []
+                elif cell.result.hung or len(suspects) >= _STREAK:
+                    break
+        if suspects and witness:
+            self._require_working(witness, deadline + _WITNESS_S)
+        yield from suspects
+
     def close(self) -> None:  # noqa: B027
         """End every process that the bench started."""
 
+    def _require_working(self, witness: Cell, deadline: float) -> None:
+        """Nothing is shown if the deadline comes first, or if this run's flags rule the witness out."""
+        request = Request(witness.problem, Candidate(witness.candidate))
+        results = [cell.result for cell in self.measure([request, request], deadline)]
+        failures = [x for x in results if isinstance(x, Failure) and x.fault is not Fault.INVALID]
+        if len(failures) == 2:
+            raise DeviceLostError(
+                f"{self.describe().setup.device} has stopped working: {witness.candidate} ran on "
+                f"{witness.problem} before, and now fails ({failures[0]})"
+            )
+
     # Every deadline and budget goes by this, so that a simulated device can keep its own time.
     clock: Clock = staticmethod(time.monotonic)
-
-
-class Monitor(Protocol):
-    """Watches one device while it measures."""
-
-    def measure(self, requests: Sequence[Request], references: Sequence[Cell], deadline: float) -> Events:
-        """Measure as a bench does, with times corrected to the speed at which `references` were timed.
-
-        A cell that comes twice was timed again, and the later result stands.
-        """
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,12 +8,14 @@ import math
 import threading
 import time
 import uuid
-from collections import defaultdict, deque
+from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate, chain
 from typing import Any, Protocol, TypeVar
 
 from mlgo import interrupts
@@ -23,17 +25,16 @@ from mlgo.benches.base import (
     Costs,
     Description,
     DeviceLostError,
-    Events,
     Inspection,
     LayerBench,
-    Monitor,
     Request,
+    by_heat,
 )
 from mlgo.benches.opening import BenchOpener
 from mlgo.errors import MlgoError
 from mlgo.gemm.config import Candidate
 from mlgo.gemm.problem import Problem
-from mlgo.store.records import Cell, Drift
+from mlgo.store.records import Cell
 from mlgo.store.setup import Setup
 
 T = TypeVar("T")
@@ -44,10 +45,10 @@ _ABANDONED_S = 3600  # a client that was killed never says that it has gone
 _TICK_S = 0.2  # between looks at who is still there
 _GRACE_S = 20  # with no worker left, for one to join or be restarted
 
-_Assignment = dict[Problem, dict[str, Request]]
+_Heats = list[list[Request]]
 
 _OVERTIME_S = 1.2  # for results to come back, since a worker may be cut off without a word
-_BUNDLE_CELLS = 1000  # problems share a task up to this, since a task costs as much as ten GPU cells
+_BUNDLE_CELLS = 1000  # heats share a task up to this, since a task costs as much as ten GPU cells
 
 _BARE_GEMMS = (
     "A farm races bare GEMMs. For the real layers and acl_tuner.csv, run `mlgo verify` on one device."
@@ -63,7 +64,7 @@ _MOST_SETUPS = 64  # at a time
 class ResultBatch:
     """What a server has measured since its last batch."""
 
-    events: list[Cell | Drift]
+    cells: list[Cell]
     costs: Costs
     finished: bool
 
@@ -71,10 +72,9 @@ class ResultBatch:
 class BenchServer:
     def __init__(self, bench: Bench) -> None:
         self.bench, self.used = bench, time.monotonic()
-        self._monitor: Monitor | None = None
         self._thread, self._halting = ThreadPoolExecutor(1), False
         self._run: Future[None] | None = None
-        self._events: deque[Cell | Drift] = deque()
+        self._cells: deque[Cell] = deque()
 
     def inspect(self, cells: Cells) -> dict[Problem, Inspection]:
         self._halt()
@@ -84,43 +84,32 @@ class BenchServer:
         self._halt()
         self.bench.prepare(problems, candidates)
 
-    def begin(
-        self,
-        monitor: Callable[[Bench], Monitor] | None,
-        requests: Sequence[Request],
-        references: Sequence[Cell],
-        seconds: float,
-    ) -> ResultBatch:
+    def begin(self, requests: Sequence[Request], seconds: float, witness: Cell | None) -> ResultBatch:
         """Start to measure in a thread, so that the device does not wait while results travel."""
         self._halt()
-        deadline = time.monotonic() + seconds
-        if monitor:
-            self._monitor = self._monitor or monitor(self.bench)
-            events = self._monitor.measure(requests, references, deadline)
-        else:
-            events = self.bench.measure(requests, deadline)
-        self._run = self._thread.submit(self._drain, events)
+        cells = self.bench.measure_with_witness(requests, time.monotonic() + seconds, witness)
+        self._run = self._thread.submit(self._drain, cells)
         return self.proceed()
 
     def proceed(self) -> ResultBatch:
         assert self._run
         finished = bool(wait([self._run], _BATCH_S).done)
-        events = [self._events.popleft() for _ in range(len(self._events))]
+        cells = [self._cells.popleft() for _ in range(len(self._cells))]
         if finished and (error := self._run.exception()):
-            if not events:
+            if not cells:
                 raise error
             finished = False  # what came before the error goes first
-        return ResultBatch(events, self.bench.describe().costs, finished)
+        return ResultBatch(cells, self.bench.describe().costs, finished)
 
     def close(self) -> None:
         self._halt()
         self._thread.shutdown()
         self.bench.close()
 
-    def _drain(self, events: Events) -> None:
-        with closing(events):
-            for event in events:
-                self._events.append(event)
+    def _drain(self, cells: Generator[Cell, None, None]) -> None:
+        with closing(cells):
+            for cell in cells:
+                self._cells.append(cell)
                 if self._halting:
                     break
 
@@ -129,7 +118,7 @@ class BenchServer:
         self._halting = True
         wait([self._run] if self._run else [])
         self._halting = False
-        self._events.clear()
+        self._cells.clear()
 
 
 # Kept here and not as a task's result, which Dask would try to spill to disk or move to another worker.
@@ -280,66 +269,12 @@ class WorkerPool:
         return answer
 
 
-class Dispatcher:
-    """Shares requests among a pool, so that all timings of a problem come from one device."""
-
-    def __init__(self, pool: WorkerPool, monitor: Callable[[Bench], Monitor] | None) -> None:
-        """Each device runs a `monitor`, if one is given."""
-        self._pool, self._monitor = pool, monitor
-        self._homes: dict[Problem, RemoteWorker] = {}
-        self._history: _Assignment = defaultdict(dict)
-
-    def measure(self, requests: Sequence[Request], references: Sequence[Cell], deadline: float) -> Events:
-        waiting: _Assignment = defaultdict(dict)
-        for request in requests:
-            waiting[request.problem][request.candidate] = request
-        running: dict[Future[ResultBatch | None], tuple[RemoteWorker, _Assignment]] = {}
-        while (running or waiting) and time.monotonic() < deadline + (_OVERTIME_S if running else 0):
-            busy = [worker for worker, _ in running.values()]
-            for worker in self._pool.living(deadline):
-                seconds = deadline - time.monotonic()
-                if worker not in busy and seconds > 0 and (work := self._take(worker, waiting, busy)):
-                    asked = [request for row in work.values() for request in row.values()]
-                    begun = worker.call(BenchServer.begin, self._monitor, asked, references, seconds)
-                    running[begun] = worker, work
-                    busy.append(worker)
-            for future in wait(running, _TICK_S, FIRST_COMPLETED).done:
-                worker, work = running.pop(future)
-                if (batch := future.result()) is None:
-                    waiting.update(work)
-                    continue
-                if not batch.finished:
-                    running[worker.call(BenchServer.proceed)] = worker, work
-                self._pool.description = replace(self._pool.description, costs=batch.costs)
-                yield from batch.events
-
-    def _take(self, worker: RemoteWorker, waiting: _Assignment, busy: list[RemoteWorker]) -> _Assignment:
-        """A bundle of problems: its own, then those that have no device, then one that another has begun.
-
-        A problem that moves takes its earlier cells with it, to be timed again.
-        """
-        room = min(sum(map(len, waiting.values())) / (2 * self._pool.size), _BUNDLE_CELLS)
-        own = [problem for problem in waiting if self._homes.get(problem) is worker]
-        free = [problem for problem in waiting if not (home := self._homes.get(problem)) or home.lost]
-        begun = (
-            p for p in reversed(waiting) if self._homes[p] in busy and len(self._history[p]) < len(waiting[p])
-        )
-        work: _Assignment = {}
-        for problem in own + free or list(begun)[:1]:
-            asked, history = waiting.pop(problem), self._history[problem]
-            history.update(asked)
-            work[problem] = asked if self._homes.get(problem) is worker else dict(history)
-            self._homes[problem] = worker
-            if (room := room - len(work[problem])) <= 0:
-                break
-        return work
-
-
 class PooledBench(Bench):
-    """The farm's devices of one setup."""
+    """The farm's devices of one setup. A heat runs whole on one of them, so their speeds need not agree."""
 
     def __init__(self, pool: WorkerPool) -> None:
         self._pool = pool
+        self._homes: dict[Problem, RemoteWorker] = {}  # which has the problem's builds
 
     def describe(self) -> Description:
         return replace(self._pool.description, devices=self._pool.size)
@@ -351,12 +286,39 @@ class PooledBench(Bench):
         wait([worker.call(BenchServer.prepare, problems, candidates) for worker in self._pool.workers])
 
     def measure(self, requests: Sequence[Request], deadline: float) -> Generator[Cell, None, None]:
-        events = Dispatcher(self._pool, None).measure(requests, (), deadline)
-        return (event for event in events if isinstance(event, Cell))
+        return self.measure_with_witness(requests, deadline, None)
 
-    def monitored(self, monitor: Callable[[Bench], Monitor]) -> Monitor:
-        """Put each device under a `monitor` of its own, since each drifts by itself."""
-        return Dispatcher(self._pool, monitor)
+    def measure_with_witness(
+        self, requests: Sequence[Request], deadline: float, witness: Cell | None
+    ) -> Generator[Cell, None, None]:
+        """Each device calls the witness for itself. The heats of one that is lost run again on another."""
+        waiting = list(by_heat(requests))
+        running: dict[Future[ResultBatch | None], tuple[RemoteWorker, _Heats]] = {}
+        while (running or waiting) and time.monotonic() < deadline + (_OVERTIME_S if running else 0):
+            busy = [worker for worker, _ in running.values()]
+            for worker in self._pool.living(deadline):
+                if waiting and worker not in busy and (seconds := deadline - time.monotonic()) > 0:
+                    work, waiting = self._share(worker, waiting)
+                    begun = worker.call(BenchServer.begin, list(chain(*work)), seconds, witness)
+                    running[begun] = worker, work
+            for future in wait(running, _TICK_S, FIRST_COMPLETED).done:
+                worker, work = running.pop(future)
+                if (batch := future.result()) is None:
+                    waiting[:0] = work
+                    continue
+                if not batch.finished:
+                    running[worker.call(BenchServer.proceed)] = worker, work
+                self._pool.description = replace(self._pool.description, costs=batch.costs)
+                yield from batch.cells
+
+    def _share(self, worker: RemoteWorker, waiting: _Heats) -> tuple[_Heats, _Heats]:
+        """A bundle of heats for `worker`, and the rest. Those of another's problems come last."""
+        room = min(sum(map(len, waiting)) / (2 * self._pool.size), _BUNDLE_CELLS)
+        waiting = sorted(waiting, key=lambda heat: self._homes.get(heat[0].problem, worker) is not worker)
+        count = bisect_left(list(accumulate(map(len, waiting))), room) + 1
+        for heat in waiting[:count]:
+            self._homes.setdefault(heat[0].problem, worker)
+        return waiting[:count], waiting[count:]
 
 
 @interrupts.deferred()

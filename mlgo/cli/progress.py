@@ -117,12 +117,11 @@ def _describe(summary: Summary, options: CollectOptions) -> Iterator[str]:
             f"The device was busy {summary.busy_s / summary.devices / seconds:.1%} of the time; "
             f"choosing cells took {summary.planning_s / seconds:.1%}."
         )
-    if summary.slowdowns:
-        span = f"{min(summary.slowdowns):.2f} to {max(summary.slowdowns):.2f} times its first time"
-        if summary.shifts:
-            yield f"Drift: the reference cell took {span}. Times are corrected for it; raw samples are not."
-        else:
-            yield f"No lasting drift: the reference cell took {span}."
+    if noise := summary.noise:
+        yield (
+            f"Noise: timings scatter by {noise.timing:.1%} when taken back to back. The device's speed moved "
+            f"by {noise.pace:.1%}, which drops out."
+        )
     left = f"Left unmeasured: {summary.unmeasured:,} of {count(summary.cells, 'cell')}"
     if not summary.unmeasured:
         yield f"{left}."

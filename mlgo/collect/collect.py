@@ -2,23 +2,24 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property, partial
 from operator import attrgetter
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from mlgo import interrupts
 from mlgo.benches.base import Bench, Offer
-from mlgo.benches.pool import PooledBench
-from mlgo.collect.drift import DriftMonitor
 from mlgo.collect.grid import Grid
 from mlgo.collect.progress import Budget, OnProgress, Progress, Summary
-from mlgo.collect.search import BackgroundWriter, GridCollector, Recorder
+from mlgo.collect.recorder import Recorder
+from mlgo.collect.search import GridCollector
 from mlgo.errors import MlgoError
 from mlgo.gemm.config import Candidate, Level
 from mlgo.gemm.problem import Problem
 from mlgo.store.records import Cell, Failure, Fault, Skip, Usage
+from mlgo.store.standings import usual_noise
 from mlgo.store.store import Store, Tally
 
 # A large collection is made in parts, since planning grows faster than a grid does.
@@ -75,9 +76,11 @@ def collect(
     store.set_cautions(summary.setup_id, description.cautions)
     fill = level == "exhaustive" and not budget.limited
     reporter = _ProgressReporter(summary, budget, progress)
-    with _recording_rules(bench, store, summary), BackgroundWriter(store, summary.setup_id) as writer:
-        monitor = bench.monitored(DriftMonitor) if isinstance(bench, PooledBench) else DriftMonitor(bench)
-        recorder = Recorder(monitor, store, writer, summary, reporter.tick)
+    with (
+        threadpool_limits(1),  # idle BLAS threads spin, which would slow a CPU device
+        _recording_rules(bench, store, summary),
+        closing(Recorder(bench, store, summary, seed, reporter.tick)) as recorder,
+    ):
         collector_for = partial(
             GridCollector, recorder, summary=summary, seed=seed, retry_failed=retry_failed
         )
@@ -94,6 +97,8 @@ def collect(
             run.measure_background(extra)
     for part in run.parts:
         run.count(part)
+    standings = [x for part in run.parts if part.collector for x in part.collector.grid.standings]
+    summary.noise = usual_noise(standings) if any(x.repeats for x in standings) else None
     bench.prepare((), ())
     summary.devices = bench.describe().devices
     summary.seconds = budget.elapsed

@@ -1,7 +1,8 @@
 """What is known of some problems of one data type, as arrays of (problems, candidates)."""
 
 import math
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain
 
 import numpy as np
@@ -11,8 +12,10 @@ from mlgo.benches.base import Bench
 from mlgo.gemm.config import Candidate
 from mlgo.gemm.problem import Problem
 from mlgo.store.records import Cell, Timing, Usage
+from mlgo.store.standings import Heats, Noise, Standings, standings_of, usual_noise
 
 CellIndex = tuple[int, int]  # a cell's row and column
+Field = tuple[int, list[int]]  # a row, and the columns that are to meet in a heat
 
 
 class Grid:
@@ -41,7 +44,6 @@ class Grid:
         self.leads = [[self.columns[lead] for lead in of_row] for of_row in leads]  # columns, by row
         shape = len(self.problems), len(self.candidates)
         self.times = np.full(shape, np.nan)  # infinite for a failure
-        self.settled = np.zeros(shape, dtype=bool)  # timed again as a finalist
         self.absent = np.zeros(shape, dtype=bool)  # the bench has no such cell
         self.retry = np.zeros(shape, dtype=bool)  # a failure to be measured again
         self.stalled = np.zeros(shape, dtype=bool)  # in an earlier run
@@ -50,8 +52,11 @@ class Grid:
         for row, baseline in enumerate(baselines):
             if baseline:
                 self.is_baseline[row, self.columns[baseline]] = True
+        self.standings = [Standings({}, {})] * len(self.problems)  # by row
         self.changes = 0  # counts up whenever anything is learnt
         self._twins: dict[int, list[list[int]]] = {}
+        self._heats: list[dict[str, dict[int, float]]] = [{} for _ in self.problems]
+        self._stale: set[int] = set()  # the rows that have results which their standings lack
 
     @property
     def unmeasured(self) -> NDArray[np.bool_]:
@@ -68,6 +73,18 @@ class Grid:
         return np.fmin.reduce(self.times, axis=1, initial=math.inf)  # type: ignore[no-any-return]
 
     @property
+    def quickest(self) -> Cell | None:
+        """The cell with the least time, if any has one."""
+        if (time_us := (best := self.best).min()) == math.inf:
+            return None
+        row = int(best.argmin())
+        return Cell(self.problems[row], self.candidates[np.nanargmin(self.times[row])], Timing(time_us))
+
+    @property
+    def noise(self) -> Noise:
+        return usual_noise(self.standings)
+
+    @property
     def unfinished_rows(self) -> list[int]:
         """The rows with a baseline still to time, which a run that ended by itself would not leave."""
         return np.flatnonzero((self.missing & self.is_baseline).any(axis=1)).tolist()
@@ -81,17 +98,40 @@ class Grid:
     def wants(self, row: int, column: int) -> bool:
         return math.isnan(self.times[row, column]) or bool(self.retry[row, column])
 
-    def load(self, times: Mapping[Problem, Mapping[str, float]]) -> None:
+    def load(self, heats: Mapping[Problem, Heats]) -> None:
         self.changes += 1
-        for problem, known in times.items():
-            self.times[self.rows[problem]] = [known.get(label, math.nan) for label in self.candidates]
+        with self.updating():
+            for problem, known in heats.items():
+                self._heats[self.rows[problem]] = {label: dict(own) for label, own in known.items()}
+                self._stale.add(self.rows[problem])
         if self.description.rules_out or not self.description.on_device:  # so many cells do not exist
             self._inspect(np.flatnonzero(~np.isfinite(self.times).all(axis=1)).tolist())
             self.times[self.absent] = np.nan  # the store has those that were ruled out as failures
 
-    def settle(self, finalists: Mapping[Problem, set[str]]) -> None:
-        for problem, labels in finalists.items():
-            self.settled[self.rows[problem], [self.columns[c] for c in labels if c in self.columns]] = True
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Bring the standings and the times up to date with the results that the block enters."""
+        yield
+        while self._stale:
+            row = self._stale.pop()
+            self.standings[row] = standings = standings_of(self._heats[row])
+            self.times[row] = [standings.times.get(label, math.nan) for label in self.candidates]
+            self.times[row, self.absent[row]] = np.nan
+
+    def runners(self, row: int) -> list[Candidate]:
+        """The candidates that have a time in a row, and may be timed again."""
+        return [self.candidates[c] for c in np.flatnonzero(np.isfinite(self.times[row]) & ~self.absent[row])]
+
+    def anchor(self, row: int, first_timed: Collection[CellIndex]) -> list[int]:
+        """The column that joins each heat of a row: its baseline or, failing that, its fastest, if any.
+
+        The baseline must have run, or be among the cells that are `first_timed` now.
+        """
+        times = np.nan_to_num(self.times[row], nan=np.inf, posinf=np.inf)
+        for column in np.flatnonzero(self.is_baseline[row]).tolist():
+            if times[column] < np.inf or (row, column) in first_timed:
+                return [column]
+        return [int(times.argmin())] if times.min() < np.inf else []
 
     def postpone(self, hung: Collection[str]) -> None:
         """Put off the cells of `hung` candidates, but for a baseline that has worked more often than not."""
@@ -116,13 +156,15 @@ class Grid:
     def enter(self, cell: Cell) -> list[Cell]:
         """Note a result, and return it under the name of each candidate that it stands for."""
         self.changes += 1
-        row = self.rows[cell.problem]
-        settled = isinstance(cell.result, Timing) and cell.result.rounds > 1
-        columns = self.twins(row)[self.columns[cell.candidate]]
-        for column in columns:
-            self.times[row, column], self.settled[row, column] = cell.time_us, settled
+        self._stale.add(row := self.rows[cell.problem])
+        twins = []
+        for column in self.twins(row)[self.columns[cell.candidate]]:
+            own = self._heats[row].get(label := self.candidates[column], {})
+            self._heats[row][label] = {heat: time for heat, time in own.items() if time < math.inf}
+            self._heats[row][label][cell.heat] = self.times[row, column] = cell.time_us
             self.retry[row, column] = self.stalled[row, column] = False
-        return [Cell(cell.problem, self.candidates[column], cell.result) for column in columns]
+            twins.append(Cell(cell.problem, label, cell.result, heat=cell.heat))
+        return twins
 
     def _inspect(self, rows: Iterable[int]) -> None:
         if not (new := [self.problems[row] for row in rows if row not in self._twins]):

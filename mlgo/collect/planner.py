@@ -12,12 +12,11 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import chain, islice, zip_longest
 
 import numpy as np
 from numpy.typing import NDArray
-from threadpoolctl import ThreadpoolController
 
 from mlgo.benches.base import USUAL_RUNS
 from mlgo.collect.grid import CellIndex, Grid
@@ -47,7 +46,7 @@ _MEASURING_PER_PLANNING = 15  # a round measures for at least this many times as
 _PAGE_CELLS = 20_000  # asked for at once when filling a grid, which bounds the memory of the requests
 _LEAST_DISTANCE = 1e-3  # between problems, so that each has a chance of being drawn
 
-_WORTHWHILE_GAIN = 0.004  # of its problem's time, for a slow cell: the finals could not tell a smaller one
+_WORTHWHILE_GAIN = 0.004  # of its problem's time, for a slow cell: heats could not tell a smaller one
 _SLOW_CELL_S = 0.05  # a quicker cell is worth a gain that is smaller by the square of its time
 _LEAST_CELL_S = 0.001  # the exchange with the device, however short the run
 _FILLER_DISCOUNT = 30  # a cell that only fills up a round may promise this many times less
@@ -79,7 +78,7 @@ def stakes(grid: Grid) -> NDArray[np.float64]:
 def cell_seconds(grid: Grid) -> NDArray[np.float64]:
     """For each row, the time that a cell takes if it needs no build."""
     now = grid.bench.describe()
-    return (now.costs.runs * expected_us(grid) / 1e6 + now.costs.cell_s) / now.devices
+    return np.array([now.costs.seconds(time_us) / now.devices for time_us in expected_us(grid).tolist()])
 
 
 class Prices:
@@ -100,7 +99,7 @@ class Prices:
         elif budget.cells == math.inf:
             self.total, self.left, self.runs = budget.seconds, budget.seconds_left, self._cell_s
         else:
-            least = budget.seconds / budget.cells
+            least = budget.seconds / max(budget.cells, 1)
             self.total, self.left = (
                 budget.seconds,
                 min(budget.seconds_left, budget.cells_left * least),
@@ -112,17 +111,23 @@ class Prices:
         return 0.0 if is_free else self._costs.build_s
 
     def afford(self, cells: Iterable[CellIndex], amount: float) -> list[CellIndex]:
-        """As many of the first `cells` as `amount` pays for, and at least one."""
+        """As many of the first `cells` as `amount` pays for, and at least one.
+
+        Builders that would then stand idle get the next cells that need them.
+        """
         unbuilt = Counter[int]()
         taken: list[CellIndex] = []
         for row, column in cells:
-            amount -= self.runs[row]
-            if build := self.build(column):
-                # Shapes share most builds: the more cells of a candidate, the likelier that the next has one.
-                unbuilt[column] += 1
-                amount -= build / unbuilt[column]
+            build = self.build(column)
+            # Shapes share most builds: the more cells of a candidate, the likelier that the next has one.
+            amount -= self.runs[row] + build / (unbuilt[column] + 1)
             if amount < 0 and taken:
-                break
+                if len(unbuilt) % self._costs.builders == 0:
+                    break
+                if not build or column in unbuilt:
+                    continue
+            if build:
+                unbuilt[column] += 1
             taken.append((row, column))
         return taken
 
@@ -134,25 +139,24 @@ class Prices:
 
 
 class Planner:
-    def __init__(self, grid: Grid, budget: Budget, seed: int) -> None:
-        self._grid, self._budget, self._seed = grid, budget, seed
+    def __init__(self, grid: Grid, seed: int) -> None:
+        self._grid, self._seed = grid, seed
         self._surveying = True
 
-    def next(self) -> list[CellIndex]:
+    def next(self, budget: Budget) -> list[CellIndex]:
         """The next round of cells; empty once nothing worthwhile is left."""
-        grid, prices = self._grid, Prices(self._grid, self._budget)
+        grid, prices = self._grid, Prices(self._grid, budget)
         if self._surveying:
             if cells := self._baselines(prices) or self._survey(prices, self._survey_amount(prices)):
                 return cells
             self._surveying = False
         started = grid.bench.clock()
-        with _thread_pools().limit(limits=1):  # idle BLAS threads spin, which would slow a CPU device
-            guess = estimate(grid.problems, grid.candidates, grid.times)
+        guess = estimate(grid.problems, grid.candidates, grid.times)
         least = min(prices.of_seconds(_MEASURING_PER_PLANNING * (grid.bench.clock() - started)), prices.left)
         amount = min(max(prices.total / _ROUNDS, least), prices.left)
         return (
             self._cover(prices, guess, amount)
-            or refine(grid, prices, guess, amount, least, spend_all=self._budget.cells < math.inf)
+            or refine(grid, prices, guess, amount, least, spend_all=budget.cells < math.inf)
             or self._survey(prices, amount)
         )
 
@@ -258,12 +262,6 @@ class Planner:
 
         cells = ((row, c) for row in rows for c in islice(grid.distinct(row, choose(row)), lacking[row]))
         return prices.afford(cells, amount)
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    """The libraries' thread pools, found once, since that scans every loaded library."""
-    return ThreadpoolController()
 
 
 def _far_apart(grid: Grid, rng: np.random.Generator) -> list[int]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from mlgo.gemm.problem import Problem
 from mlgo.store.records import Cell, Failure
 from mlgo.store.setup import Setup
+from mlgo.store.standings import Noise
 from mlgo.text import count
 
 _LISTED = 5  # of the skipped problems
@@ -73,7 +74,7 @@ class Summary:
     measured: int = 0  # failures included
     background: int = 0  # of those, on problems that were not asked for
     grown: int = 0  # problems added to those asked for, since the budget lasted
-    retimed: int = 0  # further timings: of finalists, and of cells that a drift put in doubt
+    retimed: int = 0  # further timings: of close rivals, and of the baseline in each heat
     failures: list[Cell] = field(default_factory=list)
     skipped: dict[Problem, str] = field(default_factory=dict)  # with the reason
     cells: int = 0  # of the problems asked for, at this level
@@ -83,8 +84,7 @@ class Summary:
     timed: int = 0  # problems that have a time
     untimed: list[Problem] = field(default_factory=list)  # not skipped, yet without a time
     complete: bool = False  # nothing worthwhile is left; otherwise a limit ended the run
-    slowdowns: list[float] = field(default_factory=list)  # readings of the reference cell
-    shifts: int = 0  # changes of the device's speed, for which times were corrected
+    noise: Noise | None = None  # None if no rivals have met twice
     devices: int = 1
     seconds: float = 0.0
     busy_s: float = 0.0  # the sum of all raw samples, if those are all that the device ran

@@ -1,12 +1,12 @@
-"""The race: fresh timings of a file's choices against the baseline, in shuffled rounds, and its verdict.
+"""The race: fresh timings of a file's choices against the baseline, in rounds of heats, and its verdict.
 
-A winner is picked for its low time, so the timings that chose it cannot also score it. Nothing here comes
-from the store, and nothing timed here goes into its cells.
+A winner is picked for its low time, so the timings that chose it cannot also score it. No time here comes
+from the store, and none goes into it.
 """
 
 import math
 import random
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -18,18 +18,19 @@ from mlgo.acl.files import WorkGroups
 from mlgo.acl.rules import crash, obeyed
 from mlgo.benches.base import Application, Bench, DeviceLostError, LayerBench, Offer, Request
 from mlgo.collect.progress import Listener, Progress
+from mlgo.collect.recorder import heat
 from mlgo.errors import MlgoError
 from mlgo.gemm.config import ACL_DEFAULT, Candidate, config_obstacle
 from mlgo.gemm.ip import Reader
 from mlgo.gemm.layers import LeftOut
 from mlgo.gemm.problem import Problem
-from mlgo.learn.completion import best_by_total_time
+from mlgo.learn.completion import best_single
 from mlgo.learn.dataset import dataset
-from mlgo.options import BenchOptions
+from mlgo.options import BenchOptions, CollectOptions, VerifyOptions
 from mlgo.shapes.suites import neighbours
 from mlgo.shapes.workload import Workload
 from mlgo.store.records import Cell, Table, Timing, Usage
-from mlgo.store.verdicts import Gain, RacedProblem, RaceResult, Stop, Verdict
+from mlgo.store.verdicts import Gain, RacedProblem, RaceResult, Search, Stop, Verdict
 from mlgo.text import count, printable, shape
 from mlgo.trees.dotmlgo import render
 from mlgo.trees.load import Chooser
@@ -46,10 +47,9 @@ _CellKey = tuple[Problem, str]
 _LEAST_KNOWN = 0.5  # of the network's arithmetic, for its best single candidate to count as known
 
 _NO_CELLS = "the bench has no time for its baseline or for the file's choice"
+_TOO_SLOW = "too slow to race in the time: give a larger --budget"
 _UNSEEN_SHAPES = 8
 _UNSEEN_SHARE, _MOST_UNSEEN_SHARE = 0.2, 0.5  # of the time: for their rounds, and with their builds too
-_MOST_RACES = 3  # each new one is another chance for luck, so there are few
-_SPARE_ROUNDS = 2  # beyond the fewest, that a new race must have time for
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,12 +101,13 @@ class Lineup:
 
 
 class Race:
-    """One race, which can be run on until its interval is narrow."""
+    """One race of some lineups."""
 
     def __init__(self, bench: Bench, lineups: Sequence[Lineup], single: Candidate | None, seed: int) -> None:
         """`single`, the best single candidate, runs on every problem too."""
         self._bench, self._lineups, self._single = bench, lineups, single
-        self._on_device = bench.describe().on_device
+        on_device = bench.describe().on_device  # a table's times are the same in every round
+        self._fewest_rounds, self._most_rounds = (FEWEST_ROUNDS, _MOST_ROUNDS) if on_device else (1, 1)
         self._random = random.Random(seed)
         # Candidates of equal form are the same code. One timing serves them all, so they cannot differ.
         self._timed_as: dict[_CellKey, Candidate] = {}
@@ -120,10 +121,9 @@ class Race:
         self._times: dict[_CellKey, list[float]] = {
             (p, first): [] for (p, _), first in self._timed_as.items()
         }
-        self._failures: dict[_CellKey, str] = {}
+        self._failures: dict[_CellKey, Cell] = {}
         self._lost = ""  # why the device can race no more
         self.rounds = 0
-        self.round_s = 0.0  # how long the last one took
 
     def run(self, enough: float, deadline: float, on_round: Callable[[int], None]) -> None:
         """Race on until the interval is narrow, or there is one and it is past `enough`, or it is `deadline`.
@@ -131,7 +131,6 @@ class Race:
         Both are by the bench's clock. `on_round` is told how many cells each round timed.
         """
         while not self._finished() and (self.rounds < self._fewest_rounds or self._bench.clock() < enough):
-            started = self._bench.clock()
             requests = self._shuffled()
             try:
                 cells = {
@@ -143,21 +142,28 @@ class Race:
             if len(cells) < len(requests):  # half a round would favour whoever came first
                 return
             self._enter(cells)
-            self.round_s = self._bench.clock() - started
             on_round(len(cells))
 
-    def result(self, conceded: Collection[Problem] = ()) -> RaceResult:
-        """The result so far, with the file's choice replaced by the baseline on the problems `conceded`."""
-        lineups = [replace(x, choice=x.baseline) if x.problem in conceded else x for x in self._lineups]
+    def failed_choices(self) -> list[Cell]:
+        """The file's choices that failed where the baseline ran, on a device that still works."""
+        return [
+            replace(failed, candidate=x.choice)
+            for x in self._lineups
+            if (failed := self._failures.get((x.problem, self._timed_as[x.problem, x.choice])))
+            and not (self._lost or self._failure(x.problem, x.baseline))
+        ]
+
+    def result(self) -> RaceResult:
+        """The result so far."""
         if reason := self._why_no_times():
-            untimed, stop = tuple(map(_untimed, lineups)), None if self._lost else Stop.OUT_OF_TIME
+            untimed, stop = tuple(map(_untimed, self._lineups)), None if self._lost else Stop.OUT_OF_TIME
             return RaceResult(problems=untimed, rounds=self.rounds, reason=reason, stop=stop)
-        result = RaceResult(problems=tuple(map(self._raced, lineups)), rounds=self.rounds)
+        result = RaceResult(problems=tuple(map(self._raced, self._lineups)), rounds=self.rounds)
         if failed := [raced for raced in result.problems if raced.loses and raced.file_failure]:
             first = f"first {failed[0].candidate} on {failed[0].problem}: {failed[0].file_failure}"
             return replace(result, reason=f"its choice failed on {count(len(failed), 'problem')}, {first}")
 
-        counted = [x for x in lineups if not self._failure(x.problem, x.baseline)]
+        counted = [x for x in self._lineups if not self._failure(x.problem, x.baseline)]
         baseline = self._rounds(counted, lambda lineup: lineup.baseline)
         file = self._rounds(counted, lambda lineup: lineup.choice)
         result = replace(
@@ -170,12 +176,8 @@ class Race:
             )
         return result
 
-    @property
-    def _fewest_rounds(self) -> int:
-        return FEWEST_ROUNDS if self._on_device else 1
-
     def _finished(self) -> bool:
-        if self._lost or self.rounds >= (_MOST_ROUNDS if self._on_device else 1):
+        if self._lost or self.rounds >= self._most_rounds:
             return True
         if self.rounds < _TRUSTED_ROUNDS:
             return False
@@ -183,15 +185,15 @@ class Race:
         return not (found and found.low) or found.ratio / found.low <= 1 + _NARROW
 
     def _shuffled(self) -> list[Request]:
-        """One round's requests. Rivals run back to back, so that a change of speed meets them alike."""
+        """One round's requests. Each problem has a heat, so a change of speed meets its rivals alike."""
         rivals: dict[Problem, dict[Candidate, None]] = {}
         for (problem, _), candidate in self._timed_as.items():
             if (problem, candidate) not in self._failures:
                 rivals.setdefault(problem, {})[candidate] = None
         return [
-            Request(problem, candidate)
+            request
             for problem in self._random.sample(list(rivals), len(rivals))
-            for candidate in self._random.sample(list(rivals[problem]), len(rivals[problem]))
+            for request in heat([Request(problem, candidate) for candidate in rivals[problem]], self._random)
         ]
 
     def _enter(self, cells: dict[_CellKey, Cell]) -> None:
@@ -199,7 +201,7 @@ class Race:
             if isinstance(cell.result, Timing):
                 self._times[key].append(cell.time_us)
             else:
-                self._failures[key] = printable(str(cell.result))
+                self._failures[key] = cell
         self.rounds += 1
         failures = {x.problem: why for x in self._lineups if (why := self._failure(x.problem, x.baseline))}
         for lineup in self._lineups:
@@ -241,7 +243,8 @@ class Race:
         return self._times[problem, self._timed_as[problem, candidate]]
 
     def _failure(self, problem: Problem, candidate: Candidate) -> str:
-        return self._failures.get((problem, self._timed_as[problem, candidate]), "")
+        failed = self._failures.get((problem, self._timed_as[problem, candidate]))
+        return printable(str(failed.result)) if failed else ""
 
 
 def _untimed(lineup: Lineup) -> RacedProblem:
@@ -285,7 +288,8 @@ def _best_single(
     if known and sum(flops[problem] for problem in known) >= _LEAST_KNOWN * sum(flops.values()):
         dtype, reader = next(iter(usage)).dtype, options.reader or description.setup.reader
         with suppress(MlgoError):  # no candidate is left to choose from
-            return best_by_total_time(dataset(Table(known), dtype, reader, not options.no_images), usage)
+            data = dataset(Table(known, dict(usage)), dtype, reader, not options.no_images)
+            return data.candidates[best_single(data.matrix.shapes, data.matrix.times, data.matrix.weights)]
     return None
 
 
@@ -326,12 +330,14 @@ class Referee:
     """Holds the races on one bench."""
 
     def __init__(
-        self, bench: Bench, options: BenchOptions, seed: int, window: Window, listener: Listener
+        self, bench: Bench, options: CollectOptions | VerifyOptions, window: Window, listener: Listener
     ) -> None:
-        self._bench, self._options, self._seed = bench, options, seed
+        self._bench, self._options, self._seed = bench, options, options.seed
+        self._level = options.level if isinstance(options, CollectOptions) else CollectOptions.level
         self._window, self._listener = window, listener
         self._description, self._clock = bench.describe(), bench.clock
         self._started, self._cells = self._clock(), 0
+        self.failed_choices: list[Cell] = []  # on the network's own problems
 
     def verdicts(
         self,
@@ -339,15 +345,13 @@ class Referee:
         choosers: Mapping[str, Chooser | str],
         table: Table,
         work_groups: WorkGroups,
-        *,
-        concede: bool,
-    ) -> list[Verdict]:
+    ) -> tuple[list[Verdict], WorkGroups]:
         """A verdict for each data type in `choosers`, which gives its trees or the reason why there are none.
 
-        `table` has the stored timings, which only nominate the best single candidate. With `concede`, a
-        problem that loses is raced again with the baseline as its choice, and the file must then follow.
+        `table` has the stored timings, which only size the race and nominate the best single candidate. Where
+        real layers were raced, their work-group sizes are given too.
         """
-        verdicts = []
+        verdicts, applications = [], {}
         for number, (dtype, chooser) in enumerate(choosers.items()):
             verdict = Verdict(
                 network=printable(workload.name),
@@ -360,37 +364,15 @@ class Referee:
                 window = self._window.part(1 / (len(choosers) - number), self._clock())
                 try:
                     application = self._application(chooser, work_groups)
-                    verdict = self._judge(
-                        application or self._bench, verdict, usage, chooser, table, window, concede
-                    )
+                    verdict = self._judge(application or self._bench, verdict, usage, chooser, table, window)
                     if application:
+                        applications[dtype] = application
                         timed = {x.problem for x in verdict.race.problems if x.gain}
                         verdict = replace(verdict, layers=sum(x.problem in timed for x in workload.layers))
                 except DeviceLostError as error:
                     verdict = replace(verdict, race=RaceResult(reason=printable(str(error))))
             verdicts.append(verdict)
-        return verdicts
-
-    def deploy(
-        self, choosers: Mapping[str, Chooser | str], verdicts: Iterable[Verdict]
-    ) -> tuple[list[Verdict], WorkGroups]:
-        """Complete the verdicts on real layers with the cost at start-up, and give the work-group sizes.
-
-        `choosers` are the file as it will be used, and `verdicts` raced their choices.
-        """
-        completed: list[Verdict] = []
-        work_groups: dict[str, str] = {}
-        for verdict in verdicts:
-            chooser = choosers[verdict.dtype]
-            if verdict.layers and isinstance(chooser, Chooser) and (loaded := self._application(chooser, {})):
-                raced = {x.problem: x.candidate for x in verdict.race.problems}
-                with suppress(DeviceLostError):  # the verdict stands without a table
-                    found = loaded.deployment(verdict.dtype, raced)
-                    work_groups |= found.work_groups
-                    surprises = tuple(map(printable, found.surprises))
-                    verdict = replace(verdict, programs=found.programs, surprises=surprises)
-            completed.append(verdict)
-        return completed, work_groups
+        return _deployed(verdicts, applications)
 
     def _application(self, chooser: Chooser, work_groups: WorkGroups) -> Application | None:
         if not (chooser.forest and isinstance(self._bench, LayerBench)):
@@ -406,15 +388,15 @@ class Referee:
         chooser: Chooser,
         table: Table,
         window: Window,
-        concede: bool,
     ) -> Verdict:
         inspected = bench.inspect(dict.fromkeys(usage, ()))
         runnable = {problem: use for problem, use in usage.items() if not inspected[problem].obstacle}
         single = _best_single(bench, runnable, table, self._options)
-        lineups = _lineups(bench, runnable, chooser, single)
-        raced = {lineup.problem for lineup in lineups}
+        entered = _lineups(bench, runnable, chooser, single)
+        lineups = self._affordable(entered, single, table, window)
+        raced, reasons = {x.problem for x in lineups}, {x.problem: _TOO_SLOW for x in entered}
         skipped = (
-            LeftOut(name, inspected[problem].obstacle or _NO_CELLS)
+            LeftOut(name, inspected[problem].obstacle or reasons.get(problem, _NO_CELLS))
             for problem, use in usage.items()
             if problem not in raced
             for name in use.names or [shape(problem)]
@@ -426,19 +408,40 @@ class Referee:
         known = {*usage, *(table.times if chooser.trained_on is None else chooser.trained_on)}
         others = _lineups(bench, dict.fromkeys(self._unseen(sorted(raced), known), Usage()), chooser, single)
         named = window.part(1 - self._unseen_share(others, window), self._clock())
-        result = (self._until_none_loses if concede else self._race)(bench, lineups, single, named)
+        race = self._race(bench, lineups, single, named)
+        self.failed_choices += race.failed_choices()
+        offered = inspected[lineups[0].problem].offer.levels[self._level]
         verdict = replace(
             verdict,
-            race=result,
+            race=race.result(),
+            search=_search(lineups, offered, table),
             baseline_is_single=not any(inspected[problem].baseline for problem in raced),
             ignored=sum(lineup.choice != chooser.choose(lineup.problem) for lineup in lineups),
-            given_baseline=sum(
-                now.candidate != x.choice for now, x in zip(result.problems, lineups, strict=True)
-            ),
         )
-        if others and result.gain:
-            verdict = replace(verdict, unseen=self._race(bench, others, None, window))
+        if others and verdict.race.gain:
+            verdict = replace(verdict, unseen=self._race(bench, others, None, window).result())
         return verdict
+
+    def _affordable(
+        self, lineups: list[Lineup], single: Candidate | None, table: Table, window: Window
+    ) -> list[Lineup]:
+        """The lineups that leave time for a verdict, by the stored times: as much of the network as fits."""
+        if window.deadline == math.inf or not self._description.on_device:
+            return lineups
+        now = self._bench.describe()
+        cost_s, worth = {}, {}
+        for x in lineups:
+            ran = {c: time for c, time in table.times.get(x.problem, {}).items() if time < math.inf}
+            baseline_us = ran.get(x.baseline, 0)
+            times = (ran.get(c, baseline_us) for c in {x.baseline, x.choice, single} if c)
+            cost_s[x.problem] = sum(map(now.costs.seconds, times)) / now.devices
+            worth[x.problem] = x.usage.count * baseline_us / (cost_s[x.problem] or 1)
+        round_s, kept = (window.enough - self._clock()) / (FEWEST_ROUNDS + 1), set()
+        for problem in sorted(worth, key=worth.__getitem__, reverse=True):
+            if cost_s[problem] <= round_s:
+                round_s -= cost_s[problem]
+                kept.add(problem)
+        return [x for x in lineups if x.problem in kept] or lineups
 
     def _unseen_share(self, lineups: Sequence[Lineup], window: Window) -> float:
         """The share of the time for new shapes, which may each need a build before their first round."""
@@ -449,32 +452,10 @@ class Referee:
 
     def _race(
         self, bench: Bench, lineups: Sequence[Lineup], single: Candidate | None, window: Window
-    ) -> RaceResult:
+    ) -> Race:
         race = Race(bench, lineups, single, self._seed)
-        self._run(race, window)
-        return race.result()
-
-    def _until_none_loses(
-        self, bench: Bench, lineups: Sequence[Lineup], single: Candidate | None, window: Window
-    ) -> RaceResult:
-        for number in range(_MOST_RACES):
-            race = Race(bench, lineups, single, self._seed + number)
-            self._run(race, window.part(1 / 2, self._clock()))  # half is kept for a new race, if need be
-            if not _losers(race.result()):
-                self._run(race, window)
-            if not (losers := _losers(result := race.result())):
-                return result
-            lineups = [replace(x, choice=x.baseline) if x.problem in losers else x for x in lineups]
-            if self._clock() + (FEWEST_ROUNDS + _SPARE_ROUNDS) * race.round_s > window.enough:
-                break
-        # No new race can be held. Dropping its worst problems flatters this one, so its lower bound stays.
-        mended = race.result(conceded=losers)
-        if mended.gain and mended.gain.low and result.gain and result.gain.low:
-            return replace(mended, gain=replace(mended.gain, low=min(mended.gain.low, result.gain.low)))
-        return mended
-
-    def _run(self, race: Race, window: Window) -> None:
         race.run(window.enough, window.deadline, self._report)
+        return race
 
     def _report(self, cells: int) -> None:
         self._cells += cells
@@ -490,8 +471,30 @@ class Referee:
         return random.Random(self._seed).sample(others, min(len(others), _UNSEEN_SHAPES))
 
 
-def _losers(result: RaceResult) -> set[Problem]:
-    return {raced.problem for raced in result.problems if raced.loses}
+def _deployed(
+    verdicts: list[Verdict], applications: Mapping[str, Application]
+) -> tuple[list[Verdict], WorkGroups]:
+    """The verdicts on real layers with their cost at start-up, and the layers' work-group sizes."""
+    work_groups: dict[str, str] = {}
+    for number, verdict in enumerate(verdicts):
+        if verdict.layers:
+            raced = {x.problem: x.candidate for x in verdict.race.problems}
+            with suppress(DeviceLostError):  # the verdict stands without a table
+                found = applications[verdict.dtype].deployment(verdict.dtype, raced)
+                work_groups |= found.work_groups
+                surprises = tuple(map(printable, found.surprises))
+                verdicts[number] = replace(verdict, programs=found.programs, surprises=surprises)
+    return verdicts, work_groups
+
+
+def _search(lineups: Sequence[Lineup], offered: Sequence[Candidate], table: Table) -> Search | None:
+    rows = [(x, table.times.get(x.problem, {})) for x in lineups]
+    if not (timed := [(x, row) for x, row in rows if row.get(x.baseline, math.inf) < math.inf]):
+        return None
+    baseline_us = sum(x.usage.count * row[x.baseline] for x, row in timed)
+    best_us = sum(x.usage.count * min(row.values()) for x, row in timed)
+    tried = sum(any(candidate in row for _, row in rows) for candidate in offered)
+    return Search(offered=len(offered), tried=tried, headroom=baseline_us / best_us, noise=table.noise)
 
 
 def _printable(layers: Iterable[LeftOut]) -> tuple[LeftOut, ...]:

@@ -4,14 +4,13 @@ Missing cells come from a Gaussian process. `complete` solves it to the last dig
 depend on the machine that trained it. `estimate` solves it roughly, and quickly enough to plan each round by.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from mlgo.gemm.config import Candidate
 from mlgo.gemm.problem import Problem
-from mlgo.learn.dataset import Dataset
 from mlgo.learn.gaussian_process import (
     INVERSE_LENGTH_SCALES,
     Array,
@@ -21,7 +20,6 @@ from mlgo.learn.gaussian_process import (
     laplacian_kernel,
     quantise,
 )
-from mlgo.store.records import Usage
 from mlgo.trees.scores import FAILURE_REGRET
 
 STEPS = 1024  # regret is kept as a multiple of 1 / STEPS
@@ -115,17 +113,15 @@ def shape_distances(problems: Sequence[Problem]) -> Array:
     return _distances(points, points)
 
 
-def best_by_total_time(data: Dataset, usage: Mapping[Problem, Usage]) -> Candidate:
-    """The one candidate that would run a whole network in the least time, of those that fail least.
+def best_single(shapes: Array, times: Array, counts: Array) -> int:
+    """The one column that would run a whole network in the least time, of those that fail least.
 
     A cell that was not measured counts as the learner estimates it.
     """
-    shapes, times = data.matrix.shapes, data.matrix.times
     best = np.fmin.reduce(times, axis=1)
-    weights = np.array([usage[problem].count for problem in data.problems]) * np.where(best < np.inf, best, 0)
     regret = np.where(np.isfinite(times), measured_regret(times), complete(shapes, times))
-    totals, failures = weights @ np.exp(regret), np.isinf(times).sum(axis=0)
-    return data.candidates[int(np.lexsort((totals, failures))[0])]
+    totals = counts * np.where(best < np.inf, best, 0) @ np.exp(regret)
+    return int(np.lexsort((totals, np.isinf(times).sum(axis=0)))[0])
 
 
 def _neighbourhoods(points: Array, rows: Array) -> Iterator[Array]:

@@ -18,7 +18,7 @@ from mlgo.store.records import Table, Usage
 from mlgo.tables.limits import require_trainable
 from mlgo.trees.scores import Choices, Times
 
-_MEDIAN_ERROR = 1.2  # a repeated cell has the median of its rounds, whose error is this many times a mean's
+_MEDIAN_ERROR = 1.2  # a repeated cell has the middle of its timings, whose error is this many times a mean's
 
 # The limits of `apparent_noise`.
 _MOST_ROWS, _MOST_CANDIDATES = 300, 24  # enough for the figure, and quick
@@ -49,7 +49,7 @@ class TimeMatrix:
 
     @property
     def noise(self) -> float:
-        """The typical error of a row's best time. Close calls are finalists, and so are timed best."""
+        """The typical error of a row's best time. Close calls run in more heats, and so are timed best."""
         best = np.nan_to_num(self.times, nan=np.inf).argmin(axis=1)
         return float(np.median(self.errors[np.arange(len(best)), best]))
 

@@ -5,7 +5,7 @@ GEMM in the process, and its own choice is a good one.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from itertools import pairwise
 
@@ -53,12 +53,17 @@ def fit_tree(matrix: TimeMatrix, max_leaves: int | None, seed: int) -> Tree[int]
     return _avoiding_failures(tree, feature_matrix(matrix.shapes), costs)
 
 
-def proven_pins(matrix: TimeMatrix, chosen: Array, pins: dict[int, int]) -> dict[int, int]:
-    """Pins that give each measured problem a proven win, or else the default. The defaults come first."""
+def proven_pins(
+    matrix: TimeMatrix, chosen: Array, pins: dict[int, int], decided: Collection[int]
+) -> dict[int, int]:
+    """Pins that give each measured problem a proven win, or else the default. The defaults come first.
+
+    On the rows that heats have `decided`, the answer needs no further proof.
+    """
     assert matrix.default is not None
     answers = chosen.copy()
     answers[list(pins)] = list(pins.values())
-    answers = _proven_only(answers, matrix.times, matrix.errors, matrix.default)
+    answers = _proven_only(answers, matrix.times, matrix.errors, matrix.default, list(decided))
     changed = np.flatnonzero((answers != chosen) & can_be_pinned(matrix.shapes)).tolist()
     return {row: int(answers[row]) for row in sorted(changed, key=lambda row: answers[row] != matrix.default)}
 
@@ -121,7 +126,7 @@ def _wins_over(times: Array, default: int) -> Array:
     return quantise(np.clip(wins, -FAILURE_REGRET, FAILURE_REGRET), 1 << 20)
 
 
-def _proven_only(answers: Array, times: Array, errors: Array, default: int) -> Array:
+def _proven_only(answers: Array, times: Array, errors: Array, default: int, decided: list[int]) -> Array:
     """Each row's answer if it beat the default there beyond the noise, else its best if that did."""
     rows, wins = np.arange(len(times)), np.nan_to_num(_wins_over(times, default), nan=-np.inf)
 
@@ -130,9 +135,11 @@ def _proven_only(answers: Array, times: Array, errors: Array, default: int) -> A
         rivals = (np.isfinite(times) & (errors <= own_errors[:, None])).sum(axis=1) - 1
         win = wins[rows, columns]
         real = beyond_noise(win, np.hypot(own_errors, errors[:, default]), np.maximum(rivals, 1))
+        real[decided] = True
         return real & (win > _LEAST_WIN)
 
     best = wins.argmax(axis=1)
+    best[decided] = answers[decided]
     return np.where(is_proven(answers), answers, np.where(is_proven(best), best, default))
 
 

@@ -5,23 +5,21 @@ tree over all candidates chooses another strategy, a config tree holds a tree tr
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
 
-from mlgo.gemm.config import Candidate, Config, Strategy, from_label
+from mlgo.gemm.config import Config, Strategy, from_label
 from mlgo.gemm.problem import DTYPES, Problem, features
 from mlgo.learn.dataset import Dataset
 from mlgo.learn.fitting import fit_tree, too_few_leaves
 from mlgo.learn.gaussian_process import Array, feature_matrix
 from mlgo.learn.grow import goes_yes, reached, relabel, with_sides
-from mlgo.learn.pins import with_pins, without_pins
+from mlgo.learn.pins import with_pins
 from mlgo.learn.policy import Policy
-from mlgo.trees.entry import Entry
 from mlgo.trees.forest import Forest, Leaves, deferring_leaves, leaves_for
-from mlgo.trees.scores import score
 from mlgo.trees.tree import Leaf, Tree, answer, leaves
 
 T = TypeVar("T")
@@ -108,25 +106,6 @@ def deferring_forest(tree: Tree[str], pins: Mapping[Problem, str], dtype: str) -
     )
 
 
-def overrule(entry: Entry, changes: Mapping[Problem, Candidate], data: Dataset) -> Entry:
-    """Give single problems another candidate in a trained entry, and change no other answer.
-
-    `data` is what the entry was trained on, by which its measured problems are scored again.
-    """
-    problems = tuple(sorted({*entry.problems, *changes}))
-    answers = sorted({**entry.pins, **changes}.items())
-    pins = {problem: str(label) for problem, label in answers if label != entry.choose_unpinned(problem)}
-    forest = entry.forest
-    if forest and data.matrix.defers:
-        forest = deferring_forest(relabel(entry.tree, lambda ranking: ranking[0]), pins, entry.dtype)
-    elif forest:
-        forest = _overruled_forest(forest, problems, changes)
-    candidates = tuple(dict.fromkeys((*entry.candidates, *pins.values())))  # a baseline may have been barred
-    changed = replace(entry, candidates=candidates, problems=problems, pins=pins, forest=forest)
-    measured = score(data.times, {p: changed.choose(p) or "" for p in data.times}, data.baselines)
-    return replace(changed, scores=replace(entry.scores, measured=measured))
-
-
 def _configs(data: Dataset) -> dict[int, Config]:
     """Each column's config. An opaque label has none, and nor has a data type that DotMLGO lacks."""
     if data.dtype not in DTYPES:
@@ -163,22 +142,3 @@ def _pins_for_failures(data: Dataset, tree: Tree[Config], strategy: Strategy) ->
         if alive and given not in alive:
             pins[problem] = alive[np.nan_to_num(times[[columns[c] for c in alive]], nan=math.inf).argmin()]
     return pins
-
-
-def _overruled_forest(
-    forest: Forest, problems: Collection[Problem], changes: Mapping[Problem, Candidate]
-) -> Forest | None:
-    configs = {problem: label.config for problem, label in changes.items() if label.config}
-    if len(configs) < len(changes) or not forest.strategy:
-        return None
-    trees = dict(forest.configs)
-    for strategy in {config.strategy for config in configs.values()}:
-        leaves = {problem: config.leaf for problem, config in configs.items() if config.strategy is strategy}
-        trees[strategy] = _repinned(trees.get(strategy, Leaf(min(leaves.values()))), problems, leaves)
-    strategies = {problem: config.strategy for problem, config in configs.items()}
-    return Forest(_repinned(forest.strategy, problems, strategies), trees)
-
-
-def _repinned(tree: Tree[T], problems: Collection[Problem], changes: Mapping[Problem, T]) -> Tree[T]:
-    answers = {p: value for p in problems if (value := answer(tree, features(p))) is not None}
-    return with_pins(without_pins(tree), answers | dict(changes))

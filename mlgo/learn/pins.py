@@ -1,6 +1,7 @@
 """Pins: `==` branches that give a measured problem its winner where the tree would lose time.
 
-No evidence, no change: a pin or a leaf must win by more than the noise could explain.
+A problem that heats have decided gets their winner. Where nothing was timed side by side, as in a plain
+table, a pin or a leaf must win by more than the noise could explain.
 """
 
 from collections import Counter
@@ -12,9 +13,12 @@ import numpy as np
 import scipy
 
 from mlgo.gemm.problem import FEATURES, Problem, features
-from mlgo.learn.completion import measured_regret
+from mlgo.learn.completion import best_single, measured_regret
+from mlgo.learn.dataset import Dataset, TimeMatrix
 from mlgo.learn.gaussian_process import Array, quantise
-from mlgo.learn.grow import between, divide, replace_leaves, with_sides
+from mlgo.learn.grow import between, divide, replace_leaves
+from mlgo.store.records import Table
+from mlgo.store.standings import TIE, usual_noise
 from mlgo.trees.tree import Branch, Leaf, Tree
 
 T = TypeVar("T")
@@ -24,30 +28,51 @@ _LEAF_ERRORS = 2.5  # standard errors by which a leaf must beat the default; ove
 _LEAST_ERROR = 1e-9  # so that an exact table has every win beyond its noise
 
 _LARGE_LOSS = 0.03  # always worth a pin, if it is real
-_TIE = 0.004  # a loss too small to be worth a pin, or another kernel to compile
 _CHAIN = 64  # the most `==` branches in a row; ACL gives up after 1001 branches
 
 
-def choose_pins(shapes: Array, times: Array, errors: Array, weights: Array, chosen: Array) -> dict[int, int]:
+def heat_winners(table: Table, data: Dataset) -> dict[int, int]:
+    """The winning column of each row whose rivals met in heats.
+
+    It is the baseline or the best single candidate, whichever did better there, unless a third beat that.
+    """
+    matrix, contested = data.matrix, table.contested
+    if not (rows := [row for row, problem in enumerate(data.problems) if problem in contested]):
+        return {}
+    asked = matrix.rows(np.array([row for row, p in enumerate(data.problems) if p in table.usage] or rows))
+    single = data.candidates[best_single(asked.shapes, asked.times, asked.weights)]
+    columns: dict[str, int] = {label: column for column, label in enumerate(data.candidates)}
+    winners, noise = {}, usual_noise(contested.values())
+    for row in rows:
+        problem = data.problems[row]
+        incumbents = data.baselines.get(problem, single), single
+        if winner := contested[problem].winner(columns, incumbents, noise):
+            winners[row] = columns[winner]
+    return winners
+
+
+def choose_pins(matrix: TimeMatrix, chosen: Array, winners: Mapping[int, int]) -> dict[int, int]:
     """The candidate to pin on each row, most urgent first, where the tree has `chosen` badly.
 
-    Only a loss beyond the noise counts. Failures and large losses are pinned, and then smaller ones, greatest
-    first, until their mean is a tie.
+    `winners` are pinned unless the tree's choice ties with them. On other rows, only a loss beyond the noise
+    counts. Failures and large losses are pinned, and then smaller ones, greatest first, until their mean is
+    a tie.
     """
-    regret = quantise(measured_regret(times), 1 << 20)
-    losses = _real_losses(regret, errors, chosen)
-    pinnable = can_be_pinned(shapes)
-    in_use = np.isin(np.arange(times.shape[1]), chosen)
-    excess = losses[losses <= _LARGE_LOSS].sum() - _TIE * len(losses)
+    regret = quantise(measured_regret(matrix.times), 1 << 20)
+    losses = _real_losses(regret, matrix.errors, chosen)
+    for row, winner in winners.items():
+        losses[row] = abs(np.nan_to_num(regret[row, chosen[row]] - regret[row, winner], nan=2 * _LARGE_LOSS))
+    pinnable = can_be_pinned(matrix.shapes)
+    in_use = np.isin(np.arange(regret.shape[1]), chosen)
+    excess = losses[losses <= _LARGE_LOSS].sum() - TIE * len(losses)
     pins = {}
     for row in np.argsort(-losses, kind="stable").tolist():
-        if losses[row] <= _LARGE_LOSS and excess <= 0:
-            break
-        if pinnable[row] and losses[row] > _TIE:
-            pins[row] = winner = _winner(regret[row], in_use)
+        is_needed = row in winners or losses[row] > _LARGE_LOSS or excess > 0
+        if is_needed and pinnable[row] and losses[row] > TIE:
+            pins[row] = winner = winners[row] if row in winners else _winner(regret[row], in_use)
             in_use[winner] = True
             excess += np.nan_to_num(regret[row, winner]) - (losses[row] if losses[row] <= _LARGE_LOSS else 0)
-    return dict(sorted(pins.items(), key=lambda pin: -losses[pin[0]] * weights[pin[0]]))
+    return dict(sorted(pins.items(), key=lambda pin: -float(losses[pin[0]]) * float(matrix.weights[pin[0]])))
 
 
 def can_be_pinned(shapes: Array) -> Array:
@@ -71,14 +96,6 @@ def with_pins(tree: Tree[T], pins: Mapping[Problem, T]) -> Tree[T]:
         )
     yes, no = ({problem: pins[problem] for problem in side} for side in divide(tree, pins))
     return replace(tree, yes=with_pins(tree.yes, yes), no=with_pins(tree.no, no))
-
-
-def without_pins(tree: Tree[T]) -> Tree[T]:
-    while isinstance(tree, Branch) and tree.op == "==":
-        tree = tree.no
-    if isinstance(tree, Leaf):
-        return tree
-    return with_sides(tree, without_pins(tree.yes), without_pins(tree.no))
 
 
 def beyond_noise(wins: Array, errors: Array, rivals: Array) -> Array:
@@ -114,7 +131,7 @@ def _real_losses(regret: Array, errors: Array, chosen: Array) -> Array:
         losses[row] = max(np.median(regret[row, ran[row]]), 2 * _LARGE_LOSS)
     losses[np.isnan(losses) | np.isinf(regret).all(axis=1)] = 0
     winners = np.where(ran, regret, np.inf).argmin(axis=1)
-    # A finalist's time is a fresh one, so it was picked only from among the finalists.
+    # A winner that was timed more often was picked only from among those that were.
     peers = errors <= errors[rows, winners, None]
     rivals = np.maximum((peers & (regret < losses[:, None])).sum(axis=1), 1)
     real = beyond_noise(losses, np.hypot(errors[rows, chosen], errors[rows, winners]), rivals)
@@ -124,7 +141,7 @@ def _real_losses(regret: Array, errors: Array, chosen: Array) -> Array:
 def _winner(regret: Array, in_use: Array) -> int:
     """The best candidate, or one in use that ties with it. If nothing ran, one that was not tried."""
     untried = np.nan_to_num(regret, nan=1e6, posinf=np.inf)
-    return int(np.argmin(untried + _TIE * ~in_use))
+    return int(np.argmin(untried + TIE * ~in_use))
 
 
 def _match(otherwise: Leaf[T], pins: Mapping[tuple[float, ...], T], axis: int = 0) -> Tree[T]:

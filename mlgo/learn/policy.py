@@ -1,6 +1,6 @@
 """The whole learner, on arrays: a tree whose leaves rank candidates, their guards, and the pins."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -19,8 +19,6 @@ from mlgo.trees.forest import Forest
 from mlgo.trees.scores import FAILURE_REGRET
 from mlgo.trees.tree import Leaf, Tree, answer, leaves, nodes
 
-_FULLEST = 0.98  # of the limit. The rest is for the pins that `tune` adds after its race.
-
 
 @dataclass(frozen=True, slots=True)
 class Policy:
@@ -38,13 +36,23 @@ class Policy:
         return np.array([first_admitted(r, self.guards, shape, self.columns[0]) for r, shape in pairs], int)
 
 
-def fit(matrix: TimeMatrix, max_leaves: int | None, seed: int, *, guardable: Collection[int] = ()) -> Policy:
-    """Fit a policy in which no choice has failed on its own row, unless every candidate has."""
+def fit(
+    matrix: TimeMatrix,
+    max_leaves: int | None,
+    seed: int,
+    *,
+    guardable: Collection[int] = (),
+    winners: Mapping[int, int] = {},
+) -> Policy:
+    """Fit a policy in which no choice has failed on its own row, unless every candidate has.
+
+    `winners` are the columns that heats have chosen, by row.
+    """
     policy = fit_unpinned(matrix, max_leaves, seed, guardable)
     chosen = policy.choices(matrix.shapes)
-    pins = choose_pins(matrix.shapes, matrix.times, matrix.errors, matrix.weights, chosen)
+    pins = choose_pins(matrix, chosen, winners)
     if matrix.defers:
-        pins = proven_pins(matrix, chosen, pins)
+        pins = proven_pins(matrix, chosen, pins, winners)
     if max_leaves is not None:
         room = room_for_pins(max_leaves - len(leaves(policy.tree)))
         if matrix.avoidable[np.arange(len(chosen)), chosen].sum() > room:
@@ -94,14 +102,14 @@ def within_limit(
     chosen, avoidable = joint.choices(matrix.shapes), matrix.avoidable
     needed = [row for row in joint.pins if avoidable[row, chosen[row]]]
     spare = [row for row in joint.pins if not avoidable[row, chosen[row]]]
-    kept, room = joint, _FULLEST * max_nodes
-    while (forest := project(kept)) and (size := _largest(forest)) > room:
+    kept = joint
+    while (forest := project(kept)) and (size := _largest(forest)) > max_nodes:
         if not spare:
             raise MlgoError(
                 f"ACL loads at most {max_nodes:,} nodes a tree, and with so few a tree would choose a "
                 "candidate where it failed: train on fewer problems, or without the candidates that fail"
             )
-        spare = spare[: max(int(len(kept.pins) * room / size) - len(needed), 0)]
+        spare = spare[: max(int(len(kept.pins) * max_nodes / size) - len(needed), 0)]
         kept = replace(joint, pins={row: joint.pins[row] for row in needed + spare})
     warning = (
         f"ACL loads at most {max_nodes:,} nodes a tree, so only the {len(kept.pins):,} most useful of "

@@ -17,6 +17,7 @@ from mlgo.learn.distil import folds
 from mlgo.learn.forest import fit_within, guardable, project, strategies
 from mlgo.learn.gaussian_process import Array
 from mlgo.learn.grow import relabel
+from mlgo.learn.pins import heat_winners
 from mlgo.learn.policy import fit, fit_unpinned, within_limit
 from mlgo.store.records import Table
 from mlgo.text import first_few
@@ -67,7 +68,7 @@ def _entry(
     labels = list(map(str, data.candidates))
     splits = list(folds(len(problems), _FOLDS, np.random.RandomState(seed)))
     jobs = [
-        delayed(fit)(matrix, max_leaves, seed, guardable=guardable(data)),
+        delayed(fit)(matrix, max_leaves, seed, guardable=guardable(data), winners=heat_winners(table, data)),
         *(delayed(_held_out_choices)(data, rest, held, max_leaves, seed) for rest, held in splits),
         *(delayed(fit_within)(data, strategy, max_leaves, seed) for strategy in strategies(data)),
     ]

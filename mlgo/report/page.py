@@ -102,7 +102,7 @@ def write_report(
 
     `model` and `output` are the files that the instructions name, which need not exist yet.
     """
-    table, origin = store.table_with_noise(setup), store.setups()[setup]
+    table, origin = store.table(setup), store.setups()[setup]
     matched = _matching(entries, store, setup, table)
     flags = ["--store", str(store.path)] if store.path.resolve() != STORE.resolve() else []
     command, races = verify_command(os.fspath(model), origin, flags), store.verdicts(setup)
@@ -111,7 +111,6 @@ def write_report(
     keep = KEEP if raced and not worth_installing(raced) else None
     remarks = list(_notices(entries, matched, table))
     output = output or output_at(HEURISTICS if origin.readers and all(e.forest for e in matched) else CODE)
-    slowdowns = [slowdown for _, slowdown in store.drift(setup)]
     page = _TEMPLATES.get_template("page.html").render(
         parts=parts,
         keep=keep,
@@ -122,8 +121,6 @@ def write_report(
         setup_id=setup,
         store=store.path.name,
         noise=table.noise,
-        slowdowns=slowdowns,
-        drift=plots.drift_plot(slowdowns) if len(slowdowns) > 1 else None,
         model=os.fspath(model),
         terms=terms_of(origin),
         output=output,
@@ -219,10 +216,11 @@ def _layers(entry: Entry, verdict: Verdict | None, table: Table) -> list[RacedPr
 def _failures(store: Store, setup: int, times: Times) -> Mapping[Fault, Sequence[Cell]]:
     found = defaultdict(list)
     with store.together():
-        for problem, row in times.items():
-            for label in (label for label, time_us in row.items() if time_us == math.inf):
-                if isinstance(result := store.result(setup, problem, label), Failure):
-                    found[result.fault].append(Cell(problem, label, result))
+        for cell in store.cells(
+            setup, [problem for problem, row in times.items() if math.inf in row.values()]
+        ):
+            if isinstance(cell.result, Failure):
+                found[cell.result.fault].append(cell)
     return found
 
 

@@ -108,24 +108,6 @@ def winner_map(territories: Sequence[Territory], plane: str) -> str:
     return _url(across, up, "".join(reversed(groups)))  # the largest territory on top
 
 
-def drift_plot(slowdowns: Sequence[float]) -> str:
-    """The reference cell's times, by reading and not by the clock, since runs may lie days apart."""
-    readings = range(1, len(slowdowns) + 1)
-    ticks = {float(reading): str(reading) for reading in readings[:: math.ceil(len(readings) / 6)]}
-    across = _Axis("reading", 0.5, len(readings) + 0.5, ticks, 380)
-    # A steady device should look steady.
-    tenths = range(min(math.floor(10 * min(slowdowns)), 9), max(math.ceil(10 * max(slowdowns)), 11) + 1)
-    ticks = {tenth / 10: f"{tenth / 10:.1f}" for tenth in tenths[:: math.ceil(len(tenths) / 5)]}
-    up = _Axis("time ÷ first time", tenths[0] / 10, tenths[-1] / 10, ticks, 140)
-    line = " ".join(f"{across.offset(x):.1f},{-up.offset(y):.1f}" for x, y in enumerate(slowdowns, 1))
-    return _url(
-        across,
-        up,
-        f'<path d="M0 {-up.offset(1):.1f}h{across.pixels}" stroke="{_INK}"/>'
-        f'<polyline points="{line}" fill="none" stroke="#2f7fd0" stroke-width="1.4"/>',
-    )
-
-
 def _size_axis(name: str, powers: Iterable[float], pixels: int) -> _Axis:
     low, *_, high = sorted([*powers] * 2)
     margin = max(0.06 * (high - low), (3 - (high - low)) / 2, 0.3)

@@ -9,11 +9,13 @@ from typing import NamedTuple
 from mlgo.gemm.config import ACL_DEFAULT, from_label
 from mlgo.gemm.layers import LeftOut, Omission
 from mlgo.store.setup import ACL_AGENT, ACL_BENCHMARKS, BENCH_FILE, OUR_KERNELS, TABLE, Setup
-from mlgo.store.verdicts import Gain, RacedProblem, RaceResult, Verdict
+from mlgo.store.verdicts import Gain, RacedProblem, RaceResult, Search, Verdict
 from mlgo.text import OWN_CHOICE, count, describe_config, duration, first_few, ratio, shape
 
 KEEP = "Keep what you have: this file is not shown to be faster."
 _NAMED = 3  # layers, for each reason
+_FEW = 0.5  # of the candidates; with fewer, the best may well be among the rest
+_SLIGHT = 0.03  # as noise, or as a gain
 
 
 @dataclass(frozen=True, slots=True)
@@ -214,12 +216,26 @@ def _context(verdict: Verdict, setup: Setup, sides: _Sides) -> Iterator[str]:
     if not race.gain:
         return
     yield _changes(race, sides)
+    if race.outcome == "same" and verdict.search:
+        yield _why_no_gain(verdict.search, sides)
     if _single_wins(race):
         yield from _single(verdict, sides)
     if setup.reader == "acl" and not _against_acl(verdict):
         yield f"{OWN_CHOICE} was not timed."
     if race.rounds == 1:
         yield "A table cannot be timed afresh. If its times chose the trees, their noise flatters the file."
+
+
+def _why_no_gain(search: Search, sides: _Sides) -> str:
+    if search.tried < _FEW * search.offered:
+        tried = f"{search.tried:,} of {count(search.offered, 'candidate')}"
+        return f"Only {tried} could be built and timed: give a larger --budget."
+    if search.noise and min(search.noise, search.headroom - 1) > _SLIGHT:
+        return (
+            f"The device is too noisy to tell, since timings scatter by {search.noise:.0%}: stop other work, "
+            "or give a larger --budget."
+        )
+    return f"By the stored timings, {sides.baseline} is already within {search.headroom - 1:.1%} of the best."
 
 
 def _changes(race: RaceResult, sides: _Sides) -> str:
@@ -236,8 +252,6 @@ def _changes(race: RaceResult, sides: _Sides) -> str:
 
 def _details(verdict: Verdict, setup: Setup, sides: _Sides) -> Iterator[str]:
     race = verdict.race
-    if verdict.given_baseline:
-        yield f"{count(verdict.given_baseline, 'shape')} lost a race, and got {sides.baseline} back."
     if not race.gain:
         return
     if verdict.programs:

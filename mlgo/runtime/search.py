@@ -1,21 +1,26 @@
 """Tunes one problem: its configs, starting from its neighbours', and then the winner's work-group size."""
 
 import math
-import statistics
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+import random
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import chain
 
-from mlgo.benches.base import CLEAR_LOSER, SLOWEST, Offer, Request
+from mlgo import interrupts
+from mlgo.benches.base import Request
 from mlgo.benches.opencl.bench import KernelBench
-from mlgo.collect import finals
+from mlgo.collect.grid import Grid
+from mlgo.collect.knockout import BRIEF, knock_out, next_field
+from mlgo.collect.progress import Budget, Summary
+from mlgo.collect.recorder import Recorder, heat
 from mlgo.errors import MlgoError
 from mlgo.gemm.config import Candidate, Level
 from mlgo.gemm.problem import Problem
 from mlgo.runtime.neighbours import CLOSE, NEAREST, Neighbours
 from mlgo.shapes.suites import assorted_problems
-from mlgo.store.records import Cell, SearchResult, Timing, Usage
+from mlgo.store.records import SearchResult, Usage
+from mlgo.store.standings import standings_of
 from mlgo.store.store import Store
 
 Searches = Mapping[Problem, SearchResult]
@@ -25,16 +30,14 @@ _FEWEST_SIMILAR, _SIMILAR_SHARE = 8, 1 / 8  # of a level's configs, those most l
 _CONTENDER = 1.25  # times a neighbour's best; a config that was slower there is unlikely to win here
 _WORTH_A_BUILD = 1.05  # a config in use stays unless it takes this many times as long as a new one
 _REPAYING_RUNS = 2000  # a build that takes longer than so many runs is made only for the usual configs
-_COMMIT_S = 0.2  # between commits, each of which costs as much as many GPU cells
 _BUILD_MARGIN = 2  # a bench shares a build's price among parallel builds, yet each takes its whole time
 
 _CONFIG_SHARE = 0.75  # of the budget; the rest is for the winner's work-group size
-_SWEEP_SHARE = 0.8  # of the time for work-groups; the rest is for their final
-_FINALISTS, _ROUNDS = 3, 3
+_SWEEP_SHARE = 0.8  # of the time for either; the rest is for their knockout
 _CLEAR_WIN = 0.98  # another launch must take less than this share of the derived one's time
-# With a budget, a sweep stops once this many launches in a row have lost, unless they cost next to nothing.
-_PATIENCE, _PATIENCE_S = 8, 0.15
-_MOST_LAUNCHES = 256  # likewise
+_LAUNCHES_A_HEAT = 8  # beside the derived one
+_PATIENCE_S = 0.15  # with a budget, a sweep of launches ends at a heat with no win, this long after the last
+_MOST_LAUNCHES = 256  # with a budget
 
 
 def _worth_building(bench: KernelBench, request: Request, best_us: float) -> bool:
@@ -42,38 +45,40 @@ def _worth_building(bench: KernelBench, request: Request, best_us: float) -> boo
     return bench.build_wait_s(request) <= _REPAYING_RUNS * best_us / 1e6
 
 
-class ConfigSearch:
-    """The search for one problem's config. What is in the store is not measured again, but for finalists."""
+class ProblemTuner:
+    """Tunes one problem. Of what is in the store, only close rivals are timed again."""
 
     def __init__(
         self,
         bench: KernelBench,
         store: Store,
-        setup: int,
         problem: Problem,
-        offer: Offer,
         level: Level,
         leads: Sequence[str],
         searches: Searches,
     ) -> None:
-        self._bench, self._store, self._setup, self._problem = bench, store, setup, problem
-        self._clock, self._hung = bench.clock, store.hung_candidates(setup)
+        """`leads` are the configs to time first, and `searches` are those of all the tuned problems."""
+        inspection = bench.inspect({problem: ()})[problem]
+        if inspection.obstacle:
+            raise MlgoError(f"{problem} is too large to tune: {inspection.obstacle}")
+        self._bench, self._store, self._problem, self._level = bench, store, problem, level
+        self._clock, self._earlier, offer = bench.clock, searches.get(problem), inspection.offer
+        defaults = {problem.dtype: offer.default} if offer.default else {}
+        self._setup = setup = store.register(bench.describe().setup, defaults)
+        store.set_usage(setup, store.table(setup, [problem]).usage or {problem: Usage()})
+        self._hung = store.hung_candidates(setup)
         # The application builds these in any case.
         self._in_use = {search.candidate for p, search in searches.items() if p.dtype == problem.dtype}
         tuned = Neighbours(searches)
         neighbours, close = tuned.nearest(problem, NEAREST), tuned.nearest(problem, NEAREST, CLOSE)
         self._is_first = not neighbours
-        earlier = searches[problem].candidate if problem in searches else None
+        earlier = self._earlier and self._earlier.candidate
         first = [Candidate(label) for label in (earlier, *leads, offer.default) if label]
         self._leads = [lead for lead in first if lead not in self._hung] or first
         self._usual, self._offered = offer.levels["rapid"], offer.levels[level]
         self._foreseen = offer.levels["rapid" if level == "rapid" else "normal"]
-        self._held: list[Cell] = []  # failures, kept from the store until the device is seen to work
-        self._due: list[Cell] = []  # for the next commit
-        self._committed_at = self._clock()
 
         known = store.table(setup, [problem, *neighbours]).times
-        self.times = {Candidate(label): time_us for label, time_us in known.get(problem, {}).items()}
         # Each config's time over the best, on the nearest neighbour that tried it.
         self._ratios: dict[Candidate, float] = {}
         self._lost = set(self._hung)  # unlikely to win here
@@ -85,44 +90,81 @@ class ConfigSearch:
                     if neighbour in close and times[label] > _CONTENDER * best:
                         self._lost.add(label)
 
-        candidates = list(dict.fromkeys(chain(self._leads, self._offered, self._ratios, self.times)))
-        self._forms = bench.inspect({problem: candidates})[problem].forms
-        self._twins: dict[Hashable, list[Candidate]] = defaultdict(list)
-        for candidate, form in self._forms.items():
-            self._twins[form].append(candidate)
+        candidates = chain(self._leads, self._offered, self._ratios, map(Candidate, known.get(problem, ())))
+        self._grid = Grid(bench, {problem: Usage()}, list(candidates))
 
-    def run(self, deadline: float, *, insist: bool) -> tuple[Candidate | None, bool]:
+    def run(self, budget: float, started: float) -> SearchResult:
+        """A whole search. It times one config even past its budget, since there must be an answer."""
+        candidate, complete = self._best_config(started + budget * _CONFIG_SHARE, insist=True)
+        assert candidate
+        launch, gain, swept = self._best_launch(candidate, started + budget)
+        if not (launch or swept) and self._earlier and self._earlier.candidate == candidate:
+            launch = self._earlier.launch  # there was no time to show that it no longer wins
+        time_us = self._times[candidate] / gain
+        return self._keep(SearchResult(candidate, launch, time_us, self._level, complete and swept, budget))
+
+    def run_briefly(self, budget: float, started: float) -> SearchResult | None:
+        """A search of configs alone, since neighbours cannot use a launch. None if there was no time."""
+        candidate, _ = self._best_config(started + budget, insist=False)
+        if candidate is None:
+            return None
+        return self._keep(SearchResult(candidate, None, self._times[candidate], self._level, False, budget))
+
+    def _keep(self, search: SearchResult) -> SearchResult:
+        self._store.add_search(self._setup, self._problem, search)
+        return search
+
+    @property
+    def _times(self) -> Mapping[str, float]:
+        return self._grid.standings[0].times
+
+    @interrupts.deferred()
+    def _best_config(self, deadline: float, *, insist: bool) -> tuple[Candidate | None, bool]:
         """The winner, and whether the search is complete. With no deadline, it times every config.
 
         With `insist`, one config is timed even past the deadline. Otherwise there may be no winner.
         """
-        unlimited, now = math.isinf(deadline), self._clock()
-        finals_at = now + (deadline - now) * (1 - finals.SHARE)
+        grid, budget = self._grid, Budget(max(deadline - self._clock(), 0), math.inf, self._clock)
+        summary = Summary(self._bench.describe().setup, self._setup)
+        with closing(Recorder(self._bench, self._store, summary, seed=0)) as recorder:
+            recorder.load(grid)
+            complete = self._sweep(recorder, budget.part(_SWEEP_SHARE))
+            for lead in self._untimed(self._leads):
+                if insist and not grid.runners(0):
+                    recorder.run_heats(grid, [(0, [grid.columns[lead]])], budget.inner(math.inf, math.inf))
+            knock_out(recorder, grid, budget, BRIEF)
+        if winner := grid.standings[0].winner(grid.runners(0), self._leads, grid.noise):
+            return Candidate(winner) if math.isinf(deadline) else self._or_one_in_use(winner), complete
+        if insist or complete:
+            first, *_ = *summary.failures, *self._store.cells(self._setup, [self._problem])
+            raise MlgoError(f"no config ran on {self._problem}; the first gave {first.result}")
+        return None, False
+
+    def _sweep(self, recorder: Recorder, budget: Budget) -> bool:
+        """Give the configs that might win their first timings, and say whether there was time for all."""
+        grid, unlimited = self._grid, math.isinf(budget.seconds)
         if self._is_first:  # so that later searches find their kernels built
             problems = [self._problem, *assorted_problems(self._problem.dtype)]
-            self._bench.prepare(problems, self._foreseen, (now + finals_at) / 2)
+            self._bench.prepare(problems, self._foreseen, (budget.started + budget.deadline) / 2)
         while waiting := self._untimed(self._by_promise(self._offered) if unlimited else self._likely()):
             # The leads go alone, since a first time lets clear losers stop at one run.
             leads = [candidate for candidate in waiting if candidate in self._leads]
-            wave = leads or [candidate for candidate in waiting if self._fits(candidate, finals_at)][:_WAVE]
-            if not self._time(wave, finals_at):
-                break
-        if insist and not self._ranked():
-            for lead in self._untimed(self._leads):
-                if self._time([lead], math.inf) and self._ranked():
-                    break
-        if not self._ranked() and (insist or not waiting):
-            failure = (self._held or list(self._store.cells(self._setup, [self._problem])))[0].result
-            raise MlgoError(f"no config ran on {self._problem}; the first gave {failure}")
-        ranked = self._finals(deadline) or self._ranked()
-        if ranked and not unlimited:
-            good = (c for c in ranked if self.times[c] <= _WORTH_A_BUILD * self.times[ranked[0]])
-            ranked = [twin for c in good for twin in self._twins_of(c) if twin in self._in_use] or ranked
-        return next(iter(ranked), None), not waiting
+            wave = leads or [candidate for candidate in waiting if self._fits(candidate, budget.deadline)]
+            changes = grid.changes
+            recorder.measure(grid, [(0, grid.columns[candidate]) for candidate in wave[:_WAVE]], budget)
+            if grid.changes == changes:
+                return False
+        return True
+
+    def _or_one_in_use(self, winner: str) -> Candidate:
+        """The fastest config that is already in use, if the winner is not worth a build of its own."""
+        in_use = self._grid.standings[0].ranked(c for c in self._grid.runners(0) if c in self._in_use)
+        good = [c for c in in_use if self._times[c] <= _WORTH_A_BUILD * self._times[winner]]
+        return Candidate(good[0] if good and winner not in good else winner)
 
     def _likely(self) -> list[Candidate]:
         """The configs that might win: neighbours' contenders, the bench's first, and those like the best."""
-        best = next(iter(self._ranked()), self._leads[0])
+        best = min(self._grid.runners(0), key=self._times.__getitem__, default=self._leads[0])
         count = max(_FEWEST_SIMILAR, int(_SIMILAR_SHARE * len(self._offered)))
         similar = sorted(self._offered, key=lambda candidate: _differences(candidate, best))[:count]
         contenders = sorted(candidate for candidate, ratio in self._ratios.items() if ratio <= _CONTENDER)
@@ -132,7 +174,7 @@ class ConfigSearch:
 
     def _pays(self, candidate: Candidate) -> bool:
         """Whether a config is worth its build. The first search's builds serve all later ones too."""
-        best_us = min(self.times.values(), default=0)
+        best_us = min(self._times.values(), default=0)
         return self._is_first or _worth_building(self._bench, Request(self._problem, candidate), best_us)
 
     def _by_promise(self, candidates: Iterable[Candidate]) -> list[Candidate]:
@@ -153,169 +195,74 @@ class ConfigSearch:
         return self._clock() + _BUILD_MARGIN * build_s < deadline
 
     def _untimed(self, candidates: Iterable[Candidate]) -> list[Candidate]:
-        return self._distinct(c for c in candidates if c not in self.times)
-
-    def _ranked(self) -> list[Candidate]:
-        """The candidates that ran, fastest first."""
-        ran = (candidate for candidate in self._forms if self.times.get(candidate, math.inf) < math.inf)
-        return self._distinct(sorted(ran, key=self.times.__getitem__))
-
-    def _distinct(self, candidates: Iterable[Candidate]) -> list[Candidate]:
         """The first of each form. Twins come to the same code and launch, so one timing serves them all."""
-        first: dict[Hashable, Candidate] = {}
-        for candidate in candidates:
-            first.setdefault(self._forms[candidate], candidate)
-        return list(first.values())
+        grid = self._grid
+        columns = (grid.columns[candidate] for candidate in candidates if candidate not in self._times)
+        return [grid.candidates[column] for column in grid.distinct(0, columns)]
 
-    def _twins_of(self, candidate: str) -> list[Candidate]:
-        return self._twins[self._forms[Candidate(candidate)]]
-
-    def _time(self, candidates: Sequence[Candidate], deadline: float) -> bool:
-        """Time some configs, and say whether there was time for any."""
-        before, cutoff_us = len(self.times), CLEAR_LOSER * min(self.times.values(), default=math.inf)
-        try:
-            for cell in self._measure(candidates, deadline, cutoff_us):
-                self._enter(cell)
-        finally:
-            self._commit()
-        return len(self.times) > before
-
-    def _finals(self, deadline: float) -> list[Candidate]:
-        """Time close rivals again in turn, and rank them: the fastest of many timings is partly luck."""
-        ranked = self._ranked()
-        close = [
-            c for c in ranked[: finals.FINALISTS] if self.times[c] <= finals.CLOSE * self.times[ranked[0]]
-        ]
-        if not close or (len(close) == 1 and not self._held):
-            return []
-        rounds: dict[str, list[Cell]] = {candidate: [] for candidate in close}
-        for cell in self._measure(close * finals.ROUNDS, deadline):
-            rounds[cell.candidate].append(cell)
-        if min(map(len, rounds.values())) < 2:
-            return []
-        for cells in rounds.values():
-            self._enter(finals.combine(cells))
-        self._commit()
-        return [candidate for candidate in self._ranked() if candidate in close]
-
-    def _measure(
-        self, candidates: Sequence[Candidate], deadline: float, cutoff_us: float = math.inf
-    ) -> Iterator[Cell]:
-        slowest_s = SLOWEST * min(self.times.values(), default=math.inf) / 1e6
-        requests = [Request(self._problem, c, cutoff_us, slowest_s=slowest_s) for c in candidates]
-        with closing(self._bench.measure(requests, deadline)) as cells:
-            yield from cells
-
-    def _enter(self, cell: Cell) -> None:
-        for twin in self._twins_of(cell.candidate):
-            self.times[twin] = cell.time_us
-            self._held.append(Cell(self._problem, twin, cell.result))
-        if isinstance(cell.result, Timing) or cell.result.hung:  # a hang may leave no time for another cell
-            self._due += self._held
-            self._held = []
-        if self._clock() > self._committed_at + _COMMIT_S:
-            self._commit()
-
-    def _commit(self) -> None:
-        if self._due:
-            self._store.add(self._setup, self._due)
-            self._due, self._committed_at = [], self._clock()
+    def _best_launch(self, candidate: Candidate, deadline: float) -> tuple[str | None, float, bool]:
+        """A launch that beats the bench's own, if any; by what factor; and whether the search is complete."""
+        if not (launches := self._bench.launches(self._problem, candidate, self._level)):
+            return None, 1.0, True
+        derived, *rivals = launches
+        if deadline < math.inf:
+            requests = (Request(self._problem, candidate, launch=x) for x in rivals[:_MOST_LAUNCHES])
+            best_us = self._times[candidate]
+            rivals = [r.launch for r in requests if r.launch and _worth_building(self._bench, r, best_us)]
+        known = self._store.launches(self._setup, self._problem, candidate)
+        search = LaunchSearch(self._bench, Request(self._problem, candidate), derived, known)
+        winner, complete = search.run(rivals, deadline)
+        times = search.standings.times
+        self._store.add_launches(self._setup, self._problem, candidate, times)
+        return winner, times[derived] / times[winner] if winner else 1.0, complete
 
 
 def _differences(a: Candidate, b: Candidate) -> int:
     return (a.kind != b.kind) + sum(value != b.parameters.get(name) for name, value in a.parameters.items())
 
 
-class ProblemTuner:
-    """Tunes one problem. What an earlier search of it left in the store is not measured again."""
+class LaunchSearch:
+    """The search among one cell's launches. Its baseline is the derived one."""
 
-    def __init__(
-        self,
-        bench: KernelBench,
-        store: Store,
-        problem: Problem,
-        level: Level,
-        leads: Sequence[str],
-        searches: Searches,
-    ) -> None:
-        """`leads` are the configs to time first, and `searches` are those of all the tuned problems."""
-        inspection = bench.inspect({problem: ()})[problem]
-        if inspection.obstacle:
-            raise MlgoError(f"{problem} is too large to tune: {inspection.obstacle}")
-        self._bench, self._store, self._problem, self._level = bench, store, problem, level
-        self._clock, self._earlier, offer = bench.clock, searches.get(problem), inspection.offer
-        defaults = {problem.dtype: offer.default} if offer.default else {}
-        self._setup = store.register(bench.describe().setup, defaults)
-        store.set_usage(self._setup, store.table(self._setup, [problem]).usage or {problem: Usage()})
-        self._configs = ConfigSearch(bench, store, self._setup, problem, offer, level, leads, searches)
+    def __init__(self, bench: KernelBench, cell: Request, derived: str, known: Mapping[str, float]) -> None:
+        """The times that are `known` are on one scale, and count as one heat."""
+        self._bench, self._cell, self._derived, self._draw = bench, cell, derived, random.Random(0)
+        self._heats = {launch: {0: time_us} for launch, time_us in known.items()}
+        self.standings = standings_of(self._heats)
 
-    def run(self, budget: float, started: float) -> SearchResult:
-        """A whole search. It times one config even past its budget, since there must be an answer."""
-        candidate, complete = self._configs.run(started + budget * _CONFIG_SHARE, insist=True)
-        assert candidate
-        launch, gain, swept = self._best_launch(candidate, started + budget)
-        if not (launch or swept) and self._earlier and self._earlier.candidate == candidate:
-            launch = self._earlier.launch  # there was no time to show that it no longer wins
-        time_us = self._configs.times[candidate] / gain
-        return self._keep(SearchResult(candidate, launch, time_us, self._level, complete and swept, budget))
-
-    def run_briefly(self, budget: float, started: float) -> SearchResult | None:
-        """A search of configs alone, since neighbours cannot use a launch. None if there was no time."""
-        candidate, _ = self._configs.run(started + budget, insist=False)
-        if candidate is None:
-            return None
-        time_us = self._configs.times[candidate]
-        return self._keep(SearchResult(candidate, None, time_us, self._level, False, budget))
-
-    def _keep(self, search: SearchResult) -> SearchResult:
-        self._store.add_search(self._setup, self._problem, search)
-        return search
-
-    def _best_launch(self, candidate: Candidate, deadline: float) -> tuple[str | None, float, bool]:
-        """A launch that beats the bench's own, if any; by what factor; and whether the sweep is complete."""
-        if not (launches := self._bench.launches(self._problem, candidate, self._level)):
-            return None, 1.0, True
-        derived, now = launches[0], self._clock()
-        if deadline < math.inf:
-            requests = (Request(self._problem, candidate, launch=x) for x in launches[:_MOST_LAUNCHES])
-            best_us = self._configs.times[candidate]
-            launches = [r.launch for r in requests if r.launch and _worth_building(self._bench, r, best_us)]
-        known = self._store.launches(self._setup, self._problem, candidate)
-        swept = self._sweep(candidate, list(launches), known, now + (deadline - now) * _SWEEP_SHARE)
-
-        # The best of many timings owes something to luck, so the leaders meet the derived launch again.
-        faster = (launch for launch in known if known[launch] < _CLEAR_WIN * known.get(derived, 0))
-        if not (leaders := sorted(faster, key=known.__getitem__)[:_FINALISTS]):
-            return None, 1.0, swept
-        samples: dict[str, list[float]] = {launch: [] for launch in (derived, *leaders)}
-        for launch, time_us in self._time(candidate, list(samples) * _ROUNDS, deadline):
-            samples[launch].append(time_us)
-        times = {launch: statistics.median(found) for launch, found in samples.items() if found}
-        best = min(times, key=times.__getitem__, default=derived)
-        if derived in times and times[best] < _CLEAR_WIN * times[derived] < math.inf:
-            return best, times[derived] / times[best], swept
-        return None, 1.0, swept and len(times) == len(samples)
-
-    def _sweep(
-        self, candidate: Candidate, launches: list[str], known: dict[str, float], deadline: float
-    ) -> bool:
-        """Add the times of `launches` to `known`. False if the deadline came while they might still win."""
-        untried, won_at = [launch for launch in launches if launch not in known], self._clock()
-        losses, timed = 0, {}
-        for launch, time_us in self._time(candidate, untried, deadline):
-            losses += 1
-            if time_us < _CLEAR_WIN * min(known.values(), default=math.inf):
-                losses, won_at = 0, self._clock()
-            known[launch] = timed[launch] = time_us
-            if deadline < math.inf and losses >= _PATIENCE and self._clock() > won_at + _PATIENCE_S:
+    def run(self, rivals: Sequence[str], deadline: float) -> tuple[str | None, bool]:
+        """The launch that clearly beats the derived one, if any, and whether the search is complete."""
+        now = self._bench.clock()
+        swept = self._sweep(rivals, now + (deadline - now) * _SWEEP_SHARE)
+        while field := next_field(self.standings, self._heats, self.standings.noise, BRIEF):
+            if not self._hold_heat(field, deadline):
                 break
-        self._store.add_launches(self._setup, self._problem, candidate, timed)
-        return losses >= _PATIENCE or all(launch in known for launch in launches)
+        times, heats = self.standings.times, self.standings.heats
+        winner = self.standings.winner(times, [self._derived], self.standings.noise)
+        if winner and heats[winner] > 1 and times[winner] < _CLEAR_WIN * times[self._derived] < math.inf:
+            return winner, swept
+        return None, swept and not field
 
-    def _time(
-        self, candidate: Candidate, launches: list[str], deadline: float
-    ) -> Iterator[tuple[str, float]]:
-        requests = [Request(self._problem, candidate, launch=launch) for launch in launches]
-        for cell in self._bench.measure(requests, deadline):
-            assert cell.launch
-            yield cell.launch, cell.time_us
+    def _sweep(self, rivals: Sequence[str], deadline: float) -> bool:
+        """Give `rivals` their first timings. False if the deadline came while they might still win."""
+        untried, won_at = [launch for launch in rivals if launch not in self._heats], self._bench.clock()
+        for first in range(0, len(untried), _LAUNCHES_A_HEAT):
+            leaders = self.standings.ranked(self._heats)[:1] or [self._derived]
+            if not self._hold_heat(untried[first : first + _LAUNCHES_A_HEAT], deadline):
+                return False
+            if min(self.standings.times.values()) < _CLEAR_WIN * self.standings.times[leaders[0]]:
+                won_at = self._bench.clock()
+            elif deadline < math.inf and self._bench.clock() > won_at + _PATIENCE_S:
+                break
+        return True
+
+    def _hold_heat(self, field: Sequence[str], deadline: float) -> bool:
+        """Time `field` with the derived launch, and say whether there was time for all of it."""
+        requests = [replace(self._cell, launch=launch) for launch in dict.fromkeys([self._derived, *field])]
+        cells = list(self._bench.measure(heat(requests, self._draw), deadline))
+        if len(cells) < len(requests):
+            return False
+        for cell in cells:
+            self._heats.setdefault(str(cell.launch), {})[cell.heat] = cell.time_us
+        self.standings = standings_of(self._heats)
+        return True

@@ -1,20 +1,15 @@
-"""What was measured, under which conditions, and how noisy it was."""
+"""What was measured, and under which conditions."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from itertools import chain, pairwise
-from statistics import median
 
 from mlgo.gemm.config import ACL_DEFAULT, LEVELS, Level
 from mlgo.gemm.ip import Reader
 from mlgo.gemm.problem import Problem
 from mlgo.store.setup import Setup
-
-_MAD_TO_STD = 1.4826  # for a normal distribution
-_MAD_ERROR = 1.2  # its relative error from one sample; a few repeats get the upper end
-_FEWEST_PAIRS = 2  # a rough figure is better than none
+from mlgo.store.standings import Standings
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +19,7 @@ class Timing:
     time_us: float
     samples_us: tuple[float, ...] = ()  # as the device reported them
     pack_us: float | None = None  # packing the right operand, which is not counted
-    rounds: int = 1  # above 1 for a finalist, timed again in turn with its close rivals
+    rounds: int = 1  # the timings that it sums up
 
 
 class Fault(StrEnum):
@@ -65,19 +60,12 @@ class Cell:
     candidate: str
     result: Timing | Failure
     launch: str | None = None  # only where the request named one; a store keeps such timings apart
+    heat: int = 0  # in which it was timed. A table's cells, which have one scale, are all of heat 0.
 
     @property
     def time_us(self) -> float:
         """The time; infinite for a failure, so that it never wins."""
         return self.result.time_us if isinstance(self.result, Timing) else math.inf
-
-
-@dataclass(frozen=True, slots=True)
-class Drift:
-    """One reading of a device's speed."""
-
-    slowdown: float  # of the reference cell, against its stored time
-    shift: bool = False  # the change is lasting, so later times are corrected by it
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +90,7 @@ class Table:
     other_baselines: dict[Problem, str] = field(default_factory=dict)  # where the baseline is not the default
     noise: float | None = None  # the standard deviation of the log of one timing; None if none was repeated
     rounds: dict[tuple[Problem, str], int] = field(default_factory=dict)  # of the cells timed more than once
+    contested: dict[Problem, Standings] = field(default_factory=dict)  # where rivals have met twice or more
     cautions: tuple[str, ...] = ()  # the bench's, when it last ran
 
     @property
@@ -133,29 +122,3 @@ class SearchResult:
         if self.complete and other.complete:
             return (LEVELS.index(self.level), self.budget) > (LEVELS.index(other.level), other.budget)
         return (self.complete, self.budget) > (other.complete, other.budget)
-
-
-def repeat_noise(repeats: Iterable[Sequence[float]]) -> float | None:
-    """The standard deviation of a timing's logarithm, from cells' repeats. A few wild ones do not count."""
-    steps = [abs(math.log(later / earlier)) for times in repeats for earlier, later in pairwise(times)]
-    if len(steps) < _FEWEST_PAIRS:
-        return None
-    return _MAD_TO_STD * median(steps) / math.sqrt(2) * (1 + _MAD_ERROR / math.sqrt(len(steps)))
-
-
-def finalist_noise(by_problem: Iterable[Iterable[Timing]]) -> float | None:
-    """The noise, from how the ratio of two finalists moves between rounds. A change of speed cancels."""
-    # Twins share one timing, and count once.
-    rows = [list(filter(None, dict.fromkeys(map(_round_times, timings)))) for timings in by_problem]
-    pairs = (pair for row in rows for pair in pairwise(row))
-    noise = repeat_noise([a / b for a, b in zip(*pair, strict=False)] for pair in pairs)
-    return repeat_noise(chain.from_iterable(rows)) if noise is None else noise / math.sqrt(2)
-
-
-def _round_times(timing: Timing) -> tuple[float, ...]:
-    """A finalist's time in each round. Samples of one round agree too well to show a timing's noise."""
-    size, uneven = divmod(len(timing.samples_us), timing.rounds)
-    if uneven or not size or min(timing.samples_us) <= 0:
-        return ()
-    starts = range(0, len(timing.samples_us), size)
-    return tuple(median(timing.samples_us[start : start + size]) for start in starts)

@@ -67,7 +67,20 @@ _VERSION_3 = (  # which has columns and words for what only a sentence had said
         level = substr(level, 1, instr(level, ' ') - 1) WHERE instr(level, ' ')""",
     "UPDATE verdicts SET verdict = verdict_3(verdict)",
 )
-_MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3)  # each from the version before; a blank file's is 0
+_VERSION_4 = (  # in which a cell has a row for each of its heats, and `drift` gains no more rows
+    "ALTER TABLE cells RENAME TO cells_3",
+    """CREATE TABLE cells (
+        problem INTEGER NOT NULL REFERENCES problems, candidate INTEGER NOT NULL REFERENCES candidates,
+        time_us REAL, pack_us REAL, samples_us TEXT, rounds INTEGER,  -- a timing, the samples as a JSON list
+        fault TEXT, detail TEXT, skip TEXT,                           -- or a failure
+        heat INTEGER NOT NULL DEFAULT 0,  -- shared by a problem's timings that were taken back to back
+        PRIMARY KEY (problem, candidate, heat)) WITHOUT ROWID""",
+    "INSERT INTO cells SELECT *, 0 FROM cells_3",  # they are on one scale, as a heat's are
+    "DROP TABLE cells_3",
+    "UPDATE verdicts SET verdict = json_set(verdict, '$.search', NULL) WHERE json_valid(verdict)",
+)
+# Each is from the version before, and a blank file's is 0.
+_MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4)
 VERSION = len(_MIGRATIONS)
 
 # SQLite lets any column hold anything, so these conditions say what each must hold. In them,
@@ -113,8 +126,8 @@ _SOUND = {
         "pack_us": _OPTIONAL + _NUMBER,
         "samples_us": _IF_TIMED + _NUMBERS,
         "rounds": f"iif(fault IS NULL, {_COUNT}, {{0}} IS NULL)",
+        "heat": "typeof({0}) = 'integer'",
     },
-    "drift": {"at": _NUMBER, "slowdown": _POSITIVE},
     "work_groups": {"launch": _TEXT, "time_us": _OPTIONAL + _POSITIVE},
     "searches": {
         "candidate": _TEXT,

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import astuple
 from functools import cache
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -19,8 +21,9 @@ from mlgo.files import Kind, StrPath, replacing, require_writable
 from mlgo.gemm.config import LEVELS
 from mlgo.gemm.problem import Problem
 from mlgo.store import schema
-from mlgo.store.records import Cell, Failure, Fault, SearchResult, Skip, Table, Timing, Usage, finalist_noise
+from mlgo.store.records import Cell, Failure, Fault, SearchResult, Skip, Table, Timing, Usage
 from mlgo.store.setup import Setup
+from mlgo.store.standings import Heats, standings_of, usual_noise
 from mlgo.store.verdicts import Verdict
 
 _BUSY_TIMEOUT_S = 60
@@ -32,7 +35,7 @@ _BY_PROBLEM = "work_groups", "searches", "baselines"  # and those whose first is
 
 class Tally(NamedTuple):
     cells: int = 0
-    timings: int = 0  # the cells that did not fail
+    timings: int = 0  # of them all
 
 
 class Store:
@@ -132,16 +135,20 @@ class Store:
             row = sql.execute("SELECT lines FROM cautions WHERE setup = ?", (setup,)).fetchone()
         return tuple(json.loads(row[0])) if row else ()
 
-    def add(self, setup: int, cells: Iterable[Cell], *, replace: bool = True) -> int:
-        """Commit `cells` together, and count those written. Without `replace`, known cells stay."""
+    def add(self, setup: int, cells: Iterable[Cell], *, replace: bool = True) -> None:
+        """Commit `cells` together, each in place of any failure of its cell, and beside its other heats.
+
+        Without `replace`, all that is known stays.
+        """
         with self._transaction(write=True) as sql:
             problem = cache(lambda problem: _problem_id(sql, setup, problem))
             candidate = cache(lambda label: _candidate_id(sql, label))
-            rows = [(problem(c.problem), candidate(c.candidate), *_columns(c.result)) for c in cells]
+            rows = [(problem(c.problem), candidate(c.candidate), *_columns(c.result), c.heat) for c in cells]
+            if replace:
+                forget = "DELETE FROM cells WHERE problem = ? AND candidate = ? AND fault NOT NULL"
+                sql.executemany(forget, (row[:2] for row in rows))
             verb = "REPLACE" if replace else "IGNORE"
-            return sql.executemany(
-                f"INSERT OR {verb} INTO cells VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows
-            ).rowcount
+            sql.executemany(f"INSERT OR {verb} INTO cells VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
 
     def set_ruled_out(self, setup: int, cells: Iterable[Cell]) -> None:
         """Replace the failures that are `Skip.RULED_OUT`. Those not among `cells` become unmeasured."""
@@ -153,87 +160,53 @@ class Store:
             self.add(setup, cells)
 
     def table(self, setup: int, problems: Iterable[Problem] | None = None) -> Table:
-        """The times of `problems`, or of all. A problem with no cell has no row."""
+        """The times of `problems`, or of all, as their heats show them. A problem with no cell has no row."""
         with self._reading_cells() as sql:
             defaults = dict(sql.execute("SELECT dtype, candidate FROM defaults WHERE setup = ?", (setup,)))
             table = Table(defaults=defaults, setup=self.setups()[setup], cautions=self.cautions(setup))
             labels = dict(sql.execute("SELECT id, label FROM candidates"))
             baselines = dict(sql.execute("SELECT problem, candidate FROM baselines"))
             for number, problem, usage in _stored_problems(sql, setup, problems):
-                rows = sql.execute(
-                    "SELECT candidate, coalesce(time_us, 9e999) FROM cells WHERE problem = ?", (number,)
-                )
-                if times := {labels[candidate]: time_us for candidate, time_us in rows}:
-                    table.times[problem] = times
+                if heats := _heats(sql, number, labels):
+                    standings = standings_of(heats)
+                    table.times[problem] = standings.times
+                    table.rounds |= {(problem, c): count for c, count in standings.heats.items() if count > 1}
+                    if standings.repeats:
+                        table.contested[problem] = standings
                 if usage:
                     table.usage[problem] = usage
                 if number in baselines:
                     table.other_baselines[problem] = baselines[number]
-            return table
-
-    def table_with_noise(self, setup: int) -> Table:
-        """All the times, and what the finalists show of their errors."""
-        with self._transaction() as sql:
-            table, finalists = self.table(setup), defaultdict(list)
-            for m, n, k, b, dtype, label, time_us, samples, rounds in sql.execute(
-                """SELECT m, n, k, b, dtype, label, time_us, samples_us, rounds FROM cells
-                JOIN problems ON problems.id = problem JOIN candidates ON candidates.id = candidate
-                WHERE setup = ? AND rounds > 1""",
-                (setup,),
-            ):
-                problem = Problem(m, n, k, b=b, dtype=dtype)
-                table.rounds[problem, label] = rounds
-                finalists[problem].append(Timing(time_us, json.loads(samples), rounds=rounds))
-        table.noise = finalist_noise(finalists.values())
+        table.noise = usual_noise(table.contested.values()).timing if table.contested else None
         return table
 
-    def cells(self, setup: int, problems: Iterable[Problem] | None = None) -> Iterator[Cell]:
-        """Cells in full, with their samples or the cause of their failure."""
+    def heats(self, setup: int, problems: Iterable[Problem]) -> dict[Problem, Heats]:
+        """Every time of those of `problems` that the store knows."""
+        with self._reading_cells() as sql:
+            labels = dict(sql.execute("SELECT id, label FROM candidates"))
+            found = _stored_problems(sql, setup, problems)
+            return {problem: _heats(sql, number, labels) for number, problem, _ in found}
+
+    def results(self, setup: int, problems: Iterable[Problem] | None = None) -> Iterator[Cell]:
+        """Each result as it was measured, with its heat, and its samples or the cause of its failure."""
         with self._reading_cells() as sql:
             found = _stored_problems(sql, setup, problems)
         for number, problem, _ in found:
             with self._transaction() as sql:
                 rows = sql.execute(
-                    """SELECT label, time_us, pack_us, samples_us, rounds, fault, detail, skip
-                    FROM cells JOIN candidates ON id = candidate WHERE problem = ? ORDER BY label""",
+                    """SELECT label, heat, time_us, pack_us, samples_us, rounds, fault, detail, skip
+                    FROM cells JOIN candidates ON id = candidate WHERE problem = ? ORDER BY label, heat""",
                     (number,),
                 ).fetchall()
-            yield from (Cell(problem, label, _result(*columns)) for label, *columns in rows)
+            yield from (Cell(problem, label, _result(*columns), heat=heat) for label, heat, *columns in rows)
 
-    def result(self, setup: int, problem: Problem, candidate: str) -> Timing | Failure:
-        """One cell in full. It must have been measured."""
-        with self._reading_cells() as sql:
-            rows = sql.execute(
-                f"""SELECT time_us, pack_us, samples_us, rounds, fault, detail, skip FROM cells
-                JOIN problems ON problems.id = problem JOIN candidates ON candidates.id = candidate
-                WHERE {_IS_PROBLEM} AND label = ?""",
-                (setup, *problem.shape, problem.dtype, candidate),
-            )
-            return _result(*rows.fetchone())
-
-    def finalists(self, setup: int, problems: Iterable[Problem]) -> dict[Problem, set[str]]:
-        """The candidates that were timed in several rounds."""
-        select = "SELECT label FROM cells JOIN candidates ON id = candidate WHERE problem = ? AND rounds > 1"
-        with self._reading_cells() as sql:
-            found = _stored_problems(sql, setup, problems)
-            return {problem: {label for (label,) in sql.execute(select, (n,))} for n, problem, _ in found}
-
-    def finalists_near(self, setup: int, time_us: float, count: int) -> list[Cell]:
-        """Finalists of different problems, nearest `time_us` first. Defaults lead: any run can time them."""
-        with self._reading_cells() as sql:
-            rows = sql.execute(
-                """SELECT m, n, k, b, dtype, label, time_us, min(
-                    max(time_us / :near, :near / time_us)
-                    * iif(label IN (SELECT candidate FROM defaults WHERE setup = :setup), 1, 1e6)) AS distance
-                FROM cells
-                JOIN problems ON problems.id = problem JOIN candidates ON candidates.id = candidate
-                WHERE setup = :setup AND rounds > 1 GROUP BY problem ORDER BY distance LIMIT :count""",
-                {"setup": setup, "near": time_us, "count": count},
-            )
-            return [
-                Cell(Problem(m, n, k, b=b, dtype=dtype), label, Timing(found_us))
-                for m, n, k, b, dtype, label, found_us, _ in rows
-            ]
+    def cells(self, setup: int, problems: Iterable[Problem] | None = None) -> Iterator[Cell]:
+        """One result for each cell: its failure, or else the time that `table` gives and all its samples."""
+        for problem, of_problem in groupby(self.results(setup, problems), attrgetter("problem")):
+            results = {label: list(own) for label, own in groupby(of_problem, attrgetter("candidate"))}
+            heats = {label: {cell.heat: cell.time_us for cell in own} for label, own in results.items()}
+            for label, time_us in standings_of(heats).times.items():
+                yield Cell(problem, label, _summed_up([cell.result for cell in results[label]], time_us))
 
     def hung_candidates(self, setup: int) -> set[str]:
         """The candidates that hung on any problem."""
@@ -250,7 +223,7 @@ class Store:
         """How many cells each problem has, without reading them."""
         with self._transaction() as sql:
             rows = sql.execute(
-                """SELECT m, n, k, b, dtype, count(*), count(time_us) FROM cells
+                """SELECT m, n, k, b, dtype, count(DISTINCT candidate), count(time_us) FROM cells
                 JOIN problems ON problems.id = problem WHERE setup = ? GROUP BY problem""",
                 (setup,),
             )
@@ -260,17 +233,6 @@ class Store:
         """A number that changes when another process commits."""
         with self._transaction() as sql:
             return int(sql.execute("PRAGMA data_version").fetchone()[0])
-
-    def add_drift(self, setup: int, slowdown: float) -> None:
-        with self._transaction(write=True) as sql:
-            sql.execute("INSERT OR IGNORE INTO drift VALUES (?, ?, ?)", (setup, time.time(), slowdown))
-
-    def drift(self, setup: int) -> list[tuple[float, float]]:
-        """The readings of the reference cell, in order, as (Unix time, slowdown)."""
-        with self._transaction() as sql:
-            return sql.execute(
-                "SELECT at, slowdown FROM drift WHERE setup = ? ORDER BY at", (setup,)
-            ).fetchall()
 
     def add_verdict(self, setup: int, verdict: Verdict) -> None:
         with self._transaction(write=True) as sql:
@@ -328,11 +290,15 @@ class Store:
             )
             return dict(rows)
 
-    def merge(self, other: "Store") -> int:
-        """Take in all that `other` knows and this store does not. Returns the number of new cells."""
-        return sum(self._merge_setup(other, number) for number in other.setups())
+    def cell_count(self) -> int:
+        return sum(tally.cells for setup in self.setups() for tally in self.tallies(setup).values())
 
-    def _merge_setup(self, other: "Store", theirs: int) -> int:
+    def merge(self, other: "Store") -> None:
+        """Take in all that `other` knows and this store does not, its heats of known cells too."""
+        for number in other.setups():
+            self._merge_setup(other, number)
+
+    def _merge_setup(self, other: "Store", theirs: int) -> None:
         with other._transaction() as sql:
             defaults = dict(sql.execute("SELECT dtype, candidate FROM defaults WHERE setup = ?", (theirs,)))
             problems = _stored_problems(sql, theirs, None)
@@ -352,12 +318,11 @@ class Store:
             self.set_cautions(ours, self.cautions(ours) or other.cautions(theirs))
             known = {problem for _, problem, usage in _stored_problems(sql, ours, None) if usage}
             self.set_usage(ours, {p: usage for _, p, usage in problems if usage and p not in known})
-            added = self.add(ours, other.cells(theirs), replace=False)
+            self.add(ours, other.results(theirs), replace=False)
             rows = [(table, ours, *columns) for table, columns in of_setup]
             rows += ((table, _problem_id(sql, ours, p), *columns) for table, p, columns in of_problems)
             for table, *values in rows:
                 sql.execute(f"INSERT OR IGNORE INTO {table} VALUES ({', '.join('?' * len(values))})", values)
-        return added
 
     def _migrate(self) -> None:
         with self._transaction(write=True) as sql:
@@ -437,6 +402,22 @@ def _stored_problems(
         )
         for number, m, n, k, b, dtype, count, names in rows
     ]
+
+
+def _heats(sql: sqlite3.Connection, problem: int, labels: Mapping[int, str]) -> Heats:
+    heats: dict[str, dict[int, float]] = defaultdict(dict)
+    select = "SELECT candidate, heat, coalesce(time_us, 9e999) FROM cells WHERE problem = ?"
+    for candidate, heat, time_us in sql.execute(select, (problem,)):
+        heats[labels[candidate]][heat] = time_us
+    return heats
+
+
+def _summed_up(results: Sequence[Timing | Failure], time_us: float) -> Timing | Failure:
+    timings = [result for result in results if isinstance(result, Timing)]
+    if len(timings) < len(results):
+        return next(result for result in results if isinstance(result, Failure))
+    samples = tuple(sample for timing in timings for sample in timing.samples_us)
+    return Timing(time_us, samples, timings[0].pack_us, sum(timing.rounds for timing in timings))
 
 
 def _columns(result: Timing | Failure) -> tuple[Any, ...]:

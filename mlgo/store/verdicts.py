@@ -83,6 +83,16 @@ class RaceResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Search:
+    """How far the stored timings of a network went. They explain a race that shows no gain."""
+
+    offered: int  # candidates
+    tried: int
+    headroom: float  # the baseline's total time ÷ that of each problem's fastest candidate, luck included
+    noise: float | None  # of a timing's logarithm
+
+
+@dataclass(frozen=True, kw_only=True)
 class Verdict:
     """The races of one file, for one network and data type."""
 
@@ -90,10 +100,10 @@ class Verdict:
     dtype: str
     race: RaceResult
     unseen: RaceResult | None = None  # on shapes that training never saw
+    search: Search | None = None  # None with no stored timings
     baseline_is_single: bool = False  # the bench has no baseline, so its best single candidate stands in
     left_out: tuple[LeftOut, ...] = ()  # the layers that were not raced
     ignored: int = 0  # problems for which the file's reader would fall back on the baseline
-    given_baseline: int = 0  # problems on which an earlier race showed the file to lose
     layers: int = 0  # the real layers that were raced, all their kernels included; with none, bare GEMMs were
     programs: tuple[int, int] | None = None  # that they build at start-up, without the file and with it
     surprises: tuple[str, ...] = ()  # the layers for which the file does not do what its trees say

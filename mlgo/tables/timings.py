@@ -4,17 +4,17 @@ import hashlib
 import math
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import islice
+from itertools import islice, pairwise
 from statistics import median
 
 from mlgo.errors import FormatError
 from mlgo.files import StrPath
 from mlgo.gemm.config import ACL_DEFAULT
 from mlgo.gemm.problem import Problem
-from mlgo.store.records import Cell, Failure, Fault, Table, Timing, repeat_noise
+from mlgo.store.records import Cell, Failure, Fault, Table, Timing
 from mlgo.store.setup import TABLE, Setup
 from mlgo.tables.limits import require_countable
 from mlgo.tables.reader import Columns, Sheet, format_text, line_numbers, parse_text, read_content
@@ -28,6 +28,9 @@ _COLUMNS = Columns(
 _OK = "ok"
 _DISCORD = 2.5  # repeats further apart than this factor are not noise, even on a busy CPU
 _MOST_EXAMINED = 1000  # discordant cells; so many show the cause
+_MAD_TO_STD = 1.4826  # for a normal distribution
+_MAD_ERROR = 1.2  # its relative error from one sample; a few repeats get the upper end
+_FEWEST_PAIRS = 2  # a rough figure is better than none
 _FAULTS = {fault.value: Failure(fault) for fault in Fault}
 _IMPOSSIBLE = Failure(Fault.WRONG, "its time is zero, negative or not a number")
 _UNKNOWN = Failure(Fault.RUN, f"its status is none of {', '.join((_OK, *_FAULTS))}")
@@ -74,7 +77,7 @@ def read_table(paths: Iterable[StrPath]) -> tuple[Table, list[str]]:
     repeats = _repeats(entries)
     rounds = {cell: len(found) for cell, found in repeats.items()}
     defaults: dict[str, str] = {p.dtype: ACL_DEFAULT for p, row in times.items() if ACL_DEFAULT in row}
-    return Table(times, defaults=defaults, noise=repeat_noise(repeats.values()), rounds=rounds), remarks
+    return Table(times, defaults=defaults, noise=_repeat_noise(repeats.values()), rounds=rounds), remarks
 
 
 def table_defaults(cells: Iterable[Cell]) -> dict[str, str]:
@@ -149,6 +152,14 @@ def _add_rows(sheet: Sheet, read: _Rows) -> tuple[dict[Failure, list[int]], _Rep
 
 def _repeats(entries: _RawCells) -> _Repeats:
     return {(p, label): e for p, row in entries.items() for label, e in row.items() if isinstance(e, list)}
+
+
+def _repeat_noise(repeats: Iterable[Sequence[float]]) -> float | None:
+    """The standard deviation of a timing's logarithm, from cells' repeats. A few wild ones do not count."""
+    steps = [abs(math.log(later / earlier)) for times in repeats for earlier, later in pairwise(times)]
+    if len(steps) < _FEWEST_PAIRS:
+        return None
+    return _MAD_TO_STD * median(steps) / math.sqrt(2) * (1 + _MAD_ERROR / math.sqrt(len(steps)))
 
 
 def _discord_remark(sheet: Sheet, spreads: dict[tuple[Problem, str], float]) -> str:

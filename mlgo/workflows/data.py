@@ -35,7 +35,7 @@ class Dump(NamedTuple):
 
 
 def import_paths(paths: Sequence[Path], store_path: Path, *, ip: str | None = None) -> Imported:
-    """Add all of `paths` or, if one is unusable, nothing. A cell that the store has is kept as it is."""
+    """Add all of `paths` or, if one is unusable, nothing. What the store has is kept as it is."""
     if ip is not None:
         require_ip(ip)
     require_outputs((store_path, Kind.STORE))
@@ -59,13 +59,13 @@ def import_paths(paths: Sequence[Path], store_path: Path, *, ip: str | None = No
         setups = {*cells, *(setup for other in stores for setup in other.setups().values())}
         store = stack.enter_context(Store(store_path, write=True))
         with store.together(write=True):
+            known = store.cell_count()
             for other in stores:
                 if not other.path.samefile(store_path):
-                    imported.added += store.merge(other)
+                    store.merge(other)
             for setup, timed in cells.items():
-                imported.added += store.add(
-                    store.register(setup, table_defaults(timed)), timed, replace=False
-                )
+                store.add(store.register(setup, table_defaults(timed)), timed, replace=False)
+            imported.added = store.cell_count() - known
         imported.setups = {number: setup for number, setup in store.setups().items() if setup in setups}
     return imported
 

@@ -59,7 +59,7 @@ def train(
         table = _read_tables(tables, listener)
     else:
         with Store(store) as opened:
-            table = opened.table_with_noise(choose_setup(opened, setup, listener))
+            table = opened.table(choose_setup(opened, setup, listener))
     from mlgo.learn.train import train
 
     entries = train(table, reader=reader, images=images, max_leaves=max_leaves, seed=seed)

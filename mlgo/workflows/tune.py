@@ -16,11 +16,8 @@ from mlgo.collect.progress import SILENT, Listener, Summary
 from mlgo.collect.race import Referee, Window
 from mlgo.errors import MlgoError
 from mlgo.files import Kind, StrPath, require_outputs, together
-from mlgo.gemm.config import Candidate
 from mlgo.gemm.problem import dtypes_of
 from mlgo.host import usable_cores
-from mlgo.learn.dataset import dataset
-from mlgo.learn.forest import overrule
 from mlgo.options import CODE, HEURISTICS, CollectOptions
 from mlgo.outputs import Output, output_at, warnings_of
 from mlgo.report.page import load_templates, write_report
@@ -36,7 +33,7 @@ from mlgo.trees.model import write_model
 from mlgo.workflows.collect import collect_on, require_a_success, seconds_left
 from mlgo.workflows.measuring import deployed_work_groups, named_workload, on_each_bench
 
-# Collection leaves training and the race the usual time of a race and a fifth of the budget, or else a third.
+# Collection leaves training and the race the usual time of a race, within these shares of the budget.
 _RACE_SHARE, _MOST_RACE_SHARE = 1 / 5, 1 / 3
 _FEWEST_TRAINING_CORES = 4  # with fewer, a process for training would only take them from the builds
 _LEAST_RACE_S = 2.0  # even if training has used up a short budget
@@ -187,25 +184,33 @@ def _tune_on(
     seconds = seconds_left(bench, options, started)
     end = math.inf if seconds is None else bench.clock() + seconds
     if seconds and description.on_device:
-        seconds -= min(description.race_s + _RACE_SHARE * seconds, _MOST_RACE_SHARE * seconds)
+        seconds -= min(max(description.race_s, _RACE_SHARE * seconds), _MOST_RACE_SHARE * seconds)
     summary = collect_on(bench, workload, options, seconds, listener, for_file=True)
     if not summary.timed:
         return SetupResult(summary)
 
     with Store(options.store, write=True) as store:
-        table = _without(store.table_with_noise(summary.setup_id), summary.unlisted)
-        entries = trainer.train(table, reader=options.reader, images=not options.no_images, seed=options.seed)
+        while True:
+            table = _without(store.table(summary.setup_id), summary.unlisted)
+            entries = trainer.train(
+                table, reader=options.reader, images=not options.no_images, seed=options.seed
+            )
+            listener.say("Checking the result on fresh timings.")
+            referee = Referee(bench, options, _race_window(bench, end), listener)
+            verdicts, sizes = referee.verdicts(workload, _choosers(workload, entries), table, work_groups)
+            # A choice that fails must not reach the file, and training avoids a failure that the store has.
+            times, failed = table.times, referee.failed_choices
+            if not (news := [x for x in failed if times.get(x.problem, {}).get(x.candidate) != math.inf]):
+                break
+            store.add(summary.setup_id, news)
+            for cell in news:
+                listener.warn(f"dropped {cell.candidate} on {cell.problem}: the race gave {cell.result}")
         if summary.unlisted:
             unlisted = {"are no longer listed": len(summary.unlisted)}
             entries = [replace(entry, left_out=entry.left_out | unlisted) for entry in entries]
-        listener.say("Checking the result on fresh timings.")
-        referee = Referee(bench, options, options.seed, _race_window(bench, end), listener)
-        verdicts = referee.verdicts(workload, _choosers(workload, entries), table, work_groups, concede=True)
-        entries = [_as_raced(entry, verdicts, table, options) for entry in entries]
-        verdicts, work_groups = referee.deploy(_choosers(workload, entries), verdicts)
         for verdict in verdicts:
             store.add_verdict(summary.setup_id, verdict)
-    return SetupResult(summary, entries, verdicts, work_groups)
+    return SetupResult(summary, entries, verdicts, sizes)
 
 
 def _without(table: Table, labels: Collection[str]) -> Table:
@@ -228,15 +233,3 @@ def _choosers(workload: Workload, entries: Sequence[Entry]) -> dict[str, Chooser
     trained = {entry.dtype: Chooser.of(entry) for entry in entries}
     named = dtypes_of(workload.problems)
     return {dtype: trained.get(dtype, f"no {dtype} problem has a time yet") for dtype in named}
-
-
-def _as_raced(entry: Entry, verdicts: Sequence[Verdict], table: Table, options: CollectOptions) -> Entry:
-    """The entry with the baseline on each problem where the race gave it that."""
-    raced = (x for verdict in verdicts if verdict.dtype == entry.dtype for x in verdict.race.problems)
-    if changes := {
-        x.problem: Candidate(x.candidate)
-        for x in raced
-        if x.candidate == x.baseline != entry.choose(x.problem)
-    }:
-        return overrule(entry, changes, dataset(table, entry.dtype, entry.reader, not options.no_images))
-    return entry

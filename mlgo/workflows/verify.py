@@ -1,5 +1,6 @@
 """`mlgo verify`: race a file against no file."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -43,12 +44,13 @@ def verify(
         workload = _workload(options, bench, file.choosers, table, earlier, listener)
         listener.say(f"Racing {path} on {workload.name}, on {setup}.")
         introduce(description, listener)
-        deadline = started + (options.budget or description.race_s)
-        referee = Referee(bench, options, options.seed, Window(deadline, deadline), listener)
+        window = Window(
+            started + (options.budget or description.race_s), started + (options.budget or math.inf)
+        )
+        referee = Referee(bench, options, window, listener)
         trees = {dtype: _trees_for(file, setup.ip, dtype) for dtype in dtypes_of(workload.problems)}
         work_groups = deployed_work_groups(bench, workload, deployed, adding=not file.is_model)
-        raced = referee.verdicts(workload, trees, table, work_groups, concede=False)
-        found, work_groups = referee.deploy(trees, raced)
+        found, work_groups = referee.verdicts(workload, trees, table, work_groups)
         if work_groups and not file.is_model:
             add_work_groups(deployed.work_groups, work_groups)
             listener.say(f"{deployed.work_groups} has the work-group sizes of these layers under this file.")

@@ -89,7 +89,11 @@ def test_each_edit_times_what_it_must(run, write):
     before = stored()
     write(more := BENCH.replace("16}]", '16}, {"width": 2}]  # and one more'))
     collect(EXHAUSTIVE)
-    assert {width for (n, width), result in stored().items() if before.get((n, width)) != result} == {2}
+    assert {width for _, width in stored().keys() - before.keys()} == {2}
+    # Another ran again only where it had to meet the new one: as the baseline, or as the leader.
+    again = {key for key, result in before.items() if stored()[key] != result}
+    assert all(n % 2 == 0 and (n, width) != (64, 1) for n, width in again)
+    assert all(stored()[key].time_us == pytest.approx(before[key].time_us) for key in again)
 
     write(other_rule := more.replace('% candidate["width"] == 0', '!= 64 or candidate["width"] == 1'))
     collect(EXHAUSTIVE)

@@ -9,6 +9,7 @@ import typer
 
 import mlgo
 from mlgo.cli.app import app
+from mlgo.gemm.config import Candidate
 from mlgo.store.store import Store
 
 
@@ -69,10 +70,12 @@ def test_a_clock_that_drops_in_the_child_leaves_the_winners(mlgo_cli, tmp_path):
     done = mlgo_cli(
         "collect", "shapes.csv", "--level", "rapid", "--device", "cpu", env=child_hook(tmp_path, slowing)
     )
-    assert "Drift" in done.stdout
+    assert "which drops out" in done.stdout
     with Store(tmp_path / "timings.db") as store:
-        best = [min(row.values()) / problem.m for problem, row in store.table(1).times.items()]
-    assert best == pytest.approx([1] * 30)
+        winners = [Candidate(min(row, key=row.get)).config for row in store.table(1).times.values()]
+    assert [(config.strategy, config.m0, config.n0) for config in winners] == [
+        ("reshaped-only-rhs", 6, 16)
+    ] * 30
 
 
 def test_when_the_child_fails_every_cell_the_run_stops(mlgo_cli, tmp_path):

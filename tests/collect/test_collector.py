@@ -47,18 +47,18 @@ def test_a_completed_run_leaves_nothing_for_the_next(store, options):
     assert again.asked == []
 
 
-def test_raising_the_level_changes_no_settled_cell(store):
+def test_raising_the_level_keeps_every_timing(store):
     collect(Simulated(noise=0.02), store, PROBLEMS, level="rapid")
-    before = list(store.cells(1))
+    before, cells = set(store.results(1)), store.cell_count()
     summary = collect(Simulated(noise=0.02, seed=1), store, PROBLEMS, level="exhaustive")
-    assert summary.measured == len(PROBLEMS) * len(LABELS) - len(before)
-    assert {cell for cell in before if cell.result.rounds > 1} <= set(store.cells(1))
+    assert summary.measured == len(PROBLEMS) * len(LABELS) - cells
+    assert before <= set(store.results(1))
 
 
-@pytest.mark.parametrize("limit", [1, 7, 130, 599])
-def test_max_measurements_is_exact_and_counts_failures(store, limit):
+@pytest.mark.parametrize(("limit", "seconds"), [(1, None), (7, 60), (130, None), (599, None)])
+def test_max_measurements_is_exact_and_counts_failures(store, limit, seconds):
     bench = Simulated(fault=lambda _, request: request.candidate == LABELS[3])
-    summary = collect(bench, store, PROBLEMS, max_measurements=limit)
+    summary = collect(bench, store, PROBLEMS, max_measurements=limit, seconds=seconds)
     assert summary.measured == len(list(store.cells(1))) == limit
 
 
@@ -101,7 +101,7 @@ def test_a_cell_that_never_fits_ends_the_run(store):
     assert (summary.complete, summary.timed, len(summary.untimed)) == (False, 0, len(PROBLEMS))
 
 
-def test_clear_losers_get_one_run_and_finalists_several_rounds(store):
+def test_clear_losers_get_one_run_and_close_rivals_several_heats(store):
     collect(Simulated(), store, PROBLEMS, level="exhaustive")
     for cell in store.cells(1):
         ranked = sorted(times(store)[cell.problem].values())
@@ -127,74 +127,6 @@ def test_a_lucky_first_timing_does_not_win(store):
 
     collect(Lucky(), store, PROBLEMS, level="exhaustive")
     assert share_of_best(store) == pytest.approx(1, abs=0.003)
-
-
-def test_a_lucky_leader_does_not_drag_later_finalists_down(store):
-    speeds = {DEFAULT: 100, LABELS[1]: 101, LABELS[-1]: 99}
-    device = type("Close", (Simulated,), {"true_us": staticmethod(lambda _, c: speeds.get(c, 200))})
-    collect(device(slowdown=lambda _: 0.95), store, PROBLEMS, level="rapid")  # too little to be a drift
-    collect(device(), store, PROBLEMS, level="exhaustive")
-    later = [cell for cell in store.cells(1) if cell.candidate == LABELS[-1]]
-    assert {(cell.time_us, cell.result.rounds > 1) for cell in later} == {(99, True)}
-
-
-def test_a_close_baseline_is_a_finalist_however_many_beat_it(store):
-    close = type("Close", (Simulated,), {"true_us": staticmethod(lambda _, c: 110 - LABELS.index(c) / 2)})
-    collect(close(noise=0.005), store, PROBLEMS, level="exhaustive")
-    table = store.table_with_noise(1)
-    assert all(table.rounds[problem, DEFAULT] >= 2 for problem in PROBLEMS)
-
-
-@pytest.mark.parametrize(
-    ("time_us", "noise", "is_network", "rounds"),
-    [(100, 0.06, False, 8), (100_000, 0.06, False, 3), (100, 0.003, False, 2), (100, 0.003, True, 3)],
-)
-def test_finals_get_more_rounds_where_they_are_cheap_and_noisy(store, time_us, noise, is_network, rounds):
-    equal = type("Equal", (Simulated,), {"true_us": staticmethod(lambda *_: time_us)})
-    collect(equal(noise=noise), store, PROBLEMS, level="rapid", is_network=is_network)
-    assert max(store.table_with_noise(1).rounds.values()) == rounds
-
-
-def test_the_noise_is_that_of_a_timing_and_not_of_the_drift(store):
-    equal = type(
-        "Equal", (Simulated,), {"true_us": staticmethod(lambda _, c: 100 if c in LABELS[:3] else 200)}
-    )
-    bench = equal(noise=0.02, slowdown=lambda count: 1 + 0.05 * math.sin(count / 25))
-    collect(bench, store, PROBLEMS, level="exhaustive")
-    assert 0.02 < store.table_with_noise(1).noise < 0.03  # it errs on the high side; with the drift, 0.05
-
-
-@pytest.mark.parametrize("halfway", [20, 200, 333, 650])
-def test_a_clock_that_drops_is_reported_and_corrected(store, halfway):
-    bench = Simulated(slowdown=lambda count: 1 / 0.7 if count > halfway else 1)
-    summary = collect(bench, store, PROBLEMS, level="exhaustive")
-    assert summary.shifts == 1
-    assert max(slowdown for _, slowdown in store.drift(1)) == pytest.approx(1 / 0.7)
-    cells = list(store.cells(1))
-    assert all(cell.time_us == pytest.approx(true_us(cell.problem, cell.candidate)) for cell in cells)
-    assert {round(cell.time_us / cell.result.samples_us[-1], 3) for cell in cells} <= {1, 0.7}
-    assert any(cell.result.samples_us[-1] > 1.4 * cell.time_us for cell in cells)
-
-
-def test_a_run_resumed_on_a_hot_device_keeps_the_first_scale(store):
-    collect(Simulated(), store, problems(5, seed=1), max_measurements=50)
-    collect(Simulated(slowdown=lambda _: 1.5), store, PROBLEMS, max_measurements=200)
-    collect(Simulated(slowdown=lambda _: 0.8), store, PROBLEMS, level="exhaustive")
-    assert all(c.time_us == pytest.approx(true_us(c.problem, c.candidate)) for c in store.cells(1))
-
-
-def test_one_disturbed_reading_is_not_a_drift(store):
-    bench = Simulated(slowdown=lambda count: 1 + count % 2 * (count > 20))
-    assert collect(bench, store, PROBLEMS, level="exhaustive").shifts == 0
-
-
-def test_one_erratic_cell_is_not_a_drift(store):
-    collect(Simulated(), store, PROBLEMS, max_measurements=50)
-    # A resumed run times its first reference before anything else.
-    bench = Simulated(slowdown=lambda _: 1.25 if bench.asked[-1].problem == bench.asked[0].problem else 1)
-    summary = collect(bench, store, PROBLEMS, level="exhaustive")
-    assert summary.shifts == 0
-    assert bench.asked[0].cutoff_us == bench.asked[0].slowest_s == math.inf
 
 
 def test_failures_are_skipped_until_they_are_retried(store):
@@ -225,9 +157,9 @@ def test_a_device_that_goes_bad_condemns_no_cell(store):
     bench = Simulated(fault=lambda count, _: count > 150)
     with pytest.raises(DeviceLostError, match="out of resources"):
         collect(bench, store, PROBLEMS, level="exhaustive")
-    stored = [cell.time_us for cell in store.cells(1)]
+    stored = [cell.time_us for cell in store.results(1)]
     assert len(bench.asked) < 170
-    assert len(stored) > 130
+    assert len(stored) == 150
     assert max(stored) < math.inf
 
 
@@ -337,4 +269,5 @@ def test_a_networks_problems_get_cells_by_their_share_and_their_leads_first(stor
     assert len(rows[heavy]) >= 2 * len(rows[light])
     survey = [r.problem for r in bench.asked if r.candidate != DEFAULT][:15]
     assert survey.count(heavy) >= 3 > survey.count(light)
-    assert next(r.candidate for r in bench.asked if r.candidate != DEFAULT) == lead
+    first_heat = next(r.heat for r in bench.asked if r.candidate != DEFAULT)
+    assert lead in {r.candidate for r in bench.asked if r.heat == first_heat}

@@ -35,7 +35,7 @@ class Tagged(Simulated):
 
 
 class Devices(BenchOpener):
-    """A device is named MODEL-NUMBER. A "Flaky" one is a "Sim" that soon stops working."""
+    """A device is named MODEL-NUMBER, and is NUMBER times slower. A "Flaky" one soon stops working."""
 
     def __init__(self, cell_s=0.002):
         self.cell_s = cell_s
@@ -45,7 +45,12 @@ class Devices(BenchOpener):
         if model == "None":
             raise MlgoError("there is no OpenCL driver")
         fault = (lambda count, _: count > 50) if model == "Flaky" else None
-        bench = Tagged(cell_s=self.cell_s, name=model.replace("Flaky", "Sim"), fault=fault)
+        bench = Tagged(
+            cell_s=self.cell_s,
+            name=model.replace("Flaky", "Sim"),
+            fault=fault,
+            slowdown=lambda _: int(number),
+        )
         bench.tag = int(number)
         return bench
 
@@ -60,10 +65,16 @@ def farm(cluster, path, opener, **options):
 
 
 def devices_by_problem(store, setup):
+    """The devices that timed each problem. Every heat must have had one, and every ratio must be true."""
     found = defaultdict(set)
-    for cell in store.cells(setup):
-        assert cell.time_us == pytest.approx(true_us(cell.problem, cell.candidate))
+    heats = defaultdict(set)
+    for cell in store.results(setup):
         found[cell.problem].add(cell.result.pack_us)
+        heats[cell.heat].add(cell.result.pack_us)
+    assert all(len(used) == 1 for used in heats.values())
+    for problem, row in store.table(setup).times.items():
+        scales = [time_us / true_us(problem, label) for label, time_us in row.items()]
+        assert scales == pytest.approx(scales[:1] * len(row))
     return found
 
 
@@ -82,7 +93,6 @@ def test_a_worker_dies_and_another_joins(dask, store):
     assert "Lost the worker" in said[0]
     devices = devices_by_problem(store, 1)
     assert devices.keys() == PROBLEMS.keys()
-    assert all(len(used) == 1 for used in devices.values())
 
 
 def test_a_frozen_worker_hands_its_work_on_and_the_last_one_cannot_outlast_the_budget(dask, store):
@@ -142,7 +152,6 @@ def test_like_devices_share_the_work_and_others_get_their_own_timings(store):
     shared, alone = (devices_by_problem(store, ids[model]) for model in ("Sim", "Other"))
     assert alone == {problem: {5} for problem in PROBLEMS}
     assert shared.keys() == PROBLEMS.keys()
-    assert all(len(used) == 1 for used in shared.values())
     assert set().union(*shared.values()) >= {1, 2}
     assert any("no OpenCL driver" in line for line in said)
 

@@ -58,7 +58,7 @@ def collection(folder):
     for moment in count():
         with Store(Path(folder, f"{moment}.db"), write=True) as store:
             if not interrupted(lambda: collect(Simulated(), store, problems(1), max_measurements=2), moment):
-                assert moment > 20
+                assert moment > 10
                 return
 
 

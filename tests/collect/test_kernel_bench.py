@@ -9,6 +9,7 @@ import sys
 import textwrap
 import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -263,3 +264,12 @@ def test_invalid_configs_and_huge_problems_have_reasons():
     assert "only f32, f16, qasymm8" in found[other_type].obstacle
     assert found[row].forms[taller] == found[row].forms[LABEL]
     assert found[GOOD].forms[taller] != found[GOOD].forms[LABEL]
+
+
+def test_a_heat_waits_for_its_builds_and_then_runs_in_order(driver):
+    labels = [Candidate(f"native[{m0} 2 3]") for m0 in (3, 5, 7)]
+    heat = [Request(Problem(16, 16, 16), label, heat=1) for label in labels]
+    with closing(open_bench(BenchOptions())) as bench:
+        list(bench.measure(heat[1:2], math.inf))
+        cells = list(bench.measure([*heat, replace(heat[1], heat=2)], math.inf))
+    assert [(cell.heat, cell.candidate) for cell in cells] == [(2, labels[1]), *((1, c) for c in labels)]

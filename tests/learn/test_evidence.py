@@ -8,16 +8,13 @@ import numpy as np
 import pytest
 
 from mlgo import KernelSelector, Problem
-from mlgo.gemm.config import Candidate
-from mlgo.learn.completion import best_by_total_time
+from mlgo.learn.completion import best_single
 from mlgo.learn.dataset import apparent_noise, dataset
-from mlgo.learn.forest import overrule
 from mlgo.learn.policy import fit
 from mlgo.learn.train import train
 from mlgo.store.records import Table, Usage
 from mlgo.tables.timings import read_table
 from mlgo.trees.tree import leaves
-from tests.learn.test_training import RHS, device, exported
 
 
 def noisy(true_times, noise, *, problems=60, seed=0, **fields):
@@ -98,20 +95,8 @@ def test_the_best_single_by_time_weighs_calls_and_shuns_failures():
     small, large = Problem(1, 1, 1), Problem(99, 99, 99)
     times = {small: {"a": 1, "b": 3, "c": np.inf}, large: {"a": 110, "b": 100, "c": 1}}
     data = dataset(Table(times), "f32", "mlgo", True)
-    assert [best_by_total_time(data, {small: Usage(calls), large: Usage()}) for calls in (1, 9)] == ["b", "a"]
-
-
-def test_overruling_some_problems_changes_no_other_answer(tmp_path):
-    table = replace(device(noise=0.2), noise=0)
-    (entry,) = train(table)
-    before, new = exported(entry, tmp_path), Problem(77, 77, 77)
-    unpinned = next(problem for problem in table.times if problem not in entry.pins)
-    changes = dict.fromkeys((next(iter(entry.pins)), unpinned, new), Candidate(RHS[0]))
-    changed = overrule(entry, changes, dataset(table, "f32", "mlgo", True))
-    after = exported(changed, tmp_path)
-    for problem in (*table.times, new, *device(200, seed=1).times):
-        assert after(problem) == changes.get(problem, before(problem))
-    assert changed.scores.measured.mean < entry.scores.measured.mean
+    found = [best_single(data.matrix.shapes, data.matrix.times, np.array([calls, 1])) for calls in (1, 9)]
+    assert [data.candidates[column] for column in found] == ["b", "a"]
 
 
 def test_a_few_problems_that_run_often_do_not_cost_the_rest_their_tree():

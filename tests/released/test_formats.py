@@ -16,7 +16,7 @@ import mlgo
 from mlgo.gemm.layers import Omission
 from mlgo.opencl.plan import KERNEL_VERSION
 from mlgo.outputs import output_at
-from mlgo.store.records import Failure, Fault, Skip, Timing
+from mlgo.store.records import Cell, Failure, Fault, Skip, Timing
 from mlgo.store.store import Store
 from mlgo.store.verdicts import Stop
 from mlgo.trees.card import read_card
@@ -50,10 +50,31 @@ def test_a_store_of_version_1(tmp_path):
     with Store(tmp_path / "timings.db") as store:
         table, (first, *_) = store.table(1), store.cells(1, [THIN])
         assert store.searches(1)[THIN].launch == "split 4 1 32 0"
-        assert [slowdown for _, slowdown in store.drift(1)] == [1.25]
     assert table.times[WIDE] == {"native[1 4 4]": 90, "native[4 4 4]": 20, "native[8 8 8]": math.inf}
     assert (table.usage[WIDE].names, table.setup.device) == (("dense",), "Example GPU")
     assert first.result.samples_us == (3, 3.5)
+
+
+@pytest.mark.parametrize("release", [FIRST, SECOND])
+def test_migration_keeps_every_value_and_makes_one_heat_of_a_problem(tmp_path, release):
+    def rows():
+        cells = "problem, candidate, time_us, pack_us, samples_us, rounds, fault, detail FROM cells"
+        with closing(sqlite3.connect(tmp_path / "timings.db")) as sql:
+            return [sql.execute(f"SELECT {columns}").fetchall() for columns in (cells, "* FROM drift")]
+
+    unpack(release, tmp_path)
+    before = rows()
+    with Store(tmp_path / "timings.db", write=True) as store:
+        assert {cell.heat for setup in store.setups() for cell in store.results(setup)} == {0}
+        # A later run, on a device at half the speed, finds a candidate that takes half the default's time.
+        old = store.table(1).times[THIN]
+        default = min(old, key=old.get)
+        assert rows() == before
+        store.add(1, [Cell(THIN, c, Timing(old[default] * x), heat=7) for c, x in ((default, 2), ("new", 1))])
+        times = store.table(1).times[THIN]
+    assert {c: time / times[default] for c, time in times.items()} == pytest.approx(
+        {c: time / old[default] for c, time in old.items()} | {"new": 0.5}
+    )
 
 
 def test_a_model_a_card_and_a_file_of_version_1():

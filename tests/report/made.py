@@ -26,7 +26,7 @@ A, B, C = Problem(9, 64, 64), Problem(100, 32, 256), Problem(1000, 8, 16)
 FAILED = math.inf
 
 
-def fill(path, times, *, usage=None, setup=GPU, default=DEFAULT, scatter=0.001, drift=()):
+def fill(path, times, *, usage=None, setup=GPU, default=DEFAULT, scatter=0.001):
     """Each time gets five samples, about `scatter` apart; none if that is None."""
 
     def result(time_us):
@@ -39,8 +39,6 @@ def fill(path, times, *, usage=None, setup=GPU, default=DEFAULT, scatter=0.001, 
         number = store.register(setup, {problem.dtype: default for problem in times if default})
         store.set_usage(number, usage or {})
         store.add(number, (Cell(p, c, result(t)) for p, row in times.items() for c, t in row.items()))
-        for slowdown in drift:
-            store.add_drift(number, slowdown)
     return number
 
 

@@ -44,7 +44,7 @@ def browser(tmp_path_factory):
 def page(tmp_path_factory):
     folder = tmp_path_factory.mktemp("page")
     tree = Branch("m", "<=", 500, Branch("n", "<=", 40, Leaf((FAST,)), Leaf((DEFAULT,))), Leaf((THIRD,)))
-    report(folder, TIMES, [entry(TIMES, tree=tree, pins={A: FAST})], usage=USAGE, drift=[1, 1.01, 1])
+    report(folder, TIMES, [entry(TIMES, tree=tree, pins={A: FAST})], usage=USAGE)
     return folder / "report.html"
 
 
@@ -61,7 +61,7 @@ def test_the_page_needs_nothing_but_itself(browser, page):
     requests = [event["request"]["url"] for event in browser.seen("Network.requestWillBeSent")]
     assert [url for url in requests if not url.startswith("data:")] == [page.as_uri()]
     assert browser.seen("Log.entryAdded") == browser.seen("Runtime.exceptionThrown") == []
-    assert browser.ask("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
+    assert browser.ask("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 3
 
 
 def test_the_page_shows_the_evidence(browser, page):

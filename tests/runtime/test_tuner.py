@@ -110,7 +110,7 @@ def test_a_budget_stops_a_sweep_of_launches_that_keep_losing(tmp_path):
     bench = Launching(best=[0.5], **{f"slow{number}": [2] for number in range(40)})
     result = tuned(bench, tmp_path, budget=1000)
     assert (result.launch, result.complete) == ("best", True)
-    assert len({request.launch for request in bench.asked}) < 15
+    assert len({request.launch for request in bench.asked}) < 20
 
 
 def test_a_config_that_hung_is_skipped_with_a_budget_and_tried_last_with_none(tmp_path):

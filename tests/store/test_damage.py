@@ -49,7 +49,7 @@ def store(tmp_path, monkeypatch):
         ("UPDATE problems SET names = '[1]'", "names"),
         ("UPDATE setups SET device = x'00'", "device"),
         ("INSERT INTO cautions VALUES (1, '{')", "lines"),
-        ("INSERT INTO drift VALUES (1, 0, 'slow')", "slowdown"),
+        ("UPDATE cells SET heat = 'first'", "heat"),
         ("INSERT INTO searches VALUES (1, 'native[4 4 4]', NULL, 'fast', 'rapid', 1, NULL)", "time_us"),
         ("INSERT INTO searches VALUES (1, 'native[4 4 4]', NULL, 1.5, 'rapid', 1, 'long')", "budget"),
         ("UPDATE cells SET skip = 'bored' WHERE fault NOT NULL", "skip"),
@@ -79,4 +79,4 @@ def test_a_benchmark_whose_time_has_no_value_in_microseconds_does_not_damage_the
     run = BenchmarkRun("", "", problem, from_label(label), {"gemm_mm_native": [time_ms]}, "")
     with Store("timings.db", write=True) as store:
         store.add(1, [Cell(problem, label, run.result)])
-        assert store.result(1, problem, label).fault is Fault.WRONG
+        assert next(store.cells(1, [problem])).result.fault is Fault.WRONG

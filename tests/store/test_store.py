@@ -48,8 +48,54 @@ def test_setups_never_mix(tmp_path):
 def test_merging_twice_adds_nothing(tmp_path):
     filled(tmp_path / "ours.db", cells=CELLS[:1])
     with Store(filled(tmp_path / "theirs.db")) as theirs, Store(tmp_path / "ours.db", write=True) as ours:
-        assert (ours.merge(theirs), ours.merge(theirs)) == (1, 0)
-        assert list(ours.cells(1)) == CELLS
+        for _ in range(2):
+            ours.merge(theirs)
+            assert list(ours.results(1)) == CELLS
+
+
+def heats(**paces):
+    """In each heat, "b" takes half as long as "a". A keyword gives a heat's number and the time of "a"."""
+    return [
+        Cell(PROBLEM, label, Timing(time_us * share, (time_us * share,)), heat=int(name[1:]))
+        for name, time_us in paces.items()
+        for label, share in (("a", 1), ("b", 0.5))
+    ]
+
+
+def test_only_ratios_within_a_heat_count_and_times_stay_microseconds(tmp_path):
+    slow_day = [Cell(PROBLEM, label, Timing(time_us), heat=3) for label, time_us in (("a", 40), ("c", 10))]
+    with Store(filled(tmp_path / "t.db", cells=heats(h1=2.5, h2=10) + slow_day)) as store:
+        assert store.table(1).times == {PROBLEM: pytest.approx({"a": 10, "b": 5, "c": 2.5})}
+        a, b, c = (cell.result for cell in store.cells(1))
+    assert [a.time_us, b.time_us, c.time_us] == pytest.approx([10, 5, 2.5])
+    assert (b.samples_us, b.rounds) == ((1.25, 5), 2)
+
+
+def test_one_disturbed_timing_moves_no_time(tmp_path):
+    cells = heats(h1=10, h2=10, h3=10, h4=10, h5=10)
+    cells[1] = replace(cells[1], result=Timing(85))
+    with Store(filled(tmp_path / "t.db", cells=cells)) as store:
+        times = store.table(1).times[PROBLEM]
+    assert times["b"] / times["a"] == pytest.approx(0.5)
+
+
+def test_another_stores_heats_of_the_same_cells_add_evidence(tmp_path):
+    filled(tmp_path / "ours.db", cells=heats(h1=10))
+    with (
+        Store(filled(tmp_path / "theirs.db", cells=heats(h2=40))) as theirs,
+        Store(tmp_path / "ours.db", write=True) as ours,
+    ):
+        ours.merge(theirs)
+        table = ours.table(1)
+    assert (table.times[PROBLEM], table.rounds[PROBLEM, "b"]) == (pytest.approx({"a": 20, "b": 10}), 2)
+
+
+def test_a_failure_in_any_heat_stands_until_the_cell_is_retried(tmp_path):
+    failed = Cell(PROBLEM, "b", Failure(Fault.WRONG), heat=2)
+    with Store(filled(tmp_path / "t.db", cells=[*heats(h1=10), failed]), write=True) as store:
+        assert store.table(1).times[PROBLEM]["b"] == math.inf
+        store.add(1, heats(h3=10))
+        assert store.table(1).times[PROBLEM]["b"] == pytest.approx(5)
 
 
 def test_a_reader_cannot_write(tmp_path):

@@ -26,7 +26,7 @@ def collected(folder, source, bench, *, for_file=False, **flags):
     options = CollectOptions(sources=[source], store=folder / "timings.db", **flags)
     summary = collect_on(bench, load_workload(options), options, 600, SILENT, for_file=for_file)
     with Store(options.store) as store:
-        return summary, store.table_with_noise(1)
+        return summary, store.table(1)
 
 
 def test_the_first_problems_of_general_never_change():

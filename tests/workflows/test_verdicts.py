@@ -48,20 +48,12 @@ class Device(Simulated):
 
 
 class Fickle(Device):
-    """Once collection is over, FAST is three times slower on one layer, and a cell takes `racing_cell_s`."""
+    """It knows when collection is over."""
 
-    def __init__(self, racing_cell_s=0, **options):
-        super().__init__(**options)
-        self.racing, self.racing_cell_s = False, racing_cell_s
+    racing = False
 
     def prepare(self, problems, candidates):
-        if not problems:
-            self.racing, self.cell_s = True, self.racing_cell_s
-
-    def true_us(self, problem, candidate):
-        return super().true_us(problem, candidate) * (
-            3 if self.racing and (problem, candidate) == (FIRST[1], FAST) else 1
-        )
+        self.racing = not problems
 
 
 class Slow(Device):
@@ -243,19 +235,55 @@ def test_identical_candidates_give_one_leaf_and_no_gain():
     assert (verdict["verdict"], entry.tree.value[0]) == ("same", DEFAULT)
 
 
-@pytest.mark.parametrize(
-    ("cell_s", "low"), [(0, 392 / 212), (2, 392 / 228)], ids=["raced again", "with no time for another race"]
-)
-def test_a_layer_that_loses_gets_the_baseline_in_the_file(cell_s, low):
-    verdict = plain(tuned("first.csv", Fickle(cell_s)))
-    assert [p["candidate"] for p in verdict["problems"]] == [FAST, DEFAULT, FAST, FAST]
+def test_a_choice_that_fails_in_the_race_is_stored_and_reaches_no_file():
+    bench = Fickle(fault=lambda _, r: bench.racing and (r.problem, r.candidate) == (FIRST[1], FAST))
+    verdict = plain(tuned("first.csv", bench))
+    assert [p["candidate"] == FAST for p in verdict["problems"]] == [True, False, True, True]
     assert verdict["gain"] == pytest.approx(392 / 212)
-    assert verdict["low"] == pytest.approx(low)
-    trees = Heuristics.load("heuristics.mlgo")
-    assert [trees.strategy("sim", p) for p in FIRST] == ["native", "reshaped-only-rhs", "native", "native"]
-    assert trees.leaf("sim", FIRST[1], "reshaped-only-rhs") == DEFAULT.config.leaf
-    assert trees.strategy("sim", replace(FIRST[1], m=17)) == "native"
-    assert "1 shape lost a race, and got the default config back." in reported()
+    assert read_model("model.json")[0].choose(FIRST[1]) != FAST
+    assert train()[0].choose(FIRST[1]) != FAST
+
+
+MANY = [DEFAULT, *(Candidate(f"native[{m0} {n0} 8]") for m0 in (1, 2, 3, 4) for n0 in (2, 4, 8, 16))]
+
+
+@pytest.mark.parametrize(
+    ("bench", "why"),
+    [
+        (Device(), "the default config is already within 0.0% of the best."),
+        (Device(MANY, noise=0.3, cell_s=0.3), "The device is too noisy to tell, since timings scatter by"),
+        (Device(MANY, build_s=12), "of 17 candidates could be built and timed: give a larger --budget."),
+    ],
+)
+def test_with_no_gain_it_says_why(bench, why):
+    setup, verdict = tuned("second.csv", bench)
+    assert verdict.race.outcome == "same"
+    assert sum(why in line for line in state(verdict, setup).essentials) == 1
+
+
+class Ponderous(Device):
+    """A run takes a second for every 16 rows, on its own clock."""
+
+    def true_us(self, problem, candidate):
+        return super().true_us(problem, candidate) * 1e6 / 16
+
+    def describe(self):
+        return replace(super().describe(), costs=Costs(runs=1))
+
+    def result(self, request):
+        self.work(self.true_us(request.problem, request.candidate) / 1e6)
+        return super().result(request)
+
+
+def test_verify_gives_a_verdict_however_slow_the_network():
+    collected("first.csv", Ponderous(), level="exhaustive")
+    train()
+    whole = plain(verified(path="model.json", bench=Ponderous()))
+    assert (whole["verdict"], whole["rounds"], whole["left_out"]) == ("faster", 3, [])
+    printed = said(verified("first.csv", path="model.json", bench=Ponderous(), budget=30))
+    assert "faster than the default config: 2.00x" in printed
+    assert "That is only part of the network" in printed
+    assert "too slow to race in the time" in printed
 
 
 def test_a_report_is_not_verified_until_these_very_trees_have_raced():

@@ -5,8 +5,10 @@ import math
 import re
 import statistics
 import time
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from mlgo.acl.files import format_work_groups, parse_work_groups
@@ -210,14 +212,20 @@ class Runner:
         *,
         requests: Mapping[Job, Request] = {},
         quiet: bool = False,
+        heats: Sequence[int] = (),
     ) -> Iterator[Run | Failure]:
-        """Time jobs in order until the deadline. On a CPU, or if `quiet`, none runs during a build."""
+        """Time jobs in order until the deadline. On a CPU, or if `quiet`, none runs during a build.
+
+        `heats` are the numbers of jobs that are timed back to back, with no wait for a build among them.
+        """
         quiet = quiet or self._agent.greeting.cpu
         batch = _JOBS_PER_BUILDER * self._agent.builders
-        queued = 0
+        ends = list(accumulate(heats or [1] * len(jobs)))
+        queued = built = 0
         for number, job in enumerate(jobs):
-            if number % batch == 0:
-                ahead = jobs[queued : number + (batch if quiet else 2 * batch)]
+            if number == built:
+                built = ends[bisect_left(ends, min(number + batch, len(jobs)))]
+                ahead = jobs[queued : built + (0 if quiet else batch)]
                 self._build([job for job in ahead if job not in self._kernel_ids], deadline, wait=quiet)
                 queued += len(ahead)
             result = self._time(job, requests.get(job), deadline)

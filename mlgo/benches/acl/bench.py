@@ -46,6 +46,7 @@ from mlgo.benches.base import (
     LayerBench,
     Offer,
     Request,
+    by_heat,
 )
 from mlgo.errors import MlgoError
 from mlgo.gemm.config import ACL_DEFAULT, LEVELS, Candidate, Config, Strategy, clamp
@@ -116,7 +117,8 @@ class AgentBench(LayerBench):
         wanted = [self._job(request.problem, request.candidate) for request in requests]
         asked = dict(zip(wanted, requests, strict=True))
         started = time.monotonic()
-        for request, run in zip(requests, self._runner.time(wanted, deadline, requests=asked), strict=False):
+        runs = self._runner.time(wanted, deadline, requests=asked, heats=list(map(len, by_heat(requests))))
+        for request, run in zip(requests, runs, strict=False):
             cell = request.answered(run if isinstance(run, Failure) else self._as_asked(request, run))
             self._costs.note(cell, time.monotonic() - started)
             yield cell

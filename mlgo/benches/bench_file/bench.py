@@ -242,7 +242,7 @@ class FileBench(Bench):
                 break
         time_us = median_low(times_us)
         self._note(request, time_us / 1e6, calls_s, is_first)
-        return Timing(time_us, (time_us,))  # the store takes a finalist's rounds to have equal samples
+        return Timing(time_us, (time_us,))
 
     def _call(self, request: Request, allowed_s: float) -> float | Raised | Failure:
         self._warm.add(request.candidate)

@@ -21,8 +21,9 @@ from mlgo.benches.base import (
     Offer,
     Request,
     Timeouts,
+    by_heat,
 )
-from mlgo.benches.opencl.builds import Builds, Built, device_worker, driver_worker
+from mlgo.benches.opencl.builds import Builds, device_worker, driver_worker
 from mlgo.benches.worker import ProcessLostError, Worker
 from mlgo.gemm.config import LEVELS, Candidate, Config, Level, config_obstacle
 from mlgo.gemm.problem import DTYPES, ITEM_SIZE, Problem
@@ -53,9 +54,10 @@ _FEWEST_OFFERED, _MOST_OFFERED = 16, 256  # cells; the timer takes as many as ma
 _LONE_TRIES = 2  # an earlier kernel may have done the harm, so a crash gets a second try in a new process
 
 _PROBING_S = 60.0
-_KEPT_PLANS = 1 << 14  # for finals and races, which time a cell again
+_KEPT_PLANS = 1 << 14  # for heats, which time a cell again
 _QUICK_LOAD_S = 0.1
 _EXCHANGE_S = 0.0004  # a cell's share of planning a batch, sending it and reading its results
+_SAMPLING_S = 0.02  # the timer gives a slow cell only so many samples
 _SAMPLED_CELLS, _MOST_FORESEEN_CELLS = 300, 8000  # that are planned to find their builds
 
 Planned = tuple[Plan, Variant]
@@ -74,7 +76,8 @@ class Ready(NamedTuple):
 class Backlog:
     """The requests of one call, on their way to the timer: planned only as needed, and held until built.
 
-    Those that are built come first, so that a deadline does not find them waiting for others.
+    A heat waits for all its builds. Those that are built come first, so that a deadline does not find
+    them waiting for others.
     """
 
     def __init__(
@@ -83,18 +86,22 @@ class Backlog:
         """A GPU is timed while the cores build. A CPU device is those cores, so there the two alternate."""
         self.ready: deque[Ready] = deque()
         self._plan, self._builds, self._alternate = plan, builds, on_cpu
-        self._unplanned = deque(requests)
-        self._unbuilt: dict[Variant, list[tuple[Request, Plan]]] = {}
+        self._unplanned = deque(by_heat(requests))
+        self._held: list[list[tuple[Request, Plan, Variant]]] = []
+        self._unbuilt: dict[Variant, tuple[Request, Plan]] = {}  # with the first cell that needs each
         self._failed: list[Cell] = []
 
     def __bool__(self) -> bool:
-        return bool(self.ready or self._unplanned or self._unbuilt or self._failed)
+        return bool(self.ready or self._unplanned or self._held or self._failed)
 
     def advance(self, count: int) -> None:
         """Make `count` requests ready, as far as that takes no waiting."""
-        for variant, built in self._builds.finished(self._unbuilt).items():
-            for request, plan in self._unbuilt.pop(variant):
-                self._pass_on(request, plan, variant, built)
+        if finished := self._builds.finished(self._unbuilt):
+            for variant in finished:
+                del self._unbuilt[variant]
+            held, self._held = self._held, []
+            for heat in held:
+                self._pass_on(heat)
         end = time.monotonic() + _PLANNING_S
         while self._unplanned and len(self.ready) < count and not (self.ready and time.monotonic() > end):
             self._admit(self._unplanned.popleft())
@@ -103,7 +110,7 @@ class Backlog:
         """Wait for a build, if there is nothing else to do."""
         if self._unbuilt and not (self.ready or self._failed):
             wave = dict(islice(self._unbuilt.items(), self._builds.width if self._alternate else None))
-            self._builds.start({variant: plan for variant, ((_, plan), *_) in wave.items()}, needed=True)
+            self._builds.start({variant: plan for variant, (_, plan) in wave.items()}, needed=True)
             self._builds.wait_for(wave, deadline, every=self._alternate)
 
     def failures(self) -> list[Cell]:
@@ -113,30 +120,36 @@ class Backlog:
 
     def stalls(self, overhead_s: float) -> Iterator[Cell]:
         """Give a stalled cell for each build that is overdue at the deadline."""
-        for variant, ((request, _), *_) in self._unbuilt.items():
+        for variant, (request, _) in self._unbuilt.items():
             if stall := request.stall(self._builds.running_s(variant), overhead_s):
                 yield request.answered(stall)
 
-    def _admit(self, request: Request) -> None:
-        try:
-            plan, variant = self._plan(request)
-        except Unrunnable as reason:
-            self._failed.append(request.answered(Failure(Fault.INVALID, str(reason))))
-            return
-        if variant in self._unbuilt:
-            self._unbuilt[variant].append((request, plan))
-        elif (built := self._builds.result(variant)) is not None:
-            self._pass_on(request, plan, variant, built)
-        else:
-            self._unbuilt[variant] = [(request, plan)]
-            if not self._alternate:
-                self._builds.start({variant: plan}, needed=True)
+    def _admit(self, requests: list[Request]) -> None:
+        heat = []
+        for request in requests:
+            try:
+                plan, variant = self._plan(request)
+            except Unrunnable as reason:
+                self._failed.append(request.answered(Failure(Fault.INVALID, str(reason))))
+                continue
+            heat.append((request, plan, variant))
+            if variant not in self._unbuilt and self._builds.result(variant) is None:
+                self._unbuilt[variant] = request, plan
+                if not self._alternate:
+                    self._builds.start({variant: plan}, needed=True)
+        self._pass_on(heat)
 
-    def _pass_on(self, request: Request, plan: Plan, variant: Variant, built: Built) -> None:
-        if isinstance(built, Failure):
-            self._failed.append(request.answered(built))
-        else:
-            self.ready.append(Ready(request, plan, variant, built))
+    def _pass_on(self, heat: list[tuple[Request, Plan, Variant]]) -> None:
+        if any(variant in self._unbuilt for _, _, variant in heat):
+            self._held.append(heat)
+            return
+        for request, plan, variant in heat:
+            built = self._builds.result(variant)
+            assert built is not None
+            if isinstance(built, Failure):
+                self._failed.append(request.answered(built))
+            else:
+                self.ready.append(Ready(request, plan, variant, built))
 
 
 class Batches:
@@ -268,8 +281,11 @@ class KernelBench(Bench):
         )
 
     def describe(self) -> Description:
-        build_s = self._builds.seconds / self._builds.width
-        return replace(self._description, costs=Costs(_EXCHANGE_S, build_s, frozenset(self._seen)))
+        width, built = self._builds.width, frozenset(self._seen)
+        costs = Costs(
+            _EXCHANGE_S, self._builds.seconds / width, built, builders=width, sampling_s=_SAMPLING_S
+        )
+        return replace(self._description, costs=costs)
 
     def inspect(self, cells: Cells) -> dict[Problem, Inspection]:
         return {problem: self._inspect(problem, candidates) for problem, candidates in cells.items()}

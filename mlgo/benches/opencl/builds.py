@@ -85,9 +85,9 @@ class Builds:
     def kept(self, variant: Variant) -> bytes | None:
         return kept_binary(self._device, source(variant))
 
-    def finished(self, variants: Iterable[Variant]) -> dict[Variant, Built]:
-        """The results of those started builds that have ended."""
-        return {variant: self._built[variant] for variant in variants if variant in self._built}
+    def finished(self, variants: Iterable[Variant]) -> list[Variant]:
+        """Those of the started builds that have ended."""
+        return [variant for variant in variants if variant in self._built]
 
     @interrupts.deferred()
     def start(self, plans: Mapping[Variant, Plan], *, needed: bool) -> None:
