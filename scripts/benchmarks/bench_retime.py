@@ -41,9 +41,8 @@ def kernel_times(predictor: mlgo.Predictor) -> dict[str, list[float]]:
 
 def retime(problems: list[dict]) -> float:
     """The total time with no file ÷ that with the file."""
-    queue = cl.CommandQueue(
-        cl.Context([find_device(None)]), properties=cl.command_queue_properties.PROFILING_ENABLE
-    )
+    context = cl.Context([find_device(None)])
+    queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
     rng, options = np.random.default_rng(0), {"tuning_level": "none", "profiling": True}
     with (
         mlgo.Predictor(**options) as untuned,

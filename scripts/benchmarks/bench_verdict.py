@@ -120,7 +120,11 @@ def main() -> None:
             fmean(found[key] for found in results) for key in results[0]
         )
         target = (
-            "faster in 5 % or fewer" if not case.winners else "none" if case.drift else "90 % or more, both"
+            "faster in 5 % or fewer"
+            if not case.winners
+            else "true gain 1.09x"
+            if case.drift
+            else "90 % or more, both"
         )
         figures = (
             f"{faster:.1%}",
