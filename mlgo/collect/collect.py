@@ -127,7 +127,7 @@ class _Collection:
         store: Store,
         summary: Summary,
         budget: Budget,
-        collector_for: Callable[[Grid], GridCollector],
+        collector_for: Callable[..., GridCollector],
         asked: Problems,
         offers: Mapping[str, Offer],
         level: Level,
@@ -200,7 +200,7 @@ class _Collection:
         self._store.set_usage(setup, {p: self._asked[p] for p in problems if p in self._asked})
         grid = Grid(self._bench, {p: usage[p] for p in problems}, candidates, is_network=is_network)
         self._store.set_baselines(setup, {p: c for p, c in grid.baselines.items() if c and c != grid.default})
-        collector = self._collector_for(grid)
+        collector = self._collector_for(grid, decide=problems[0] in self._asked)
         if unfinished := [grid.problems[row] for row in grid.unfinished_rows]:
             self._bench.prepare(unfinished, grid.candidates)
         return collector

@@ -20,11 +20,12 @@ _TELLING_US = 200.0  # a run so long shows the device's rate, and not only the l
 
 class GridCollector:
     def __init__(
-        self, recorder: Recorder, grid: Grid, summary: Summary, seed: int, retry_failed: bool
+        self, recorder: Recorder, grid: Grid, summary: Summary, seed: int, retry_failed: bool, decide: bool
     ) -> None:
+        """Without `decide`, the problems only teach the tree, and get no knockout."""
         self.grid = grid
         self._recorder, self._summary, self._seed = recorder, summary, seed
-        self._postponing = True
+        self._postponing, self._decide = True, decide
         recorder.load(grid)
         recorder.load_stalls(grid)
         if retry_failed:
@@ -39,16 +40,14 @@ class GridCollector:
     def run(self, budget: Budget, fill: bool) -> bool:
         """Measure, and say whether nothing worthwhile is left. With `fill`, every cell is."""
         grid, planner = self.grid, Planner(self.grid, self._seed)
-        if grid.description.on_device:
-            complete = self._take_turns(planner, budget, fill)
-        else:  # a table's times cannot be taken again
-            complete = self._name_rivals(planner, budget, fill)
+        self._postpone()
+        self._first_timings(budget)
+        takes_turns = self._decide and grid.description.on_device  # a table's times cannot be taken again
+        complete = (self._take_turns if takes_turns else self._name_rivals)(planner, budget, fill)
         self._recorder.conclude()
         return complete
 
     def _take_turns(self, planner: Planner, budget: Budget, fill: bool) -> bool:
-        self._postpone()
-        self._first_timings(budget)
         grid, share, depth = self.grid, _SAMPLE_TURN, SAMPLE
         if grid.is_network:
             share, depth = _NETWORK_TURN, THOROUGH if budget.seconds < math.inf else BRIEF
@@ -88,7 +87,7 @@ class GridCollector:
     def _first_timings(self, budget: Budget) -> None:
         """Time the baseline on ever larger problems, which prices the rest."""
         grid, flops = self.grid, 0
-        if not np.isnan(grid.times).all():
+        if not (grid.description.on_device and np.isnan(grid.times).all()):
             return
         for row, problem in enumerate(grid.problems):
             if flops and problem.flops > _LARGEST_STEP * flops:
