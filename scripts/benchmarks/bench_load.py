@@ -5,7 +5,8 @@
 
 Each run is `tune` from nothing, while another process works and rests for a few seconds in turn. The load
 then stops. The best single candidate is found from new timings, and it and each run's choices are timed
-afresh, with none of the code that holds heats or races.
+afresh, with none of the code that holds heats or races. Where a single candidate cannot run, the
+baseline runs for it.
 """
 
 import argparse
@@ -106,7 +107,8 @@ def main() -> None:
         named_workload(options, bench, SILENT)
         (inspection,) = bench.inspect({min(counts): ()}).values()
         labels = inspection.offer.levels["normal"] if given.bench else likely_singles(races)
-        singles = [dict.fromkeys(counts, label) for label in labels]
+        inspected = bench.inspect(dict.fromkeys(counts, tuple(map(Candidate, labels)))).items()
+        singles = [{p: label if label in x.forms else x.baseline for p, x in inspected} for label in labels]
         best = int(np.argmin(totals(bench, counts, singles, CHOOSING_ROUNDS)))
         single_us, *files_us = totals(bench, counts, [singles[best], *files], SCORING_ROUNDS)
     rows = [
