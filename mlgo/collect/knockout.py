@@ -16,7 +16,7 @@ from mlgo.collect.grid import Field, Grid
 from mlgo.collect.planner import cell_seconds, stakes
 from mlgo.collect.progress import Budget
 from mlgo.collect.recorder import Recorder
-from mlgo.learn.completion import best_single
+from mlgo.learn.completion import best_single, estimate
 from mlgo.store.standings import ROBUST_HEATS, Noise, Standings
 
 _LEADERS = 3  # that run in every heat
@@ -67,10 +67,9 @@ def knock_out(recorder: Recorder, grid: Grid, budget: Budget, depth: Depth) -> b
     round_s, rounds = _ROUND_SHARE * budget.seconds_left, 0
     while True:
         rounds += 1
-        if rounds.bit_count() == 1:  # it takes a while to find, and changes ever less
-            single = _best_single(grid)
-        fields = list(_fields(grid, depth, single, may_add=budget.cells_left >= len(grid.problems)))
-        if not fields:
+        if rounds.bit_count() == 1:  # they take a while to find, and change ever less
+            guests = _guests(grid)
+        if not (fields := list(_fields(grid, depth, guests, may_add=budget.cells_left >= len(guests)))):
             return True
         changes = grid.changes
         if budget.seconds_left:
@@ -79,26 +78,33 @@ def knock_out(recorder: Recorder, grid: Grid, budget: Budget, depth: Depth) -> b
             return False
 
 
-def _best_single(grid: Grid) -> int | None:
-    """The column that is best for a whole network. It joins every heat, so that no file loses to it alone."""
+def _guests(grid: Grid) -> list[list[int]]:
+    """For each row of a network: its best single column, then other rows' winners that may win here too."""
     if not (grid.is_network and (timed := np.isfinite(grid.best)).any()):
-        return None
+        return [[] for _ in grid.problems]
     shapes = np.array([problem.shape for problem in grid.problems])
-    times = np.where(grid.absent, np.inf, grid.times)
-    return best_single(shapes[timed], times[timed], grid.counts[timed])
+    single = best_single(shapes[timed], np.where(grid.absent, np.inf, grid.times)[timed], grid.counts[timed])
+    guess, winners = (
+        estimate(grid.problems, grid.candidates, grid.times),
+        [grid.columns[c] for c in grid.winners],
+    )
+    return [
+        [single, *sorted((c for c in winners if regret[c] < std[c]), key=regret.item)]
+        for regret, std in zip(guess.regret, guess.std, strict=True)
+    ]
 
 
-def _fields(grid: Grid, depth: Depth, single: int | None, *, may_add: bool) -> Iterator[Field]:
-    """The next heat of each undecided row. With `may_add`, `single` is timed wherever it has not been."""
+def _fields(grid: Grid, depth: Depth, guests: list[list[int]], *, may_add: bool) -> Iterator[Field]:
+    """The next heat of each undecided row. With `may_add`, a guest that has no time there yet joins it.
+
+    The best single candidate is in every heat, so that no file loses to it alone.
+    """
     noise, missing = grid.noise, grid.missing
     for row in np.flatnonzero(np.isfinite(grid.best)).tolist():
         columns = [grid.columns[c] for c in next_field(grid.standings[row], grid.runners(row), noise, depth)]
-        if single is not None:
-            is_new = may_add and missing[row, single] and bool(grid.twins(row)[single])
-            if is_new or (columns and np.isfinite(grid.times[row, single])):
-                columns.append(single)
+        columns += [c for c in guests[row] if may_add and missing[row, c] and grid.twins(row)[c]][:1]
         if columns:
-            yield row, columns
+            yield row, columns + [c for c in guests[row][:1] if np.isfinite(grid.times[row, c])]
 
 
 def _most_urgent(grid: Grid, fields: list[Field], seconds: float) -> list[Field]:

@@ -33,6 +33,7 @@ _SMALLEST_SURVEY_SHARE = 0.02  # a smaller remainder is not worth another round 
 _PROBLEMS_PER_SURVEYED = 12
 _FEWEST_SURVEYED, _MOST_SURVEYED = 3, 24  # three can be small, middling and large; past 24, cover tells more
 _MOST_SURVEYED_CELLS = 20  # of one problem, where the bench has leads
+_LANES = 4  # among which the usual candidates are then dealt, so that a short survey sees more of them
 _SURVEYED_QUANTILE = 0.75  # by work; the largest problems would take the survey's whole share
 
 _COVER_CELLS = 4  # a problem: its baseline and three rivals
@@ -224,7 +225,8 @@ class Planner:
         grid, missing, worth = self._grid, self._grid.missing, stakes(self._grid)
 
         def claims(row: int) -> Iterator[tuple[float, int, int]]:
-            turns = chain.from_iterable(zip_longest(grid.leads[row], range(len(grid.candidates))))
+            usual = sorted(range(len(grid.candidates)), key=lambda column: (column - row) % _LANES)
+            turns = chain.from_iterable(zip_longest(grid.leads[row], usual))
             columns = dict.fromkeys(column for column in turns if column is not None)
             for place, column in enumerate(islice(grid.distinct(row, columns), _MOST_SURVEYED_CELLS), 1):
                 if missing[row, column]:
