@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from mlgo.gemm.ip import MIDGARD_IPS
 from mlgo.gemm.layers import Conv, Dense, Layer, LeftOut, MatMul, Omission, Sizes, TransposedConv, WithWeights
-from mlgo.shapes.network import depthwise_layer
+from mlgo.shapes.network import depthwise_layer, is_depthwise
 
 _FLOATS = "f32", "f16"
 _OLD_IPS = (*MIDGARD_IPS, "g71", "g72")
@@ -44,7 +44,7 @@ def lower_plainly(layer: Layer) -> Shape | LeftOut:
             return layer.rows, layer.outputs, layer.inputs, 1
         case MatMul():
             return layer.m, layer.n, layer.k, layer.batch
-        case _ if _is_depthwise(layer):
+        case _ if is_depthwise(layer):
             return depthwise_layer(layer.name)
     groups, taps = layer.groups, math.prod(layer.kernel)
     inputs, outputs, batch = layer.inputs // groups, layer.outputs // groups, layer.batch * groups
@@ -61,7 +61,7 @@ def lower_for_acl(layer: Layer, target: Target) -> Shape | LeftOut:
         case Dense():
             by_matmul = not layer.constant and layer.rows == 1 and target.ip not in MIDGARD_IPS
             return LeftOut(layer.name, _MATMUL) if by_matmul else lower_plainly(layer)
-        case _ if _is_depthwise(layer):
+        case _ if is_depthwise(layer):
             return depthwise_layer(layer.name)
         case _ if len(layer.size) > 2:
             return LeftOut(layer.name, "a 3-D convolution, which ACL runs with no GEMM", Omission.NO_GEMM)
@@ -73,14 +73,12 @@ def as_acl_runs_it(layer: Layer, target: Target) -> WithWeights | None:
     """The layer with the target's settings, or None unless ACL has it as a convolution or dense layer."""
     if isinstance(layer, Dense):
         return layer
-    if isinstance(layer, MatMul) or _is_depthwise(layer) or len(layer.size) > 2:
+    if isinstance(layer, MatMul) or len(layer.size) > 2:
         return None
     layer = replace(layer, layout=layer.layout or target.layout)
-    return replace(layer, fast_math=target.fast_math) if isinstance(layer, Conv) else layer
-
-
-def _is_depthwise(layer: Conv | TransposedConv) -> bool:
-    return layer.groups > 1 and layer.groups == layer.inputs
+    if isinstance(layer, Conv):
+        return replace(layer, fast_math=target.fast_math)
+    return None if is_depthwise(layer) else layer
 
 
 def _lower_acl_conv(conv: Conv, target: Target) -> Shape | LeftOut:

@@ -3,11 +3,11 @@
 import math
 import shlex
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product, zip_longest
 
 from mlgo.errors import MlgoError
-from mlgo.gemm.layers import SIGNED, Layer, LeftOut, MatMul, Omission, Sizes
+from mlgo.gemm.layers import SIGNED, Conv, Layer, LeftOut, MatMul, Omission, Sizes, TransposedConv
 from mlgo.gemm.problem import MAX_DIMENSION, Problem
 from mlgo.store.records import Usage
 from mlgo.tables.dtypes import parse_dtype
@@ -36,6 +36,19 @@ class Network:
 
 def depthwise_layer(name: str) -> LeftOut:
     return LeftOut(name, "depthwise, which is no GEMM", Omission.NO_GEMM)
+
+
+def as_depthwise(conv: Conv) -> Conv | LeftOut:
+    """The layer of a depthwise operator, if its sizes make one."""
+    sizes = conv.batch, conv.inputs, conv.outputs, *conv.size, *conv.output_size, *conv.kernel
+    if min(*sizes, *conv.stride, *conv.dilation) < 1 or min(conv.padding) < 0 or conv.outputs % conv.inputs:
+        return depthwise_layer(conv.name)
+    # With one input channel, its groups alone would not tell it from a plain convolution.
+    return replace(conv, groups=conv.inputs, method="depthwise")
+
+
+def is_depthwise(layer: Conv | TransposedConv) -> bool:
+    return 1 < layer.groups == layer.inputs or (isinstance(layer, Conv) and layer.method == "depthwise")
 
 
 def layer_dtype(name: str) -> str:

@@ -7,6 +7,7 @@ import math
 import re
 import struct
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -18,6 +19,7 @@ from mlgo.gemm.layers import Conv, Dense, Layer, LeftOut, Sizes, TransposedConv
 from mlgo.shapes.network import (
     Dims,
     Network,
+    as_depthwise,
     bindings,
     depthwise_layer,
     layer_dtype,
@@ -39,6 +41,9 @@ _ACTIVATIONS = {
     tflite.ActivationFunctionType.TANH: "tanh",
 }
 _UNREAD = re.compile(r"CONV(?!ERT)|LSTM|RNN|SVDF|MATMUL|DOT_GENERAL|EINSUM", re.IGNORECASE)
+_DEPTHWISE = "DEPTHWISE_CONV_2D"
+# A flatbuffer is read where it lies, so damage shows as an offset that leads nowhere.
+_DAMAGE = struct.error, LookupError, TypeError, ValueError, AttributeError, ArithmeticError
 
 
 class _Subgraph:
@@ -87,12 +92,19 @@ class _Subgraph:
                 self._note_padding(inputs[1], outputs[0])
             if kind in ("CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL"):
                 yield self._layer(kind, operator, inputs, outputs[0], resized)
+            elif kind == _DEPTHWISE:
+                yield self._depthwise(operator, inputs, outputs[0], resized)
             elif _UNREAD.search(kind):
                 name = _name_of(self._tensors[outputs[0]]) or kind
-                if kind == "DEPTHWISE_CONV_2D":
-                    yield depthwise_layer(name)
-                else:
-                    yield LeftOut(name, f"{kind}, which mlgo does not read")
+                yield LeftOut(name, f"{kind}, which mlgo does not read")
+
+    def _depthwise(
+        self, operator: Any, inputs: Sizes, result: int, resized: Mapping[int, Sizes]
+    ) -> Conv | LeftOut:
+        with suppress(*_DAMAGE):  # it holds no GEMM, so the network can be tuned without its sizes
+            if isinstance(conv := self._layer(_DEPTHWISE, operator, inputs, result, resized), Conv):
+                return as_depthwise(conv)
+        return depthwise_layer(_name_of(self._tensors[result]) or _DEPTHWISE)
 
     def _note_padding(self, amounts: int, output: int) -> None:
         wide = self._tensors[amounts].Type() == tflite.TensorType.INT64
@@ -111,7 +123,7 @@ class _Subgraph:
         name, dtype = _name_of(output) or kind, _dtype(source)
         if not (source_shape and weights_shape and output_shape):
             return LeftOut(name, "the file does not hold its shapes")
-        self.widened |= dtype == "f32" and _dtype(weights) != "f32"
+        self.widened |= kind != _DEPTHWISE and dtype == "f32" and _dtype(weights) != "f32"
         if kind == "BATCH_MATMUL":
             options = _options(operator, tflite.BatchMatMulOptions())
             transposed = (options.AdjX(), options.AdjY()) if options else (False, False)
@@ -130,6 +142,8 @@ class _Subgraph:
             return Dense(**weighted, rows=rows, inputs=depth, outputs=outputs, constant=constant)
 
         (batch, height, width, channels), (outputs, kh, kw, depth) = source_shape, weights_shape
+        if kind == _DEPTHWISE:  # whose weights are [1, kh, kw, outputs]
+            outputs, depth = depth, outputs
         _, output_height, output_width, _ = output_shape
         common: dict[str, Any] = {
             **weighted,
@@ -146,7 +160,8 @@ class _Subgraph:
                 size=(height, width),
                 stride=(options.StrideH(), options.StrideW()),
             )
-        options = _options(operator, tflite.Conv2DOptions())
+        table = tflite.DepthwiseConv2DOptions() if kind == _DEPTHWISE else tflite.Conv2DOptions()
+        options = _options(operator, table)
         stride = options.StrideH(), options.StrideW()
         dilation = options.DilationHFactor(), options.DilationWFactor()
         if options.Padding() == tflite.Padding.SAME:
@@ -182,8 +197,7 @@ def read_tflite(path: str, content: bytes, dims: Dims) -> Network:
                 f"{path} stores narrower weights than it computes with, so its type is f32. "
                 "Add --dtype f16 if it runs in half precision, as with --fp16-turbo-mode."
             )
-    # A flatbuffer is read where it lies, so damage shows as an offset that leads nowhere.
-    except (struct.error, LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+    except _DAMAGE as error:
         cause = "it points outside itself" if isinstance(error, struct.error) else error
         raise FormatError(f"{path} is a truncated or damaged TFLite network: {cause}") from None
     if model.SubgraphsLength() > 1:

@@ -2,12 +2,13 @@
 
 import math
 import re
+from contextlib import suppress
 from typing import Any
 
 from mlgo.errors import FormatError, MlgoError
 from mlgo.gemm.layers import SIGNED, Conv, Dense, Layer, LeftOut, MatMul, Sizes, TransposedConv
 from mlgo.shapes.armnn.profile import Element, Event, documents, events
-from mlgo.shapes.network import Network, depthwise_layer
+from mlgo.shapes.network import Network, as_depthwise, depthwise_layer, is_depthwise
 
 _WORKLOAD = re.compile(
     r"(Cl|Neon|Ref|GpuFsa)"
@@ -15,6 +16,7 @@ _WORKLOAD = re.compile(
     r"(?:2d)?(?:Float|Float32|Uint8)?Workload(?:_Construct)?"
 )
 _DTYPES = {"Float32": "f32", "Float16": "f16", "QAsymmU8": "qasymm8", "QAsymmS8": SIGNED, "QSymmS8": SIGNED}
+_DEPTHWISE = "DepthwiseConvolution"
 _LAYOUTS = "nhwc", "nchw", "ndhwc", "ncdhw"
 _NO_DETAILS = (
     "is an Arm NN profile with no layer details, so it holds no shapes. Run ExecuteNetwork with "
@@ -46,8 +48,9 @@ def read_profile(path: str, content: bytes) -> Network:
             guid = entry.values.get("GUID", "")
             name = (ran[guid].name if guid in ran else "") or f"{kind} {guid or number}"
             detailed.add((backend, kind))
+            read = _depthwise if kind == _DEPTHWISE else _layer
             try:
-                network.layers.append(_layer(entry, name, backend, kind))
+                network.layers.append(read(entry, name, backend, kind))
             except (ValueError, ZeroDivisionError) as error:
                 raise FormatError(f"{path}: the details of {name} are damaged: {error}") from None
     for event in ran.values():
@@ -59,10 +62,11 @@ def read_profile(path: str, content: bytes) -> Network:
         network.assumed.append(
             f"{path} has layer names that are not UTF-8: save it in that encoding to keep them."
         )
-    if any(isinstance(layer, Conv) and layer.method for layer in network.layers):
+    convs = [layer for layer in network.layers if isinstance(layer, Conv) and not is_depthwise(layer)]
+    if any(conv.method for conv in convs):
         network.assumed_for["mlgo"] = [f"{path} shows the method of each convolution; --for acl follows it."]
         network.assumed_for["acl"] = [f"{path} shows each convolution's layout and method, and they prevail."]
-    elif any(isinstance(layer, Conv) for layer in network.layers):
+    elif convs:
         network.assumed_for["acl"] = [f"{path} shows each convolution's layout, which prevails."]
     network.assumed_for.setdefault("acl", []).append(
         f"{path} does not show fused activations, so none is taken."
@@ -70,9 +74,14 @@ def read_profile(path: str, content: bytes) -> Network:
     return network
 
 
-def _layer(entry: Element, name: str, backend: str, kind: str) -> Layer | LeftOut:
-    if kind == "DepthwiseConvolution":
-        return depthwise_layer(name)
+def _depthwise(entry: Element, name: str, backend: str, kind: str) -> Layer | LeftOut:
+    with suppress(ValueError):  # it holds no GEMM, so the network can be tuned without its sizes
+        if isinstance(conv := _layer(entry, name, backend, kind), Conv):
+            return as_depthwise(conv)
+    return depthwise_layer(name)
+
+
+def _layer(entry: Element, name: str, backend: str, kind: str) -> Layer:
     (source, dtype), (output, _) = _tensor(entry, "Input 0"), _tensor(entry, "Output 0")
     dtype = _DTYPES.get(dtype, dtype)
     bias = entry.values.get("BiasEnabled", "").strip() != "false"
@@ -91,6 +100,9 @@ def _layer(entry: Element, name: str, backend: str, kind: str) -> Layer | LeftOu
     weights, weights_dtype = _tensor(entry, "Weights 0", "Input 1")
     (batch_size, inputs, size), (_, outputs, output_size) = _axes(source, layout), _axes(output, layout)
     kernel = weights[:3] if kind == "Convolution3d" else _axes(weights, layout)[2]
+    # Depthwise weights are [1, kh, kw, outputs] in either layout, unless the backend has permuted them.
+    if kind == _DEPTHWISE and weights[-1] == outputs:
+        kernel = weights[1:-1]
     if not len(size) == len(output_size) == len(kernel) == (3 if kind == "Convolution3d" else 2):
         raise ValueError("its tensors have the wrong number of axes")
     stride = _numbers(entry, "Stride(X,Y)", (1, 1))[::-1]
