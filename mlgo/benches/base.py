@@ -15,7 +15,7 @@ from operator import attrgetter
 from mlgo.acl.files import WorkGroups
 from mlgo.errors import MlgoError
 from mlgo.gemm.config import Candidate, Level
-from mlgo.gemm.layers import Lowered
+from mlgo.gemm.layers import LeftOut, Lowered
 from mlgo.gemm.problem import Problem
 from mlgo.options import BUDGET_S, RACE_S
 from mlgo.store.records import Cell, Failure, Fault, Timing
@@ -220,6 +220,9 @@ class Deployment:
     work_groups: WorkGroups  # of every kernel that the layers launch with the file
     programs: tuple[int, int]  # built at start-up, without the file and with it
     surprises: Sequence[str]  # the layers for which the file does not do what its trees say
+    # Each layer that no file can change: its name, and its time with tuned work-group sizes.
+    fixed_us: Sequence[tuple[str, float]]
+    untimed: Sequence[LeftOut]  # such layers that ACL would not run, or that are too large for the device
 
 
 class Application(Bench):

@@ -7,7 +7,7 @@ from collections.abc import Generator, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
-from statistics import fmean
+from statistics import fmean, median
 
 from mlgo.acl import rules
 from mlgo.acl.advice import other_target, unknown_gpu
@@ -33,6 +33,7 @@ from mlgo.benches.acl.shell import (
     clock_cautions,
     memory_bytes,
     size_obstacle,
+    tensor_obstacle,
     transport,
 )
 from mlgo.benches.base import (
@@ -42,6 +43,7 @@ from mlgo.benches.base import (
     Costs,
     Deployment,
     Description,
+    DeviceLostError,
     Inspection,
     LayerBench,
     Offer,
@@ -51,7 +53,7 @@ from mlgo.benches.base import (
 from mlgo.errors import MlgoError
 from mlgo.gemm.config import ACL_DEFAULT, LEVELS, Candidate, Config, Strategy, clamp
 from mlgo.gemm.ip import ACL_IPS
-from mlgo.gemm.layers import SIGNED, Dense, Lowered, WithWeights, problem_dtype
+from mlgo.gemm.layers import SIGNED, Dense, LeftOut, Lowered, Omission, WithWeights, problem_dtype
 from mlgo.gemm.problem import Problem
 from mlgo.options import BenchOptions
 from mlgo.store.records import Cell, Failure, Fault, Timing
@@ -62,6 +64,7 @@ _PROBE = Problem(16, 16, 16)
 
 _REMEMBERED = 64  # cells; builds come in batches, so one cell says little
 _FIRST_GUESS_S = {True: 0.01, False: 0.3}  # by whether the cell's programs are built
+_PASSES = 3  # over the layers that no file can change, after the one that tunes them
 
 
 def open_acl_bench(directory: str, options: BenchOptions, limits: Limits = DEFAULT_LIMITS) -> Bench:
@@ -133,7 +136,7 @@ class AgentBench(LayerBench):
 
     def application(self, file: str, work_groups: WorkGroups) -> Application:
         self._runner.work_groups |= work_groups
-        return AgentApplication(self, self._runner, self._layers, file)
+        return AgentApplication(self, self._runner, self._layers, file, self._memory)
 
     def close(self) -> None:
         self._shell.close()
@@ -262,9 +265,11 @@ class AgentApplication(Application):
     A problem that comes from no layer is a bare GEMM.
     """
 
-    def __init__(self, bench: Bench, runner: Runner, layers: Sequence[Lowered], file: str) -> None:
+    def __init__(
+        self, bench: Bench, runner: Runner, layers: Sequence[Lowered], file: str, memory: int | None
+    ) -> None:
         self._description = replace(bench.describe(), costs=Costs())
-        self._ip = self._description.setup.ip
+        self._ip, self._memory = self._description.setup.ip, memory
         self._bench, self._runner, self._layers, self._file = bench, runner, layers, file
         self._functions: dict[Problem, Counter[jobs.Function]] = defaultdict(Counter)
         for layer, problem in layers:
@@ -307,24 +312,49 @@ class AgentApplication(Application):
             yield request.answered(_mean(found, [count for _, count in of_cell]))
 
     def deployment(self, dtype: str, expected: Mapping[Problem, str]) -> Deployment:
+        layers = [(layer, problem) for layer, problem in self._layers if problem_dtype(layer) == dtype]
+        running = [(layer, problem) for layer, problem in layers if not self._obstacle(layer, problem)]
         surprises = []
-        functions: dict[jobs.Function, None] = {}
-        for layer, problem in self._layers:
-            function = jobs.layer_function(layer)
-            if problem_dtype(layer) == dtype and self._runs(function, problem):
-                functions[function] = None
-                label = Candidate(expected.get(problem, ACL_DEFAULT) if problem else ACL_DEFAULT)
-                promised = jobs.Job(function, jobs.single_leaf_file(label, self._ip, dtype))
-                if self._runner.plan(jobs.Job(function, self._file)) != self._runner.plan(promised):
-                    surprises.append(layer.name)
-        bare, loaded = ([jobs.Job(function, file) for function in functions] for file in ("", self._file))
-        self._tune(loaded, math.inf)
+        for layer, problem in running:
+            label = Candidate(expected.get(problem, ACL_DEFAULT) if problem else ACL_DEFAULT)
+            promised = jobs.Job(jobs.layer_function(layer), jobs.single_leaf_file(label, self._ip, dtype))
+            if self._runner.plan(self._loaded(layer)) != self._runner.plan(promised):
+                surprises.append(layer.name)
+        self._tune((self._loaded(layer) for layer, problem in running if problem), math.inf)
+        fixed_us, untimed = self._fixed([layer for layer, problem in layers if not problem])
+        loaded = [self._loaded(layer) for layer, _ in running]
+        bare = [jobs.Job(job.function) for job in loaded]
         table = {
             kernel: size
             for job in loaded
             for kernel, size in (self._runner.work_groups_of(job) or {}).items()
         }
-        return Deployment(table, (self._programs(bare), self._programs(loaded)), surprises)
+        return Deployment(table, (self._programs(bare), self._programs(loaded)), surprises, fixed_us, untimed)
+
+    def _fixed(self, layers: Sequence[WithWeights]) -> tuple[list[tuple[str, float]], list[LeftOut]]:
+        """The times of layers that have no problem, and those of them that could not be timed."""
+        obstacles = {self._loaded(layer): self._obstacle(layer, None) for layer in layers}
+        passes_us: dict[jobs.Job, list[float]] = {job: [] for job in obstacles if not obstacles[job]}
+        try:
+            for _ in range(1 + _PASSES):
+                wanted = [job for job in passes_us if not obstacles[job]]
+                for job, run in zip(wanted, self._runner.time(wanted, math.inf, quiet=True), strict=True):
+                    if isinstance(run, Failure):
+                        obstacles[job] = _cannot_run(run)
+                    else:
+                        passes_us[job].append(run.timing.time_us)
+        except DeviceLostError as error:  # the work-group sizes that were found before still serve
+            obstacles |= {job: obstacles[job] or f"the device was lost ({error})" for job in passes_us}
+        fixed_us, untimed = [], []
+        for layer in layers:
+            if obstacle := obstacles[job := self._loaded(layer)]:
+                untimed.append(LeftOut(layer.name, obstacle, Omission.NO_GEMM))
+            else:
+                fixed_us.append((layer.name, median(passes_us[job][1:])))
+        return fixed_us, untimed
+
+    def _loaded(self, layer: WithWeights) -> jobs.Job:
+        return jobs.Job(jobs.layer_function(layer), self._file)
 
     def _of(self, problem: Problem) -> Counter[jobs.Function]:
         return self._functions.get(problem) or Counter(
@@ -339,9 +369,16 @@ class AgentApplication(Application):
     def _plans(self, problem: Problem, file: str) -> tuple[Kernels | Failure, ...]:
         return tuple(self._runner.plan(jobs.Job(function, file)) for function in self._of(problem))
 
-    def _runs(self, function: jobs.Function, problem: Problem | None) -> bool:
-        fits = not (problem and self.inspect({problem: ()})[problem].obstacle)
-        return fits and not isinstance(self._runner.plan(jobs.Job(function)), Failure)
+    def _obstacle(self, layer: WithWeights, problem: Problem | None) -> str | None:
+        """Why a layer cannot be run, as far as is known without running it."""
+        if problem:
+            obstacle = self.inspect({problem: ()})[problem].obstacle
+        else:
+            obstacle = tensor_obstacle(jobs.tensor_sizes(layer), problem_dtype(layer), self._memory)
+        if obstacle:
+            return obstacle
+        planned = self._runner.plan(jobs.Job(jobs.layer_function(layer)))
+        return _cannot_run(planned) if isinstance(planned, Failure) else None
 
     def _tune(self, wanted: Iterable[jobs.Job], deadline: float) -> None:
         untuned = [job for job in dict.fromkeys(wanted) if self._runner.work_groups_of(job) is None]
@@ -351,6 +388,11 @@ class AgentApplication(Application):
     def _programs(self, wanted: Iterable[jobs.Job]) -> int:
         plans = (plan for plan in map(self._runner.plan, wanted) if not isinstance(plan, Failure))
         return len({kernel for plan in plans for kernel in plan})
+
+
+def _cannot_run(failure: Failure) -> str:
+    # The detail of a build is the compiler's log, which is too long for a verdict.
+    return f"ACL cannot run it ({failure.fault if failure.fault is Fault.BUILD else failure})"
 
 
 def _label(planned: Kernels | Failure) -> Candidate:

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from mlgo.gemm.config import Candidate
-from mlgo.gemm.layers import SIGNED, Conv, Dense, TransposedConv, WithWeights
+from mlgo.gemm.layers import SIGNED, Conv, Dense, TransposedConv, WithWeights, problem_dtype
 from mlgo.gemm.problem import Problem
 from mlgo.shapes.lowering import lower_plainly
+from mlgo.shapes.network import is_depthwise
 from mlgo.trees.dotmlgo import render
 from mlgo.trees.forest import Forest, leaves_for
+
+_CLAMPS = "relu", "clip"
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +92,17 @@ def layer_function(layer: WithWeights) -> Function:
     return Function(tuple(fields.items()), 2 * uses * layer.inputs * layer.outputs)
 
 
+def tensor_sizes(layer: WithWeights) -> tuple[int, int, int]:
+    """The number of values in a layer's input, its weights and its output."""
+    if isinstance(layer, Dense):
+        return layer.rows * layer.inputs, layer.inputs * layer.outputs, layer.rows * layer.outputs
+    return (
+        layer.batch * math.prod(layer.size) * layer.inputs,
+        math.prod(layer.kernel) * layer.inputs * layer.outputs // layer.groups,
+        layer.batch * math.prod(layer.output_size) * layer.outputs,
+    )
+
+
 def _sliding(layer: Conv | TransposedConv) -> dict[str, int | str]:
     fields: dict[str, int | str] = {
         "batch": layer.batch,
@@ -102,7 +116,10 @@ def _sliding(layer: Conv | TransposedConv) -> dict[str, int | str]:
         "stride": layer.stride,
     }
     if isinstance(layer, Conv):
-        fields |= {"job": "conv", "fast_math": int(layer.fast_math)}
+        fields |= {"job": "depthwise" if is_depthwise(layer) else "conv", "fast_math": int(layer.fast_math)}
+        # In 8 bits, ACL's depthwise kernel can only clamp, and Arm NN fuses no activation that rescales.
+        if is_depthwise(layer) and problem_dtype(layer) == "qasymm8" and layer.activation not in _CLAMPS:
+            fields["activation"] = ""
         pairs["dilation"], padding = layer.dilation, layer.padding
     else:
         fields["job"] = "transposed_conv"

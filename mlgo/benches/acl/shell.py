@@ -226,9 +226,14 @@ def size_obstacle(problem: Problem, memory: int | None) -> str | None:
     if problem.dtype not in ITEM_SIZE:
         return f"ACL's trees are for {', '.join(ITEM_SIZE)} only: name one with --dtype"
     m, n, k, b = problem.shape
-    lhs, rhs, product = (size * b * ITEM_SIZE[problem.dtype] for size in (m * k, k * n, m * n))
+    return tensor_obstacle((b * m * k, b * k * n, b * m * n), problem.dtype, memory)
+
+
+def tensor_obstacle(sizes: tuple[int, int, int], dtype: str, memory: int | None) -> str | None:
+    """Why there is no room for two operands and a result that have these numbers of values."""
+    lhs, rhs, product = (size * ITEM_SIZE[dtype] for size in sizes)
     if max(lhs, rhs, product) >= _MAX_TENSOR_BYTES:
-        return "a matrix of 2 GiB or more is too large for ACL"
+        return "a tensor of 2 GiB or more is too large for ACL"
     # Each operand is held plain and packed.
     if memory and 2 * (lhs + rhs) + product > memory // 2:
         return "it needs more than half of the device's memory"

@@ -85,6 +85,7 @@ private:
         static const std::map<std::string, void (*)(Job &, const Request &)> kinds = {
             {"gemm", configure_gemm},
             {"conv", configure_conv},
+            {"depthwise", configure_depthwise},
             {"transposed_conv", configure_transposed_conv},
             {"dense", configure_dense},
         };

@@ -3,6 +3,7 @@
 
 #include "arm_compute/runtime/CL/functions/CLConvolutionLayer.h"
 #include "arm_compute/runtime/CL/functions/CLDeconvolutionLayer.h"
+#include "arm_compute/runtime/CL/functions/CLDepthwiseConvolutionLayer.h"
 #include "arm_compute/runtime/CL/functions/CLFullyConnectedLayer.h"
 #include "job.h"
 
@@ -42,9 +43,10 @@ inline CLTensor *init_images(Job &job, const Request &request) {
     };
     const unsigned inputs = request.number("inputs"), outputs = request.number("outputs");
     const unsigned batch = request.number("batch");
-    return init_tensors(job, request, shape("size", inputs, batch),
-                        shape("kernel", inputs / request.number("groups"), outputs),
-                        shape("output_size", outputs, batch));
+    const TensorShape weights = request.word("job") == "depthwise"
+                                    ? shape("kernel", outputs, 1)
+                                    : shape("kernel", inputs / request.number("groups"), outputs);
+    return init_tensors(job, request, shape("size", inputs, batch), weights, shape("output_size", outputs, batch));
 }
 
 inline PadStrideInfo pad_and_stride(const Request &request) {
@@ -63,6 +65,22 @@ inline void configure_conv(Job &job, const Request &request) {
                             activation(request), fast_math, groups));
     layer->configure(&job.input, &job.weights, bias, &job.output, pad_and_stride(request), WeightsInfo(),
                      dilation, activation(request), fast_math, groups);
+    job.function = std::move(layer);
+}
+
+inline void configure_depthwise(Job &job, const Request &request) {
+    CLTensor *bias = init_images(job, request);
+    // Arm NN keeps the axis of a batch of one, and ACL then builds another kernel.
+    TensorShape batched = job.input.info()->tensor_shape();
+    batched.set_num_dimensions(4);
+    job.input.info()->set_tensor_shape(batched);
+    const Size2D dilation(request.number("dilation_x"), request.number("dilation_y"));
+    const unsigned multiplier = request.number("outputs") / request.number("inputs");
+    auto layer = std::make_unique<CLDepthwiseConvolutionLayer>();
+    require(layer->validate(job.input.info(), job.weights.info(), bias ? bias->info() : nullptr,
+                            job.output.info(), pad_and_stride(request), multiplier, activation(request), dilation));
+    layer->configure(&job.input, &job.weights, bias, &job.output, pad_and_stride(request), multiplier,
+                     activation(request), dilation);
     job.function = std::move(layer);
 }
 
