@@ -104,6 +104,15 @@ def kind_of(content: bytes) -> Kind | None:
     return _kind_of_table(text[: _HEAD * _START]) or (Kind.OTHER_BINARY if "\0" in text[:_START] else None)
 
 
+def holds_trees(path: str) -> bool:
+    """Whether a file is a model, a .mlgo file or exported code, by its name or by how it opens."""
+    kinds = Kind.MODEL, Kind.DOTMLGO, Kind.CODE
+    is_filled = os.path.isfile(path) and os.path.getsize(path) > 0
+    return path.lower().endswith(".mlgo") or (
+        is_filled and any(_is_replaceable(path, kind) for kind in kinds)
+    )
+
+
 def lenient_text(content: bytes) -> str:
     """The text of what a program printed, in which a stray byte does no harm."""
     return content.decode(json.detect_encoding(content), "replace")
@@ -195,6 +204,20 @@ def together() -> Iterator[None]:
         for ((path, _), content), draft in zip(contents.items(), drafts, strict=True):
             with _explained(path), open(draft, "wb") as file:
                 file.write(content)
+
+
+@contextmanager
+def locked(path: StrPath) -> Iterator[None]:
+    """Keep other runs from the files beside `path`. The lock is on the folder, which outlasts a rename."""
+    import fcntl  # which Windows lacks, and prediction does not need
+
+    with _explained(path):
+        folder = os.open(os.path.dirname(os.path.realpath(path)), os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(folder)
 
 
 @contextmanager

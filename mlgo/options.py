@@ -45,8 +45,12 @@ def parse_seconds(text: str) -> float:
 Json = Annotated[bool, Flag("--json", "Print one JSON value and nothing else on standard output.")]
 StorePath = Annotated[Path, Flag("--store DB", "The store of timings.")]
 ModelPath = Annotated[Path, Flag("--model JSON", "The trained model.")]
-SetupId = Annotated[
-    int | None, Flag("--setup ID", "Which setup of the store; the last collected by default.")
+SetupName = Annotated[
+    str | None,
+    Flag(
+        "--setup WHICH",
+        "A setup's number, its ip or part of its device's name; the last collected by default.",
+    ),
 ]
 Ip = Annotated[str | None, Flag("--ip NAME", "The name under which a file holds a GPU's trees: g710.")]
 For = Annotated[Reader | None, Flag("--for", "Who will read the file: acl for ACL's timings, else mlgo.")]

@@ -1,5 +1,6 @@
 """The files that trees are exported to: DotMLGO, Python or C. Each owns its paths, checks and advice."""
 
+import re
 import shlex
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -10,14 +11,15 @@ from textwrap import indent
 from typing import ClassVar, NamedTuple
 
 from mlgo.acl.advice import export_warnings, how_to_load
+from mlgo.document import MAX_BYTES
 from mlgo.errors import FormatError, MlgoError
-from mlgo.files import Kind, OutputFile, StrPath, require_outputs, together, write_file
+from mlgo.files import Kind, OutputFile, StrPath, read_file, require_outputs, together, write_file
 from mlgo.gemm.config import Candidate, from_label
 from mlgo.gemm.problem import DTYPES
 from mlgo.options import CODE, HEURISTICS, MODEL, REPORT, WORK_GROUPS
 from mlgo.trees.card import Card, card_path, digest, format_card, read_card
 from mlgo.trees.code import NAME, function_names, render_c, render_python, require_name
-from mlgo.trees.dotmlgo import parse, render, require_ip
+from mlgo.trees.dotmlgo import parse, read_forests, render, require_ip
 from mlgo.trees.entry import Entry
 from mlgo.trees.forest import Forest
 from mlgo.trees.tree import leaves
@@ -39,13 +41,19 @@ class Contents(NamedTuple):
 class Output(ABC):
     """One file of trees, and the files that go with it. Make one with `output_at`."""
 
-    holds_many_devices: ClassVar[bool] = False
-
     def __init__(self, path: Path, name: str | None = None, *, by_default: bool = False) -> None:
         self.path, self.name, self._by_default = path, name, by_default
-        # A file of another name keeps its own model and report, so that networks can share a folder.
-        prefix = "" if path in (HEURISTICS, CODE) else f"{path}."
-        self.model, self.report = Path(f"{prefix}{MODEL}"), Path(f"{prefix}{REPORT}")
+        self.is_renamed = False  # `made_from` found code whose function has another name than `name`
+        # A file of another name keeps its own model and report, so that several can share a folder.
+        self.model = MODEL if path in (HEURISTICS, CODE) else self.own_model
+
+    @property
+    def own_model(self) -> Path:
+        return Path(f"{self.path}.{MODEL}")
+
+    @property
+    def report(self) -> Path:
+        return self.model.with_name(self.model.name.removesuffix(MODEL.name) + REPORT.name)
 
     @property
     @abstractmethod
@@ -71,6 +79,14 @@ class Output(ABC):
     @abstractmethod
     def _is_as_written(self, content: bytes) -> bool:
         """Whether the file, whose bytes these are, is just as mlgo wrote it."""
+
+    @abstractmethod
+    def made_from(self, entries: Sequence[Entry]) -> list[Entry] | None:
+        """A model's entries, as the file names and orders them; None unless it was exported from those."""
+
+    def share_of(self, entries: Sequence[Entry]) -> list[Entry]:
+        """Those of a model's entries that the file holds."""
+        return list(entries)
 
     def require_any_candidate(self, owner: str) -> None:  # noqa: B027
         """Raise unless the file can hold whatever candidates `owner` lists."""
@@ -129,8 +145,6 @@ def output_at(path: StrPath, name: str | None = None, *, by_default: bool = Fals
 class DotMlgoFile(Output):
     """A .mlgo file and its card, for ACL or for `Predictor`."""
 
-    holds_many_devices = True
-
     @property
     def files(self) -> list[OutputFile]:
         return [(self.path, Kind.DOTMLGO), (card_path(self.path), Kind.CARD)]
@@ -145,6 +159,21 @@ class DotMlgoFile(Output):
         except FormatError:
             return False
         return card is not None and card.describes(content)
+
+    def made_from(self, entries: Sequence[Entry]) -> list[Entry] | None:
+        def text(forest: Forest | None) -> str | None:
+            return render({("any", DTYPES[0]): forest}) if forest else None
+
+        found = []
+        for (ip, dtype), forest in read_forests(self.path).items():
+            alike = [
+                entry for entry in entries if entry.dtype == dtype and text(entry.forest) == text(forest)
+            ]
+            if not alike:
+                return None
+            # `export --ip` may have renamed it.
+            found.append(replace(next((entry for entry in alike if entry.ip == ip), alike[0]), ip=ip))
+        return found if len(found) == len(entries) else None
 
     def require_any_candidate(self, owner: str) -> None:
         raise MlgoError(
@@ -237,6 +266,31 @@ class _Code(Output):
     def _is_as_written(self, content: bytes) -> bool:
         code, found, checksum = content.rpartition(f"{self._comment} {_CHECKSUM}".encode())
         return not found or checksum.strip() == digest(code).encode()  # 0.1.0 wrote none
+
+    def made_from(self, entries: Sequence[Entry]) -> list[Entry] | None:
+        """Code has the device that comes first. A function that was not named keeps the name that it has."""
+        content = read_file(self.path, limit=MAX_BYTES)
+        text = content.decode(errors="replace")
+        if not (named := re.search(r"^(?:def (\w+)\(|#ifndef MLGO_(\w+)_H\s*$)", text, re.MULTILINE)):
+            return None
+        self._function = named[1] or named[2]
+        self.is_renamed = self.name not in (None, self._function)
+        try:
+            for ip in dict.fromkeys(entry.ip for entry in entries):
+                ordered = sorted(entries, key=lambda entry: entry.ip not in (ip, ""))
+                code = self._render(self.share_of(ordered))
+                if self._without_comments(code) == self._without_comments(text):
+                    return ordered if self._is_as_written(content.replace(b"\r\n", b"\n")) else None
+            return None
+        finally:
+            self._function = self.name or self._function
+
+    def share_of(self, entries: Sequence[Entry]) -> list[Entry]:
+        ip = next((entry.ip for entry in entries if entry.ip), "")
+        return [entry for entry in entries if entry.ip in (ip, "")]
+
+    def _without_comments(self, code: str) -> list[str]:
+        return [line for line in code.splitlines() if line and not line.startswith(self._comment)]
 
     def write(self, entries: Sequence[Entry], ip: str | None = None) -> list[Entry]:
         """Write the code. If some entries already have `ip`, it picks those out."""

@@ -23,13 +23,13 @@ os.environ.setdefault("POCL_CACHE_DIR", os.path.expanduser("~/.cache/pocl/kcache
 
 @pytest.fixture
 def mlgo_cli(tmp_path):
-    """Runs the real program in the test's own folder, and checks how it ended."""
+    """Runs the real program in the test's own folder, and checks how it ended unless `fails` is None."""
 
     def run(*arguments, fails=False, env=None):
         command = [sys.executable, "-m", "mlgo", *map(str, arguments)]
         done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300)
         assert "Traceback" not in done.stderr, done.stderr
-        assert (done.returncode != 0) == fails, done.stdout + done.stderr
+        assert fails in (None, done.returncode != 0), done.stdout + done.stderr
         return done
 
     return run

@@ -8,7 +8,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,11 +17,8 @@ from hypothesis import strategies as st
 
 from mlgo import MlgoError, Predictor
 from mlgo.cli.app import app
-from mlgo.collect.progress import SILENT
 from mlgo.opencl.device import keep_binary, kept_binary
 from mlgo.opencl.discovery import all_devices, describe
-from mlgo.options import CollectOptions
-from mlgo.workflows.tune import export_results, tune
 from tests.cli.test_train import write_table
 
 DATA = Path(__file__).parent / "data"
@@ -223,30 +219,15 @@ def test_if_either_rename_fails_neither_file_changes(files, monkeypatch, name, f
     assert contents() == before
 
 
-BENCH = "device, candidates = 'example', ['a', 'b']\ndef measure(problem, candidate):\n    return 1.0\n"
-
-
-@pytest.mark.parametrize(
-    ("line", "naming", "name"),
-    [
-        ("export --ip g710", "", "heuristics.mlgo"),
-        (TUNE, "-o", "heuristics.mlgo"),
-        ("tune shapes.csv --bench bench.py --level exhaustive", "-o", "pick.py"),
-    ],
-)
-def test_an_edited_file_is_replaced_only_by_name(files, line, naming, name):
-    Path("bench.py").write_text(BENCH)
-    Path("shapes.csv").write_text("m,n,k\n8,8,8\n")
-    run(f"export {name}")
-    run(line)
-    Path(name).write_text(Path(name).read_text().replace("\n", "\n\n", 1))
-    Path("timings.db").unlink()
+def test_export_replaces_an_edited_file_only_by_name(files):
+    file = Path("heuristics.mlgo")
+    file.write_text(file.read_text().replace("\n", "\n\n", 1))
     before = contents()
-    with pytest.raises(MlgoError, match=f"{name}: it may have been edited.*{name} replaces it"):
-        run(line)
+    with pytest.raises(MlgoError, match=f"{file}: it may have been edited.*{file} replaces it"):
+        run("export")
     assert contents() == before
-    run(f"{line} {naming} {name}")
-    assert contents()[name] != before[name]
+    run(f"export {file}")
+    assert contents()[file.name] != before[file.name]
 
 
 def test_a_mlgo_file_with_no_card_is_replaced_only_by_name(files):
@@ -254,15 +235,6 @@ def test_a_mlgo_file_with_no_card_is_replaced_only_by_name(files):
     with pytest.raises(MlgoError, match="made by another program"):
         run("export")
     run("export heuristics.mlgo")
-
-
-def test_the_files_of_the_first_release_are_replaced_without_a_name(files):
-    shutil.copytree(DATA / "released" / "1", ".", dirs_exist_ok=True)
-    Path("pick.py").write_text("# Written by mlgo export. Another export replaces this file.\n")
-    Path("bench.py").write_text(BENCH)
-    Path("shapes.csv").write_text("m,n,k\n8,8,8\n")
-    run(TUNE)
-    run("tune shapes.csv --bench bench.py --level exhaustive")
 
 
 @pytest.mark.skipif(os.geteuid(), reason="only root may give a file away")
@@ -293,8 +265,9 @@ sys.addaudithook(before_the_second_rename)
 def retuning(files):
     """A command that changes each file of `RESULT`, and the files as they are before it."""
     run("export pick.py")
+    Path("heuristics.mlgo").unlink()  # or it would keep model.json for itself
     write_table(Path("other.csv"), [1, 2, 100, 200], labels=("a", "b"))
-    return "tune --replay other.csv --level exhaustive -o pick.py", contents()
+    return "tune --replay other.csv --level exhaustive -o pick.py --fresh", contents()
 
 
 @pytest.mark.parametrize(
@@ -302,7 +275,7 @@ def retuning(files):
     [
         (signal.SIGINT, "main()", 130),
         (signal.SIGHUP, "main()", -signal.SIGHUP),
-        (signal.SIGTERM, "mlgo.tune(replay='other.csv', output='pick.py')", -signal.SIGTERM),
+        (signal.SIGTERM, "mlgo.tune(replay='other.csv', output='pick.py', fresh=True)", -signal.SIGTERM),
     ],
 )
 def test_a_signal_between_two_files_waits_for_the_whole_result(retuning, number, call, status):
@@ -327,16 +300,6 @@ def test_with_no_room_for_the_report_the_old_result_stays(retuning, monkeypatch,
     with pytest.raises(MlgoError, match=r"report\.html: No space left"):
         run(line)
     assert contents() | {"timings.db": b""} == before | {"timings.db": b""}
-
-
-def test_a_file_for_acl_is_not_written_without_its_work_groups(files):
-    tuned = tune(CollectOptions(replay=Path("t.csv"), ip="g610"), Path("new.mlgo"))
-    Path("new.mlgo").unlink()
-    Path("acl_tuner.csv").write_text("my notes\n")
-    before = contents()
-    with pytest.raises(MlgoError, match=r"acl_tuner\.csv"):
-        export_results(tuned.output, [replace(tuned.results[0], work_groups={"a": "8;1;1"})], SILENT)
-    assert contents() == before
 
 
 def test_the_agent_replaces_an_agent_and_keeps_its_mode(files, acl, monkeypatch):

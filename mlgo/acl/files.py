@@ -192,13 +192,16 @@ def read_work_groups(path: Path) -> dict[str, str]:
     return parse_work_groups(_text(path), path)
 
 
-def add_work_groups(path: Path, table: WorkGroups) -> None:
-    """Add rows to a file. Its own stay, since they may be another network's, or tuned with more care."""
+def add_work_groups(path: Path, table: WorkGroups) -> bool:
+    """Give a file these rows, and say whether that changed it. Its other rows stay as they are."""
     text = _text(path) or _HEADER
     known = parse_work_groups(text, path)
-    new = {kernel: size for kernel, size in table.items() if kernel not in known}
+    if not (new := {kernel: size for kernel, size in table.items() if known.get(kernel) != size}):
+        return False
+    lines = [line for line in text.splitlines() if line.partition(";")[0] not in new]
     fourth = ";0" if _BATCH_SIZES in text.partition("\n")[0] else ""
-    write_file(path, Kind.WORK_GROUPS, text.removesuffix("\n") + "\n" + _rows(new, fourth))
+    write_file(path, Kind.WORK_GROUPS, "".join(f"{line}\n" for line in lines) + _rows(new, fourth))
+    return True
 
 
 def _rows(table: WorkGroups, ending: str = "") -> str:

@@ -14,7 +14,9 @@ from typer import Argument, Option
 from mlgo import options
 from mlgo.acl.check import Effect
 from mlgo.cli.terminal import Printer, next_step, print_json, print_table, print_text, warn
+from mlgo.cli.trees import compare_trees
 from mlgo.errors import MlgoError
+from mlgo.files import holds_trees
 from mlgo.gemm.ip import ACL_IPS
 from mlgo.text import OWN_CHOICE, count, duration, first_few, percent, ratio
 
@@ -68,16 +70,33 @@ def check(
 
 
 def compare(
-    before: Annotated[str, Argument(metavar="PROFILE", help="An Arm NN profile taken without the file.")],
+    before: Annotated[
+        str,
+        Argument(metavar="OLD", help="A .mlgo file or a model; or an Arm NN profile taken without the file."),
+    ],
     after: Annotated[
-        str | None, Argument(metavar="[AFTER]", help="One of the same network, taken with it.")
+        str | None, Argument(metavar="[NEW]", help="Another such file; or a profile taken with the file.")
     ] = None,
+    shapes: options.ShapeOptions = options.ShapeOptions(),  # noqa: B008
     json: options.Json = False,
 ) -> None:
-    """Show what share of an Arm NN profile a .mlgo file can touch, or compare two, layer by layer.
+    """List the layers for which two files choose differently. Or compare two Arm NN profiles, layer by layer.
 
-    Example: mlgo compare without.txt with.txt
+    Two files are compared on each SOURCE, or else on their own networks, and no device is touched. Given one
+    profile, it shows what share of the time a .mlgo file can touch.
+
+    Example: mlgo compare old.mlgo heuristics.mlgo
     """
+    if holds_trees(before) or (after and holds_trees(after)):
+        if after is None:
+            raise MlgoError(f"name a second file to compare {before} with")
+        compare_trees(Path(before), Path(after), shapes, json=json)
+        return
+    if shapes != options.ShapeOptions():
+        raise MlgoError(
+            "a SOURCE and its flags are for two .mlgo files or models: a profile has its own layers"
+        )
+
     from mlgo.shapes.armnn.comparison import Breakdown
     from mlgo.workflows.tools import compare
 

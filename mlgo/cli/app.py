@@ -39,7 +39,7 @@ _COMMANDS: dict[str, tuple[Callable[..., None], str]] = {  # as `mlgo --help` li
     "evaluate": (trees.evaluate, "Score a file on a CSV of timings."),
     "check": (acl.check, "Say what Arm Compute Library would do with a file."),
     "report": (trees.report, "Write the results as one HTML page."),
-    "compare": (acl.compare, "Break down an Arm NN profile, or compare two."),
+    "compare": (acl.compare, "Compare the choices of two files, or Arm NN profiles."),
     "agent": (acl.agent, "Compile the program that times ACL on a phone."),
     "gemm-tuner": (acl.gemm_tuner, "Stand in for Arm's GemmTuner.py."),
 }

@@ -19,11 +19,11 @@ from typer import Argument, Option
 from mlgo.cli.terminal import Printer, next_step, note, print_json, print_table, print_text, warn
 from mlgo.gemm.ip import device_ip
 from mlgo.gemm.problem import DTYPES
-from mlgo.options import STORE, Ip, Json, SetupId, ShapeOptions, StorePath
+from mlgo.options import STORE, Ip, Json, SetupName, ShapeOptions, StorePath
 from mlgo.text import count
 
 if TYPE_CHECKING:
-    from mlgo.shapes.workload import Workload
+    from mlgo.store.workload import Workload
 
 MAX_ROWS = 10_000  # of the printed table of shapes
 
@@ -140,7 +140,7 @@ def import_(
 
 def dump(
     store: StorePath = STORE,
-    setup: SetupId = None,
+    setup: SetupName = None,
     output: Annotated[
         Path | None,
         Option("-o", "--output", metavar="CSV", help="A .csv or .csv.gz file, in place of standard output."),

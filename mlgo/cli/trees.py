@@ -4,7 +4,7 @@ import shlex
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -19,10 +19,13 @@ from mlgo.outputs import Output, output_at, warnings_of
 from mlgo.tables.dtypes import parse_dtype
 from mlgo.tables.reader import read_content
 from mlgo.tables.shapes import parse_shapes
-from mlgo.text import FAILURE_COUNTS, NO_SCORE, count, describe_config, label, percent, ratio
+from mlgo.text import FAILURE_COUNTS, NO_SCORE, count, describe_config, first_few, label, percent, ratio
 from mlgo.trees.entry import Entry
 from mlgo.trees.scores import Score, Scores
 from mlgo.trees.tree import leaves
+
+if TYPE_CHECKING:
+    from mlgo.workflows.compare import Difference
 
 _UNSEEN, _MEASURED = "trees, unseen problems", "trees, measured problems"
 _MOST_GUARDS_SHOWN = 5
@@ -34,7 +37,7 @@ def train(
         Argument(metavar="TABLE", help="Timing tables, in place of the store.", show_default=False),
     ] = None,
     store: options.StorePath = options.STORE,
-    setup: options.SetupId = None,
+    setup: options.SetupName = None,
     model: options.ModelPath = options.MODEL,
     reader: options.For = None,
     no_images: options.NoImages = False,
@@ -170,7 +173,7 @@ def predict(
 
 def report(
     store: options.StorePath = options.STORE,
-    setup: options.SetupId = None,
+    setup: options.SetupName = None,
     model: options.ModelPath = options.MODEL,
     output: Annotated[
         Path, Option("-o", "--output", metavar="HTML", help="The page to write.")
@@ -191,6 +194,51 @@ def report(
         warn(warning)
     print_text(f"\nWrote {output}.")
     next_step(f"open {shlex.quote(str(output))} in a browser")
+
+
+def compare_trees(old: Path, new: Path, shapes: options.ShapeOptions, *, json: bool) -> None:
+    from mlgo.workflows.compare import compare
+
+    compared = compare(old, new, shapes, Printer())
+    if json:
+        print_json(
+            [
+                {"ip": x.ip, "network": x.network.name, "dtype": x.network.dtype}
+                | {"shapes": len(x.network.problems), "differences": list(map(_difference, x.differences))}
+                for x in compared
+            ]
+        )
+        return
+    for x in compared:
+        where = f"For {x.network.name} in {x.network.dtype}{f' on {x.ip}' if x.ip else ''}"
+        share = f"{len(x.differences):,} of {count(len(x.network.problems), 'shape')}"
+        print_text(f"{where}, the choice differs on {share}.")
+        rows = [
+            (
+                first_few(d.usage.names, 2),
+                *d.problem.shape,
+                d.usage.count,
+                label(d.old or "none"),
+                label(d.new or "none"),
+            )
+            for d in x.differences
+        ]
+        if rows:
+            print_table(("layers", *"mnkb", "count", "old", "new"), rows, align="<>>>>>")
+            print()
+    if any(x.differences for x in compared):
+        next_step(f"mlgo verify {shlex.quote(str(new))}, to see whether it is faster than none")
+
+
+def _difference(difference: "Difference") -> dict[str, object]:
+    sizes, usage = dict(zip("mnkb", difference.problem.shape, strict=True)), difference.usage
+    return {
+        **sizes,
+        "count": usage.count,
+        "layers": usage.names,
+        "old": difference.old,
+        "new": difference.new,
+    }
 
 
 def print_contents(output: Output, entries: Sequence[Entry]) -> None:

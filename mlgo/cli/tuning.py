@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from mlgo.cli.terminal import next_step, note, print_json, print_table, print_text, warn
+from mlgo.cli.terminal import next_step, note, print_json, print_table, print_text
 from mlgo.cli.trees import print_contents, print_training
 from mlgo.options import CODE, HEURISTICS, STORE, CollectOptions, FunctionName, Json, VerifyOptions
 from mlgo.report.verdict import KEEP, plain_verdict, state, worth_installing
 from mlgo.store.setup import Setup
 from mlgo.store.verdicts import Stop, Verdict
-from mlgo.text import count
 
 if TYPE_CHECKING:
     from mlgo.workflows.tune import Tuned
@@ -33,6 +32,9 @@ def tune(
         ),
     ] = None,
     name: FunctionName = None,
+    fresh: Annotated[
+        bool, Option("--fresh", help="Start a new file, and forget the networks and devices of the old one.")
+    ] = False,
     verbose: Annotated[
         bool,
         Option("--verbose", help="Also show what was measured, the trees' scores and the whole verdict."),
@@ -41,8 +43,9 @@ def tune(
 ) -> None:
     """Time the GEMMs of each SOURCE, write a file that picks their kernels, and say if it beats no file.
 
-    With no SOURCE, it takes the built-in suite `general`. With --bench, it times your own kernels, and
-    writes a function that picks among them. The same command again resumes.
+    A file that is already there is added to, and changes only where a new choice won. With no SOURCE, it
+    takes the file's networks, or with no file the built-in suite `general`. With --bench, it times your own
+    kernels, and writes a function that picks among them. The same command again resumes.
 
     Example: mlgo tune network.tflite --budget 5m
     """
@@ -50,12 +53,12 @@ def tune(
     from mlgo.workflows.tune import tune
 
     with CollectionPrinter(options, verbose=verbose, json=json) as printer:
-        tuned = tune(options, output, printer, name=name)
+        tuned = tune(options, output, printer, name=name, fresh=fresh)
     if json:
         print_json([plain_verdict(*pair) for pair in tuned.verdicts])
     else:
         note("")
-        _print_verdicts(tuned.verdicts, verbose=verbose)
+        _print_verdicts(tuned.verdicts, _conclusion(tuned), verbose=verbose)
         print()
         if verbose:
             _print_details(tuned)
@@ -77,11 +80,6 @@ def collect(options: CollectOptions) -> None:
         summaries = collect(options, printer)
     if not any(summary.timed for summary in summaries):
         return
-    if unlisted := sorted({label for summary in summaries for label in summary.unlisted}):
-        warn(
-            f"{options.store} has timings of {count(len(unlisted), 'candidate')} that the bench file no "
-            f"longer lists, first {unlisted[0]}, and `mlgo train` may choose them. `mlgo tune` does not"
-        )
     train = ["mlgo", "train"]
     train += ["--store", str(options.store)] if options.store != STORE else []
     train += ["--setup", str(summaries[0].setup_id)] if len(summaries) > 1 else []
@@ -92,56 +90,68 @@ def collect(options: CollectOptions) -> None:
 
 
 def verify(
-    file: Annotated[Path, Argument(metavar="FILE", help="A .mlgo file or a model.")],
+    file: Annotated[Path, Argument(metavar="FILE", help="A .mlgo file, a model, or code beside its model.")],
     options: VerifyOptions,
     json: Json = False,
 ) -> None:
     """Race a file against no file on the problems of each SOURCE, and say whether it is faster.
 
-    Everything is timed afresh, in shuffled rounds. With no SOURCE, it takes the network that was last raced
-    or collected in the store, or else `general`.
+    Everything is timed afresh, in shuffled rounds. With no SOURCE, it takes the file's networks. The exit
+    code is 1 if the file is slower, fails or could not be raced.
 
     Example: mlgo verify heuristics.mlgo resnet50
     """
     from mlgo.cli.progress import ProgressPrinter
-    from mlgo.workflows.verify import require_a_race, verify
+    from mlgo.workflows.verify import require_a_pass, verify
 
     with ProgressPrinter() as printer:
         verdicts = verify(file, options, printer)
     if json:
         print_json([plain_verdict(*pair) for pair in verdicts])
     else:
-        _print_verdicts(verdicts, verbose=True)
-    require_a_race([verdict for _, verdict in verdicts])
+        _print_verdicts(verdicts, "" if _is_worth_installing(verdicts) else KEEP, verbose=True)
     if _ran_out_of_time(verdicts):
         next_step("the same command with a larger --budget")
+    require_a_pass(file, [verdict for _, verdict in verdicts])
 
 
-def _print_verdicts(verdicts: Sequence[tuple[Setup, Verdict]], *, verbose: bool) -> None:
+def _print_verdicts(verdicts: Sequence[tuple[Setup, Verdict]], conclusion: str, *, verbose: bool) -> None:
     several = len({setup for setup, _ in verdicts}) > 1
     paragraphs = []
     for setup, verdict in verdicts:
         statement = state(verdict, setup)
         heading = [f"On {setup}:"] if several else []
         paragraphs.append(heading + (statement.sentences if verbose else statement.essentials))
-    if not worth_installing(verdict for _, verdict in verdicts):
-        paragraphs.append([KEEP])
+    if conclusion:
+        paragraphs.append([conclusion])
     print_text("\n\n".join(map("\n".join, paragraphs)))
 
 
+def _conclusion(tuned: Tuned) -> str:
+    """What became of the file, where the verdicts leave that open."""
+    if tuned.is_unchanged:
+        return f"Nothing beat {tuned.output.path}, so it is as it was."
+    if _is_repaired(tuned):
+        return f"{tuned.output.path} has changed, since a choice failed, was slower, or is no longer listed."
+    return KEEP if tuned.is_new and not _is_worth_installing(tuned.verdicts) else ""
+
+
 def _print_details(tuned: Tuned) -> None:
-    print_training(tuned.entries, gains=False)  # only the race may claim a gain
-    print_contents(tuned.output, tuned.entries)
-    if worth_installing(verdict for _, verdict in tuned.verdicts):
-        print_text(f"\n{tuned.output.instructions(tuned.entries, tuned.work_groups)}")
+    entries = tuned.output.share_of(tuned.entries)
+    print_training(entries, gains=False)  # only the race may claim a gain
+    if not tuned.is_unchanged:
+        print_contents(tuned.output, entries)
+    if _is_worth_installing(tuned.verdicts):
+        print_text(f"\n{tuned.output.instructions(entries, tuned.work_groups)}")
     print()
 
 
 def _print_files(tuned: Tuned, store: Path) -> None:
     output = tuned.output
-    files = {str(output.path): output.purpose(tuned.entries)}
-    if tuned.work_groups:
-        files[str(tuned.work_groups)] = "has the work-group sizes that those times assume"
+    sizes = "has the work-group sizes that those times assume"
+    files = {
+        str(path): output.purpose(tuned.entries) if path == output.path else sizes for path in tuned.written
+    }
     files[str(output.report)] = "shows each layer's gain, and how to use the result"
     files[f"{output.model}, {store}"] = "keep the trees and timings, for later commands"
     first, *others = files.items()
@@ -149,10 +159,13 @@ def _print_files(tuned: Tuned, store: Path) -> None:
 
 
 def _advice(tuned: Tuned) -> str:
-    if _ran_out_of_time(tuned.verdicts):
+    has_gained = any(decision.displaced for result in tuned.results for decision in result.decisions)
+    if _ran_out_of_time(tuned.verdicts) and not has_gained:
         return "the same command with a larger --budget: it resumes, and races again"
-    if worth_installing(verdict for _, verdict in tuned.verdicts):
-        return tuned.output.how_to_install(tuned.entries, tuned.work_groups)
+    if any(verdict.race.outcome == "slower" and not verdict.challenge for _, verdict in tuned.verdicts):
+        return "the same command with no SOURCE, which tunes all the file's networks"
+    if _is_worth_installing(tuned.verdicts) or _is_repaired(tuned):
+        return tuned.output.how_to_install(tuned.output.share_of(tuned.entries), tuned.work_groups)
     if all(result.summary.complete for result in tuned.results):
         return f"open {shlex.quote(str(tuned.output.report))} in a browser, to see each layer"
     return "the same command with a larger --budget: it resumes, and more timings may find a gain"
@@ -160,3 +173,11 @@ def _advice(tuned: Tuned) -> str:
 
 def _ran_out_of_time(verdicts: Sequence[tuple[Setup, Verdict]]) -> bool:
     return any(verdict.race.stop is Stop.OUT_OF_TIME for _, verdict in verdicts)
+
+
+def _is_worth_installing(verdicts: Sequence[tuple[Setup, Verdict]]) -> bool:
+    return worth_installing(verdict for _, verdict in verdicts)
+
+
+def _is_repaired(tuned: Tuned) -> bool:
+    return any(decision.is_repair for result in tuned.results for decision in result.decisions)

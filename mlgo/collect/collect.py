@@ -56,11 +56,12 @@ def collect(
     background: Problems | None = None,
     growth: Growth | None = None,
     is_network: bool = False,
+    incumbents: Mapping[Problem, Candidate] = {},
 ) -> Summary:
     """Measure what `store` lacks of `problems`, within `seconds` and `max_measurements` cells.
 
     `background` problems get a share of that. Once `problems` are done, `growth` adds to them while the
-    budget lasts. Those of a network get time by their shares of it.
+    budget lasts. Those of a network get time by their shares of it. `incumbents` run in every heat.
     """
     budget = Budget(math.inf if seconds is None else seconds, max_measurements or math.inf, bench.clock)
     description = bench.describe()
@@ -81,9 +82,14 @@ def collect(
         _recording_rules(bench, store, summary),
         closing(Recorder(bench, store, summary, seed, reporter.tick)) as recorder,
     ):
-        collector_for = partial(
-            GridCollector, recorder, summary=summary, seed=seed, retry_failed=retry_failed
-        )
+
+        def collector_for(
+            usage: Problems, candidates: Sequence[Candidate], of_network: bool
+        ) -> GridCollector:
+            grid = Grid(bench, usage, candidates, is_network=of_network, incumbents=incumbents)
+            decide = grid.problems[0] not in extra
+            return GridCollector(recorder, grid, summary, seed, retry_failed, decide)
+
         run = _Collection(bench, store, summary, budget, collector_for, asked, offers, level, is_network)
         for dtype in {problem.dtype for problem in extra}:  # whose builds then follow on without a pause
             bench.prepare([p for p in extra if p.dtype == dtype], offers[dtype].levels["rapid"])
@@ -127,7 +133,7 @@ class _Collection:
         store: Store,
         summary: Summary,
         budget: Budget,
-        collector_for: Callable[..., GridCollector],
+        collector_for: Callable[[Problems, Sequence[Candidate], bool], GridCollector],
         asked: Problems,
         offers: Mapping[str, Offer],
         level: Level,
@@ -198,9 +204,9 @@ class _Collection:
         """Enter the problems of one part in the store, and start on their builds."""
         setup = self._summary.setup_id
         self._store.set_usage(setup, {p: self._asked[p] for p in problems if p in self._asked})
-        grid = Grid(self._bench, {p: usage[p] for p in problems}, candidates, is_network=is_network)
+        collector = self._collector_for({p: usage[p] for p in problems}, candidates, is_network)
+        grid = collector.grid
         self._store.set_baselines(setup, {p: c for p, c in grid.baselines.items() if c and c != grid.default})
-        collector = self._collector_for(grid, decide=problems[0] in self._asked)
         if unfinished := [grid.problems[row] for row in grid.unfinished_rows]:
             self._bench.prepare(unfinished, grid.candidates)
         return collector
@@ -282,15 +288,16 @@ def _recording_rules(bench: Bench, store: Store, summary: Summary) -> Iterator[N
 
 def _record_rules(bench: Bench, store: Store, summary: Summary) -> None:
     """Store the rules on the problems that were measured. On any other, it would seem that nothing runs."""
-    times, setup = store.table(summary.setup_id).times, summary.setup_id
+    setup = summary.setup_id
+    times = store.heats(setup, store.tallies(setup))
     listed = {p: x.offer.levels["exhaustive"] for p, x in bench.inspect(dict.fromkeys(times, ())).items()}
     inspected = bench.inspect(listed)
     cells = [Cell(p, c, _RULED_OUT) for p in times for c in listed[p] if c not in inspected[p].forms]
     with store.together(write=True):
         store.set_ruled_out(setup, cells)
+        store.set_unlisted(setup, {label for p, row in times.items() for label in row.keys() - listed[p]})
         store.set_baselines(setup, {p: x.baseline for p, x in inspected.items() if x.baseline})
     summary.ruled_out = len(cells)
-    summary.unlisted = {label for p, row in times.items() for label in row.keys() - listed[p]}
 
 
 class _ProgressReporter:

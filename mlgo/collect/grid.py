@@ -28,8 +28,12 @@ class Grid:
         candidates: Sequence[Candidate],
         *,
         is_network: bool = False,
+        incumbents: Mapping[Problem, Candidate] = {},
     ) -> None:
-        """The goal for a network is its total time. For any other problems, it is to learn of them all."""
+        """The goal for a network is its total time. For any other problems, it is to learn of them all.
+
+        `incumbents` are the choices of the file that the user has.
+        """
         self.bench, self.description, self.is_network = bench, bench.describe(), is_network
         self.problems = sorted(usage, key=lambda problem: (problem.flops, problem))
         self.counts = np.array([usage[problem].count for problem in self.problems], dtype=float)
@@ -37,11 +41,14 @@ class Grid:
         baselines, leads = [x.baseline for x in inspected], [x.leads for x in inspected]
         self.baselines = dict(zip(self.problems, baselines, strict=True))
         self.default = next(iter(inspected)).offer.default
-        offered = self.default, *baselines, *candidates, *chain(*leads)
+        offered = self.default, *baselines, *candidates, *chain(*leads), *map(incumbents.get, self.problems)
         self.candidates = list(dict.fromkeys(filter(None, offered)))
         self.rows = {problem: row for row, problem in enumerate(self.problems)}
         self.columns: dict[str, int] = {label: column for column, label in enumerate(self.candidates)}
         self.leads = [[self.columns[lead] for lead in of_row] for of_row in leads]  # columns, by row
+        self.incumbents = {
+            row: self.columns[incumbents[p]] for p, row in self.rows.items() if p in incumbents
+        }
         shape = len(self.problems), len(self.candidates)
         self.times = np.full(shape, np.nan)  # infinite for a failure
         self.absent = np.zeros(shape, dtype=bool)  # the bench has no such cell

@@ -8,6 +8,7 @@ successive halving, in a form that may stop at any time and that depends on the 
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -97,14 +98,19 @@ def _guests(grid: Grid) -> list[list[int]]:
 def _fields(grid: Grid, depth: Depth, guests: list[list[int]], *, may_add: bool) -> Iterator[Field]:
     """The next heat of each undecided row. With `may_add`, a guest that has no time there yet joins it.
 
-    The best single candidate is in every heat, so that no file loses to it alone.
+    The best single candidate and the incumbent are in every heat, so that no file loses to either.
     """
     noise, missing = grid.noise, grid.missing
     for row in np.flatnonzero(np.isfinite(grid.best)).tolist():
         columns = [grid.columns[c] for c in next_field(grid.standings[row], grid.runners(row), noise, depth)]
-        columns += [c for c in guests[row] if may_add and missing[row, c] and grid.twins(row)[c]][:1]
+        incumbent = [grid.incumbents[row]] if row in grid.incumbents else []
+        untimed = (c for c in (*incumbent, *guests[row]) if missing[row, c] and grid.twins(row)[c])
+        columns += islice(untimed, int(may_add))
         if columns:
-            yield row, columns + [c for c in guests[row][:1] if np.isfinite(grid.times[row, c])]
+            yield (
+                row,
+                columns + [c for c in (*incumbent, *guests[row][:1]) if np.isfinite(grid.times[row, c])],
+            )
 
 
 def _most_urgent(grid: Grid, fields: list[Field], seconds: float) -> list[Field]:

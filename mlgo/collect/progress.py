@@ -80,7 +80,6 @@ class Summary:
     cells: int = 0  # of the problems asked for, at this level
     unmeasured: int = 0  # of those cells
     ruled_out: int = 0  # cells of the setup that the bench knows not to run; they count nowhere else
-    unlisted: set[str] = field(default_factory=set)  # in the store, but since taken off the bench
     timed: int = 0  # problems that have a time
     untimed: list[Problem] = field(default_factory=list)  # not skipped, yet without a time
     complete: bool = False  # nothing worthwhile is left; otherwise a limit ended the run

@@ -116,7 +116,7 @@ class Recorder:
             list
         )  # by row, so that a bench can keep its operands
         places_left: dict[int, int] = defaultdict(int)  # in each row's last heat
-        for row, column in self._unknown(grid, _with_baselines(grid, cells)):
+        for row, column in self._unknown(grid, _with_those_to_beat(grid, cells)):
             if (room := room - 1) < 0:
                 break
             places = 1 if grid.candidates[column] in built else _UNBUILT_PLACES
@@ -231,13 +231,17 @@ class Recorder:
                 yield row, column
 
 
-def _with_baselines(grid: Grid, cells: Sequence[CellIndex]) -> Iterator[CellIndex]:
-    """The cells, each after its row's baseline if that has no time yet, since its heat will need one."""
-    untimed = grid.missing & grid.is_baseline & grid.description.on_device
-    baselines = {int(row): int(column) for row, column in np.argwhere(untimed)}
+def _with_those_to_beat(grid: Grid, cells: Sequence[CellIndex]) -> Iterator[CellIndex]:
+    """The cells, each after its row's baseline and incumbent if those have no time yet."""
+    missing = grid.missing
+    first = missing & grid.is_baseline & grid.description.on_device
+    for row, column in grid.incumbents.items():
+        first[row, column] |= missing[row, column]
+    waiting: dict[int, list[CellIndex]] = defaultdict(list)
+    for row, column in np.argwhere(first).tolist():
+        waiting[row].append((row, column))
     for row, column in cells:
-        if row in baselines:
-            yield row, baselines.pop(row)
+        yield from waiting.pop(row, ())
         yield row, column
 
 

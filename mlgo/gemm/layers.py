@@ -42,7 +42,7 @@ class Conv(_Sliding):
     dilation: Sizes = (1, 1)
     padding: Sizes = (0, 0, 0, 0)  # every axis's start, then every axis's end: top, left, bottom, right
     fast_math: bool = False
-    method: str | None = None  # where a profile shows it: gemm, winograd, direct, indirect or fft
+    method: str | None = None  # if the source says: gemm, winograd, direct, indirect, fft, depthwise
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -87,11 +87,13 @@ def dataset(table: Table, dtype: str, reader: Reader, images: bool) -> Dataset:
     rows = {problem: table.times[problem] for problem in sorted(p for p in table.times if p.dtype == dtype)}
     ran = {label for row in rows.values() for label, time in row.items() if time < math.inf}
     reasons = {
-        label: _obstacle(label, dtype, reader, images) or (None if label in ran else "never ran")
+        label: obstacle(label, dtype, reader, images) or (None if label in ran else "never ran")
         for label in map(Candidate, sorted({label for row in rows.values() for label in row}))
     }
     candidates = [label for label, reason in reasons.items() if not reason]
     left_out = dict(Counter(filter(None, reasons.values())))
+    if table.unlisted:
+        left_out["the bench no longer lists"] = len(table.unlisted)
     if not candidates:
         causes = "; ".join(f"{number} that {reason}" for reason, number in left_out.items())
         hint = ". `--for mlgo` takes any label" if reader == "acl" and ran else ""
@@ -101,8 +103,7 @@ def dataset(table: Table, dtype: str, reader: Reader, images: bool) -> Dataset:
     require_trainable(len(problems), len(candidates))
     baselines = table.baselines(problems)
     matrix = _matrix(table, problems, candidates, baselines)
-    if reader == "acl":
-        matrix = _with_images_only_where_timed(matrix, candidates, dtype)
+    matrix = _only_where_checked(matrix, _untrusted(table, dtype, reader, candidates))
     times = {
         p: {label: time for label, time in rows[p].items() if label in usable or label == baselines.get(p)}
         for p in problems
@@ -157,19 +158,38 @@ def _matrix(
     return TimeMatrix(shapes, times, weights, errors, column, defers)
 
 
-def _with_images_only_where_timed(matrix: TimeMatrix, candidates: list[Candidate], dtype: str) -> TimeMatrix:
-    """ACL stops an application that has an image config for weights that change, or are too large."""
-    images = [column for column, c in enumerate(candidates) if c.config and c.config.export_cl_image]
+def _untrusted(table: Table, dtype: str, reader: Reader, candidates: list[Candidate]) -> list[int]:
+    """The columns that may be chosen only where they have run.
+
+    ACL stops an application that has an image config for weights that change, or are too large. And what gave
+    a wrong product on one shape may do so on any. The baseline is exempt if nothing else is left.
+    """
+    images = {c for c in candidates if reader == "acl" and c.config and c.config.export_cl_image}
+    wrong = {c for c in candidates if c in table.wrong and c != ACL_DEFAULT}
+    if len(images | wrong) == len(candidates):
+        wrong -= {table.defaults.get(dtype)}
     if len(images) == len(candidates):
         raise MlgoError(
             f"every {dtype} config reads an image, but ACL needs one that suits any shape: time others"
         )
+    if len(images | wrong) == len(candidates):
+        raise MlgoError(
+            f"every {dtype} candidate gave a wrong product, so none suits a new shape: time others"
+        )
+    return [
+        column for column, candidate in enumerate(candidates) if candidate in images or candidate in wrong
+    ]
+
+
+def _only_where_checked(matrix: TimeMatrix, columns: list[int]) -> TimeMatrix:
+    if not columns:
+        return matrix
     times = matrix.times.copy()
-    times[:, images] = np.nan_to_num(times[:, images], nan=np.inf, posinf=np.inf)
-    return replace(matrix, times=times, pins_only=frozenset(images))
+    times[:, columns] = np.nan_to_num(times[:, columns], nan=np.inf, posinf=np.inf)
+    return replace(matrix, times=times, pins_only=frozenset(columns))
 
 
-def _obstacle(candidate: Candidate, dtype: str, reader: Reader, images: bool) -> str | None:
+def obstacle(candidate: Candidate, dtype: str, reader: Reader, images: bool) -> str | None:
     """Why a candidate may not be chosen, to follow "candidates that"."""
     if candidate == ACL_DEFAULT:
         return None if reader == "acl" else "only ACL can run"

@@ -17,7 +17,7 @@ from mlgo.learn.completion import STEPS, complete
 from mlgo.learn.dataset import TimeMatrix
 from mlgo.learn.distil import distil
 from mlgo.learn.gaussian_process import Array, feature_matrix, quantise
-from mlgo.learn.grow import between, choices, relabel, replace_leaves
+from mlgo.learn.grow import between, choices, replace_leaves
 from mlgo.learn.pins import beyond_noise, can_be_pinned, defer_to_default, room_for_pins
 from mlgo.trees.entry import REACH
 from mlgo.trees.scores import FAILURE_REGRET
@@ -38,9 +38,6 @@ _ANY_SHAPE: _Bounds = {name: (0.99 if name in "mnkb" else 0, math.inf) for name 
 
 def fit_tree(matrix: TimeMatrix, max_leaves: int | None, seed: int) -> Tree[int]:
     """Fit a tree of columns. A failure counts against a candidate, and is left to a pin if there is room."""
-    if matrix.pins_only:
-        others = [column for column in range(matrix.times.shape[1]) if column not in matrix.pins_only]
-        return relabel(fit_tree(matrix.only(others), max_leaves, seed), others.__getitem__)
     regret = complete(matrix.shapes, matrix.times)
     if matrix.defers:
         return _deferring_tree(matrix, regret, max_leaves, seed)

@@ -46,10 +46,11 @@ def strategies(data: Dataset) -> list[Strategy]:
 
 def fit_within(data: Dataset, strategy: Strategy, max_leaves: int | None, seed: int) -> Tree[Config]:
     own = {column: config for column, config in _configs(data).items() if config.strategy is strategy}
-    if own.keys() <= data.matrix.pins_only:  # the shapes that were never timed still need an answer
+    if not (trusted := [column for column in own if column not in data.matrix.pins_only]):
+        # The shapes that were never timed still need an answer.
         return Leaf(replace(next(iter(own.values())), export_cl_image=False))
-    tree = fit_tree(data.matrix.only(list(own)), max_leaves, seed)
-    return relabel(tree, list(own.values()).__getitem__)
+    tree = fit_tree(data.matrix.only(trusted), max_leaves, seed)
+    return relabel(tree, lambda place: own[trusted[place]])
 
 
 def project(

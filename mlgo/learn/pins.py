@@ -16,7 +16,7 @@ from mlgo.gemm.problem import FEATURES, Problem, features
 from mlgo.learn.completion import best_single, measured_regret
 from mlgo.learn.dataset import Dataset, TimeMatrix
 from mlgo.learn.gaussian_process import Array, quantise
-from mlgo.learn.grow import between, divide, replace_leaves
+from mlgo.learn.grow import between, divide, replace_leaves, with_sides
 from mlgo.store.records import Table
 from mlgo.store.standings import TIE, usual_noise
 from mlgo.trees.tree import Branch, Leaf, Tree
@@ -96,6 +96,14 @@ def with_pins(tree: Tree[T], pins: Mapping[Problem, T]) -> Tree[T]:
         )
     yes, no = ({problem: pins[problem] for problem in side} for side in divide(tree, pins))
     return replace(tree, yes=with_pins(tree.yes, yes), no=with_pins(tree.no, no))
+
+
+def without_pins(tree: Tree[T]) -> Tree[T]:
+    while isinstance(tree, Branch) and tree.op == "==":
+        tree = tree.no
+    if isinstance(tree, Leaf):
+        return tree
+    return with_sides(tree, without_pins(tree.yes), without_pins(tree.no))
 
 
 def beyond_noise(wins: Array, errors: Array, rivals: Array) -> Array:

@@ -63,6 +63,8 @@ def fit(
 
 def fit_unpinned(matrix: TimeMatrix, max_leaves: int | None, seed: int, guardable: Collection[int]) -> Policy:
     """Fit a policy with no pins. Only `guardable` columns get guards: others' failures count against them."""
+    if matrix.pins_only:
+        return _from_the_other_columns(matrix, max_leaves, seed, guardable)
     ran, failed = np.isfinite(matrix.times), matrix.avoidable
     guards = learn_guards(matrix.shapes, ran, failed, guardable)
     skipped = np.zeros_like(failed)
@@ -116,6 +118,20 @@ def within_limit(
         f"{len(joint.pins):,} pins were kept. The other problems get the tree's answer"
     )
     return kept, forest, [] if kept is joint else [warning]
+
+
+def _from_the_other_columns(
+    matrix: TimeMatrix, max_leaves: int | None, seed: int, guardable: Collection[int]
+) -> Policy:
+    """A policy whose leaves rank none of the columns that are for pins alone."""
+    others = [column for column in range(matrix.times.shape[1]) if column not in matrix.pins_only]
+    places = [place for place, column in enumerate(others) if column in guardable]
+    policy = fit_unpinned(matrix.only(others), max_leaves, seed, places)
+    return Policy(
+        relabel(policy.tree, lambda ranking: tuple(others[place] for place in ranking)),
+        {others[place]: guard for place, guard in policy.guards.items()},
+        (*(others[place] for place in policy.columns), *sorted(matrix.pins_only)),
+    )
 
 
 def _with_guarded(

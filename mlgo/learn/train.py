@@ -96,6 +96,7 @@ def _entry(
         pins=pins,
         forest=forest,
         problems=tuple(problems),
+        pins_only=tuple(labels[column] for column in sorted(matrix.pins_only)),
     )
 
 

@@ -33,7 +33,7 @@ from mlgo.report.verdict import (
     verify_command,
     worth_installing,
 )
-from mlgo.store.records import Cell, Failure, Fault, Table, Usage
+from mlgo.store.records import Cell, Chosen, Failure, Fault, Table, Usage
 from mlgo.store.setup import Setup
 from mlgo.store.store import Store
 from mlgo.store.verdicts import RacedProblem, Verdict
@@ -73,13 +73,21 @@ class Listing:
 
 
 @dataclass(frozen=True, slots=True)
+class _NetworkSection:
+    """What the page shows of one network in one data type."""
+
+    verdict: Verdict | None
+    statement: Statement
+    layers: list[RacedProblem]
+
+
+@dataclass(frozen=True, slots=True)
 class _TypeSection:
     """What the page shows of one data type."""
 
     entry: Entry
-    verdict: Verdict | None
-    statement: Statement
-    layers: list[RacedProblem]
+    networks: list[_NetworkSection]
+    verdict: Verdict | None  # the one that tried new shapes, if any did
     cells: int
     failures: Mapping[Fault, Sequence[Cell]]
     territories: list[plots.Territory]
@@ -106,10 +114,11 @@ def write_report(
     matched = _matching(entries, store, setup, table)
     flags = ["--store", str(store.path)] if store.path.resolve() != STORE.resolve() else []
     command, races = verify_command(os.fspath(model), origin, flags), store.verdicts(setup)
-    parts = [_part(entry, store, setup, table, _verdict_on(entry, races), command) for entry in matched]
-    raced = [part.verdict for part in parts if part.verdict]
+    parts = [_part(entry, store, setup, table, _verdicts_on(entry, races), command) for entry in matched]
+    networks = [network for part in parts for network in part.networks]
+    raced = [network.verdict for network in networks if network.verdict]
     keep = KEEP if raced and not worth_installing(raced) else None
-    remarks = list(_notices(entries, matched, table))
+    remarks = list(_notices(entries, matched, table, store.choices(setup)))
     output = output or output_at(HEURISTICS if origin.readers and all(e.forest for e in matched) else CODE)
     page = _TEMPLATES.get_template("page.html").render(
         parts=parts,
@@ -129,10 +138,10 @@ def write_report(
         how_to_load=how_to_load(
             output.path, WORK_GROUPS if any(verdict.programs for verdict in raced) else None
         ),
-        snippet=partial(_snippet, str(output.path), matched[0].ip, origin, parts[0].layers[0].problem),
+        snippet=partial(_snippet, str(output.path), matched[0].ip, origin, networks[0].layers[0].problem),
     )
     write_file(path, Kind.PAGE, page.encode(errors="backslashreplace"))  # a name may hold a lone surrogate
-    sentences = [sentence for part in parts for sentence in part.statement.sentences]
+    sentences = [sentence for network in networks for sentence in network.statement.sentences]
     return [*sentences, *filter(None, [keep]), *remarks]
 
 
@@ -143,16 +152,18 @@ def load_templates() -> None:
 
 
 def _part(
-    entry: Entry, store: Store, setup: int, table: Table, verdict: Verdict | None, command: str
+    entry: Entry, store: Store, setup: int, table: Table, verdicts: Sequence[Verdict], command: str
 ) -> _TypeSection:
     times = {problem: row for problem, row in table.times.items() if problem.dtype == entry.dtype}
-    layers = _layers(entry, verdict, table)
-    territories = plots.territories(times, (layer.candidate for layer in layers))
+    networks = [
+        _NetworkSection(verdict, state(verdict, store.setups()[setup]), _layers(entry, verdict, table))
+        for verdict in verdicts
+    ] or [_NetworkSection(None, not_raced(entry.dtype, command), _layers(entry, None, table))]
+    territories = plots.territories(times, (layer.candidate for x in networks for layer in x.layers))
     return _TypeSection(
         entry,
-        verdict,
-        state(verdict, store.setups()[setup]) if verdict else not_raced(entry.dtype, command),
-        layers,
+        networks,
+        max(verdicts, key=lambda verdict: verdict.unseen is not None, default=None),
         cells=sum(map(len, times.values())),
         failures=_failures(store, setup, times),
         territories=territories,
@@ -185,17 +196,16 @@ _TEMPLATES.filters.update(
 )
 
 
-def _verdict_on(entry: Entry, verdicts: Sequence[Verdict]) -> Verdict | None:
-    """The first of `verdicts` in whose races the file made just the choices that `entry` makes."""
+def _verdicts_on(entry: Entry, verdicts: Sequence[Verdict]) -> list[Verdict]:
+    """Of the verdicts on just the choices that `entry` makes: the first, and that on each of its networks."""
+    found: dict[str, Verdict] = {}
+    remembered = {network.name for network in entry.networks}
     for verdict in verdicts:
         raced = (*verdict.race.problems, *(verdict.unseen.problems if verdict.unseen else ()))
-        if (
-            verdict.dtype == entry.dtype
-            and raced
-            and all(entry.choose(x.problem) == x.candidate for x in raced)
-        ):
-            return verdict
-    return None
+        is_wanted = verdict.dtype == entry.dtype and (verdict.network in remembered or not found)
+        if is_wanted and raced and all(entry.choose(x.problem) == x.candidate for x in raced):
+            found.setdefault(verdict.network, verdict)
+    return list(reversed(found.values()))
 
 
 def _layers(entry: Entry, verdict: Verdict | None, table: Table) -> list[RacedProblem]:
@@ -245,7 +255,9 @@ def _matching(entries: Sequence[Entry], store: Store, setup: int, table: Table) 
     return found
 
 
-def _notices(entries: Sequence[Entry], matched: Sequence[Entry], table: Table) -> Iterator[str]:
+def _notices(
+    entries: Sequence[Entry], matched: Sequence[Entry], table: Table, chosen: Mapping[Problem, Chosen]
+) -> Iterator[str]:
     """Where the model and the store have parted ways."""
     judged = {entry.dtype for entry in matched}
     for dtype in sorted({problem.dtype for problem in table.times} - judged):
@@ -255,7 +267,13 @@ def _notices(entries: Sequence[Entry], matched: Sequence[Entry], table: Table) -
     if any(entry.setup is None for entry in matched):
         yield "The model was trained on a table, which names no device; the times here are the store's."
     for entry in matched:
-        if entry.setup and (news := _unlearnt(entry, table)):
+        # Where `tune` kept the incumbent, it has weighed every timing, and found nothing better.
+        is_current = all(
+            chosen.get(p) == Chosen(entry.choose(p) or "", True)
+            for p in table.times
+            if p.dtype == entry.dtype
+        )
+        if entry.setup and not is_current and (news := _unlearnt(entry, table)):
             yield f"The store has {news} that the model did not learn from: run `mlgo train` again."
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from mlgo.gemm.config import ACL_DEFAULT, from_label
 from mlgo.gemm.layers import LeftOut, Omission
 from mlgo.store.setup import ACL_AGENT, ACL_BENCHMARKS, BENCH_FILE, OUR_KERNELS, TABLE, Setup
-from mlgo.store.verdicts import Gain, RacedProblem, RaceResult, Search, Verdict
+from mlgo.store.verdicts import Challenge, Gain, RacedProblem, RaceResult, Search, Verdict, WholeNetwork
 from mlgo.text import OWN_CHOICE, count, describe_config, duration, first_few, ratio, shape
 
 KEEP = "Keep what you have: this file is not shown to be faster."
@@ -215,7 +215,17 @@ def _context(verdict: Verdict, setup: Setup, sides: _Sides) -> Iterator[str]:
     race = verdict.race
     if not race.gain:
         return
+    if (whole := verdict.whole) and whole.fixed_layers:
+        yield (
+            f"Over all {count(verdict.layers + whole.fixed_layers, 'timed layer')}, the gain is "
+            f"{_with_interval(whole.gain)}, since {duration(whole.fixed_us)} goes to "
+            f"{count(whole.fixed_layers, 'layer')} that no file can change."
+        )
+    if verdict.whole:
+        yield "Only convolutions and dense layers are timed: not pooling, additions or other operators."
     yield _changes(race, sides)
+    if verdict.challenge:
+        yield from _challenge(verdict.challenge, sides)
     if race.outcome == "same" and verdict.search:
         yield _why_no_gain(verdict.search, sides)
     if _single_wins(race):
@@ -224,6 +234,21 @@ def _context(verdict: Verdict, setup: Setup, sides: _Sides) -> Iterator[str]:
         yield f"{OWN_CHOICE} was not timed."
     if race.rounds == 1:
         yield "A table cannot be timed afresh. If its times chose the trees, their noise flatters the file."
+
+
+def _challenge(challenge: Challenge, sides: _Sides) -> Iterator[str]:
+    """What became of the new choices."""
+    rival = f"{sides.file} as it was" if challenge.had_trees else sides.baseline
+    new = f"New choices for {count(challenge.changes, 'shape')}"
+    if challenge.changes and (gain := challenge.gain):
+        if not challenge.adopted:
+            yield f"{new} were not taken. Against {rival}, they ran at {_with_interval(gain)}."
+        elif challenge.had_trees:
+            yield f"{new} were taken. Against {rival}, the gain is {_with_interval(gain)}."
+    elif challenge.had_trees:
+        yield "Its choices for this network are as they were."
+    if challenge.withdrawn and challenge.adopted:
+        yield f"On {count(challenge.withdrawn, 'shape')}, the race withdrew a slower or failing choice."
 
 
 def _why_no_gain(search: Search, sides: _Sides) -> str:
@@ -291,7 +316,7 @@ def _single(verdict: Verdict, sides: _Sides) -> Iterator[str]:
 
 def plain_verdict(setup: Setup, verdict: Verdict) -> dict[str, object]:
     """A verdict as plain data, for `--json` and for Python."""
-    race = verdict.race
+    race, challenge, whole = verdict.race, verdict.challenge, verdict.whole
     return {
         "dtype": verdict.dtype,
         "network": verdict.network,
@@ -299,7 +324,12 @@ def plain_verdict(setup: Setup, verdict: Verdict) -> dict[str, object]:
         "single": race.single,
         "gain_over_single": race.gain_over_single and race.gain_over_single.ratio,
         **_race(race),
+        "passes": verdict.passes,
+        "challenge": challenge
+        and {"changes": challenge.changes, "withdrawn": challenge.withdrawn, "taken": challenge.adopted}
+        | _gain(challenge),
         "layers": verdict.layers,
+        "whole": whole and {"fixed_layers": whole.fixed_layers, "fixed_us": whole.fixed_us} | _gain(whole),
         "kernels_built": verdict.programs and dict(zip(("baseline", "file"), verdict.programs, strict=True)),
         "surprises": list(verdict.surprises),
         "left_out": [{"name": layer.name, "reason": layer.reason} for layer in verdict.left_out],
@@ -329,6 +359,6 @@ def _problem(raced: RacedProblem) -> dict[str, object]:
     }
 
 
-def _gain(result: RaceResult | RacedProblem) -> dict[str, object]:
+def _gain(result: RaceResult | RacedProblem | Challenge | WholeNetwork) -> dict[str, object]:
     gain = result.gain
     return {"gain": gain and gain.ratio, "low": gain and gain.low, "high": gain and gain.high}

@@ -136,7 +136,7 @@ def _mobilenet_v2(batch: int) -> Iterator[Layer]:
         name, width = f"block{block}", 6 * inputs if block else inputs
         if block:
             yield _conv(f"{name}.expand", batch, size, inputs, width, 1, then="clip")
-        yield _conv(f"{name}.depthwise", batch, size, width, width, 3, stride, groups=width)
+        yield _conv(f"{name}.depthwise", batch, size, width, width, 3, stride, groups=width, then="clip")
         yield _conv(f"{name}.project", batch, size // stride, width, outputs, 1)
         size, inputs = size // stride, outputs
     yield _conv("conv2", batch, size, inputs, 1280, 1, then="clip")

@@ -5,7 +5,7 @@ Each source goes to the reader for its kind, and the layers that it finds are lo
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -21,10 +21,11 @@ from mlgo.options import ShapeOptions
 from mlgo.shapes.armnn.details import read_profile
 from mlgo.shapes.blas import read_bench_log, read_tunableop
 from mlgo.shapes.lowering import Shape, Target, as_acl_runs_it, lower_for_acl, lower_plainly
-from mlgo.shapes.network import EMPTY, Dims, Network, parse_dims
+from mlgo.shapes.network import EMPTY, Dims, Network, is_depthwise, parse_dims
 from mlgo.shapes.suites import GENERAL, SUITES, read_suite
 from mlgo.shapes.tuner_file import read_tuner_file
 from mlgo.store.records import Usage
+from mlgo.store.workload import Workload
 from mlgo.tables.dtypes import DtypeWordError, parse_dtype
 from mlgo.tables.reader import read_content
 from mlgo.tables.shapes import merge, parse_shapes
@@ -41,16 +42,6 @@ _NETWORK_FORMATS = {Kind.TFLITE: "tflite", Kind.ONNX: "onnx"}
 _Rules = Callable[[Layer], Shape | LeftOut]
 
 
-@dataclass(frozen=True, slots=True)
-class Workload:
-    name: str  # what a verdict calls it
-    problems: dict[Problem, Usage]  # in the order first met
-    assumed: list[str]  # lines to print
-    left_out: list[LeftOut]
-    layers: Sequence[Lowered] = ()  # for ACL: the convolution and dense layers, in order
-    is_network: bool = True  # so its total time is what counts; `general` is only a sample of shapes
-
-
 @dataclass(slots=True, kw_only=True)
 class _UntypedList(Network):
     """A shape CSV whose types cannot be read, so that it serves only with --dtype."""
@@ -59,7 +50,43 @@ class _UntypedList(Network):
 
 
 def load_workload(options: ShapeOptions) -> Workload:
-    """The problems of all the sources. `ip`, `layout` and `fast_math` matter only under `--for acl`."""
+    """The problems of all the sources together."""
+    return joined(load_workloads(options))
+
+
+def joined(workloads: Sequence[Workload]) -> Workload:
+    if len(workloads) == 1:
+        return workloads[0]
+    return Workload(
+        ", ".join(dict.fromkeys(workload.name for workload in workloads)),
+        merge(use for workload in workloads for use in workload.problems.items()),
+        list(dict.fromkeys(line for workload in workloads for line in workload.assumed)),
+        list(dict.fromkeys(layer for workload in workloads for layer in workload.left_out)),
+        [layer for workload in workloads for layer in workload.layers],
+        all(workload.is_network for workload in workloads),
+    )
+
+
+def for_another_gpu(workload: Workload, ip: str) -> Workload:
+    """A network of one type, lowered again for `ip`. ACL makes other layers into GEMMs on each GPU."""
+    if not workload.layers:
+        return workload
+    found = []
+    for layer, _ in workload.layers:
+        target = Target(ip, "nhwc", isinstance(layer, Conv) and layer.fast_math)  # a layer has its own layout
+        found.append((layer, _lower_layer(layer, partial(lower_for_acl, target=target))))
+    names = {layer.name for layer, _ in found}
+    left_out = [layer for layer in workload.left_out if layer.name not in names]
+    return replace(
+        workload,
+        problems=merge(use for _, use in found if not isinstance(use, LeftOut)),
+        left_out=left_out + [use for _, use in found if isinstance(use, LeftOut)],
+        layers=tuple(Lowered(layer, None if isinstance(use, LeftOut) else use[0]) for layer, use in found),
+    )
+
+
+def load_workloads(options: ShapeOptions) -> list[Workload]:
+    """The problems of each source. `ip`, `layout` and `fast_math` matter only under `--for acl`."""
     reader, layout, fast_math = options.reader or "mlgo", options.layout, options.fast_math
     wanted, sizes = list(dict.fromkeys(map(parse_dtype, options.dtypes))), parse_dims(options.dims)
     ip = options.ip and options.ip.lower().removeprefix("mali-")
@@ -69,26 +96,32 @@ def load_workload(options: ShapeOptions) -> Workload:
     rules = partial(lower_for_acl, target=target) if target else lower_plainly
     networks = {source: _read_source(source, sizes, options.input) for source in options.sources}
 
-    uses: list[Iterable[tuple[Problem, Usage]]] = []
-    left_out: list[LeftOut] = []
+    workloads = []
     for source, network in networks.items():
         if isinstance(network, _UntypedList) and not wanted:
             raise FormatError(f"{network.why}. Mend it, or name the type with --dtype")
         found = list(_lower_network(network, wanted, rules))
-        if not network.problems and all(isinstance(item, LeftOut) for item in found):
-            raise MlgoError(
-                _why_no_gemm(source, [item for item in found if isinstance(item, LeftOut)], target)
+        left_out = [item for item in found if isinstance(item, LeftOut)]
+        if not network.problems and len(left_out) == len(found):
+            raise MlgoError(_why_no_gemm(source, left_out, target))
+        uses = chain((item for item in found if not isinstance(item, LeftOut)), _take_listed(network, wanted))
+        is_network = source != GENERAL
+        workloads.append(
+            Workload(
+                os.path.basename(source),
+                merge(uses),
+                left_out=list(dict.fromkeys(left_out)),
+                layers=list(_acl_layers(network, wanted, target)) if target and is_network else [],
+                is_network=is_network,
             )
-        uses += [item for item in found if not isinstance(item, LeftOut)], _take_listed(network, wanted)
-        left_out += (item for item in found if isinstance(item, LeftOut))
-    problems = merge(chain.from_iterable(uses))
+        )
 
     assumed = [line for network in networks.values() for line in network.assumed]
     assumed += (line for network in networks.values() for line in network.assumed_for.get(reader, ()))
     layers = [layer for n in networks.values() for layer in n.layers if not isinstance(layer, LeftOut)]
     if layers and target:
         assumed.insert(0, _describe_target(target))
-    elif any(isinstance(layer, Conv | TransposedConv) for layer in layers):
+    elif any(isinstance(layer, Conv | TransposedConv) and not is_depthwise(layer) for layer in layers):
         assumed.insert(0, _IM2COL_REMARK)
     if layers and not target and (fast_math or layout != "nhwc"):
         assumed.append("--layout and --fast-math change nothing without --for acl.")
@@ -98,12 +131,7 @@ def load_workload(options: ShapeOptions) -> Workload:
         assumed.append(_SIGNED_REMARK)
     axes = {axis for network in networks.values() for axis in network.axes}
     assumed += (f"--dim {name} is unused: no source has such an axis." for name in sizes if name not in axes)
-    name = ", ".join(map(os.path.basename, options.sources))
-    is_network = GENERAL not in options.sources
-    lowered = list(_acl_layers(layers, wanted, target)) if target and is_network else []
-    return Workload(
-        name, problems, list(dict.fromkeys(assumed)), list(dict.fromkeys(left_out)), lowered, is_network
-    )
+    return [replace(workload, assumed=list(dict.fromkeys(assumed))) for workload in workloads]
 
 
 def _read_source(source: str, dims: Dims, sample: Path | None) -> Network:
@@ -203,7 +231,8 @@ def _take_listed(network: Network, dtypes: list[str]) -> Iterator[tuple[Problem,
             yield p if dtype == p.dtype else Problem(p.m, p.n, p.k, b=p.b, dtype=dtype), usage
 
 
-def _acl_layers(layers: list[Layer], dtypes: list[str], target: Target) -> Iterator[Lowered]:
+def _acl_layers(network: Network, dtypes: list[str], target: Target) -> Iterator[Lowered]:
+    layers = (layer for layer in network.layers if not isinstance(layer, LeftOut))
     for typed in (replace(layer, dtype=dtype) for layer in layers for dtype in dtypes or [layer.dtype]):
         if typed.dtype in (*DTYPES, SIGNED) and (layer := as_acl_runs_it(typed, target)):
             found = _lower_layer(layer, partial(lower_for_acl, target=target))

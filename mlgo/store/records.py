@@ -29,7 +29,7 @@ class Fault(StrEnum):
     CRASH = "crashed"
     TIMEOUT = "timed-out"
     STALLED = "stalled"  # overdue, but load may be to blame, so a later run tries it once more
-    WRONG = "wrong"  # a wrong product, or an impossible time
+    WRONG = "wrong"  # a wrong product, or a run so amiss that it gave no time
 
 
 class Skip(StrEnum):
@@ -92,6 +92,9 @@ class Table:
     rounds: dict[tuple[Problem, str], int] = field(default_factory=dict)  # of the cells timed more than once
     contested: dict[Problem, Standings] = field(default_factory=dict)  # where rivals have met twice or more
     cautions: tuple[str, ...] = ()  # the bench's, when it last ran
+    wrong: set[str] = field(default_factory=set)  # the candidates that have given a wrong product
+    lost: set[tuple[Problem, str]] = field(default_factory=set)  # the cells that a race found slower
+    unlisted: set[str] = field(default_factory=set)  # taken off the bench, so their times are left out
 
     @property
     def reader(self) -> Reader:
@@ -104,6 +107,14 @@ class Table:
         """What runs with no file, on those of `problems` for which the timings say."""
         labels = ((p, self.other_baselines.get(p) or self.defaults.get(p.dtype)) for p in problems)
         return {problem: label for problem, label in labels if label}
+
+
+@dataclass(frozen=True, slots=True)
+class Chosen:
+    """What `tune` last wrote for a problem."""
+
+    candidate: str
+    stands: bool  # the problem has had no heat since
 
 
 @dataclass(frozen=True, slots=True)

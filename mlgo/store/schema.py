@@ -79,8 +79,28 @@ _VERSION_4 = (  # in which a cell has a row for each of its heats, and `drift` g
     "DROP TABLE cells_3",
     "UPDATE verdicts SET verdict = json_set(verdict, '$.search', NULL) WHERE json_valid(verdict)",
 )
+_VERSION_5 = (  # which keeps what `tune` decided
+    """CREATE TABLE choices (
+        problem INTEGER PRIMARY KEY REFERENCES problems, candidate TEXT NOT NULL,  -- in the file last written
+        timings INTEGER NOT NULL)  -- that the problem had then""",
+    """CREATE TABLE losses (  -- the choices that a race found slower
+        problem INTEGER NOT NULL REFERENCES problems, candidate TEXT NOT NULL,
+        PRIMARY KEY (problem, candidate))""",
+    """CREATE TABLE networks (
+        setup INTEGER NOT NULL REFERENCES setups, dtype TEXT NOT NULL,
+        networks TEXT NOT NULL,  -- those of the file last written, as a model has them
+        PRIMARY KEY (setup, dtype))""",
+    """CREATE TABLE unlisted (  -- the candidates that have timings, but have been taken off the bench
+        setup INTEGER NOT NULL REFERENCES setups, candidate TEXT NOT NULL,
+        PRIMARY KEY (setup, candidate))""",
+    "CREATE INDEX wrong_cells ON cells (problem, candidate) WHERE fault = 'wrong'",
+    """UPDATE cells SET fault = 'run-failed'
+        WHERE fault = 'wrong' AND detail = 'its time is zero, negative or not a number'""",
+    """UPDATE verdicts SET verdict = json_set(verdict, '$.challenge', NULL, '$.whole', NULL)
+        WHERE json_valid(verdict)""",
+)
 # Each is from the version before, and a blank file's is 0.
-_MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4)
+_MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4, _VERSION_5)
 VERSION = len(_MIGRATIONS)
 
 # SQLite lets any column hold anything, so these conditions say what each must hold. In them,
@@ -138,6 +158,10 @@ _SOUND = {
     },
     "baselines": {"candidate": _TEXT},
     "cautions": {"lines": _TEXTS},
+    "choices": {"candidate": _TEXT},
+    "losses": {"candidate": _TEXT},
+    "networks": {"dtype": _DTYPE, "networks": _TEXT},
+    "unlisted": {"candidate": _TEXT},
 }
 
 SMALL_TABLES = tuple(table for table in _SOUND if table != "cells")

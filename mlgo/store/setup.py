@@ -41,3 +41,15 @@ class Setup:
         names = (part.name for part in fields(self) if part.compare)
         pairs = ((name, getattr(self, name), getattr(other, name)) for name in names)
         return [f"{name} {ours!r}, not {theirs!r}" for name, ours, theirs in pairs if ours != theirs]
+
+    def news_since(self, old: "Setup") -> str:
+        """What has changed since `old`, in words."""
+        if old.bench != self.bench:
+            return f"the bench has changed from {old} to {self}"
+        kernels = {BENCH_FILE: "the bench file", TABLE: "the table", OUR_KERNELS: "the kernels' version"}
+        words = {"kernels": kernels.get(self.bench, "ACL's release")}
+        names = (part.name for part in fields(self) if part.compare)
+        pairs = ((words.get(name, f"the {name}"), getattr(old, name), getattr(self, name)) for name in names)
+        return "; ".join(
+            f"{what} has changed from {was!r} to {now!r}" for what, was, now in pairs if was != now
+        )

@@ -21,16 +21,19 @@ from mlgo.files import Kind, StrPath, replacing, require_writable
 from mlgo.gemm.config import LEVELS
 from mlgo.gemm.problem import Problem
 from mlgo.store import schema
-from mlgo.store.records import Cell, Failure, Fault, SearchResult, Skip, Table, Timing, Usage
+from mlgo.store.records import Cell, Chosen, Failure, Fault, SearchResult, Skip, Table, Timing, Usage
 from mlgo.store.setup import Setup
 from mlgo.store.standings import Heats, standings_of, usual_noise
 from mlgo.store.verdicts import Verdict
+from mlgo.store.workload import StoredWorkload, Workload
 
 _BUSY_TIMEOUT_S = 60
 _IS_PROBLEM = "setup = ? AND m = ? AND n = ? AND k = ? AND b = ? AND dtype = ?"
 
-_BY_SETUP = "drift", "verdicts"  # tables whose first column is a setup's id
-_BY_PROBLEM = "work_groups", "searches", "baselines"  # and those whose first is a problem's
+_TIMINGS = "(SELECT count(time_us) FROM cells WHERE cells.problem = {})"
+
+_BY_SETUP = "drift", "verdicts", "networks", "unlisted"  # tables whose first column is a setup's id
+_BY_PROBLEM = "work_groups", "searches", "baselines", "choices", "losses"  # or a problem's
 
 
 class Tally(NamedTuple):
@@ -159,6 +162,11 @@ class Store:
             )
             self.add(setup, cells)
 
+    def set_unlisted(self, setup: int, candidates: Iterable[str]) -> None:
+        with self._transaction(write=True) as sql:
+            sql.execute("DELETE FROM unlisted WHERE setup = ?", (setup,))
+            sql.executemany("INSERT INTO unlisted VALUES (?, ?)", ((setup, label) for label in candidates))
+
     def table(self, setup: int, problems: Iterable[Problem] | None = None) -> Table:
         """The times of `problems`, or of all, as their heats show them. A problem with no cell has no row."""
         with self._reading_cells() as sql:
@@ -166,8 +174,16 @@ class Store:
             table = Table(defaults=defaults, setup=self.setups()[setup], cautions=self.cautions(setup))
             labels = dict(sql.execute("SELECT id, label FROM candidates"))
             baselines = dict(sql.execute("SELECT problem, candidate FROM baselines"))
+            table.unlisted = {
+                c for (c,) in sql.execute("SELECT candidate FROM unlisted WHERE setup = ?", (setup,))
+            }
+            table.wrong = _wrong_candidates(sql, setup)
             for number, problem, usage in _stored_problems(sql, setup, problems):
-                if heats := _heats(sql, number, labels):
+                losses = sql.execute("SELECT candidate FROM losses WHERE problem = ?", (number,))
+                table.lost |= {(problem, label) for (label,) in losses}
+                if heats := {
+                    c: own for c, own in _heats(sql, number, labels).items() if c not in table.unlisted
+                }:
                     standings = standings_of(heats)
                     table.times[problem] = standings.times
                     table.rounds |= {(problem, c): count for c, count in standings.heats.items() if count > 1}
@@ -246,6 +262,54 @@ class Store:
             rows = sql.execute(select, (setup,)).fetchall()
         try:
             return [decode(Verdict, json.loads(text), "verdict") for (text,) in rows]
+        except ValueError as error:
+            raise FormatError(f"{self.path} is damaged: {error}") from None
+
+    def add_losses(self, setup: int, losses: Iterable[tuple[Problem, str]]) -> None:
+        with self._transaction(write=True) as sql:
+            rows = [(_problem_id(sql, setup, problem), label) for problem, label in losses]
+            sql.executemany("INSERT OR IGNORE INTO losses VALUES (?, ?)", rows)
+
+    def forget_losses(self, setup: int) -> None:
+        with self._transaction(write=True) as sql:
+            sql.execute(
+                "DELETE FROM losses WHERE problem IN (SELECT id FROM problems WHERE setup = ?)", (setup,)
+            )
+
+    def set_choices(
+        self, setup: int, dtype: str, choices: Mapping[Problem, str], networks: Sequence[Workload]
+    ) -> None:
+        """Keep what a file has for one data type, in place of what the last one had."""
+        with self._transaction(write=True) as sql:
+            of_type = "SELECT id FROM problems WHERE setup = ? AND dtype = ?"
+            sql.execute(f"DELETE FROM choices WHERE problem IN ({of_type})", (setup, dtype))
+            rows = [{"id": _problem_id(sql, setup, p), "label": label} for p, label in choices.items()]
+            sql.executemany(f"INSERT INTO choices VALUES (:id, :label, {_TIMINGS.format(':id')})", rows)
+            text = json.dumps(encode(list(map(StoredWorkload.of, networks))))
+            sql.execute("INSERT OR REPLACE INTO networks VALUES (?, ?, ?)", (setup, dtype, text))
+
+    def choices(self, setup: int) -> dict[Problem, Chosen]:
+        with self._transaction() as sql:
+            rows = sql.execute(
+                f"""SELECT m, n, k, b, dtype, candidate, timings = {_TIMINGS.format("id")}
+                FROM choices JOIN problems ON id = problem WHERE setup = ?""",
+                (setup,),
+            )
+            return {
+                Problem(m, n, k, b=b, dtype=dtype): Chosen(label, bool(stands))
+                for m, n, k, b, dtype, label, stands in rows
+            }
+
+    def networks(self, setup: int) -> list[Workload]:
+        """The networks of the file last written, each in one data type."""
+        with self._transaction() as sql:
+            rows = sql.execute("SELECT dtype, networks FROM networks WHERE setup = ?", (setup,)).fetchall()
+        try:
+            return [
+                stored.restored(dtype)
+                for dtype, text in rows
+                for stored in decode(tuple[StoredWorkload, ...], json.loads(text), "networks")
+            ]
         except ValueError as error:
             raise FormatError(f"{self.path} is damaged: {error}") from None
 
@@ -410,6 +474,17 @@ def _heats(sql: sqlite3.Connection, problem: int, labels: Mapping[int, str]) -> 
     for candidate, heat, time_us in sql.execute(select, (problem,)):
         heats[labels[candidate]][heat] = time_us
     return heats
+
+
+def _wrong_candidates(sql: sqlite3.Connection, setup: int) -> set[str]:
+    """The candidates that gave a wrong product with these kernels and device, on any driver."""
+    rows = sql.execute(
+        """SELECT label FROM cells INDEXED BY wrong_cells JOIN candidates ON candidates.id = candidate
+        JOIN problems ON problems.id = problem JOIN setups theirs ON theirs.id = problems.setup
+        JOIN setups ours USING (bench, kernels, launch, device) WHERE ours.id = ? AND fault = 'wrong'""",
+        (setup,),
+    )
+    return {label for (label,) in rows}
 
 
 def _summed_up(results: Sequence[Timing | Failure], time_us: float) -> Timing | Failure:

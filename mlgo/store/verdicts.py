@@ -10,7 +10,7 @@ from mlgo.gemm.problem import Problem
 Outcome = Literal["faster", "same", "slower"]
 
 LEAST_CHANGE = 0.01  # a smaller one is not worth acting on, however sure it is
-_CLEAR_LOSS = 0.9  # on one problem of a table, whose noise is not known
+CLEAR_LOSS = 0.9  # on one problem of a table, whose noise is not known
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class RacedProblem:
         """Whether the baseline would serve this problem better."""
         if not self.gain:
             return bool(self.file_failure) and not self.baseline_failure
-        return self.gain.outcome == "slower" if self.gain.high else self.gain.ratio < _CLEAR_LOSS
+        return self.gain.outcome == "slower" if self.gain.high else self.gain.ratio < CLEAR_LOSS
 
 
 class Stop(StrEnum):
@@ -93,6 +93,26 @@ class Search:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Challenge:
+    """How the new choices of `tune` did against the incumbent's, on one network."""
+
+    had_trees: bool  # otherwise the incumbent was the baseline
+    changes: int  # the shapes that still had a new choice when the race ended
+    withdrawn: int  # further shapes, whose choice was slower in the race, or failed
+    gain: Gain | None  # the incumbent's time ÷ that of the new choices
+    adopted: bool  # the file has them
+
+
+@dataclass(frozen=True, kw_only=True)
+class WholeNetwork:
+    """The raced layers together with those that no file can change."""
+
+    fixed_layers: int
+    fixed_us: float
+    gain: Gain
+
+
+@dataclass(frozen=True, kw_only=True)
 class Verdict:
     """The races of one file, for one network and data type."""
 
@@ -107,3 +127,12 @@ class Verdict:
     layers: int = 0  # the real layers that were raced, all their kernels included; with none, bare GEMMs were
     programs: tuple[int, int] | None = None  # that they build at start-up, without the file and with it
     surprises: tuple[str, ...] = ()  # the layers for which the file does not do what its trees say
+    challenge: Challenge | None = None  # None where the trees were only verified
+    whole: WholeNetwork | None = None  # None unless layers with no GEMM were timed
+
+    @property
+    def passes(self) -> bool:
+        """Whether the file was raced, worked on every shape, and is no slower than none."""
+        raced = (*self.race.problems, *(self.unseen.problems if self.unseen else ()))
+        failed = any(problem.loses and problem.file_failure for problem in raced)
+        return self.race.gain is not None and self.race.outcome != "slower" and not failed

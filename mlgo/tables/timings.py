@@ -32,7 +32,8 @@ _MAD_TO_STD = 1.4826  # for a normal distribution
 _MAD_ERROR = 1.2  # its relative error from one sample; a few repeats get the upper end
 _FEWEST_PAIRS = 2  # a rough figure is better than none
 _FAULTS = {fault.value: Failure(fault) for fault in Fault}
-_IMPOSSIBLE = Failure(Fault.WRONG, "its time is zero, negative or not a number")
+_WRONG = _FAULTS[Fault.WRONG]
+_IMPOSSIBLE = Failure(Fault.RUN, "its time is zero, negative or not a number")
 _UNKNOWN = Failure(Fault.RUN, f"its status is none of {', '.join((_OK, *_FAULTS))}")
 
 # A cell is one time, the times of its repeats, or a failure. Most are one time, which needs no list.
@@ -77,7 +78,9 @@ def read_table(paths: Iterable[StrPath]) -> tuple[Table, list[str]]:
     repeats = _repeats(entries)
     rounds = {cell: len(found) for cell, found in repeats.items()}
     defaults: dict[str, str] = {p.dtype: ACL_DEFAULT for p, row in times.items() if ACL_DEFAULT in row}
-    return Table(times, defaults=defaults, noise=_repeat_noise(repeats.values()), rounds=rounds), remarks
+    wrong = {label for row in entries.values() for label, entry in row.items() if entry is _WRONG}
+    noise = _repeat_noise(repeats.values())
+    return Table(times, defaults=defaults, noise=noise, rounds=rounds, wrong=wrong), remarks
 
 
 def table_defaults(cells: Iterable[Cell]) -> dict[str, str]:
@@ -209,6 +212,8 @@ def _failure(status: str) -> Failure | None:
 
 
 def _with_repeat(known: _RawCell, repeat: float | Failure) -> _RawCell:
+    if known is _WRONG or repeat is _WRONG:  # a product that is right only sometimes is wrong
+        return _WRONG
     if isinstance(repeat, Failure):
         return known
     if isinstance(known, list):

@@ -225,7 +225,7 @@ def _python_tables(entry: Entry, index: Mapping[str, int], suffix: str) -> Itera
     yield from _python_dict(pins, "pins: measured shapes on which the tree is overruled")
     yield f"_rank_{suffix},"
     yield from _python_dict(guards, "guards: where a candidate that may fail is offered")
-    yield from textwrap.wrap(f"{[index[label] for label in entry.candidates]},", 100, subsequent_indent=" ")
+    yield from textwrap.wrap(f"{[index[label] for label in entry.last_resorts]},", 100, subsequent_indent=" ")
 
 
 def _python_dict(items: Sequence[str], comment: str) -> list[str]:

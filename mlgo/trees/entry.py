@@ -1,14 +1,15 @@
 """What training makes of one ip and data type: a tree, its guards and pins, and the facts about them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
 from mlgo.gemm.ip import ACL_IPS, Reader
-from mlgo.gemm.problem import Problem, features, float32, is_dtype
+from mlgo.gemm.problem import DTYPES, Problem, features, float32, is_dtype
 from mlgo.store.setup import Setup
+from mlgo.store.workload import Workload
 from mlgo.trees.forest import Forest
 from mlgo.trees.scores import Scores
 from mlgo.trees.tree import Tree, answer, leaves
@@ -124,10 +125,15 @@ class Entry(Facts):
     pins: dict[Problem, str]  # the measured problems on which `tree` is overruled
     forest: Forest | None  # the same choices as DotMLGO's trees; None if DotMLGO cannot hold them
     problems: tuple[Problem, ...]  # those trained on
+    pins_only: tuple[str, ...] = ()  # the candidates that are safe only on shapes on which they were checked
+    networks: tuple[Workload, ...] = ()  # those that `tune` has raced these trees on
 
     def choose(self, problem: Problem) -> str | None:
         """The label of the chosen candidate; None only if the tree is deeper than ACL would look."""
         return self.pinned_shapes.get(_as_float32(problem)) or self.choose_unpinned(problem)
+
+    def choices(self, problems: Iterable[Problem]) -> dict[Problem, str]:
+        return {problem: label for problem in problems if (label := self.choose(problem))}
 
     def choose_unpinned(self, problem: Problem) -> str | None:
         ranking = answer(self.tree, features(problem))
@@ -136,6 +142,11 @@ class Entry(Facts):
     def possible_answers(self, ranking: Ranking) -> list[str]:
         """The answers of one leaf, in order: each where its guard admits it, and the last elsewhere."""
         return possible_answers(ranking, self.guards, self.candidates[0])
+
+    @property
+    def last_resorts(self) -> list[str]:
+        """What may be tried, in order, for a caller who turns a whole ranking down."""
+        return [label for label in self.candidates if label not in self.pins_only]
 
     @cached_property
     def answers(self) -> set[str]:
@@ -159,3 +170,10 @@ def _as_float32(problem: Problem) -> tuple[int, ...]:
 
 def fields_of_facts(facts: Facts) -> dict[str, Any]:
     return {part.name: getattr(facts, part.name) for part in fields(Facts)}
+
+
+def in_order(entries: Sequence[Entry]) -> list[Entry]:
+    """Entries as a model lists them: the devices as they came, and each one's data types as always."""
+    ips = list(dict.fromkeys(entry.ip for entry in entries))
+    dtypes = [*DTYPES, *sorted({entry.dtype for entry in entries})]
+    return sorted(entries, key=lambda entry: (ips.index(entry.ip), dtypes.index(entry.dtype)))

@@ -10,6 +10,7 @@ from mlgo.errors import FormatError, MlgoError
 from mlgo.files import Kind, StrPath, write_file
 from mlgo.gemm.config import Strategy, from_label, from_leaf
 from mlgo.gemm.problem import FEATURES, Problem, float32
+from mlgo.store.workload import StoredWorkload
 from mlgo.trees.entry import Entry, Facts, Guard, Ranking, fields_of_facts
 from mlgo.trees.forest import Forest
 from mlgo.trees.tree import COMPARISONS, MAX_NODES, Condition, Leaf, Tree, assemble, leaves, nodes, spell
@@ -33,10 +34,16 @@ class _StoredEntry1(Facts):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _StoredEntry(_StoredEntry1):
+class _StoredEntry2(_StoredEntry1):
     next_best: tuple[Ranking, ...]  # the rest of each ranking
     guards: dict[str, Guard]
     candidates: Ranking
+
+
+@dataclass(frozen=True, kw_only=True)
+class _StoredEntry(_StoredEntry2):
+    pins_only: tuple[str, ...]
+    networks: tuple[StoredWorkload, ...]
 
 
 @dataclass(frozen=True)
@@ -45,12 +52,17 @@ class _StoredModel1:
 
 
 @dataclass(frozen=True)
+class _StoredModel2(_StoredModel1):
+    entries: tuple[_StoredEntry2, ...]
+
+
+@dataclass(frozen=True)
 class _StoredModel(_StoredModel1):
     entries: tuple[_StoredEntry, ...]
 
 
 def write_model(path: StrPath, entries: Iterable[Entry]) -> None:
-    text = format_document("model", _StoredModel(tuple(map(_store, entries))), version=2)
+    text = format_document("model", _StoredModel(tuple(map(_store, entries))), version=3)
     write_file(path, Kind.MODEL, text)
 
 
@@ -61,7 +73,8 @@ def read_model(path: StrPath) -> list[Entry]:
         remedy = f"name one, as in --model {other}" if other else "run `mlgo train` first, or give --model"
         raise MlgoError(f"there is no model {path}: {remedy}")
     entries = []
-    for number, stored in enumerate(read_document(path, "model", _StoredModel1, _StoredModel).entries):
+    model = read_document(path, "model", _StoredModel1, _StoredModel2, _StoredModel)
+    for number, stored in enumerate(model.entries):
         try:
             entries.append(_restore(stored if isinstance(stored, _StoredEntry) else _upgraded(stored)))
         except ValueError as error:
@@ -72,10 +85,12 @@ def read_model(path: StrPath) -> list[Entry]:
 
 
 def _upgraded(old: _StoredEntry1) -> _StoredEntry:
-    """An entry of version 1, which has one candidate to a leaf, and knows no others but its pins'."""
-    labels = [node for node in old.tree if isinstance(node, str)]
-    candidates = tuple(dict.fromkeys([*labels, *(pin[4] for pin in old.pins)]))
-    return _StoredEntry(**vars(old), next_best=((),) * len(labels), guards={}, candidates=candidates)
+    """An entry of an earlier version. Version 1 has one candidate to a leaf, and no others but its pins'."""
+    if not isinstance(old, _StoredEntry2):
+        labels = [node for node in old.tree if isinstance(node, str)]
+        candidates = tuple(dict.fromkeys([*labels, *(pin[4] for pin in old.pins)]))
+        old = _StoredEntry2(**vars(old), next_best=((),) * len(labels), guards={}, candidates=candidates)
+    return _StoredEntry(**vars(old), pins_only=(), networks=())
 
 
 def _store(entry: Entry) -> _StoredEntry:
@@ -95,6 +110,8 @@ def _store(entry: Entry) -> _StoredEntry:
         pins=tuple((*problem.shape, label) for problem, label in entry.pins.items()),
         forest=forest,
         problems=tuple(problem.shape for problem in entry.problems),
+        pins_only=entry.pins_only,
+        networks=tuple(map(StoredWorkload.of, entry.networks)),
     )
 
 
@@ -114,6 +131,8 @@ def _restore(stored: _StoredEntry) -> Entry:
         pins={problem(*pin[:4]): pin[4] for pin in stored.pins},
         forest=forest,
         problems=tuple(problem(*shape) for shape in stored.problems),
+        pins_only=stored.pins_only,
+        networks=tuple(network.restored(stored.dtype) for network in stored.networks),
     )
 
 

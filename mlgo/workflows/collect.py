@@ -1,22 +1,24 @@
 """`mlgo collect`: from its flags to a summary for each setup."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from mlgo.benches.base import Bench
+from mlgo.benches.base import Bench, LayerBench
 from mlgo.collect import collect as collector
 from mlgo.collect.progress import SILENT, Listener, Summary
 from mlgo.errors import MlgoError
 from mlgo.files import Kind, require_outputs
+from mlgo.gemm.config import Candidate
 from mlgo.gemm.problem import DTYPES, Problem
 from mlgo.options import CollectOptions, ShapeOptions
 from mlgo.shapes.suites import GENERAL, RANDOM, further_problems
-from mlgo.shapes.workload import Workload, load_workload
+from mlgo.shapes.workload import joined, load_workload
 from mlgo.store.records import Usage
 from mlgo.store.setup import Setup
 from mlgo.store.store import Store
+from mlgo.store.workload import Workload
 from mlgo.text import count
-from mlgo.workflows.measuring import introduce, named_workload, on_each_bench
+from mlgo.workflows.measuring import introduce, named_workloads, on_each_bench
 
 _LEAST_BUDGET_S = 1.0  # starting up counts, but must not leave a short budget with nothing
 _SAMPLE_STEP = 3  # every third problem of `general`, by work
@@ -29,7 +31,7 @@ def collect(
     require_outputs((options.store, Kind.STORE))
 
     def work(bench: Bench, started: float) -> Summary:
-        workload = named_workload(options, bench, listener)
+        workload = joined(named_workloads(options, bench, listener))
         return collect_on(bench, workload, options, seconds_left(bench, options, started), listener)
 
     summaries = on_each_bench(options, work, listener, bench=bench)
@@ -53,6 +55,7 @@ def collect_on(
     listener: Listener,
     *,
     for_file: bool = False,
+    incumbents: Mapping[Problem, Candidate] = {},
 ) -> Summary:
     """Collect on one bench. Where time is the only limit, other shapes may join those of the workload.
 
@@ -60,6 +63,8 @@ def collect_on(
     keeps a network's trees from harming other shapes.
     """
     description = bench.describe()
+    if isinstance(bench, LayerBench):
+        bench.use_layers(workload.layers)
     by_time_alone = seconds is not None and options.max_measurements is None
     samples = by_time_alone and for_file and description.runs_any_shape
     grows = by_time_alone and description.on_device and not workload.is_network
@@ -83,6 +88,7 @@ def collect_on(
             background=_sample_of_general(workload) if samples else None,
             growth=_further_problems if grows else None,
             is_network=workload.is_network,
+            incumbents=incumbents,
         )
     listener.collected(summary)
     return summary

@@ -1,5 +1,6 @@
 """The commands that bring timings in and out of a store: `import` and `dump`."""
 
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -70,7 +71,7 @@ def import_paths(paths: Sequence[Path], store_path: Path, *, ip: str | None = No
     return imported
 
 
-def dump(store: Path, setup: int | None, output: Path | None, listener: Listener = SILENT) -> Dump:
+def dump(store: Path, setup: str | None, output: Path | None, listener: Listener = SILENT) -> Dump:
     """The cells of one setup as a timing table, which is also written to `output` if that is given."""
     if output:
         require_outputs((output, Kind.TIMINGS))
@@ -85,20 +86,38 @@ def dump(store: Path, setup: int | None, output: Path | None, listener: Listener
     return Dump(table, len(cells), described)
 
 
-def choose_setup(store: Store, wanted: int | None, listener: Listener) -> int:
-    """The id `wanted`, or else that of the setup last collected. If there are several, they are listed."""
+def choose_setup(store: Store, wanted: str | None, listener: Listener) -> int:
+    """The id of the setup that `wanted` names. Of several, that is the one last collected."""
     setups, path = store.setups(), store.path
-    listing = "\n".join(f"  {number}: {setup}" for number, setup in sorted(setups.items()))
     if not setups:
         raise MlgoError(f"{path} is empty: run `mlgo collect` or `mlgo import` first")
-    if wanted is not None and wanted not in setups:
-        raise MlgoError(f"--setup {wanted}: {path} has only these setups:\n{listing}")
-    chosen = list(setups)[-1] if wanted is None else wanted
-    if wanted is None and len(setups) > 1:
+    fitting = setups if wanted is None else _named(setups, wanted.strip().casefold())
+    if not fitting:
+        raise MlgoError(f"--setup {wanted}: {path} has only these setups:\n{_listing(setups)}")
+    if wanted is not None and len({setup.device for setup in fitting.values()}) > 1:
+        raise MlgoError(
+            f"--setup {wanted} fits several devices in {path}: give a number.\n{_listing(fitting)}"
+        )
+    chosen = list(fitting)[-1]
+    if len(fitting) > 1:
         listener.say(
-            f"{path} holds several setups; using {chosen}, the last collected (--setup chooses):\n{listing}"
+            f"{path} holds several setups; using {chosen}, the last collected (--setup chooses):\n"
+            + _listing(fitting)
         )
     return chosen
+
+
+def _named(setups: dict[int, Setup], word: str) -> dict[int, Setup]:
+    """The setups that have `word` as their number, or else as their ip, or else in their device's name."""
+    by_number = {number: setup for number, setup in setups.items() if word == str(number)}
+    if by_number or re.fullmatch(r"\d{1,2}", word):  # a slip in a number must not match a name, as 4090 does
+        return by_number
+    by_ip = {number: setup for number, setup in setups.items() if word == setup.ip.casefold()}
+    return by_ip or {number: setup for number, setup in setups.items() if word in setup.device.casefold()}
+
+
+def _listing(setups: dict[int, Setup]) -> str:
+    return "\n".join(f"  {number}: {setup}" for number, setup in sorted(setups.items()))
 
 
 def _pooled(runs: Sequence[BenchmarkRun], ip: str | None) -> dict[Setup, list[Cell]]:

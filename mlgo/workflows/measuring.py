@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
@@ -15,14 +15,17 @@ from mlgo.benches.base import Bench, Description, LayerBench
 from mlgo.benches.opening import BenchOpener, local_devices, open_bench
 from mlgo.benches.pool import Cluster, LocalCluster, run_farm
 from mlgo.collect.progress import Listener
+from mlgo.collect.referee import Contest
 from mlgo.errors import MlgoError
-from mlgo.files import Kind, require_outputs
 from mlgo.options import CollectOptions, ShapeOptions, VerifyOptions
 from mlgo.outputs import Output
 from mlgo.shapes.suites import GENERAL
-from mlgo.shapes.workload import Workload, load_workload
-from mlgo.store.records import Usage
+from mlgo.shapes.workload import load_workloads
+from mlgo.store.records import Failure, Usage
+from mlgo.store.store import Store
+from mlgo.store.workload import Workload
 from mlgo.tables.dtypes import parse_dtype
+from mlgo.text import count, printable
 
 T = TypeVar("T")
 
@@ -68,36 +71,41 @@ def introduce(description: Description, listener: Listener) -> None:
         listener.warn(warning)
 
 
-def named_workload(options: ShapeOptions, bench: Bench, listener: Listener) -> Workload:
-    """The problems that the flags name, lowered for `bench`. With no SOURCE: its own list, or `general`."""
+def named_workloads(options: ShapeOptions, bench: Bench, listener: Listener) -> list[Workload]:
+    """The problems of each SOURCE, lowered for `bench`. With none: the bench's own list, or `general`."""
     setup, recorded = (description := bench.describe()).setup, description.recorded
     if not options.sources and recorded is not None:
         dtypes = set(map(parse_dtype, options.dtypes))
         if not (problems := {p: Usage() for p in recorded if not dtypes or p.dtype in dtypes}):
             raise MlgoError(f"{setup.device} has no cell that --dtype, --for and --no-images allow")
-        return Workload(setup.device, problems, [], [])
+        return [Workload(setup.device, problems)]
     reader, ip = options.reader or setup.reader, options.ip or setup.ip
-    workload = load_workload(replace(options, sources=options.sources or [GENERAL], reader=reader, ip=ip))
+    workloads = load_workloads(replace(options, sources=options.sources or [GENERAL], reader=reader, ip=ip))
     if options.sources:
-        for line in workload.assumed:
+        for line in workloads[0].assumed:
             listener.say(line)
-        if workload.left_out:
-            listener.say(f"Layers left out: {len(workload.left_out)} (`mlgo shapes` says which, and why).")
-    if isinstance(bench, LayerBench):
-        bench.use_layers(workload.layers)
-    return workload
+        if left_out := sum(len(workload.left_out) for workload in workloads):
+            listener.say(f"Layers left out: {left_out} (`mlgo shapes` says which, and why).")
+    return workloads
 
 
-def deployed_work_groups(bench: Bench, workload: Workload, output: Output, *, adding: bool) -> WorkGroups:
-    """The rows of ACL's table that are already beside a file. They stay, so a race must run with them.
+def deployed_work_groups(bench: Bench, networks: Sequence[Workload], output: Output) -> WorkGroups | None:
+    """The rows of ACL's table that are beside a file; None where a race has no use for such a table."""
+    if output.work_groups and any(network.layers for network in networks) and isinstance(bench, LayerBench):
+        return read_work_groups(output.work_groups)
+    return None
 
-    With `adding`, the table is to gain rows after the race, and it is refused now if it could not.
-    """
-    if not (output.work_groups and workload.layers and isinstance(bench, LayerBench)):
-        return {}
-    if adding:
-        require_outputs((output.work_groups, Kind.WORK_GROUPS), inputs=[output.path])
-    return read_work_groups(output.work_groups)
+
+def keep_failures(contests: Sequence[Contest], store: Store, setup: int, listener: Listener) -> bool:
+    """Store the failures that some races showed, so that no trees repeat them. Whether there were any."""
+    news = {(cell.problem, cell.candidate): cell for contest in contests for cell in contest.news}
+    store.add(setup, news.values())
+    if failed := [cell for cell in news.values() if isinstance(cell.result, Failure)]:
+        first, others = failed[0], f", and {count(len(failed) - 1, 'more cell')} failed" if failed[1:] else ""
+        listener.warn(
+            printable(f"in the race, {first.candidate} on {first.problem} gave {first.result}{others}")
+        )
+    return bool(failed)
 
 
 def _cluster(scheduler: str | None, devices: list[str]) -> Cluster:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from mlgo.collect.progress import Listener, Summary
 from mlgo.errors import warn
-from mlgo.files import Kind, StrPath, require_outputs
+from mlgo.files import Kind, StrPath, require_outputs, together
 from mlgo.gemm.problem import Problem
 from mlgo.options import CODE, CollectOptions, Flag
 from mlgo.outputs import output_at
@@ -21,6 +21,7 @@ from mlgo.report.page import write_report
 from mlgo.report.verdict import plain_verdict
 from mlgo.store.records import Cell, Timing
 from mlgo.store.store import Store
+from mlgo.trees.entry import Entry
 from mlgo.trees.model import write_model
 from mlgo.workflows import tune as command
 
@@ -35,8 +36,11 @@ _COLUMNS = "m", "n", "k", "b", "dtype", "candidate", "time_us", "status", "devic
 class Tuning:
     """What `mlgo.tune` found. `verdicts` is the list that `mlgo tune --json` prints."""
 
-    def __init__(self, options: CollectOptions, results: list[command.SetupResult]) -> None:
+    def __init__(
+        self, options: CollectOptions, results: list[command.SetupResult], entries: list[Entry]
+    ) -> None:
         self._options, self._results, self._store = options, results, options.store.absolute()
+        self._entries = entries
         self.verdicts: list[dict[str, Any]] = [
             plain_verdict(result.summary.setup, verdict) for result in results for verdict in result.verdicts
         ]
@@ -56,7 +60,7 @@ class Tuning:
 
         `name` is that of the function in code.
         """
-        path, entries = Path(path), [entry for result in self._results for entry in result.entries]
+        path, entries = Path(path), self._entries
         if path.suffix.lower() == ".json":
             write_model(path, entries)
         elif path.suffix.lower() == ".html":
@@ -64,27 +68,38 @@ class Tuning:
             with Store(self._store) as store:
                 write_report(path, store, self._results[0].summary.setup_id, entries, output=output)
         else:
-            command.export_results(
-                command.checked_output(self._options, path, name), self._results, _Logger()
-            )
+            output = command.checked_output(self._options, path, name)
+            with together():
+                command.export(output, entries, self._results, _Logger())
+                command.export_work_groups(output, self._results)
 
 
 def tune(
-    *sources: Source | Iterable[Source], output: StrPath | None = None, name: str | None = None, **flags: Any
+    *sources: Source | Iterable[Source],
+    output: StrPath | None = None,
+    name: str | None = None,
+    fresh: bool = False,
+    **flags: Any,
 ) -> Tuning:
     """Collect, train and race, as `mlgo tune` does. Its flags are keywords: `bench="kernels.py", budget=60`.
 
     A source is a suite's name, a file or a `Problem`, or a list of those. Only the store is written, unless
-    there is an `output`. Remarks go to the logger `mlgo`, and what went wrong is an `MlgoWarning`.
+    there is an `output`, which is added to unless `fresh`.
+
+    Remarks go to the logger `mlgo`, and what went wrong is an `MlgoWarning`.
     """
     with tempfile.TemporaryDirectory() as folder:
         options = _collect_options(_as_files(list(_flattened(sources)), Path(folder)), flags)
         if output is not None:
-            return Tuning(options, command.tune(options, Path(output), _Logger(), name=name).results)
+            tuned = command.tune(options, Path(output), _Logger(), name=name, fresh=fresh)
+            return Tuning(options, tuned.results, tuned.entries)
         if name is not None:
             raise TypeError("`name` names the function in `output`: give both, or give it to `export`")
         require_outputs((options.store, Kind.STORE))
-        return Tuning(options, command.train_and_race(options, None, _Logger()))
+        results = command.train_and_race(options, None, [], _Logger(), fresh=fresh)
+        return Tuning(
+            options, results, [decision.entry for result in results for decision in result.decisions]
+        )
 
 
 class _Logger(Listener):

@@ -16,7 +16,8 @@ from mlgo.files import Kind, replacing, require_outputs, together, write_file
 from mlgo.options import ShapeOptions
 from mlgo.shapes.armnn import comparison
 from mlgo.shapes.suites import SUITES
-from mlgo.shapes.workload import Workload, load_workload
+from mlgo.shapes.workload import load_workload
+from mlgo.store.workload import Workload
 from mlgo.tables.reader import write_content
 from mlgo.tables.shapes import format_shapes
 from mlgo.trees.dotmlgo import read_forests

@@ -4,6 +4,7 @@ The learner, the runtime and the page are slow to load, so each is imported by t
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,10 +18,11 @@ from mlgo.gemm.problem import DTYPES, Problem, dtypes_of
 from mlgo.learn import evaluation
 from mlgo.options import MODEL, REPORT, STORE
 from mlgo.outputs import Output
-from mlgo.store.records import Table
+from mlgo.store.records import Chosen, Table
 from mlgo.store.store import Store
+from mlgo.store.workload import Workload
 from mlgo.tables.timings import read_table
-from mlgo.trees.entry import Entry
+from mlgo.trees.entry import Entry, in_order
 from mlgo.trees.load import load_trees
 from mlgo.trees.model import read_model, write_model
 from mlgo.workflows.data import choose_setup
@@ -44,27 +46,48 @@ def train(
     listener: Listener = SILENT,
     *,
     store: Path = STORE,
-    setup: int | None = None,
+    setup: str | None = None,
     model: Path = MODEL,
     reader: Reader | None = None,
     images: bool = True,
     max_leaves: int | None = None,
     seed: int = 0,
 ) -> list[Entry]:
-    """Learn from timing tables, or else from a store, and write the model."""
+    """Learn from timing tables, or else from a store, and write the model.
+
+    From a store, what `tune` decided holds, and the model keeps the other devices that `tune` put there.
+    """
     if tables and (store != STORE or setup is not None):
         raise MlgoError("--store and --setup choose timings from a store: leave them out, or the TABLE")
     require_outputs((model, Kind.MODEL), inputs=tables or [store], remedy="give --model another name")
+    chosen: dict[Problem, Chosen] = {}
+    networks: list[Workload] = []
     if tables:
         table = _read_tables(tables, listener)
     else:
         with Store(store) as opened:
-            table = opened.table(choose_setup(opened, setup, listener))
+            number = choose_setup(opened, setup, listener)
+            table, chosen, networks = opened.table(number), opened.choices(number), opened.networks(number)
+    from mlgo.learn.overrule import as_last_tuned
     from mlgo.learn.train import train
 
     entries = train(table, reader=reader, images=images, max_leaves=max_leaves, seed=seed)
-    write_model(model, entries)
+    if max_leaves is None:  # a cap leaves no room for every choice that was raced
+        entries = [as_last_tuned(entry, table, chosen, images=images) for entry in entries]
+    entries = [replace(e, networks=tuple(x for x in networks if x.dtype == e.dtype)) for e in entries]
+    write_model(model, _with_other_devices(entries, model))
     return entries
+
+
+def _with_other_devices(entries: list[Entry], model: Path) -> list[Entry]:
+    """`entries`, with the others that `tune` has put in a model from the same kind of bench."""
+    try:
+        old = read_model(model)
+    except MlgoError:  # there is none, or nothing can be saved of it
+        return entries
+    bench = entries[0].setup and entries[0].setup.bench
+    kept = {(e.ip, e.dtype): e for e in old if e.networks and e.setup and e.setup.bench == bench}
+    return in_order(list((kept | {(entry.ip, entry.dtype): entry for entry in entries}).values()))
 
 
 def evaluate(path: Path, table: Path, listener: Listener = SILENT) -> list[evaluation.Evaluation]:
@@ -119,7 +142,7 @@ def report(
     listener: Listener = SILENT,
     *,
     store: Path = STORE,
-    setup: int | None = None,
+    setup: str | None = None,
     model: Path = MODEL,
 ) -> Report:
     """Write the page, with the verdict of the model's last race."""

@@ -5,31 +5,36 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from mlgo.acl.files import add_work_groups
 from mlgo.benches.base import Bench
 from mlgo.collect.progress import SILENT, Listener
-from mlgo.collect.race import Referee, Window
+from mlgo.collect.referee import Contest, Entrant, Referee, Window
 from mlgo.errors import MlgoError
-from mlgo.gemm.problem import dtypes_of
 from mlgo.options import VerifyOptions
 from mlgo.outputs import DotMlgoFile
-from mlgo.shapes.workload import Workload
 from mlgo.store.records import Table, Usage
 from mlgo.store.setup import Setup
 from mlgo.store.store import Store
 from mlgo.store.verdicts import Stop, Verdict
-from mlgo.trees.load import Chooser, TreeFile, load_trees
-from mlgo.workflows.measuring import deployed_work_groups, introduce, named_workload, on_each_bench
+from mlgo.store.workload import Workload
+from mlgo.text import first_few
+from mlgo.trees.load import Chooser, TreeFile
+from mlgo.workflows.incumbent import file_networks, say_what_changed, trees_at, with_networks
+from mlgo.workflows.measuring import (
+    deployed_work_groups,
+    introduce,
+    keep_failures,
+    named_workloads,
+    on_each_bench,
+)
+
+_NAMED = 5  # networks
 
 
 def verify(
     path: Path, options: VerifyOptions, listener: Listener = SILENT, *, bench: Bench | None = None
 ) -> list[tuple[Setup, Verdict]]:
-    """A verdict for each setup and data type. A store that knows the setup keeps them, for `mlgo report`.
-
-    Where real layers are raced, ACL's work-group table beside a .mlgo file gains the rows that it lacks.
-    """
-    file, deployed = load_trees(path), DotMlgoFile(path)
+    """A verdict for each setup, network and data type. Only a store that knows the setup is written."""
+    file, entries = trees_at(path)
     for warning in file.warnings:
         listener.warn(warning)
     facts = [chooser.facts for chooser in file.choosers]
@@ -38,34 +43,58 @@ def verify(
     if {x and x.reader for x in facts} == {"acl"}:
         options = replace(options, reader=options.reader or "acl")
 
+    if any(entry.networks for entry in entries):
+        entries = with_networks(entries, (), options.store)
+    elif not (entries or options.sources):
+        listener.warn(f"the model of {path} is not at hand, so its networks are not known: name them")
+
     def work(bench: Bench, started: float) -> list[tuple[Setup, Verdict]]:
         description = bench.describe()
         setup_id, table, earlier = _stored(options.store, setup := description.setup)
-        workload = _workload(options, bench, file.choosers, table, earlier, listener)
-        listener.say(f"Racing {path} on {workload.name}, on {setup}.")
+        ip = file.ips[0] if not setup.ip and len(file.ips) == 1 else setup.ip  # a table names no device
+        networks = [] if options.sources else file_networks(entries, ip, options)
+        if not networks:
+            workloads = _workloads(options, bench, file.choosers, table, earlier, listener)
+            networks = [part for workload in workloads for part in workload.by_type()]
+        names = list(dict.fromkeys(network.name for network in networks))
+        listener.say(f"Racing {path} on {first_few(names, _NAMED)}, on {setup}.")
+        say_what_changed([x for x in facts if x and x.ip == ip], setup, path, listener)
         introduce(description, listener)
         window = Window(
             started + (options.budget or description.race_s), started + (options.budget or math.inf)
         )
-        referee = Referee(bench, options, window, listener)
-        trees = {dtype: _trees_for(file, setup.ip, dtype) for dtype in dtypes_of(workload.problems)}
-        work_groups = deployed_work_groups(bench, workload, deployed, adding=not file.is_model)
-        found, work_groups = referee.verdicts(workload, trees, table, work_groups)
-        if work_groups and not file.is_model:
-            add_work_groups(deployed.work_groups, work_groups)
-            listener.say(f"{deployed.work_groups} has the work-group sizes of these layers under this file.")
+        work_groups = deployed_work_groups(bench, networks, DotMlgoFile(path)) or {}
+        referee = Referee(bench, options, work_groups, listener)
+        entrants = [Entrant(network, _trees_for(file, ip, network.dtype)) for network in networks]
+        contests, found = referee.hold(entrants, table, window), []
+        for entrant, contest in zip(entrants, contests, strict=True):
+            if isinstance(entrant.trees, str):
+                found.append(contest.verdict)
+            else:
+                found.append(referee.deployed(entrant.network, contest.verdict, entrant.trees)[0])
         if setup_id is not None:
-            _keep(options.store, setup_id, found, description.cautions, listener)
+            _keep(options.store, setup_id, contests, found, description.cautions, listener)
         return [(setup, verdict) for verdict in found]
 
     return [verdict for some in on_each_bench(options, work, listener, bench=bench) for verdict in some]
 
 
-def require_a_race(found: Sequence[Verdict]) -> None:
-    """Raise if the device could run none of the problems."""
-    races = [verdict.race for verdict in found]
-    if any(race.stop is Stop.ALL_LEFT_OUT for race in races) and not any(race.problems for race in races):
+def require_a_pass(path: Path, found: Sequence[Verdict]) -> None:
+    """Raise unless every network was raced, and the file worked on it and was no slower than none."""
+    if not (failed := [verdict for verdict in found if not verdict.passes]):
+        return
+    if all(verdict.race.stop is Stop.ALL_LEFT_OUT for verdict in found):
         raise MlgoError("every problem was left out, so nothing was raced: name some that can run here")
+    raise MlgoError(f"{path} does not pass: {first_few(list(map(_fault, failed)), _NAMED, '; ')}")
+
+
+def _fault(verdict: Verdict) -> str:
+    race = verdict.race
+    if race.gain:
+        fault = "is slower" if race.outcome == "slower" else "fails on a new shape"
+    else:
+        fault = "fails" if race.outcome == "slower" else "could not be raced"
+    return f"for {verdict.network} in {verdict.dtype}, it {fault}"
 
 
 def _stored(path: Path, setup: Setup) -> tuple[int | None, Table, list[Verdict]]:
@@ -77,36 +106,33 @@ def _stored(path: Path, setup: Setup) -> tuple[int | None, Table, list[Verdict]]
     return None, Table(), []
 
 
-def _workload(
+def _workloads(
     options: VerifyOptions,
     bench: Bench,
     choosers: Sequence[Chooser],
     table: Table,
     earlier: Sequence[Verdict],
     listener: Listener,
-) -> Workload:
-    """What to race. With no SOURCE: the network last raced, or the problems collected, or `general`."""
+) -> list[Workload]:
+    """What to race where no model says. With no SOURCE: the last one raced, those collected, or `general`."""
     if not (options.sources or options.dtypes):
         if raced := [verdict for verdict in earlier if verdict.race.problems]:
             latest = {
                 verdict.dtype: verdict for verdict in reversed(raced) if verdict.network == raced[0].network
             }
             problems = {x.problem: Usage(x.count, x.names) for v in latest.values() for x in v.race.problems}
-            return Workload(raced[0].network, problems, [], list(raced[0].left_out))
+            return [Workload(raced[0].network, problems, left_out=list(raced[0].left_out))]
         if table.usage:
-            return Workload(f"the problems in {options.store.name}", table.usage, [], [])
+            return [Workload(f"the problems in {options.store.name}", table.usage)]
         if bench.describe().on_device:
             options = replace(options, dtypes=sorted({chooser.dtype for chooser in choosers}))
-    return named_workload(options, bench, listener)
+    return named_workloads(options, bench, listener)
 
 
 def _trees_for(file: TreeFile, ip: str, dtype: str) -> Chooser | str:
-    """The file's trees for this device and type, or the reason why there are none.
-
-    A table names no device, so its bench takes a file's only ip, and its model serves any device.
-    """
+    """The file's trees for this device and type, or the reason why there are none."""
     ips = file.ips
-    ours = [chooser for chooser in file.choosers if chooser.ip in (ip, "") or (not ip and len(ips) == 1)]
+    ours = [chooser for chooser in file.choosers if chooser.ip in (ip, "")]  # a table's serve any
     if not ours:
         held = f"It has them for {', '.join(ips)}, which --ip can name" if ips else "It has none at all"
         return f"{file.path} has no trees for this device{f', {ip}' if ip else ''}. {held}"
@@ -114,11 +140,17 @@ def _trees_for(file: TreeFile, ip: str, dtype: str) -> Chooser | str:
 
 
 def _keep(
-    path: Path, setup_id: int, found: Sequence[Verdict], cautions: Sequence[str], listener: Listener
+    path: Path,
+    setup_id: int,
+    contests: Sequence[Contest],
+    found: Sequence[Verdict],
+    cautions: Sequence[str],
+    listener: Listener,
 ) -> None:
     try:
         with Store(path, write=True) as store:
             store.set_cautions(setup_id, cautions)
+            keep_failures(contests, store, setup_id, listener)
             for verdict in found:
                 store.add_verdict(setup_id, verdict)
     except MlgoError as error:

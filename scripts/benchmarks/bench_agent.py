@@ -25,7 +25,8 @@ from mlgo.benches.acl.shell import Shell, transport
 from mlgo.cli.terminal import print_table
 from mlgo.gemm.config import Candidate, clamp
 from mlgo.options import HEURISTICS, WORK_GROUPS, ShapeOptions
-from mlgo.shapes.workload import Workload, load_workload
+from mlgo.shapes.workload import load_workload
+from mlgo.store.workload import Workload
 from mlgo.trees.load import load_trees
 
 

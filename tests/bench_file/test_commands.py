@@ -102,7 +102,8 @@ def test_each_edit_times_what_it_must(run, write):
 
     command = "mlgo collect shapes.csv --bench kernels.py --level exhaustive"
     write(other_rule.replace(', {"width": 16}', ""))
-    assert "1 candidate that the bench file no longer lists" in run(command)
+    run(command)
+    assert "1 candidate that the bench no longer lists" in run("mlgo train")
     write(more.replace("10 +", "20 +"))
     assert "This is a new setup" in run(command)
     assert stored()[7, 1].time_us == 27

@@ -120,3 +120,31 @@ def test_a_problem_whose_baseline_never_runs_is_left_out_and_so_is_a_single_that
         None,
         None,
     )
+
+
+def challenged(bench, lineups, rounds=10):
+    race = Race(bench, lineups, None, seed=0)
+    race.run(math.inf, math.inf, lambda _: race.rounds >= rounds and setattr(bench, "now", math.inf))
+    return race
+
+
+def test_a_choice_gives_way_to_the_incumbent_or_the_baseline_whichever_is_faster():
+    bench, (new, old) = Simulated(own_time=True), LABELS[1:3]
+    times = dict(zip(PROBLEMS, [(1, 2, 3), (2, 1, 3), (2, 3, 1), (3, 2, 1), (1, 1, 1)], strict=False))
+    bench.true_us = lambda problem, label: times[problem][[new, old, DEFAULT].index(label)]
+    race = challenged(bench, [Lineup(problem, Usage(), DEFAULT, new, old) for problem in times])
+    assert race.withdrawals() == {PROBLEMS[1]: old, PROBLEMS[2]: DEFAULT, PROBLEMS[3]: DEFAULT}
+    assert race.gain_over_incumbent(race.withdrawals()).ratio == pytest.approx(9 / 5)
+    assert (race.result(race.withdrawals()).file_us, race.incumbents_result({}).file_us) == pytest.approx(
+        (5, 9)
+    )
+
+
+def test_withdrawing_the_unlucky_does_not_flatter_the_rest():
+    bench, many = Simulated(noise=0.2, own_time=True), problems(3000)
+    bench.true_us = lambda *_: 1
+    race = challenged(bench, [Lineup(problem, Usage(), DEFAULT, LABELS[1], DEFAULT) for problem in many], 5)
+    result = race.result(withdrawn := race.withdrawals())
+    assert len(withdrawn) > 40
+    # Scored on the rounds that withdrew them, these would seem to have run as fast as the baseline.
+    assert result.file_us > sum(problem.file_us for problem in result.problems) * 1.001

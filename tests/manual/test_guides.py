@@ -61,8 +61,16 @@ def test_a_file_for_acl(folder, acl, ssh, compile_with_acl):
     Path("before.txt").write_text(test_compare.profile())
     Path("after.txt").write_text(test_compare.profile(conv=(test_compare.NEW, 40)))
     page = read("docs/mali.md").partition("## On a phone")[0]
-    page = page.replace("tune mobilenet-v2 --acl /usr", f"tune net.onnx --acl {acl}")
-    printed = follow(blocks(page.replace("--budget 5m", "--budget 45s --max-measurements 4")))
+    for ours, theirs in {
+        "tune mobilenet-v2": "tune net.onnx",
+        "--acl /usr": f"--acl {acl}",
+        "--ssh other-board": "--ssh board --ip g76",
+        "--budget 5m": "--budget 15s --max-measurements 4",
+        "verify heuristics.mlgo": "verify heuristics.mlgo --budget 15s",
+    }.items():
+        page = page.replace(ours, theirs)
+    printed = follow(blocks(page))
+    assert "For net.onnx in f32 on g76, the choice differs on 0 of" in printed
     assert_same_files(page, printed)
     assert "The GEMM kernels changed in 1 of 2" in printed
 

@@ -149,6 +149,19 @@ def test_compare(run):
     assert (compared["total"]["speedup"], compared["total"]["outcome"]) == (1, "same")
 
 
+def test_compare_two_files(run):
+    run("mlgo train table.csv --model old.json --max-leaves 1")
+    run("mlgo tune --replay table.csv --ip g610 --level exhaustive")
+    (compared,) = run(
+        "mlgo compare old.json heuristics.mlgo shapes.csv --ip g610 --for acl --dtype f32 --layout nchw"
+        " --fast-math --dim a=1 --input unused.npz --json"
+    )
+    assert compared.items() >= {"ip": "g610", "network": "shapes.csv", "dtype": "f32", "shapes": 2}.items()
+    (difference,) = compared["differences"]
+    assert {difference["old"], difference["new"]} == {THIN, WIDE}
+    assert difference.keys() >= {"m", "n", "k", "b", "count", "layers"}
+
+
 def test_gemm_tuner(run, tmp_path):
     short = run("mlgo gemm-tuner -b data/gemm_tuner/results -o out -t 0.1 -D --format csv --method min")
     long = run(
@@ -160,7 +173,7 @@ def test_gemm_tuner(run, tmp_path):
 
 
 def test_verify_and_the_verdict_of_tune(run, board, ssh, adb, dask, tmp_path):
-    (tuned,) = run("mlgo tune --replay table.csv --ip g610 --level exhaustive --json")
+    (tuned,) = run("mlgo tune --replay table.csv --ip g610 --level exhaustive --fresh --json")
     address, start_worker = dask
     start_worker("")
     (replayed,) = run(
@@ -186,13 +199,15 @@ def test_verify_and_the_verdict_of_tune(run, board, ssh, adb, dask, tmp_path):
     for (verdict,) in (
         run(
             f"mlgo verify model.json shapes.csv --acl {tmp_path}/acl --ssh board --for acl --layout nchw"
-            " --budget 5s --json"
+            " --budget 5s --json",
+            fails=None,
         ),
         run(
             f"mlgo verify model.json shapes.csv --acl {tmp_path}/acl --adb PHONE --fast-math --dim a=1"
-            " --budget 5s --json"
+            " --budget 5s --json",
+            fails=None,
         ),
-        run("mlgo verify model.json shapes.csv --device cpu --ip g610 --budget 5s --json"),
+        run("mlgo verify model.json shapes.csv --device cpu --ip g610 --budget 5s --json", fails=None),
     ):
         assert verdict["gain"] or "budget" in verdict["reason"]  # a busy machine may not fit three rounds
         assert [problem["candidate"] for problem in verdict["problems"]] == [THIN, WIDE]

@@ -164,9 +164,9 @@ def test_tune():
             output=None,
             name=None,
         )
-    (verdict,) = json.loads(json.dumps(tuned.verdicts))
+    verdict, given = json.loads(json.dumps(tuned.verdicts))
     assert (verdict["dtype"], verdict["verdict"]) == ("bf16", "faster")
-    assert verdict["gain"] == pytest.approx((1 + 2 + 512 + 900) / (1 + 2 + 100 + 100))
+    assert [verdict["gain"], given["gain"]] == pytest.approx([(2 + 900) / (2 + 100), (1 + 512) / (1 + 100)])
     timed = tuned.timings[tuned.timings.status == "ok"]
     assert timed.groupby("candidate").time_us.sum().to_dict() == {"thin": 1415, "wide": 400}
     assert {"m", "n", "k", "b", "dtype"} < set(tuned.timings)

@@ -75,7 +75,7 @@ def test_impossible_times_fail_and_are_reported(saved):
     cells, remarks = read_timings(
         saved("m,n,k,candidate,time_us,status\n" + "".join(f"1,2,3,{r}\n" for r in rows))
     )
-    assert [cell.result.fault for cell in cells] == [Fault.WRONG] * 5 + [Fault.CRASH, Fault.RUN]
+    assert [cell.result.fault for cell in cells] == [Fault.RUN] * 5 + [Fault.CRASH, Fault.RUN]
     assert "lines 2, 3, 4, 5, 6: taken as failed" in remarks[0]
     assert "line 8" in remarks[1]
 

@@ -129,7 +129,7 @@ def test_damage_to_a_model_is_named(tmp_path, change, message):
         (b"\x80\x04", "not valid JSON"),
         pytest.param(b"[" * 100_000, "not valid JSON", id="deep"),
         (b'{"format": "mlgo-card", "version": 1}', "its format is 'mlgo-card'"),
-        (b'{"format": "mlgo-model", "version": 3}', "version 3.*upgrade"),
+        (b'{"format": "mlgo-model", "version": 4}', "version 4.*upgrade"),
         (b'{"format": "mlgo-model", "version": 1, "entries": []}', "no entries"),
     ],
 )

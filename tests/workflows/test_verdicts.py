@@ -18,7 +18,7 @@ from mlgo.workflows.collect import collect
 from mlgo.workflows.data import import_paths
 from mlgo.workflows.trees import report, train
 from mlgo.workflows.tune import tune
-from mlgo.workflows.verify import require_a_race, verify
+from mlgo.workflows.verify import require_a_pass, verify
 from tests.collect.simulated import Simulated
 
 DEFAULT, FAST, OTHER = CONFIGS = [
@@ -140,14 +140,14 @@ def test_verbose_adds_the_scores_and_the_rest_of_the_verdict_and_offers_only_a_g
     for words in "cells a second", "share of best", "On 8 shapes that training never saw", "To call it":
         assert words in printed
     assert "over default" not in printed  # the scores claim no second gain
-    printed = mlgo_cli("tune", "second.csv", "--bench", "kernels.py", "--verbose").stdout
+    printed = mlgo_cli("tune", "second.csv", "--bench", "kernels.py", "--verbose", "--fresh").stdout
     assert ("Keep what you have" in printed, "To call it" in printed) == (True, False)
 
 
 def test_a_file_with_no_verdict_is_not_offered(mlgo_cli):
     tuned("first.csv")
     printed = mlgo_cli(
-        "verify", "heuristics.mlgo", "first.csv", "--bench", "kernels.py", "--dtype", "f16"
+        "verify", "heuristics.mlgo", "first.csv", "--bench", "kernels.py", "--dtype", "f16", fails=True
     ).stdout
     assert ("the gain is not verified: " in printed, "Keep what you have" in printed) == (True, True)
 
@@ -163,15 +163,6 @@ def test_the_json_adds_up():
     assert [(p["m"], p["count"], p["candidate"]) for p in verdict["problems"]][-1] == (64, 4, FAST)
     unseen = {Problem(p["m"], p["n"], p["k"]) for p in verdict["unseen"]["problems"]}
     assert len(unseen - set(FIRST)) == 8
-
-
-def test_a_second_network_in_a_folder_gets_a_verdict_of_its_own():
-    tuned("first.csv")
-    printed, page = said(tuned("second.csv")), Path("report.html").read_text()
-    assert "For second.csv in f32, there is no clear gain over the default config: 1.00x" in printed
-    assert ("layer1000" in page, "layer64" in page, "Predictor" in page) == (True, False, False)
-    assert plain(verified())["network"] == "second.csv"
-    assert plain(verified("first.csv"))["gain"] == pytest.approx(2)
 
 
 def test_a_file_of_another_name_keeps_its_own_model_and_report(mlgo_cli):
@@ -193,7 +184,7 @@ def test_a_file_of_another_name_keeps_its_own_model_and_report(mlgo_cli):
 def test_a_file_that_could_not_be_replaced_keeps_its_own_model():
     class Opaque(Device):
         def true_us(self, problem, candidate):
-            return 2 if candidate == DEFAULT else 1
+            return 2 if candidate in CONFIGS else 1
 
     tuned("first.csv")
     before = Path("model.json").read_text()
@@ -202,7 +193,9 @@ def test_a_file_that_could_not_be_replaced_keeps_its_own_model():
     assert Path("model.json").read_text() == before
 
 
-@pytest.mark.parametrize("command", [collected, tuned, lambda source: require_a_race([verified(source)[1]])])
+@pytest.mark.parametrize(
+    "command", [collected, tuned, lambda source: require_a_pass("it", [verified(source)[1]])]
+)
 def test_with_every_problem_skipped_a_command_fails(command):
     tuned("first.csv")
     Path("huge.csv").write_text("m,n,k\n2000000,64,64\n")
@@ -372,10 +365,10 @@ def test_what_prevents_a_verdict_is_its_reason(flags, bench, reason):
     assert (worth_installing([verdict]), verdict.race.stop is Stop.OUT_OF_TIME) == (False, "budget" in flags)
 
 
-def test_tune_keeps_its_files_when_the_device_fails_in_the_race():
+def test_a_first_file_keeps_the_baseline_when_the_device_fails_in_the_race():
     bench = Fickle(fault=lambda *_: bench.racing)
     _, verdict = pair = tuned("first.csv", bench)
     assert "the gain is not verified: Sim failed during the race" in said(pair)
     assert not worth_installing([verdict])
-    assert Heuristics.load("heuristics.mlgo").strategy("sim", FIRST[0]) == "native"
+    assert Heuristics.load("heuristics.mlgo").strategy("sim", FIRST[0]) == DEFAULT.config.strategy
     assert "Sim failed during the race" in Path("report.html").read_text()

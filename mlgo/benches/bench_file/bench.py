@@ -66,7 +66,7 @@ class Declarations:
 class Raised:
     """An error of `measure`."""
 
-    detail: str
+    failure: Failure
     is_slip: bool  # of a kind that Python raises and a device does not, such as a NameError
 
 
@@ -192,7 +192,8 @@ class FileBench(Bench):
         """A cell's result; None if the deadline came first, which says nothing of the cell."""
         candidate = request.candidate
         if not self._is_valid(request.problem, candidate):
-            return Failure(Fault.INVALID, f"{self._path.name} does not list it, or `valid` turns it down")
+            why = f"{self._path.name} does not list it, or `valid` turns it down"
+            return Failure(Fault.INVALID, why, Skip.RULED_OUT)
         if len(self._hangs[candidate]) >= _MOST_HANGS and candidate not in self._worked:
             return Failure(
                 Fault.STALLED,
@@ -204,12 +205,11 @@ class FileBench(Bench):
             self._import_again_if_lost()
             alone, result = not self._warm, self._time(request, deadline)
             if isinstance(result, Raised):
-                harmless = self._still_works(result, deadline)
-                result = Failure(Fault.RUN, result.detail)
-                if harmless:
-                    return result
-                self._end_process()
-            if alone or not isinstance(result, Failure) or result.fault not in (Fault.RUN, Fault.CRASH):
+                if not (harmless := self._still_works(result, deadline)):
+                    self._end_process()
+                if harmless or alone:
+                    return result.failure
+            elif alone or not isinstance(result, Failure) or result.fault not in (Fault.RUN, Fault.CRASH):
                 return result
         return None
 

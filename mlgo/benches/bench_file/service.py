@@ -63,7 +63,9 @@ class Service:
         try:
             returned = self._measure(problem, deepcopy(self._candidates[label]))
         except BaseException as error:  # `sys.exit` too
-            return Raised(self._places.explained(error, "measure"), is_slip=isinstance(error, _SLIPS))
+            fault = Fault.WRONG if _is_a_wrong_product(error) else Fault.RUN
+            failure = Failure(fault, self._places.explained(error, "measure"))
+            return Raised(failure, is_slip=isinstance(error, _SLIPS))
         with suppress(Exception):  # a scalar of numpy's or PyTorch's will do
             if not isinstance(returned, str | bytes | bool) and _LEAST_US <= float(returned) <= _MOST_US:
                 return float(returned)
@@ -183,3 +185,10 @@ class Places:
                 if name in (stored, getattr(node, "asname", None) or getattr(node, "name", None)):
                     return statement
         return None
+
+
+def _is_a_wrong_product(error: BaseException) -> bool:
+    """Whether a check of the result raised this. A bare `assert` may only say that a shape does not suit."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    by_a_test = frame.f_globals.get("__name__", "").startswith(("numpy.testing", "torch.testing"))
+    return type(error) is ArithmeticError or (isinstance(error, AssertionError) and by_a_test)

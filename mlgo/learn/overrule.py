@@ -1,0 +1,162 @@
+"""What a race or an incumbent does to trained trees: it gives single problems other choices.
+
+`tune` and `train` both end here, so from one store they give the same trees.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from mlgo.gemm.config import ACL_DEFAULT, Candidate, from_label
+from mlgo.gemm.problem import Problem, features
+from mlgo.learn.dataset import obstacle
+from mlgo.learn.forest import deferring_forest
+from mlgo.learn.grow import relabel
+from mlgo.learn.guards import learn_guards
+from mlgo.learn.pins import with_pins, without_pins
+from mlgo.store.records import Chosen, Table
+from mlgo.store.standings import TIE, usual_noise
+from mlgo.trees.entry import SIZES, Entry
+from mlgo.trees.forest import Forest
+from mlgo.trees.scores import Choices, score
+from mlgo.trees.tree import Leaf, Tree, answer
+
+T = TypeVar("T")
+
+
+def may_run(trained: Entry, table: Table, problem: Problem, label: str, *, images: bool) -> bool:
+    """Whether nothing that is known bars a choice which training did not make."""
+    time_us = table.times.get(problem, {}).get(label)
+    unchecked = time_us is None and (label in trained.pins_only or label in table.wrong)
+    barred = label in table.unlisted or obstacle(Candidate(label), problem.dtype, trained.reader, images)
+    return not (time_us == math.inf or unchecked or barred)
+
+
+def winners(trained: Entry, table: Table, incumbents: Choices) -> dict[Problem, str]:
+    """Each problem's incumbent, unless the trained choice beat it in the heats.
+
+    Training has already held its choices against the baseline. One that has lost a race gives way to the
+    best of the rest.
+    """
+    noise, baselines = usual_noise(table.contested.values()), table.baselines(incumbents)
+
+    def winner(problem: Problem, incumbent: str) -> str:
+        rivals, times = [trained.choose(problem) or incumbent], table.times.get(problem, {})
+        if (problem, rivals[0]) in table.lost:
+            rivals = [label for label in trained.candidates if (problem, label) not in table.lost]
+        elif incumbent == baselines.get(problem):
+            return rivals[0]
+        if problem in table.contested:
+            return table.contested[problem].winner([incumbent, *rivals], [incumbent], noise) or incumbent
+        best = min([incumbent, *rivals], key=lambda label: times.get(label, math.inf))
+        return best if times.get(best, math.inf) * (1 + TIE) < times.get(incumbent, math.inf) else incumbent
+
+    return {problem: winner(problem, incumbent) for problem, incumbent in incumbents.items()}
+
+
+def as_last_tuned(trained: Entry, table: Table, chosen: Mapping[Problem, Chosen], *, images: bool) -> Entry:
+    """The trees with the choices that `tune` last wrote, but for those that later heats have beaten."""
+    choices = {
+        problem: last.candidate
+        for problem, last in chosen.items()
+        if problem.dtype == trained.dtype and may_run(trained, table, problem, last.candidate, images=images)
+    }
+    retimed = {problem: label for problem, label in choices.items() if not chosen[problem].stands}
+    return with_choices(trained, table, choices | winners(trained, table, retimed))
+
+
+def with_choices(trained: Entry, table: Table, choices: Choices) -> Entry:
+    """The trees with these choices, scored again. If those are all the baseline, so is every other answer."""
+    entry = _baseline_everywhere(trained, table, choices) or overruled(trained, choices)
+    if entry is trained:
+        return trained
+    known = set(entry.candidates)
+    times = {p: {c: t for c, t in table.times[p].items() if c in known} for p in trained.problems}
+    measured = score(times, {p: entry.choose(p) or "" for p in times}, table.baselines(times))
+    unseen = trained.scores.unseen and (trained.scores.unseen if entry.tree is trained.tree else measured)
+    return replace(entry, scores=replace(trained.scores, measured=measured, unseen=unseen))
+
+
+def overruled(entry: Entry, choices: Choices) -> Entry:
+    """The entry with these choices, and with no other answer changed."""
+    problems = tuple(sorted({*entry.problems, *choices}))
+    if len(problems) == len(entry.problems) and all(entry.choose(p) == c for p, c in choices.items()):
+        return entry
+    answers = sorted({**entry.pins, **choices}.items())
+    pins = {problem: str(label) for problem, label in answers if label != entry.choose_unpinned(problem)}
+    forest = entry.forest
+    if forest and _defers(entry):
+        forest = deferring_forest(relabel(entry.tree, lambda ranking: ranking[0]), pins, entry.dtype)
+    elif forest:
+        changes = {problem: label for problem, label in choices.items() if label != entry.choose(problem)}
+        forest = _overruled_forest(forest, problems, changes)
+    strangers = tuple(sorted(set(pins.values()) - set(entry.candidates)))  # which only an incumbent has timed
+    sizes = zip(SIZES, zip(*(problem.shape for problem in problems), strict=True), strict=True)
+    return replace(
+        entry,
+        ranges={name: (min(values), max(values)) for name, values in sizes},
+        candidates=entry.candidates + strangers,
+        pins_only=entry.pins_only + strangers,
+        pins=pins,
+        forest=forest,
+        problems=problems,
+    )
+
+
+def _baseline_everywhere(trained: Entry, table: Table, choices: Choices) -> Entry | None:
+    """One leaf in place of the tree, if `choices` give the baseline to every problem on which it runs.
+
+    A table has no baseline, so there any one candidate is taken for it.
+    """
+    stand_in = next(iter(choices.values()), "")
+    baselines = dict.fromkeys((*trained.problems, *choices), stand_in)
+    baselines |= table.baselines(baselines)
+    runs = [p for p, label in baselines.items() if table.times.get(p, {}).get(label) != math.inf]
+    if not (runs and all(choices.get(problem) == baselines[problem] for problem in runs)):
+        return None
+    labels = sorted(set(baselines.values()))
+    if not set(labels) <= set(trained.last_resorts):
+        return None
+    # A bench file's baseline is the first candidate that `valid` takes, so the narrower ones come first.
+    failed = np.array([[table.times[p].get(c) == math.inf for c in labels] for p in trained.problems])
+    order = sorted(range(len(labels)), key=lambda column: -failed[:, column].sum())
+    shapes = np.array([problem.shape for problem in trained.problems])
+    guards = {} if trained.forest else learn_guards(shapes, ~failed, failed, order)
+    ranking = tuple(labels[column] for column in (order if guards else order[-1:]))
+    forest = trained.forest
+    if forest and (config := from_label(ranking[0])):
+        forest = Forest(Leaf(config.strategy), {**forest.configs, config.strategy: Leaf(config.leaf)})
+    elif forest:
+        forest = deferring_forest(Leaf(ranking[0]), {}, trained.dtype) if _defers(trained) else None
+    plain = replace(
+        trained,
+        tree=Leaf(ranking),
+        guards={labels[column]: guard for column, guard in guards.items()},
+        pins={},
+        forest=forest,
+    )
+    return overruled(plain, {**{p: trained.choose(p) or stand_in for p in trained.problems}, **choices})
+
+
+def _defers(entry: Entry) -> bool:
+    return ACL_DEFAULT in entry.candidates or bool(entry.forest and entry.forest.may_defer(entry.dtype))
+
+
+def _overruled_forest(forest: Forest, problems: Collection[Problem], changes: Choices) -> Forest | None:
+    configs = {problem: config for problem, label in changes.items() if (config := from_label(label))}
+    if len(configs) < len(changes) or not forest.strategy:
+        return None
+    trees = dict(forest.configs)
+    for strategy in sorted({config.strategy for config in configs.values()}):
+        leaves = {problem: config.leaf for problem, config in configs.items() if config.strategy is strategy}
+        trees[strategy] = _repinned(trees.get(strategy, Leaf(min(leaves.values()))), problems, leaves)
+    strategies = {problem: config.strategy for problem, config in configs.items()}
+    return Forest(_repinned(forest.strategy, problems, strategies), trees)
+
+
+def _repinned(tree: Tree[T], problems: Collection[Problem], changes: Mapping[Problem, T]) -> Tree[T]:
+    answers = {p: value for p in problems if (value := answer(tree, features(p))) is not None}
+    return with_pins(without_pins(tree), answers | dict(changes))

@@ -1,0 +1,195 @@
+"""The challenge: new trees take on the incumbent's, and the file changes only where they won.
+
+A problem gets a new choice if that won its heats, and keeps it unless the race finds it slower. The trees of
+one device and data type then enter the file together, if they made a network faster and none slower.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from mlgo.benches.base import Bench
+from mlgo.collect.race import Race, Withdrawals
+from mlgo.collect.referee import Contest, Entrant
+from mlgo.gemm.config import Candidate
+from mlgo.gemm.problem import Problem
+from mlgo.learn.overrule import may_run, overruled, winners, with_choices
+from mlgo.store.records import Table
+from mlgo.store.verdicts import Challenge, Verdict
+from mlgo.store.workload import problems_of, with_network
+from mlgo.trees.entry import Entry
+from mlgo.trees.load import Chooser
+from mlgo.workflows.incumbent import Agenda, unlisted
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """What the file is to hold for one device and data type."""
+
+    entry: Entry
+    verdicts: list[Verdict]  # of that entry, on each network
+    choices: dict[Problem, str]  # its answers on every problem that is measured or remembered
+    losses: list[tuple[Problem, str]]  # the choices that the race found slower
+    displaced: dict[Problem, str]  # the incumbent's choices that were beaten
+    is_repair: bool  # nothing won, but the incumbent had a choice that could not stay
+
+
+class _Outcome:
+    """What the races of one data type show together. A problem may be in several networks."""
+
+    def __init__(self, races: Sequence[Race]) -> None:
+        self.withdrawn = {problem: label for race in races for problem, label in race.withdrawals().items()}
+        gains = {race: race.gain_over_incumbent(_part_in(race, self.withdrawn)) for race in races}
+        self.gains = {race: gain for race, gain in gains.items() if gain}
+        self.lineups = {lineup.problem: lineup for race in self.gains for lineup in race.lineups}
+        outcomes = {gain.outcome for gain in self.gains.values()}
+        self.has_won = "faster" in outcomes and "slower" not in outcomes
+
+
+class Challenger:
+    """The new trees of one data type."""
+
+    def __init__(self, trained: Entry, table: Table, agenda: Agenda, bench: Bench, *, images: bool) -> None:
+        self._trained, self._images = trained, images
+        self._incumbent = agenda.entries.get(trained.dtype)
+        gone = unlisted(self._incumbent, bench) if self._incumbent else set()
+        self._table = replace(table, unlisted=table.unlisted | gone)
+        self._networks = [network for network in agenda.networks if network.dtype == trained.dtype]
+        self._tuned = [network for network in self._networks if network in agenda.tuned]
+        self._problems = list(dict.fromkeys((*trained.problems, *problems_of(self._networks))))
+        asked = {p: [label] for p, label in agenda.incumbents.items() if p.dtype == trained.dtype}
+        self._unrunnable = {p for p, x in bench.inspect(asked).items() if not (x.obstacle or x.forms)}
+
+        self._kept = self._what_stays(problems_of(self._networks))
+        contested = {p: self._kept[p] for p in problems_of(self._tuned) if p in self._kept}
+        self._trees = with_choices(trained, table, self._kept | winners(trained, table, contested))
+
+    @property
+    def entrants(self) -> list[Entrant]:
+        incumbents = {problem: Candidate(label) for problem, label in self._kept.items()}
+        chooser = Chooser.of(self._trees)
+        return [Entrant(network, chooser, incumbents, network in self._tuned) for network in self._networks]
+
+    def decide(self, contests: Sequence[Contest]) -> Decision:
+        """`contests` may have been held before these trees learnt of the failures that they showed."""
+        contests = [contest for contest in contests if contest.network.dtype == self._trained.dtype]
+        races = [contest.race for contest in contests if contest.race]
+        outcome, mended = _Outcome(races), self._mended(races)
+        entry = self._as_raced(outcome) if outcome.has_won else self._as_it_was(races, mended)
+        is_repair = not outcome.has_won and self._incumbent not in (None, entry)
+        if outcome.lineups and entry.setup != self._trained.setup:  # its choices have now been raced there
+            entry = replace(entry, setup=self._trained.setup, warnings=self._trained.warnings)
+        entry = replace(entry, ip=self._trained.ip or entry.ip, networks=tuple(self._networks))
+
+        choices = entry.choices(self._problems)
+        withdrawn = ((p, x.choice) for p, x in outcome.lineups.items() if p in outcome.withdrawn)
+        before = {p: x.incumbent for p, x in outcome.lineups.items() if x.incumbent and outcome.has_won}
+        return Decision(
+            entry,
+            [self._verdict(contest, entry, outcome, mended) for contest in contests],
+            choices,
+            losses=[(problem, label) for problem, label in withdrawn if self._may_run(problem, label)],
+            displaced={problem: label for problem, label in before.items() if label != choices.get(problem)},
+            is_repair=is_repair,
+        )
+
+    def _as_raced(self, outcome: _Outcome) -> Entry:
+        """The new trees. A network's problem that was not raced keeps its choice."""
+        raced = {p: outcome.withdrawn.get(p, lineup.choice) for p, lineup in outcome.lineups.items()}
+        choices = self._trees.choices(self._problems) | self._kept
+        choices |= {problem: label for problem, label in raced.items() if self._may_run(problem, label)}
+        return with_choices(self._trained, self._table, choices)
+
+    def _as_it_was(self, races: Sequence[Race], mended: Withdrawals) -> Entry:
+        """The incumbent, with pins where it must change. Trees that rank a barred candidate cannot stay."""
+        stand_in = races[0].lineups[0].baseline if races else self._trained.candidates[0]
+        choices = self._what_stays(self._problems, stand_in) | dict(mended)
+        incumbent, wrong = self._incumbent, self._table.wrong - set(self._trained.last_resorts)
+        gone = self._table.unlisted
+        if not incumbent or wrong & set(incumbent.last_resorts) or gone & set(incumbent.candidates):
+            return with_choices(self._trained, self._table, choices)
+        return overruled(
+            incumbent, {p: label for p, label in choices.items() if label != incumbent.choose(p)}
+        )
+
+    def _what_stays(self, problems: Sequence[Problem], stand_in: str | None = None) -> dict[Problem, str]:
+        """The choices if nothing wins: the incumbent's, or else the baseline, or else whatever runs.
+
+        `stand_in` serves where the bench has no baseline.
+        """
+        runnable = [problem for problem in problems if problem not in self._unrunnable]
+        own = self._incumbent.choices(runnable) if self._incumbent else {}
+        baselines, stays = self._table.baselines(problems), {}
+        for problem in problems:
+            labels = [label for label in (own.get(problem), baselines.get(problem, stand_in)) if label]
+            if labels:
+                labels += self._trained.choices([problem]).values()
+                stays[problem] = next((label for label in labels if self._may_run(problem, label)), labels[0])
+        return stays
+
+    def _mended(self, races: Sequence[Race]) -> Withdrawals:
+        """The baseline, where it beat the incumbent's choice in the heats, and then in the race too."""
+        mended = {}
+        for race in races:
+            for raced in race.incumbents_result({}).problems:
+                times = self._table.times.get(raced.problem, {})
+                if raced.loses and times.get(raced.baseline, math.inf) < times.get(raced.candidate, 0):
+                    mended[raced.problem] = Candidate(raced.baseline)
+        return mended
+
+    def _verdict(self, contest: Contest, entry: Entry, outcome: _Outcome, mended: Withdrawals) -> Verdict:
+        verdict, race = contest.verdict, contest.race
+        if not race:
+            return verdict
+        withdrawn = _part_in(race, outcome.withdrawn)
+        challenge = Challenge(
+            had_trees=self._incumbent is not None,
+            changes=sum(withdrawn.get(x.problem, x.choice) != x.incumbent for x in race.lineups),
+            withdrawn=len(withdrawn),
+            gain=outcome.gains.get(race),
+            adopted=outcome.has_won,
+        )
+        result = race.result(withdrawn) if outcome.has_won else race.incumbents_result(_part_in(race, mended))
+        unseen = verdict.unseen
+        if unseen and any(entry.choose(x.problem) != x.candidate for x in unseen.problems):
+            unseen = None  # those were other trees
+        return replace(verdict, race=result, unseen=unseen, challenge=challenge)
+
+    def _may_run(self, problem: Problem, label: str) -> bool:
+        return may_run(self._trained, self._table, problem, label, images=self._images)
+
+
+def _part_in(race: Race, withdrawals: Withdrawals) -> Withdrawals:
+    """Those of all the races' withdrawals that concern one race."""
+    return {
+        x.problem: label
+        for x in race.lineups
+        if (label := withdrawals.get(x.problem)) and label in (x.incumbent, x.baseline)
+    }
+
+
+def with_decision(
+    entries: Sequence[Entry], earlier: Sequence[Entry], decision: Decision
+) -> tuple[list[Entry], Entry]:
+    """A file's entries with the one that was decided, and that one as they have it.
+
+    They were `earlier` when this run began. If another run has written the same trees meanwhile, its networks
+    keep the choices that it gave them, but for those that this run has beaten.
+    """
+    ours = decision.entry
+
+    def is_rival(entry: Entry) -> bool:
+        return entry.dtype == ours.dtype and entry.ip in (ours.ip, "")
+
+    if not (theirs := next(filter(is_rival, entries), None)):
+        return [*entries, ours], ours
+    if theirs not in earlier:
+        networks = list(theirs.networks)
+        for network in ours.networks:
+            if not any(network in entry.networks for entry in filter(is_rival, earlier)):
+                networks, _ = with_network(networks, network)
+        standing = theirs.choices(problems_of(theirs.networks)).items()
+        choices = ours.choices(problems_of(ours.networks))
+        choices |= {problem: label for problem, label in standing if label != decision.displaced.get(problem)}
+        ours = replace(overruled(ours if decision.displaced else theirs, choices), networks=tuple(networks))
+    return [ours if entry is theirs else entry for entry in entries], ours
