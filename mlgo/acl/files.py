@@ -192,15 +192,20 @@ def read_work_groups(path: Path) -> dict[str, str]:
     return parse_work_groups(_text(path), path)
 
 
-def add_work_groups(path: Path, table: WorkGroups) -> bool:
-    """Give a file these rows, and say whether that changed it. Its other rows stay as they are."""
+def add_work_groups(path: Path, table: WorkGroups, *, afresh: bool = False) -> bool:
+    """Add rows to a file, and say whether that changed it.
+
+    Its own stay, since they may be another network's, or tuned with more care. With `afresh`, those for the
+    kernels of `table` give way.
+    """
     text = _text(path) or _HEADER
     known = parse_work_groups(text, path)
-    if not (new := {kernel: size for kernel, size in table.items() if known.get(kernel) != size}):
+    new = {k: size for k, size in table.items() if k not in known or (afresh and known[k] != size)}
+    if not new:
         return False
-    lines = [line for line in text.splitlines() if line.partition(";")[0] not in new]
+    kept = (line for line in text.removesuffix("\n").split("\n") if line.partition(";")[0] not in new)
     fourth = ";0" if _BATCH_SIZES in text.partition("\n")[0] else ""
-    write_file(path, Kind.WORK_GROUPS, "".join(f"{line}\n" for line in lines) + _rows(new, fourth))
+    write_file(path, Kind.WORK_GROUPS, "".join(f"{line}\n" for line in kept) + _rows(new, fourth))
     return True
 
 

@@ -48,6 +48,7 @@ class SetupResult:
     decisions: Sequence[Decision] = ()  # for the data types that were tuned
     verdicts: Sequence[Verdict] = ()  # for every network and type that the file has for this device
     work_groups: WorkGroups = field(default_factory=dict)
+    is_upgrade: bool = False  # so those sizes take the place of the ones that were deployed
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,7 +163,8 @@ def export(
 def export_work_groups(output: Output, results: Sequence[SetupResult]) -> bool:
     """Give ACL's table the sizes with which real layers were raced, and say whether that changed it."""
     sizes = {kernel: size for result in results for kernel, size in result.work_groups.items()}
-    return bool(sizes and output.work_groups and add_work_groups(output.work_groups, sizes))
+    afresh = any(result.is_upgrade for result in results)
+    return bool(sizes and output.work_groups and add_work_groups(output.work_groups, sizes, afresh=afresh))
 
 
 class Trainer:
@@ -233,7 +235,7 @@ class _Tuning:
                     store.set_choices(setup, decision.entry.dtype, decision.choices, decision.entry.networks)
                 for verdict in verdicts:
                     store.add_verdict(setup, verdict)
-        return SetupResult(summary, decisions, verdicts, work_groups)
+        return SetupResult(summary, decisions, verdicts, work_groups, self._agenda.is_upgrade)
 
     def _prepare(self, output: Output, workload: Workload) -> WorkGroups:
         """Raise unless the result could be written. Returns the work-group sizes that the race must keep."""

@@ -22,6 +22,12 @@ def test_rows_are_added_and_none_is_changed(tmp_path, before, after):
     assert path.read_bytes().decode() == after
 
 
+def test_afresh_only_the_given_kernels_change(tmp_path):
+    (path := tmp_path / "acl_tuner.csv").write_text("lws\nb;2;2;2\nz;1;1;1\n")
+    assert [add_work_groups(path, {"b": "4;1;1"}, afresh=True) for _ in range(2)] == [True, False]
+    assert path.read_text() == "lws\nz;1;1;1\nb;4;1;1\n"
+
+
 def test_another_kind_of_file_is_left_as_it_is(tmp_path):
     (path := tmp_path / "acl_tuner.csv").write_text("m,n,k\n1,2,3\n")
     with pytest.raises(MlgoError, match="line 1"):

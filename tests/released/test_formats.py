@@ -162,6 +162,17 @@ def test_a_store_of_version_2(tmp_path, write):
     )
 
 
+def test_an_impossible_time_in_an_old_store_is_no_wrong_product(tmp_path):
+    unpack(SECOND, tmp_path)
+    with closing(sqlite3.connect(tmp_path / "timings.db")) as sql, sql:
+        sql.execute("UPDATE cells SET fault = 'wrong' WHERE fault IN ('stalled', 'timed-out')")
+        sql.execute(
+            "UPDATE cells SET detail = 'its time is zero, negative or not a number' WHERE detail GLOB 'not run*'"
+        )
+    with Store(tmp_path / "timings.db") as store:
+        assert store.table(2).wrong == {"native[2 2 2]"}
+
+
 def test_every_command_takes_a_store_of_version_2(mlgo_cli, tmp_path):
     unpack(SECOND, tmp_path)
     dumped = mlgo_cli("dump").stdout

@@ -47,6 +47,7 @@ def test_a_released_record_of_a_cut_short_search_resumes():
         sql.executescript(
             """UPDATE searches SET level = 'exhaustive', complete = 0;
             ALTER TABLE searches DROP COLUMN budget;
+            DROP TABLE choices; DROP TABLE losses; DROP TABLE networks; DROP TABLE unlisted;
             DROP TABLE cells;
             CREATE TABLE cells (problem, candidate, time_us, pack_us, samples_us, rounds, fault, detail);
             PRAGMA user_version = 2"""
