@@ -147,6 +147,11 @@ class Race:
             self._enter(cells)
             on_round(len(cells))
 
+    @property
+    def has_times(self) -> bool:
+        """Whether enough rounds were run, on a device that still works."""
+        return not self._why_no_times()
+
     def failures(self) -> list[Cell]:
         """What failed where the baseline ran, on a device that still works."""
         counted = {} if self._lost else self._counted()

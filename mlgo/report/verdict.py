@@ -248,7 +248,7 @@ def _challenge(challenge: Challenge, sides: _Sides) -> Iterator[str]:
     elif challenge.had_trees:
         yield "Its choices for this network are as they were."
     if challenge.withdrawn and challenge.adopted:
-        yield f"On {count(challenge.withdrawn, 'shape')}, the race withdrew a slower or failing choice."
+        yield f"On {count(challenge.withdrawn, 'shape')}, the race did not bear out the new choice."
 
 
 def _why_no_gain(search: Search, sides: _Sides) -> str:

@@ -38,9 +38,8 @@ class Setup:
         return "acl" if self.launch == "acl" and "acl" in self.readers else "mlgo"
 
     def differences(self, other: "Setup") -> list[str]:
-        names = (part.name for part in fields(self) if part.compare)
-        pairs = ((name, getattr(self, name), getattr(other, name)) for name in names)
-        return [f"{name} {ours!r}, not {theirs!r}" for name, ours, theirs in pairs if ours != theirs]
+        """The names of the fields that tell two setups apart."""
+        return [x.name for x in fields(self) if x.compare and getattr(self, x.name) != getattr(other, x.name)]
 
     def news_since(self, old: "Setup") -> str:
         """What has changed since `old`, in words."""
@@ -48,8 +47,8 @@ class Setup:
             return f"the bench has changed from {old} to {self}"
         kernels = {BENCH_FILE: "the bench file", TABLE: "the table", OUR_KERNELS: "the kernels' version"}
         words = {"kernels": kernels.get(self.bench, "ACL's release")}
-        names = (part.name for part in fields(self) if part.compare)
-        pairs = ((words.get(name, f"the {name}"), getattr(old, name), getattr(self, name)) for name in names)
         return "; ".join(
-            f"{what} has changed from {was!r} to {now!r}" for what, was, now in pairs if was != now
+            f"{words.get(name, f'the {name}')} has changed from {getattr(old, name)!r} "
+            f"to {getattr(self, name)!r}"
+            for name in self.differences(old)
         )

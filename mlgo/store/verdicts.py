@@ -98,7 +98,7 @@ class Challenge:
 
     had_trees: bool  # otherwise the incumbent was the baseline
     changes: int  # the shapes that still had a new choice when the race ended
-    withdrawn: int  # further shapes, whose choice was slower in the race, or failed
+    withdrawn: int  # further shapes, whose new choice did not hold up
     gain: Gain | None  # the incumbent's time ÷ that of the new choices
     adopted: bool  # the file has them
 

@@ -19,7 +19,7 @@ from mlgo.store.verdicts import Challenge, Verdict
 from mlgo.store.workload import problems_of, with_network
 from mlgo.trees.entry import Entry
 from mlgo.trees.load import Chooser
-from mlgo.workflows.incumbent import Agenda, unlisted
+from mlgo.workflows.agenda import Agenda, unlisted
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,14 +35,23 @@ class Decision:
 
 
 class _Outcome:
-    """What the races of one data type show together. A problem may be in several networks."""
+    """What the races of one data type show together.
 
-    def __init__(self, races: Sequence[Race]) -> None:
-        self.withdrawn = {problem: label for race in races for problem, label in race.withdrawals().items()}
-        gains = {race: race.gain_over_incumbent(_part_in(race, self.withdrawn)) for race in races}
-        self.gains = {race: gain for race, gain in gains.items() if gain}
-        self.lineups = {lineup.problem: lineup for race in self.gains for lineup in race.lineups}
-        outcomes = {gain.outcome for gain in self.gains.values()}
+    A problem may be in several networks, as different layers. Its choice must hold up in every one of them.
+    """
+
+    def __init__(self, contests: Sequence[Contest]) -> None:
+        races = [contest.race for contest in contests if contest.race and contest.race.has_times]
+        self.lineups = {lineup.problem: lineup for race in races for lineup in race.lineups}
+        self.lost = {problem: label for race in races for problem, label in race.withdrawals().items()}
+        unraced: set[Problem] = set()
+        for contest in contests:
+            raced = contest.race.lineups if contest.race and contest.race.has_times else ()
+            unraced |= contest.network.problems.keys() - {lineup.problem for lineup in raced}
+        doubtful = (x for x in self.lineups.values() if x.problem in unraced and x.choice != x.incumbent)
+        self.withdrawn = {x.problem: x.incumbent or x.baseline for x in doubtful} | self.lost
+        self.gains = {race: race.gain_over_incumbent(_part_in(race, self.withdrawn)) for race in races}
+        outcomes = {gain.outcome if gain else "slower" for gain in self.gains.values()}
         self.has_won = "faster" in outcomes and "slower" not in outcomes
 
 
@@ -74,7 +83,7 @@ class Challenger:
         """`contests` may have been held before these trees learnt of the failures that they showed."""
         contests = [contest for contest in contests if contest.network.dtype == self._trained.dtype]
         races = [contest.race for contest in contests if contest.race]
-        outcome, mended = _Outcome(races), self._mended(races)
+        outcome, mended = _Outcome(contests), self._mended(races)
         entry = self._as_raced(outcome) if outcome.has_won else self._as_it_was(races, mended)
         is_repair = not outcome.has_won and self._incumbent not in (None, entry)
         if outcome.lineups and entry.setup != self._trained.setup:  # its choices have now been raced there
@@ -82,13 +91,13 @@ class Challenger:
         entry = replace(entry, ip=self._trained.ip or entry.ip, networks=tuple(self._networks))
 
         choices = entry.choices(self._problems)
-        withdrawn = ((p, x.choice) for p, x in outcome.lineups.items() if p in outcome.withdrawn)
+        lost = ((problem, outcome.lineups[problem].choice) for problem in outcome.lost)
         before = {p: x.incumbent for p, x in outcome.lineups.items() if x.incumbent and outcome.has_won}
         return Decision(
             entry,
             [self._verdict(contest, entry, outcome, mended) for contest in contests],
             choices,
-            losses=[(problem, label) for problem, label in withdrawn if self._may_run(problem, label)],
+            losses=[(problem, label) for problem, label in lost if self._may_run(problem, label)],
             displaced={problem: label for problem, label in before.items() if label != choices.get(problem)},
             is_repair=is_repair,
         )

@@ -127,6 +127,6 @@ def _remark_on_a_new_setup(setup: Setup, store: Store, options: CollectOptions, 
     number, nearest = min(reversed(others.items()), key=lambda other: len(setup.differences(other[1])))
     listener.say(f"The timings in {options.store} are of other kernels, drivers or devices: none is used.")
     listener.detail(
-        f"This is a new setup, and shares no timing with setup {number}: it has "
-        f"{'; '.join(setup.differences(nearest))}. Other commands choose with --setup."
+        f"This is a new setup, and shares no timing with setup {number}: "
+        f"{setup.news_since(nearest)}. Other commands choose with --setup."
     )

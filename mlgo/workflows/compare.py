@@ -15,7 +15,8 @@ from mlgo.store.workload import Workload
 from mlgo.tables.dtypes import parse_dtype
 from mlgo.trees.entry import Entry
 from mlgo.trees.load import Chooser
-from mlgo.workflows.incumbent import file_networks, trees_at
+from mlgo.workflows.agenda import file_networks
+from mlgo.workflows.incumbent import trees_at
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,32 +1,16 @@
-"""The incumbent: the file that is already at an output's path, its model, and its networks."""
+"""The incumbent: the file that is already at an output's path, and the model that it came from."""
 
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mlgo.benches.base import Bench
-from mlgo.collect.progress import Listener
 from mlgo.errors import MlgoError
-from mlgo.gemm.config import Candidate
-from mlgo.gemm.problem import Problem
-from mlgo.options import CODE, HEURISTICS, MODEL, CollectOptions, ShapeOptions
+from mlgo.options import CODE, HEURISTICS, MODEL
 from mlgo.outputs import DotMlgoFile, Output, output_at
-from mlgo.shapes.workload import for_another_gpu
-from mlgo.store.records import Usage
-from mlgo.store.setup import BENCH_FILE, OUR_KERNELS, Setup
-from mlgo.store.store import Store
-from mlgo.store.workload import Workload, problems_of, with_network
-from mlgo.tables.dtypes import parse_dtype
-from mlgo.text import first_few
-from mlgo.trees.entry import Entry, Facts
+from mlgo.trees.entry import Entry
 from mlgo.trees.load import Chooser, TreeFile, load_trees
 from mlgo.trees.model import read_model
-from mlgo.workflows.measuring import named_workloads
 
-_START_ANEW = "give -o another name, or --fresh to replace the file with a new one"
-_EARLIER = "the shapes tuned earlier"  # the one network of trees that remember none
-_NAMED = 5  # networks
+START_ANEW = "give -o another name, or --fresh to replace the file with a new one"
 
 
 def read_incumbent(output: Output) -> list[Entry]:
@@ -42,7 +26,7 @@ def read_incumbent(output: Output) -> list[Entry]:
         model, entries = _model_of(output)
     except MlgoError as error:
         raise MlgoError(
-            f"cannot add to {output.path}: {error}. Restore it, export it again, {_START_ANEW}"
+            f"cannot add to {output.path}: {error}. Restore it, export it again, {START_ANEW}"
         ) from None
     if output.path.name in (HEURISTICS.name, CODE.name):
         output.model = model
@@ -98,112 +82,3 @@ def _is_the_other_defaults(output: Output) -> bool:
     with suppress(MlgoError, OSError):
         return bool(other.made_from(read_model(MODEL)))
     return False
-
-
-def file_networks(entries: Sequence[Entry], ip: str, options: ShapeOptions) -> list[Workload]:
-    """The networks of a device, of the types that the flags allow. A new device takes those of the others."""
-    dtypes = set(map(parse_dtype, options.dtypes))
-    own = [entry for entry in entries if entry.ip in (ip, "")]
-    networks: list[Workload] = []
-    for entry in own or entries:
-        if not dtypes or entry.dtype in dtypes:
-            for network in entry.networks if own else (for_another_gpu(x, ip) for x in entry.networks):
-                if network.problems:
-                    networks, _ = with_network(networks, network)
-    return networks
-
-
-def say_what_changed(entries: Sequence[Facts], setup: Setup, path: Path, listener: Listener) -> bool:
-    """Say how a device has changed since its entries were tuned, and whether it has."""
-    changes = dict.fromkeys(setup.news_since(e.setup) for e in entries if e.setup and e.setup != setup)
-    for change in changes:
-        listener.say(f"Since {path} was tuned, {change}.")
-    return bool(changes)
-
-
-@dataclass(frozen=True, slots=True)
-class Agenda:
-    """What one run of `tune` does on one device."""
-
-    entries: dict[str, Entry]  # the incumbent's for this device, by data type
-    networks: list[Workload]  # all that the file will remember for it
-    tuned: list[Workload]  # those that are timed in this run
-    is_upgrade: bool = False  # the incumbent was tuned with another driver, or other kernels
-
-    @property
-    def incumbents(self) -> dict[Problem, Candidate]:
-        """The incumbent's choices, on the problems that are timed."""
-        known = (p for p in problems_of(self.tuned) if p.dtype in self.entries)
-        return {p: Candidate(label) for p in known if (label := self.entries[p.dtype].choose(p))}
-
-
-def agenda_for(
-    bench: Bench, options: CollectOptions, output: Output | None, entries: Sequence[Entry], listener: Listener
-) -> Agenda:
-    description = bench.describe()
-    setup = description.setup
-    own = {entry.dtype: entry for entry in entries if entry.ip in (setup.ip, "")}
-    if output:
-        _require_room(output, entries, setup, options)
-    named = []
-    if options.sources or not description.on_device or not entries:
-        named = _named(options, bench, listener)
-    entries = with_networks(entries, named, options.store)
-    tuned = named or file_networks(entries, setup.ip, options) or _named(options, bench, listener)
-    networks = [x for entry in entries if entry.ip in (setup.ip, "") for x in entry.networks]
-    for place, network in enumerate(tuned):
-        networks, tuned[place] = with_network(networks, network)
-    is_upgrade = bool(output and say_what_changed(list(own.values()), setup, output.path, listener))
-    if is_upgrade or any(unlisted(entry, bench) for entry in own.values()):
-        tuned = networks
-    if output and entries:
-        names = list(dict.fromkeys(network.name for network in tuned))
-        listener.say(f"Adding to {output.path}: tuning {first_few(names, _NAMED)}.")
-    return Agenda(own, networks, [network for network in networks if network in tuned], is_upgrade)
-
-
-def unlisted(entry: Entry, bench: Bench) -> set[str]:
-    """The candidates of an entry that have since been taken off the bench."""
-    if not (bench.describe().rules_out and entry.problems):
-        return set()
-    (inspection,) = bench.inspect({entry.problems[0]: ()}).values()
-    return set(entry.candidates) - set(inspection.offer.levels["exhaustive"])
-
-
-def _named(options: CollectOptions, bench: Bench, listener: Listener) -> list[Workload]:
-    return [part for workload in named_workloads(options, bench, listener) for part in workload.by_type()]
-
-
-def with_networks(entries: Sequence[Entry], named: Sequence[Workload], store: Path) -> list[Entry]:
-    """Give the entries that remember no network one, of their own problems that are not among `named`."""
-    return [replace(entry, networks=entry.networks or _earlier(entry, named, store)) for entry in entries]
-
-
-def _earlier(entry: Entry, named: Sequence[Workload], store: Path) -> tuple[Workload, ...]:
-    """Of an entry's problems, those that a user asked for if the store knows that, and otherwise all."""
-    usage: dict[Problem, Usage] = {}
-    if entry.setup and store.exists():
-        with Store(store) as opened:
-            if (number := opened.find(entry.setup)) is not None:
-                usage = opened.table(number, entry.problems).usage
-    problems = usage or dict.fromkeys(entry.problems, Usage())
-    covered = set(problems_of(named))
-    rest = {problem: use for problem, use in problems.items() if problem not in covered}
-    return tuple(Workload(_EARLIER, rest).by_type())
-
-
-def _require_room(output: Output, entries: Sequence[Entry], setup: Setup, options: CollectOptions) -> None:
-    """Raise if this device's trees could only enter the file by driving out others."""
-    for entry in entries:
-        benches = {setup.bench, entry.setup and entry.setup.bench}
-        differs = entry.reader != (options.reader or setup.reader) or benches == {BENCH_FILE, OUR_KERNELS}
-        if differs and entry.ip in (setup.ip, ""):
-            raise MlgoError(
-                f"cannot add to {output.path}: its trees are for other kernels. Instead, {_START_ANEW}"
-            )
-    is_new = entries and all(entry.ip not in (setup.ip, "") for entry in entries)
-    if is_new and not isinstance(output, DotMlgoFile) and not options.scheduler:
-        raise MlgoError(
-            f"cannot add to {output.path}: code is for one device, and this is for {entries[0].ip}, not "
-            f"{setup.ip or setup.device}. Instead, {_START_ANEW}"
-        )

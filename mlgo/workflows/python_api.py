@@ -24,6 +24,7 @@ from mlgo.store.store import Store
 from mlgo.trees.entry import Entry
 from mlgo.trees.model import write_model
 from mlgo.workflows import tune as command
+from mlgo.workflows.tuning import SetupResult, train_and_race
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,9 +37,7 @@ _COLUMNS = "m", "n", "k", "b", "dtype", "candidate", "time_us", "status", "devic
 class Tuning:
     """What `mlgo.tune` found. `verdicts` is the list that `mlgo tune --json` prints."""
 
-    def __init__(
-        self, options: CollectOptions, results: list[command.SetupResult], entries: list[Entry]
-    ) -> None:
+    def __init__(self, options: CollectOptions, results: list[SetupResult], entries: list[Entry]) -> None:
         self._options, self._results, self._store = options, results, options.store.absolute()
         self._entries = entries
         self.verdicts: list[dict[str, Any]] = [
@@ -96,7 +95,7 @@ def tune(
         if name is not None:
             raise TypeError("`name` names the function in `output`: give both, or give it to `export`")
         require_outputs((options.store, Kind.STORE))
-        results = command.train_and_race(options, None, [], _Logger(), fresh=fresh)
+        results = train_and_race(options, None, [], _Logger(), fresh=fresh)
         return Tuning(
             options, results, [decision.entry for result in results for decision in result.decisions]
         )

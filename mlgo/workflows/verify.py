@@ -18,7 +18,8 @@ from mlgo.store.verdicts import Stop, Verdict
 from mlgo.store.workload import Workload
 from mlgo.text import first_few
 from mlgo.trees.load import Chooser, TreeFile
-from mlgo.workflows.incumbent import file_networks, say_what_changed, trees_at, with_networks
+from mlgo.workflows.agenda import file_networks, say_what_changed, with_networks
+from mlgo.workflows.incumbent import trees_at
 from mlgo.workflows.measuring import (
     deployed_work_groups,
     introduce,

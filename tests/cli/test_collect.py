@@ -54,7 +54,7 @@ def test_another_setup_is_named_and_kept_apart(mlgo_cli, table, tmp_path):
     mlgo_cli("collect", "--replay", table, "--max-measurements", 5)
     done = mlgo_cli("collect", "--replay", write_table(table, 31), "--max-measurements", 7)
     assert "a new setup" in done.stderr
-    assert "it has kernels '" in done.stderr
+    assert "the table has changed from '" in done.stderr
     assert len(cells(tmp_path / "timings.db")) == 5
 
 

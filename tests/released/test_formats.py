@@ -167,7 +167,8 @@ def test_an_impossible_time_in_an_old_store_is_no_wrong_product(tmp_path):
     with closing(sqlite3.connect(tmp_path / "timings.db")) as sql, sql:
         sql.execute("UPDATE cells SET fault = 'wrong' WHERE fault IN ('stalled', 'timed-out')")
         sql.execute(
-            "UPDATE cells SET detail = 'its time is zero, negative or not a number' WHERE detail GLOB 'not run*'"
+            "UPDATE cells SET detail = ? WHERE detail GLOB 'not run*'",
+            ["its time is zero, negative or not a number"],
         )
     with Store(tmp_path / "timings.db") as store:
         assert store.table(2).wrong == {"native[2 2 2]"}

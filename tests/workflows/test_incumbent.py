@@ -228,6 +228,15 @@ def test_a_choice_that_loses_the_race_is_withdrawn_and_stays_out():
     assert chosen(A) == [BEST, GOOD, BEST, BEST]
 
 
+def test_a_shape_keeps_its_choice_unless_it_was_raced_in_every_network_that_has_it():
+    tuned("c.csv", on=Board(candidates=[DEFAULT, GOOD]))
+    bench = Board(in_race=lambda r, _: r.problem == C[2] and bench.work(1000))  # the race of c.csv runs out
+    result = tuned("a.csv", on=bench)
+    assert outcomes(result.verdicts) == {("a.csv", "f32"): "faster", ("c.csv", "f32"): "same"}
+    assert (chosen(A), chosen(C)) == ([BEST, GOOD, BEST, BEST], [GOOD] * 4)
+    assert [x.candidate for x in result.verdicts[0][1].race.problems] == chosen(A)
+
+
 def test_later_heats_may_overturn_what_tune_chose():
     tuned("a.csv", on=Board(candidates=[DEFAULT, GOOD]))
     collect(CollectOptions(sources=["a.csv"]), bench=Board())

@@ -13,7 +13,7 @@ from mlgo.shapes.suites import further_problems
 from mlgo.shapes.workload import load_workload
 from mlgo.store.store import Store
 from mlgo.workflows.collect import collect_on
-from mlgo.workflows.tune import Trainer
+from mlgo.workflows.tuning import Trainer
 from tests.collect.simulated import LABELS, Simulated
 
 
