@@ -148,12 +148,16 @@ def _print_details(tuned: Tuned) -> None:
 
 def _print_files(tuned: Tuned, store: Path) -> None:
     output = tuned.output
-    sizes = "has the work-group sizes that those times assume"
-    files = {
-        str(path): output.purpose(tuned.entries) if path == output.path else sizes for path in tuned.written
+    purposes = {
+        output.path: output.purpose(tuned.entries),
+        output.work_groups: "has the work-group sizes that those times assume",
     }
+    files = {str(path): purpose for path, purpose in purposes.items() if path in tuned.written}
     files[str(output.report)] = "shows each layer's gain, and how to use the result"
-    files[f"{output.model}, {store}"] = "keep the trees and timings, for later commands"
+    if output.model in tuned.written:
+        files[f"{output.model}, {store}"] = "keep the trees and timings, for later commands"
+    else:
+        files[str(store)] = "keeps the timings, for later commands"
     first, *others = files.items()
     print_table(("Wrote", *first), (("", *file) for file in others))
 

@@ -1,11 +1,10 @@
 """The challenge: new trees take on the incumbent's, and the file changes only where they won.
 
-A problem gets a new choice if that won its heats, and keeps it unless the race finds it slower. The trees of
-one device and data type then enter the file together, if they made a network faster and none slower.
+A problem gets a new choice if that won its heats, held up in the race, and made a network faster.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 
 from mlgo.benches.base import Bench
@@ -15,7 +14,7 @@ from mlgo.gemm.config import Candidate
 from mlgo.gemm.problem import Problem
 from mlgo.learn.overrule import may_run, overruled, winners, with_choices
 from mlgo.store.records import Table
-from mlgo.store.verdicts import Challenge, Verdict
+from mlgo.store.verdicts import Challenge, Gain, Outcome, Verdict
 from mlgo.store.workload import problems_of, with_network
 from mlgo.trees.entry import Entry
 from mlgo.trees.load import Chooser
@@ -37,7 +36,8 @@ class Decision:
 class _Outcome:
     """What the races of one data type show together.
 
-    A problem may be in several networks, as different layers. Its choice must hold up in every one of them.
+    A problem may be in several networks, as different layers. Its new choice must hold up in every one of
+    them. Then one of them must be faster for the new choices, and none slower.
     """
 
     def __init__(self, contests: Sequence[Contest]) -> None:
@@ -48,11 +48,33 @@ class _Outcome:
         for contest in contests:
             raced = contest.race.lineups if contest.race and contest.race.has_times else ()
             unraced |= contest.network.problems.keys() - {lineup.problem for lineup in raced}
-        doubtful = (x for x in self.lineups.values() if x.problem in unraced and x.choice != x.incumbent)
-        self.withdrawn = {x.problem: x.incumbent or x.baseline for x in doubtful} | self.lost
-        self.gains = {race: race.gain_over_incumbent(_part_in(race, self.withdrawn)) for race in races}
-        outcomes = {gain.outcome if gain else "slower" for gain in self.gains.values()}
+        self._not_borne_out = self._back_to_incumbents(unraced) | self.lost
+        self._proposed = {race: _gain(race, self._not_borne_out) for race in races}
+
+        won = self._problems_of("faster") - self._problems_of("slower")
+        self.withdrawn = self._back_to_incumbents(self.lineups.keys() - won) | self._not_borne_out
+        self._final = {race: _gain(race, self.withdrawn) for race in races}
+        outcomes = {gain.outcome for gain in self._final.values() if gain}
         self.has_won = "faster" in outcomes and "slower" not in outcomes
+
+    def challenge(self, race: Race, *, had_trees: bool) -> Challenge:
+        """One network's part: the choices that the file takes, or else those that were offered."""
+        taken = self.has_won and _changes(race, self.withdrawn) > 0
+        return Challenge(
+            had_trees=had_trees,
+            changes=_changes(race, self.withdrawn if taken else self._not_borne_out),
+            withdrawn=len(_part_in(race, self._not_borne_out)),
+            gain=(self._final if taken else self._proposed).get(race),
+            adopted=taken,
+        )
+
+    def _problems_of(self, outcome: Outcome) -> set[Problem]:
+        races = (race for race, gain in self._proposed.items() if gain and gain.outcome == outcome)
+        return {lineup.problem for race in races for lineup in race.lineups}
+
+    def _back_to_incumbents(self, problems: Set[Problem]) -> dict[Problem, Candidate]:
+        lineups = (self.lineups[problem] for problem in problems & self.lineups.keys())
+        return {x.problem: x.incumbent for x in lineups if x.incumbent and x.choice != x.incumbent}
 
 
 class Challenger:
@@ -151,13 +173,7 @@ class Challenger:
         if not race:
             return verdict
         withdrawn = _part_in(race, outcome.withdrawn)
-        challenge = Challenge(
-            had_trees=self._incumbent is not None,
-            changes=sum(withdrawn.get(x.problem, x.choice) != x.incumbent for x in race.lineups),
-            withdrawn=len(withdrawn),
-            gain=outcome.gains.get(race),
-            adopted=outcome.has_won,
-        )
+        challenge = outcome.challenge(race, had_trees=self._incumbent is not None)
         result = race.result(withdrawn) if outcome.has_won else race.incumbents_result(_part_in(race, mended))
         unseen = verdict.unseen
         if unseen and any(entry.choose(x.problem) != x.candidate for x in unseen.problems):
@@ -166,6 +182,14 @@ class Challenger:
 
     def _may_run(self, problem: Problem, label: str) -> bool:
         return may_run(self._trained, self._table, problem, label, images=self._images)
+
+
+def _gain(race: Race, withdrawals: Withdrawals) -> Gain | None:
+    return race.gain_over_incumbent(_part_in(race, withdrawals))
+
+
+def _changes(race: Race, withdrawals: Withdrawals) -> int:
+    return sum(withdrawals.get(x.problem, x.choice) != x.incumbent for x in race.lineups)
 
 
 def _part_in(race: Race, withdrawals: Withdrawals) -> Withdrawals:

@@ -26,7 +26,8 @@ def read_incumbent(output: Output) -> list[Entry]:
         model, entries = _model_of(output)
     except MlgoError as error:
         raise MlgoError(
-            f"cannot add to {output.path}: {error}. Restore it, export it again, {START_ANEW}"
+            f"cannot add to {output.path}: {error}. Restore both, or make them again with `mlgo train` and "
+            f"`mlgo export`. Otherwise, {START_ANEW}"
         ) from None
     if output.path.name in (HEURISTICS.name, CODE.name):
         output.model = model
@@ -39,7 +40,7 @@ def trees_at(path: Path) -> tuple[TreeFile, list[Entry]]:
         try:
             entries = output.share_of(_model_of(output)[1])
         except MlgoError as error:
-            raise MlgoError(f"{path} is code, which is read through its model, but {error}") from None
+            raise MlgoError(f"{path} is code, which mlgo reads only through its model: {error}") from None
         return TreeFile(path, list(map(Chooser.of, entries)), is_model=True), entries
     file = load_trees(path)
     if file.is_model:

@@ -30,7 +30,7 @@ class Tuned:
     output: Output
     entries: list[Entry]  # as the model has them
     results: list[SetupResult]
-    written: list[Path]  # of the file and ACL's table, those that have changed
+    written: list[Path]  # of the file, ACL's table and the model, those that have changed
     is_new: bool  # there was no incumbent
 
     @property
@@ -79,6 +79,7 @@ def tune(
             written.append(output.work_groups)
         if entries != before:
             write_model(output.model, entries)
+            written.append(output.model)
         summary = results[0].summary
         raced = [replace(e, setup=summary.setup) for e in entries if e.ip in (summary.setup.ip, "")]
         write_report(output.report, store, summary.setup_id, raced, model=output.model, output=output)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -17,6 +18,7 @@ from mlgo.trees.load import load_trees
 from mlgo.trees.model import read_model, write_model
 from mlgo.trees.scores import best_single, score, summarise
 from mlgo.trees.tree import Branch, Leaf, outline
+from tests.shapes.workloads import workload_of
 
 THIN, WIDE = "native[1 4 4]", "native[4 4 4]"
 SMALL, LARGE = Problem(4, 10, 100), Problem(400, 20, 100)
@@ -175,3 +177,13 @@ def test_a_missing_model_names_that_of_another_file(tmp_path):
     (tmp_path / "pick.h.model.json").touch()
     with pytest.raises(MlgoError, match=r"no model .*: name one, as in --model .*pick\.h\.model\.json"):
         read_model(tmp_path / "model.json")
+
+
+def test_a_remembered_layer_comes_back_whole_and_can_hold_no_command(tmp_path):
+    (entry,) = read_model(Path(__file__).parents[1] / "data" / "released" / "1" / "model.json")
+    networks = tuple(workload_of(["mobilenet-v2"], reader="acl").by_type())
+    write_model(path := tmp_path / "model.json", [replace(entry, networks=networks)])
+    assert read_model(path)[0].networks == networks
+    path.write_text(path.read_text().replace('"clip"', '"clip\\nreboot"'))
+    with pytest.raises(FormatError, match=r"layers\[0\]: its dtype, activation and layout"):
+        read_model(path)

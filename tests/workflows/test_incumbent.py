@@ -213,6 +213,15 @@ def test_a_win_that_the_race_does_not_bear_out_is_not_taken():
     assert train()[0].choices(A) == dict.fromkeys(A, GOOD)
 
 
+def test_one_networks_win_does_not_carry_anothers_choices():
+    def no_gain_on_b(request, timing):
+        return request.problem in B and replace(timing, time_us=request.problem.m)
+
+    result = tuned("a.csv", "b.csv", on=Board(in_race=no_gain_on_b))
+    assert chosen(A + B) == [BEST] * 4 + [DEFAULT] * 3
+    assert [(x.challenge.changes, x.challenge.adopted) for _, x in result.verdicts] == [(4, True), (3, False)]
+
+
 def test_a_choice_that_loses_the_race_is_withdrawn_and_stays_out():
     def slower(request, timing):
         return (request.problem, request.candidate) == (A[1], BEST) and replace(timing, time_us=500)
