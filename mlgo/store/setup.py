@@ -38,8 +38,7 @@ class Setup:
         return "acl" if self.launch == "acl" and "acl" in self.readers else "mlgo"
 
     def differences(self, other: "Setup") -> list[str]:
-        """The names of the fields that tell two setups apart."""
-        return [x.name for x in fields(self) if x.compare and getattr(self, x.name) != getattr(other, x.name)]
+        return [f"{name} {ours!r}, not {theirs!r}" for name, ours, theirs in self._differing(other)]
 
     def news_since(self, old: "Setup") -> str:
         """What has changed since `old`, in words."""
@@ -48,7 +47,11 @@ class Setup:
         kernels = {BENCH_FILE: "the bench file", TABLE: "the table", OUR_KERNELS: "the kernels' version"}
         words = {"kernels": kernels.get(self.bench, "ACL's release")}
         return "; ".join(
-            f"{words.get(name, f'the {name}')} has changed from {getattr(old, name)!r} "
-            f"to {getattr(self, name)!r}"
-            for name in self.differences(old)
+            f"{words.get(name, f'the {name}')} has changed from {was!r} to {now!r}"
+            for name, now, was in self._differing(old)
         )
+
+    def _differing(self, other: "Setup") -> list[tuple[str, str, str]]:
+        names = (part.name for part in fields(self) if part.compare)
+        values = ((name, getattr(self, name), getattr(other, name)) for name in names)
+        return [(name, ours, theirs) for name, ours, theirs in values if ours != theirs]
