@@ -1,7 +1,7 @@
 """Whether a file that was tuned on a busy machine loses to one single candidate, on a real bench.
 
     python scripts/benchmarks/bench_load.py examples/shapes.csv --bench examples/blocked.py --budget 60
-    python scripts/benchmarks/bench_load.py mobilenet-v2 --acl /usr --ip g710 --budget 90
+    python scripts/benchmarks/bench_load.py mobilenet-v2 --acl /usr --ip g710 --budget 300
 
 Each run is `tune` from nothing, while another process works and rests for a few seconds in turn. The load
 then stops. The best single candidate is found from new timings, and it and each run's choices are timed
@@ -25,7 +25,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mlgo.benches.base import Bench, Request
+from mlgo.benches.base import Bench, LayerBench, Request
 from mlgo.benches.opening import open_bench
 from mlgo.cli.terminal import print_table
 from mlgo.collect.progress import SILENT
@@ -34,7 +34,7 @@ from mlgo.gemm.problem import Problem
 from mlgo.options import CollectOptions
 from mlgo.shapes.suites import SUITES
 from mlgo.store.verdicts import RaceResult
-from mlgo.workflows.measuring import named_workload
+from mlgo.workflows.measuring import named_workloads
 from mlgo.workflows.tune import tune
 
 CHOOSING_ROUNDS, SCORING_ROUNDS = 3, 15
@@ -104,7 +104,9 @@ def main() -> None:
     counts = {raced.problem: raced.count for raced in races[0].problems}
     files = [{raced.problem: raced.candidate for raced in race.problems} for race in races]
     with contextlib.closing(open_bench(options)) as bench:
-        named_workload(options, bench, SILENT)
+        if isinstance(bench, LayerBench):
+            (network,) = named_workloads(options, bench, SILENT)
+            bench.use_layers(network.layers)
         (inspection,) = bench.inspect({min(counts): ()}).values()
         labels = inspection.offer.levels["normal"] if given.bench else likely_singles(races)
         inspected = bench.inspect(dict.fromkeys(counts, tuple(map(Candidate, labels)))).items()

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from mlgo.acl import rules
-from tests.manual.pages import PAGES, blocks, follow, read, shell
+from tests.manual.pages import PAGES, ROOT, blocks, follow, read, shell
 
+BENCHMARKS = {path.name for path in ROOT.glob("scripts/benchmarks/bench_*.py")}
 MADE_WITH = re.search(r"numpy (\S+) and scikit-learn (\S+)\.", read("models/README.md")).groups()
 SAME_LIBRARIES = all(
     version(name).startswith(f"{made}.")
@@ -40,6 +41,11 @@ def test_no_other_page_has_an_example_that_is_never_run():
     }
     guides = {"README.md", "mali.md", "matmul.md", "own-kernels.md"}
     assert with_examples == guides | {"acl-benchmarks.md", "performance.md", "python.md", "training.md"}
+
+
+@pytest.mark.parametrize("script", sorted(BENCHMARKS - {"bench_triton.py"}))  # which opens a GPU on import
+def test_a_benchmark_starts(script, clone):
+    assert shell(f"python scripts/benchmarks/{script} --help").startswith(f"usage: {script}")
 
 
 def test_the_leaves_of_the_file_add_up():
