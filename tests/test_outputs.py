@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,9 @@ from mlgo import MlgoError, Predictor
 from mlgo.cli.app import app
 from mlgo.opencl.device import keep_binary, kept_binary
 from mlgo.opencl.discovery import all_devices, describe
+from mlgo.options import CollectOptions
+from mlgo.workflows.python_api import Tuning
+from mlgo.workflows.tune import tune
 from tests.cli.test_train import write_table
 
 DATA = Path(__file__).parent / "data"
@@ -300,6 +304,17 @@ def test_with_no_room_for_the_report_the_old_result_stays(retuning, monkeypatch,
     with pytest.raises(MlgoError, match=r"report\.html: No space left"):
         run(line)
     assert contents() | {"timings.db": b""} == before | {"timings.db": b""}
+
+
+def test_a_file_for_acl_is_not_written_without_its_work_groups(files):
+    tuned = tune(options := CollectOptions(replay=Path("t.csv"), ip="g610"), Path("new.mlgo"))
+    Path("new.mlgo").unlink()
+    Path("acl_tuner.csv").write_text("my notes\n")
+    tuning = Tuning(options, [replace(tuned.results[0], work_groups={"a": "8;1;1"})], tuned.entries)
+    before = contents()
+    with pytest.raises(MlgoError, match=r"acl_tuner\.csv"):
+        tuning.export("new.mlgo")
+    assert contents() == before
 
 
 def test_the_agent_replaces_an_agent_and_keeps_its_mode(files, acl, monkeypatch):

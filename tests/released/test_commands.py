@@ -172,7 +172,7 @@ def test_gemm_tuner(run, tmp_path):
     assert (tmp_path / "out" / "Native").read_text().startswith("M,N,K,B,Strategy")
 
 
-def test_verify_and_the_verdict_of_tune(run, board, ssh, adb, dask, tmp_path):
+def test_verify_and_the_verdict_of_tune(run, mlgo_cli, board, ssh, adb, dask, tmp_path):
     (tuned,) = run("mlgo tune --replay table.csv --ip g610 --level exhaustive --fresh --json")
     address, start_worker = dask
     start_worker("")
@@ -196,19 +196,16 @@ def test_verify_and_the_verdict_of_tune(run, board, ssh, adb, dask, tmp_path):
         assert verdict["problems"][-1].items() >= last.items()
 
     (tmp_path / "acl").symlink_to(board.folder)
-    for (verdict,) in (
-        run(
-            f"mlgo verify model.json shapes.csv --acl {tmp_path}/acl --ssh board --for acl --layout nchw"
-            " --budget 5s --json",
-            fails=None,
-        ),
-        run(
-            f"mlgo verify model.json shapes.csv --acl {tmp_path}/acl --adb PHONE --fast-math --dim a=1"
-            " --budget 5s --json",
-            fails=None,
-        ),
-        run("mlgo verify model.json shapes.csv --device cpu --ip g610 --budget 5s --json", fails=None),
+    for line in (
+        f"mlgo verify model.json shapes.csv --acl {tmp_path}/acl --ssh board --for acl --layout nchw"
+        " --budget 5s --json",
+        f"mlgo verify model.json shapes.csv --acl {tmp_path}/acl --adb PHONE --fast-math --dim a=1"
+        " --budget 5s --json",
+        "mlgo verify model.json shapes.csv --device cpu --ip g610 --budget 5s --json",
     ):
+        done = mlgo_cli(*shlex.split(line)[1:], fails=None)
+        (verdict,) = json.loads(done.stdout)
+        assert done.returncode == (0 if verdict["gain"] and verdict["verdict"] != "slower" else 1)
         assert verdict["gain"] or "budget" in verdict["reason"]  # a busy machine may not fit three rounds
         assert [problem["candidate"] for problem in verdict["problems"]] == [THIN, WIDE]
 
