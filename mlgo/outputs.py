@@ -164,11 +164,10 @@ class DotMlgoFile(Output):
         def text(forest: Forest | None) -> str | None:
             return render({("any", DTYPES[0]): forest}) if forest else None
 
-        found = []
+        found, texts = [], [(entry, text(entry.forest)) for entry in entries]
         for (ip, dtype), forest in read_forests(self.path).items():
-            alike = [
-                entry for entry in entries if entry.dtype == dtype and text(entry.forest) == text(forest)
-            ]
+            held = text(forest)
+            alike = [entry for entry, own in texts if entry.dtype == dtype and own == held]
             if not alike:
                 return None
             # `export --ip` may have renamed it.

@@ -85,10 +85,8 @@ def _guests(grid: Grid) -> list[list[int]]:
         return [[] for _ in grid.problems]
     shapes = np.array([problem.shape for problem in grid.problems])
     single = best_single(shapes[timed], np.where(grid.absent, np.inf, grid.times)[timed], grid.counts[timed])
-    guess, winners = (
-        estimate(grid.problems, grid.candidates, grid.times),
-        [grid.columns[c] for c in grid.winners],
-    )
+    guess = estimate(grid.problems, grid.candidates, grid.times)
+    winners = [grid.columns[label] for label in grid.winners]
     return [
         [single, *sorted((c for c in winners if regret[c] < std[c]), key=regret.item)]
         for regret, std in zip(guess.regret, guess.std, strict=True)

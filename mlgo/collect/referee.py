@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -22,7 +22,7 @@ from mlgo.options import BenchOptions, CollectOptions, VerifyOptions
 from mlgo.shapes.suites import neighbours
 from mlgo.store.records import Cell, Table, Timing, Usage
 from mlgo.store.verdicts import Gain, RaceResult, Search, Stop, Verdict, WholeNetwork
-from mlgo.store.workload import Workload
+from mlgo.store.workload import Workload, printable_layers
 from mlgo.text import printable, shape
 from mlgo.trees.dotmlgo import render
 from mlgo.trees.load import Chooser
@@ -143,7 +143,7 @@ class Referee:
             network=network.name,
             dtype=network.dtype,
             race=RaceResult(reason="every problem had to be left out", stop=Stop.ALL_LEFT_OUT),
-            left_out=_printable((*network.left_out, *skipped)),
+            left_out=printable_layers((*network.left_out, *skipped)),
         )
         if not lineups:
             return Contest(network, verdict)
@@ -219,7 +219,7 @@ class Referee:
 
 
 def _unraced(network: Workload, reason: str) -> Contest:
-    race, left_out = RaceResult(reason=printable(reason)), _printable(network.left_out)
+    race, left_out = RaceResult(reason=printable(reason)), printable_layers(network.left_out)
     return Contest(network, Verdict(network=network.name, dtype=network.dtype, race=race, left_out=left_out))
 
 
@@ -275,7 +275,7 @@ def _with_deployment(verdict: Verdict, found: Deployment) -> Verdict:
 
     overall = Gain(diluted(gain.ratio), gain.low and diluted(gain.low), gain.high and diluted(gain.high))
     whole = WholeNetwork(fixed_layers=len(found.fixed_us), fixed_us=fixed_us, gain=overall)
-    return replace(verdict, left_out=_printable(left_out), whole=whole)
+    return replace(verdict, left_out=printable_layers(left_out), whole=whole)
 
 
 def _best_single(
@@ -325,7 +325,3 @@ def _search(lineups: Sequence[Lineup], offered: Sequence[Candidate], table: Tabl
     best_us = sum(x.usage.count * min(row.values()) for x, row in timed)
     tried = sum(any(candidate in row for _, row in rows) for candidate in offered)
     return Search(offered=len(offered), tried=tried, headroom=baseline_us / best_us, noise=table.noise)
-
-
-def _printable(layers: Iterable[LeftOut]) -> tuple[LeftOut, ...]:
-    return tuple(LeftOut(printable(x.name), printable(x.reason), x.omission) for x in dict.fromkeys(layers))

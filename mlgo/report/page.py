@@ -201,7 +201,7 @@ def _verdicts_on(entry: Entry, verdicts: Sequence[Verdict]) -> list[Verdict]:
     found: dict[str, Verdict] = {}
     remembered = {network.name for network in entry.networks}
     for verdict in verdicts:
-        raced = (*verdict.race.problems, *(verdict.unseen.problems if verdict.unseen else ()))
+        raced = verdict.raced
         is_wanted = verdict.dtype == entry.dtype and (verdict.network in remembered or not found)
         if is_wanted and raced and all(entry.choose(x.problem) == x.candidate for x in raced):
             found.setdefault(verdict.network, verdict)

@@ -178,12 +178,13 @@ class Store:
                 c for (c,) in sql.execute("SELECT candidate FROM unlisted WHERE setup = ?", (setup,))
             }
             table.wrong = _wrong_candidates(sql, setup)
+            losses = defaultdict(list)
+            for number, label in sql.execute("SELECT problem, candidate FROM losses"):
+                losses[number].append(label)
             for number, problem, usage in _stored_problems(sql, setup, problems):
-                losses = sql.execute("SELECT candidate FROM losses WHERE problem = ?", (number,))
-                table.lost |= {(problem, label) for (label,) in losses}
-                if heats := {
-                    c: own for c, own in _heats(sql, number, labels).items() if c not in table.unlisted
-                }:
+                table.lost.update((problem, label) for label in losses.get(number, ()))
+                heats = {c: own for c, own in _heats(sql, number, labels).items() if c not in table.unlisted}
+                if heats:
                     standings = standings_of(heats)
                     table.times[problem] = standings.times
                     table.rounds |= {(problem, c): count for c, count in standings.heats.items() if count > 1}

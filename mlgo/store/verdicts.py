@@ -131,8 +131,12 @@ class Verdict:
     whole: WholeNetwork | None = None  # None unless layers with no GEMM were timed
 
     @property
+    def raced(self) -> tuple[RacedProblem, ...]:
+        """The problems of both races."""
+        return *self.race.problems, *(self.unseen.problems if self.unseen else ())
+
+    @property
     def passes(self) -> bool:
         """Whether the file was raced, worked on every shape, and is no slower than none."""
-        raced = (*self.race.problems, *(self.unseen.problems if self.unseen else ()))
-        failed = any(problem.loses and problem.file_failure for problem in raced)
+        failed = any(problem.loses and problem.file_failure for problem in self.raced)
         return self.race.gain is not None and self.race.outcome != "slower" and not failed

@@ -8,7 +8,9 @@ from typing import Self
 from mlgo.gemm.layers import Conv, Dense, LeftOut, Lowered, TransposedConv, WithWeights, problem_dtype
 from mlgo.gemm.problem import Problem, dtypes_of
 from mlgo.store.records import Usage
-from mlgo.text import printable
+from mlgo.text import first_few, printable
+
+NAMED = 5  # networks, in one message
 
 _Shape = tuple[int, int, int, int]
 
@@ -29,7 +31,7 @@ class Workload:
 
     def by_type(self) -> list[Self]:
         """Its part in each data type, with names that any file or terminal can take."""
-        left_out = [LeftOut(printable(x.name), printable(x.reason), x.omission) for x in self.left_out]
+        left_out = list(printable_layers(self.left_out))
         usage = {p: Usage(use.count, tuple(map(printable, use.names))) for p, use in self.problems.items()}
         layers = [Lowered(replace(layer, name=printable(layer.name)), p) for layer, p in self.layers]
         return [
@@ -66,6 +68,18 @@ def problems_of(networks: Iterable[Workload]) -> list[Problem]:
     return list(dict.fromkeys(problem for network in networks for problem in network.problems))
 
 
+def each_by_type(workloads: Iterable[Workload]) -> list[Workload]:
+    return [part for workload in workloads for part in workload.by_type()]
+
+
+def names_of(networks: Iterable[Workload]) -> str:
+    return first_few(list(dict.fromkeys(network.name for network in networks)), NAMED)
+
+
+def printable_layers(layers: Iterable[LeftOut]) -> tuple[LeftOut, ...]:
+    return tuple(LeftOut(printable(x.name), printable(x.reason), x.omission) for x in dict.fromkeys(layers))
+
+
 @dataclass(frozen=True)
 class _StoredLayer:
     """One of the three kinds of layer, and the GEMM that it runs as."""
@@ -76,8 +90,7 @@ class _StoredLayer:
     gemm: _Shape | None
 
     def __post_init__(self) -> None:
-        if not (layer := self.conv or self.transposed_conv or self.dense):
-            raise ValueError("it has no layer")
+        layer = self.layer
         # These words go into the agent's requests, which pass through a shell on the device.
         words = layer.dtype, layer.activation, None if isinstance(layer, Dense) else layer.layout
         if not all(re.fullmatch(r"\w*", word or "", re.ASCII) for word in words):
@@ -91,8 +104,8 @@ class _StoredLayer:
 
     @property
     def layer(self) -> WithWeights:
-        layer = self.conv or self.transposed_conv or self.dense
-        assert layer
+        if not (layer := self.conv or self.transposed_conv or self.dense):
+            raise ValueError("it has no layer")
         return layer
 
 

@@ -15,15 +15,13 @@ from mlgo.shapes.workload import for_another_gpu
 from mlgo.store.records import Usage
 from mlgo.store.setup import BENCH_FILE, OUR_KERNELS, Setup
 from mlgo.store.store import Store
-from mlgo.store.workload import Workload, problems_of, with_network
+from mlgo.store.workload import Workload, each_by_type, names_of, problems_of, with_network
 from mlgo.tables.dtypes import parse_dtype
-from mlgo.text import first_few
 from mlgo.trees.entry import Entry, Facts
 from mlgo.workflows.incumbent import START_ANEW
 from mlgo.workflows.measuring import named_workloads
 
 _EARLIER = "the shapes tuned earlier"  # the one network of trees that remember none
-_NAMED = 5  # networks
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,9 +50,13 @@ def agenda_for(
         _require_room(output, entries, setup, options)
     named = []
     if options.sources or not description.on_device or not entries:
-        named = _named(options, bench, listener)
+        named = each_by_type(named_workloads(options, bench, listener))
     entries = with_networks(entries, named, options.store)
-    tuned = named or file_networks(entries, setup.ip, options) or _named(options, bench, listener)
+    tuned = (
+        named
+        or file_networks(entries, setup.ip, options)
+        or each_by_type(named_workloads(options, bench, listener))
+    )
     networks = [x for entry in entries if entry.ip in (setup.ip, "") for x in entry.networks]
     for place, network in enumerate(tuned):
         networks, tuned[place] = with_network(networks, network)
@@ -62,8 +64,7 @@ def agenda_for(
     if is_upgrade or any(unlisted(entry, bench) for entry in own.values()):
         tuned = networks
     if output and entries:
-        names = list(dict.fromkeys(network.name for network in tuned))
-        listener.say(f"Adding to {output.path}: tuning {first_few(names, _NAMED)}.")
+        listener.say(f"Adding to {output.path}: tuning {names_of(tuned)}.")
     return Agenda(own, networks, [network for network in networks if network in tuned], is_upgrade)
 
 
@@ -99,10 +100,6 @@ def unlisted(entry: Entry, bench: Bench) -> set[str]:
         return set()
     (inspection,) = bench.inspect({entry.problems[0]: ()}).values()
     return set(entry.candidates) - set(inspection.offer.levels["exhaustive"])
-
-
-def _named(options: CollectOptions, bench: Bench, listener: Listener) -> list[Workload]:
-    return [part for workload in named_workloads(options, bench, listener) for part in workload.by_type()]
 
 
 def _earlier(entry: Entry, named: Sequence[Workload], store: Path) -> tuple[Workload, ...]:

@@ -105,7 +105,8 @@ class Challenger:
         """`contests` may have been held before these trees learnt of the failures that they showed."""
         contests = [contest for contest in contests if contest.network.dtype == self._trained.dtype]
         races = [contest.race for contest in contests if contest.race]
-        outcome, mended = _Outcome(contests), self._mended(races)
+        outcome = _Outcome(contests)
+        mended = {} if outcome.has_won else self._mended(races)
         entry = self._as_raced(outcome) if outcome.has_won else self._as_it_was(races, mended)
         is_repair = not outcome.has_won and self._incumbent not in (None, entry)
         if outcome.lineups and entry.setup != self._trained.setup:  # its choices have now been raced there

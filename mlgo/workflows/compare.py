@@ -11,7 +11,7 @@ from mlgo.options import ShapeOptions
 from mlgo.shapes.suites import GENERAL
 from mlgo.shapes.workload import load_workloads
 from mlgo.store.records import Usage
-from mlgo.store.workload import Workload
+from mlgo.store.workload import Workload, each_by_type
 from mlgo.tables.dtypes import parse_dtype
 from mlgo.trees.entry import Entry
 from mlgo.trees.load import Chooser
@@ -70,7 +70,7 @@ def _networks(
     is_for_acl = any(c.facts.reader == "acl" if c.facts else ip in ACL_IPS for c in choosers)
     options = replace(options, ip=ip, reader=options.reader or ("acl" if is_for_acl else "mlgo"))
     if options.sources:
-        return [part for workload in load_workloads(options) for part in workload.by_type()]
+        return each_by_type(load_workloads(options))
     networks = []
     for dtype in dict.fromkeys(map(parse_dtype, options.dtypes or [chooser.dtype for chooser in choosers])):
         own = [entry for entry in entries if entry.ip in (ip, "") and entry.dtype == dtype]

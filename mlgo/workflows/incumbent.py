@@ -44,7 +44,7 @@ def trees_at(path: Path) -> tuple[TreeFile, list[Entry]]:
         return TreeFile(path, list(map(Chooser.of, entries)), is_model=True), entries
     file = load_trees(path)
     if file.is_model:
-        return file, read_model(path)
+        return file, [chooser.facts for chooser in file.choosers if isinstance(chooser.facts, Entry)]
     # A file that has been edited still has the networks of its model.
     for model in _models_of(output):
         with suppress(MlgoError):

@@ -15,7 +15,7 @@ from mlgo.store.records import Table, Usage
 from mlgo.store.setup import Setup
 from mlgo.store.store import Store
 from mlgo.store.verdicts import Stop, Verdict
-from mlgo.store.workload import Workload
+from mlgo.store.workload import NAMED, Workload, each_by_type, names_of
 from mlgo.text import first_few
 from mlgo.trees.load import Chooser, TreeFile
 from mlgo.workflows.agenda import file_networks, say_what_changed, with_networks
@@ -27,8 +27,6 @@ from mlgo.workflows.measuring import (
     named_workloads,
     on_each_bench,
 )
-
-_NAMED = 5  # networks
 
 
 def verify(
@@ -55,10 +53,8 @@ def verify(
         ip = file.ips[0] if not setup.ip and len(file.ips) == 1 else setup.ip  # a table names no device
         networks = [] if options.sources else file_networks(entries, ip, options)
         if not networks:
-            workloads = _workloads(options, bench, file.choosers, table, earlier, listener)
-            networks = [part for workload in workloads for part in workload.by_type()]
-        names = list(dict.fromkeys(network.name for network in networks))
-        listener.say(f"Racing {path} on {first_few(names, _NAMED)}, on {setup}.")
+            networks = each_by_type(_workloads(options, bench, file.choosers, table, earlier, listener))
+        listener.say(f"Racing {path} on {names_of(networks)}, on {setup}.")
         say_what_changed([x for x in facts if x and x.ip == ip], setup, path, listener)
         introduce(description, listener)
         window = Window(
@@ -86,7 +82,7 @@ def require_a_pass(path: Path, found: Sequence[Verdict]) -> None:
         return
     if all(verdict.race.stop is Stop.ALL_LEFT_OUT for verdict in found):
         raise MlgoError("every problem was left out, so nothing was raced: name some that can run here")
-    raise MlgoError(f"{path} does not pass: {first_few(list(map(_fault, failed)), _NAMED, '; ')}")
+    raise MlgoError(f"{path} does not pass: {first_few(list(map(_fault, failed)), NAMED, '; ')}")
 
 
 def _fault(verdict: Verdict) -> str:
