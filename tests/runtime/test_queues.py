@@ -210,6 +210,7 @@ def test_a_queue_need_not_run_in_order(one_leaf, first, method):
 
 def test_bound_calls_that_keep_to_their_own_queues_make_no_event(predictor, first, second, w, monkeypatch):
     bias, chains = to_device(first, np.ones(8, np.float32)).with_queue(None), []
+    first.finish()  # on Intel's runtime, a blocking upload can return before its event is complete
     for queue in first, second:
         x = to_device(queue, X)
         up = predictor.bind(x, w, bias=bias)
