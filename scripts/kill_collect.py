@@ -106,6 +106,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("arguments", nargs="+")
     options = parser.parse_args()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` would have the runs ignore it
     rng, kills, midway = random.Random(options.seed), 0, 0
     for module in ("mlgo.cli.progress", "mlgo.workflows.collect"):  # the command imports these late
         import_module(module)

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 
@@ -16,6 +17,7 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` would have children ignore Ctrl-C
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # Tests that move the user's cache folder still share the kernels that PoCL has compiled.
 os.environ.setdefault("POCL_CACHE_DIR", os.path.expanduser("~/.cache/pocl/kcache"))
