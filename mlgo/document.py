@@ -12,6 +12,9 @@ from mlgo.files import StrPath, read_file
 
 T = TypeVar("T")
 
+ADDED = {"added": True}
+"""The metadata of a dataclass's field that earlier releases did not write. A file may lack it."""
+
 MAX_BYTES = 1 << 27
 MAX_VALUES = 8_000_000  # each takes far more memory and time than its few bytes suggest
 _NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
@@ -61,7 +64,7 @@ def read_document(path: StrPath, kind: str, *schemas: type[T]) -> T:
 def encode(value: Any) -> Any:
     """`value` in JSON's own types."""
     if is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in fields(value)}
+        value = {part.name: getattr(value, part.name) for part in fields(value)}
     if isinstance(value, dict):
         return {key: encode(item) for key, item in value.items()}
     return [encode(item) for item in value] if isinstance(value, tuple | list) else value
@@ -115,7 +118,7 @@ def decode(schema: Any, value: Any, where: str) -> Any:
 
 def _record(schema: Any, value: Any, where: str) -> Any:
     _require(isinstance(value, dict), where, "an object", value)
-    types = {field.name: field.type for field in fields(schema)}
+    types = {x.name: x.type for x in fields(schema) if x.name in value or x.metadata != ADDED}
     if missing := [name for name in types if name not in value]:
         raise ValueError(f"{where} has no {missing[0]!r}")
     values = {name: decode(kind, value[name], f"{where}.{name}") for name, kind in types.items()}

@@ -205,7 +205,7 @@ class DotMlgoFile(Output):
         written = parse(content, f"the text for {self.path}")
         for entry in named:
             _require_same_answers(entry, written[entry.ip, entry.dtype])
-        card = Card(digest(content), tuple(entry.facts for entry in named))
+        card = Card(digest(content), tuple(named))
         self.require_replaceable()
         with together():
             write_file(card_path(self.path), Kind.CARD, format_card(card))

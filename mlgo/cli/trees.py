@@ -20,7 +20,7 @@ from mlgo.tables.dtypes import parse_dtype
 from mlgo.tables.reader import read_content
 from mlgo.tables.shapes import parse_shapes
 from mlgo.text import FAILURE_COUNTS, NO_SCORE, count, describe_config, first_few, label, percent, ratio
-from mlgo.trees.entry import Entry
+from mlgo.trees.entry import Entry, Origin, fields_of
 from mlgo.trees.scores import Score, Scores
 from mlgo.trees.tree import leaves
 
@@ -65,9 +65,8 @@ def train(
         seed=seed,
     )
     if json:
-        print_json(
-            {"model": str(model), "entries": [encode(entry.facts) | _sizes(entry) for entry in entries]}
-        )
+        summaries = [encode(fields_of(Origin, entry)) | _sizes(entry) for entry in entries]
+        print_json({"model": str(model), "entries": summaries})
     else:
         print_training(entries)
         _print_a_config(entries)
@@ -257,6 +256,8 @@ def print_training(entries: Sequence[Entry], *, gains: bool = True) -> None:
             print_text(f"Left out, also of the best times: {count(number, 'candidate')} that {reason}.")
         leaves, chosen = count(sizes["leaves"], "leaf", "leaves"), count(sizes["chosen"], "candidate")
         print(f"A tree of {leaves} and {count(sizes['pins'], 'pin')}, using {chosen}.")
+        if entry.formula:
+            print(f"A cost formula orders a shortlist of {len(entry.formula)}, by how each tiles a shape.")
         if entry.pins:
             print("A pin overrules the tree on one measured problem.")
         for guarded, guard in list(entry.guards.items())[:_MOST_GUARDS_SHOWN]:
@@ -291,10 +292,10 @@ def _print_evaluation(evaluation: Evaluation) -> None:
     scores = evaluation.scores
     print_text(f"{evaluation.ip} {evaluation.dtype}: {_table_size(scores)}".lstrip())
     if evaluation.uncovered:
-        print(f"Beyond the trained range: {count(evaluation.uncovered, 'problem')}.")
+        print(f"Far from the shapes in training: {count(evaluation.uncovered, 'problem')}.")
     rows = {_UNSEEN: scores.unseen, _MEASURED: scores.measured}
     if not any(rows.values()):
-        print("A .mlgo file does not list its training problems, so any in this table flatter the score.")
+        print("No card lists the file's training problems, so any in this table flatter the score.")
         print("Give the model instead to score them apart.")
         rows = {"trees, all problems": evaluation.overall}
     _print_scores(scores, rows | {"trees, all problems, of the best that ACL obeys": evaluation.obeyed})
@@ -323,6 +324,8 @@ def _print_scores(scores: Scores, trees: Mapping[str, Score | None], *, gains: b
     cells = ([name, *(column(score) for column in columns.values())] for name, score in rows.items())
     print_table(["share of best", *columns], cells, align="<" + ">" * len(columns))
     print("\nA share of best is the best time / the chosen time. A cell is one candidate on one problem.")
+    if scores.perfect:
+        print(f"The best time is partly luck: a perfect chooser would score about {percent(scores.perfect)}.")
     if scores.sparse:
         print(
             f"Only {scores.cells:,} of {scores.problems * scores.candidates:,} cells were measured, so "

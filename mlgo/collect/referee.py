@@ -67,6 +67,13 @@ class Contest:
     verdict: Verdict  # of its trees as they entered
     race: Race | None = None
     news: Sequence[Cell] = ()  # failures, for the store
+    unseen: Race | None = None  # on shapes that training never saw
+
+    @property
+    def unseen_losses(self) -> list[tuple[Problem, str]]:
+        """The new shapes on which the trees were slower than the baseline, with their choices."""
+        raced = self.verdict.unseen.problems if self.verdict.unseen else ()
+        return [(x.problem, x.candidate) for x in raced if x.loses and x.gain]
 
 
 class Referee:
@@ -131,7 +138,9 @@ class Referee:
         entered = _lineups(bench, runnable, trees, single)
         if entrant.incumbents is not None:
             entered = _with_incumbents(bench, entered, entrant.incumbents)
-        lineups = self._affordable(entered, single, table, window)
+        # Racing the whole network matters more than the comparison with a single candidate.
+        also_raced = single if self._affordable(entered, single, table, window) == entered else None
+        lineups = self._affordable(entered, also_raced, table, window)
         raced, reasons = {x.problem for x in lineups}, {x.problem: _TOO_SLOW for x in entered}
         skipped = (
             LeftOut(name, inspected[problem].obstacle or reasons.get(problem, _NO_CELLS))
@@ -148,10 +157,10 @@ class Referee:
         if not lineups:
             return Contest(network, verdict)
         known = {*usage, *(table.times if trees.trained_on is None else trees.trained_on)}
-        unseen = self._unseen(sorted(raced), known) if with_unseen else []
+        unseen = self._unseen(entrant, sorted(raced), known, table) if with_unseen else []
         others = _lineups(bench, dict.fromkeys(unseen, Usage()), trees, single)
         named = window.part(1 - self._unseen_share(others, window), self._clock())
-        race = self._race(bench, lineups, single, named)
+        race = self._race(bench, lineups, also_raced, named)
         result, news = race.result(), _news(race, table)
         timed = {x.problem for x in result.problems if x.baseline_us}
         verdict = replace(
@@ -162,12 +171,13 @@ class Referee:
             ignored=sum(lineup.choice != trees.choose(lineup.problem) for lineup in lineups),
             layers=sum(x.problem in timed for x in network.layers) if bench is not self._bench else 0,
         )
-        if others and result.gain:
-            if window.deadline < math.inf:  # what is left after this window is the other networks'
-                window = Window(window.enough, window.enough)
-            further = self._race(bench, others, None, window)
-            verdict, news = replace(verdict, unseen=further.result()), news + _news(further, table)
-        return Contest(network, verdict, race, news)
+        if not (others and result.gain):
+            return Contest(network, verdict, race, news)
+        if window.deadline < math.inf:  # what is left after this window is the other networks'
+            window = Window(window.enough, window.enough)
+        further = self._race(bench, others, None, window)
+        verdict = replace(verdict, unseen=further.result())
+        return Contest(network, verdict, race, news + _news(further, table), further)
 
     def _affordable(
         self, lineups: list[Lineup], single: Candidate | None, table: Table, window: Window
@@ -210,12 +220,21 @@ class Referee:
         done = (now - self._started) / (max(end, now) - self._started)
         self._listener.progress(Progress(self._description.setup, self._cells, done, max(end - now, 0)))
 
-    def _unseen(self, problems: Sequence[Problem], known: set[Problem]) -> list[Problem]:
-        """Some problems that training never saw: near `problems`, unless the bench has a list of its own."""
+    def _unseen(
+        self, entrant: Entrant, problems: Sequence[Problem], known: set[Problem], table: Table
+    ) -> list[Problem]:
+        """Some problems that training never saw: near `problems`, unless the bench has a list of its own.
+
+        Those of `tune` are the same in every run, so that a file settles. It is mended on them, so a race
+        that only checks a file draws others.
+        """
+        seed = self._seed
+        if entrant.incumbents is None:
+            seed, known = seed + 1, known | {problem for problem, _ in table.lost}
         if (recorded := self._description.recorded) is None:
-            return neighbours(problems, _UNSEEN_SHAPES, known, self._seed)
+            return neighbours(problems, _UNSEEN_SHAPES, known, seed)
         others = [p for p in recorded if p.dtype == problems[0].dtype and p not in known]
-        return random.Random(self._seed).sample(others, min(len(others), _UNSEEN_SHAPES))
+        return random.Random(seed).sample(others, min(len(others), _UNSEEN_SHAPES))
 
 
 def _unraced(network: Workload, reason: str) -> Contest:

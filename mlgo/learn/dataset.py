@@ -28,6 +28,8 @@ _PATTERN = 1.4  # a ratio that spreads this much more than its steps between nei
 _MEDIAN_STEP = 0.954  # between two standard normal numbers
 _MOST_NOISE = 0.2  # more is a pattern that no neighbour shows, such as divisibility
 
+_SIMULATED_ROWS, _CLOSEST_RIVALS = 1000, 3  # of `perfect_share`
+
 
 @dataclass(frozen=True, slots=True)
 class TimeMatrix:
@@ -37,8 +39,10 @@ class TimeMatrix:
     times: Array  # NaN where a cell was not measured, and infinite where it failed
     weights: Array
     errors: Array  # the standard error of each time's logarithm
-    default: int | None = None  # the column that is every row's baseline, if one is
-    defers: bool = False  # the default is ACL's own choice
+    labels: tuple[Candidate, ...]
+    baseline_times: Array | None = None  # of each row, whether or not its baseline is among the columns
+    baselines: tuple[int, ...] = ()  # the columns that are some row's. The first that runs is as a rule it.
+    defers: bool = False  # the baseline is ACL's own choice
     pins_only: frozenset[int] = frozenset()  # the columns that no leaf may choose
 
     @property
@@ -56,13 +60,18 @@ class TimeMatrix:
     def rows(self, rows: Array) -> Self:
         arrays = self.shapes, self.times, self.weights, self.errors
         shapes, times, weights, errors = (array[rows] for array in arrays)
-        return replace(self, shapes=shapes, times=times, weights=weights, errors=errors)
+        own = None if self.baseline_times is None else self.baseline_times[rows]
+        return replace(self, shapes=shapes, times=times, weights=weights, errors=errors, baseline_times=own)
 
     def columns(self, columns: list[int]) -> Self:
-        default = columns.index(self.default) if self.default in columns else None
-        pins_only = frozenset(place for place, column in enumerate(columns) if column in self.pins_only)
-        times, errors = self.times[:, columns], self.errors[:, columns]
-        return replace(self, times=times, errors=errors, default=default, pins_only=pins_only)
+        return replace(
+            self,
+            times=self.times[:, columns],
+            errors=self.errors[:, columns],
+            baselines=tuple(columns.index(column) for column in self.baselines if column in columns),
+            labels=tuple(self.labels[column] for column in columns),
+            pins_only=frozenset(place for place, column in enumerate(columns) if column in self.pins_only),
+        )
 
     def only(self, columns: list[int]) -> Self:
         """The matrix of these columns, on the rows where one of them was tried."""
@@ -139,6 +148,29 @@ def apparent_noise(shapes: Array, times: Array) -> float:
     return 0.0 if has_pattern or noise > _MOST_NOISE else noise
 
 
+def perfect_share(matrix: TimeMatrix) -> float | None:
+    """The share of best that the truly best choices would get on such timings; None if they are exact.
+
+    A row's least time is partly luck, so no chooser scores 1. This times the table again in simulation. The
+    true gaps are taken as the measured ones, narrowed until the noise widens them to what was measured.
+    """
+    ran = np.isfinite(matrix.times)
+    if not (matrix.noise and (rows := ran.sum(axis=1) > 1).any()):
+        return None
+    logs = np.log(np.where(ran, matrix.times, np.nan)[rows])
+    logs = np.tile(logs, (copies := 1 + _SIMULATED_ROWS // len(logs), 1))
+    luck = np.random.RandomState(0).normal(size=logs.shape) * np.tile(matrix.errors[rows], (copies, 1))
+
+    def gap_to_rivals(table: Array) -> float:
+        ordered = np.sort(table, axis=1)
+        return float(np.nanmean(ordered[:, 1 : 1 + _CLOSEST_RIVALS] - ordered[:, :1]))
+
+    retimed, measured_gap = (scale * logs + luck for scale in np.linspace(0, 1, 21)), gap_to_rivals(logs)
+    again = min(retimed, key=lambda table: abs(gap_to_rivals(table) - measured_gap))
+    truly_best = again[np.arange(len(again)), np.nanargmin(logs, axis=1)]
+    return round(math.exp(np.mean(np.nanmin(again, axis=1) - truly_best)), 3)
+
+
 def _matrix(
     table: Table, problems: list[Problem], candidates: list[Candidate], baselines: Choices
 ) -> TimeMatrix:
@@ -152,10 +184,24 @@ def _matrix(
     for (problem, label), rounds in table.rounds.items():
         if problem in rows and label in columns:
             errors[rows[problem], columns[label]] *= min(_MEDIAN_ERROR / math.sqrt(rounds), 1)
-    default, *others = set(baselines.values()) or [""]
-    column = None if others else columns.get(default)
-    defers = column is not None and default == ACL_DEFAULT
-    return TimeMatrix(shapes, times, weights, errors, column, defers)
+    matrix = TimeMatrix(shapes, times, weights, errors, tuple(candidates))
+    if not (order := [columns[label] for label in by_precedence(baselines, table.times) if label in columns]):
+        return matrix
+    return replace(
+        matrix,
+        baseline_times=np.array([table.times[p].get(baselines.get(p, ""), math.nan) for p in problems]),
+        baselines=tuple(order),
+        defers=set(baselines.values()) == {ACL_DEFAULT},
+    )
+
+
+def by_precedence(baselines: Choices, times: Times) -> list[str]:
+    """The candidates that are baselines. A bench file's is the first that runs, so that order is restored."""
+
+    def times_passed_over(label: str) -> int:
+        return sum(times.get(p, {}).get(label) != math.inf for p, own in baselines.items() if own != label)
+
+    return sorted(sorted(set(baselines.values())), key=times_passed_over)
 
 
 def _untrusted(table: Table, dtype: str, reader: Reader, candidates: list[Candidate]) -> list[int]:

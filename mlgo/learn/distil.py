@@ -4,7 +4,7 @@ The teacher predicts each candidate's loss on any shape, better than a small tre
 mean of a Gaussian process, which follows trends, and extra-trees, which follow cliffs.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -71,36 +71,46 @@ class _TrainingSet:
 
 
 def distil(
-    shapes: Array, regret: Array, weights: Array, noise: float, max_leaves: int | None, seed: int
+    shapes: Array,
+    regret: Array,
+    penalty: Array,
+    weights: Array,
+    noise: float,
+    max_leaves: int | None,
+    seed: int,
 ) -> Tree[int]:
-    """A tree whose leaves are columns of `regret`, which is finite. `noise` is the error of a cell."""
+    """A tree whose leaves are columns of `regret`, which is finite. `noise` is the error of a cell.
+
+    `penalty` is what each cell costs beyond its time.
+    """
     weights = np.maximum(np.rint(_UNIT * weights / max(np.median(weights), weights.max() / 1e6)), 1)
-    columns, rng = _shortlist(regret, weights), np.random.RandomState(seed)
+    costs, rng = regret + penalty, np.random.RandomState(seed)
+    columns = portfolio(costs, weights)
     most = min(max_leaves or _MOST_LEAVES, _MOST_LEAVES, len(shapes) // _PROBLEMS_PER_LEAF + 1)
     if len(columns) > 1 and most > 1:
-        losses = _targets(regret[:, columns])
+        losses = _targets(regret[:, columns], penalty[:, columns])
         hyperparameters = _fit_hyperparameters(shapes, losses, rng)
         proven = _predictable(*_leave_one_out(shapes, losses, hyperparameters, rng))
-        columns = [columns[kept] for kept in _with_clear_winners(proven, regret[:, columns], weights)]
-    risk = _WORST_CASE * np.minimum(regret.max(axis=0), 1)
-    one_leaf = Leaf(int(np.argmin(weights @ regret / weights.sum() + risk)))
+        columns = [columns[kept] for kept in _with_clear_winners(proven, costs[:, columns], weights)]
+    risk = _WORST_CASE * np.minimum(costs.max(axis=0), 1)
+    one_leaf = Leaf(int(np.argmin(weights @ costs / weights.sum() + risk)))
     if len(columns) == 1 or most == 1:
         return one_leaf
-    regret = regret[:, columns]
+    costs, losses = costs[:, columns], _targets(regret[:, columns], penalty[:, columns])
 
     # By the tree's size: its wins over the best one leaf, on held-out problems. Each stands for the unseen
     # shapes around it, so here none counts for more by running often.
     wins, squared_wins = np.zeros((2, most))
-    over_one_leaf = regret[:, [regret.mean(axis=0).argmin()]] - regret
+    over_one_leaf = costs[:, [costs.mean(axis=0).argmin()]] - costs
     for rest, held in folds(len(shapes), _INNER_FOLDS, rng):
         training = _training_set(
-            shapes[rest], regret[rest], weights[rest], hyperparameters, _INNER_SAMPLES, rng
+            shapes[rest], costs[rest], losses[rest], weights[rest], hyperparameters, _INNER_SAMPLES, rng
         )
         bins = training.cuts.bins(feature_matrix(shapes[held]))
         for total, values in (wins, over_one_leaf), (squared_wins, over_one_leaf**2):
             by_size = training.prunings.held_out(bins, values[held], np.arange(len(held)))
             total += by_size.take(np.arange(most), mode="clip")
-    training = _training_set(shapes, regret, weights, hyperparameters, _SAMPLES, rng)
+    training = _training_set(shapes, costs, losses, weights, hyperparameters, _SAMPLES, rng)
     taught = training.prunings.cost[:most] / training.weights.sum() / STEPS
     # Held-out cost is unbiased but noisy, and the teacher's is smooth but hopeful: the size minimises both.
     price = max(_LEAF_PRICE, max(_LEAF_WIN, noise / 2) / len(shapes))
@@ -112,7 +122,7 @@ def distil(
         return one_leaf
     skeleton = training.prunings.subtree(index)
     return _labelled_tree(
-        skeleton, training.cuts, (columns[c] for c in _leaf_candidates(skeleton, training, regret))
+        skeleton, training.cuts, (columns[c] for c in _leaf_candidates(skeleton, training, costs))
     )
 
 
@@ -123,10 +133,12 @@ def folds(size: int, count: int, rng: np.random.RandomState) -> Iterator[tuple[A
             yield np.setdiff1d(np.arange(size), held), np.sort(held)
 
 
-def _shortlist(regret: Array, weights: Array) -> list[int]:
-    """The columns that a perfect chooser would need, found greedily. The first is the best single one."""
-    chosen = [int((weights @ regret).argmin())]
-    while len(chosen) < _MOST_CANDIDATES:
+def portfolio(
+    regret: Array, weights: Array, size: int = _MOST_CANDIDATES, given: Sequence[int] = ()
+) -> list[int]:
+    """The columns that a perfect chooser would need, found greedily, after those `given` or the best one."""
+    chosen = list(given) or [int((weights @ regret).argmin())]
+    while len(chosen) < size:
         saved = weights @ np.maximum(regret[:, chosen].min(axis=1, keepdims=True) - regret, 0)
         if saved.max() < weights.sum() * _CANDIDATE_PRICE / 2:
             break
@@ -163,9 +175,9 @@ def _with_clear_winners(chosen: list[int], regret: Array, weights: Array) -> lis
         chosen.append(int(saved.argmax()))
 
 
-def _targets(regret: Array) -> Array:
+def _targets(regret: Array, penalty: Array) -> Array:
     """What the teacher learns: only the differences within a row bear on a choice."""
-    losses = quantise(_KNEE * np.log1p(regret / _KNEE), STEPS)
+    losses: Array = quantise(_KNEE * np.log1p(regret / _KNEE), STEPS) + penalty
     return losses - quantise(losses.mean(axis=1, keepdims=True), STEPS)
 
 
@@ -241,6 +253,7 @@ def _extra_trees(points: Array, losses: Array, queries: Array, rng: np.random.Ra
 def _training_set(
     shapes: Array,
     regret: Array,
+    losses: Array,
     weights: Array,
     hyperparameters: _Hyperparameters,
     samples: int,
@@ -248,7 +261,7 @@ def _training_set(
 ) -> _TrainingSet:
     copies = min(1 + samples // len(shapes), 100)
     synthetic = synthetic_shapes(shapes, copies, rng)
-    taught = _teacher_losses(shapes, _targets(regret), hyperparameters, synthetic, rng)
+    taught = _teacher_losses(shapes, losses, hyperparameters, synthetic, rng)
     # A problem that runs often says no more about its neighbours than any other does.
     lent = np.floor(np.minimum(weights, _UNIT) * (1 - _MEASURED_SHARE))
     shares = np.concatenate([(weights - lent) * copies, np.tile(lent, copies)])

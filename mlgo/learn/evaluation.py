@@ -16,8 +16,8 @@ class Evaluation:
     dtype: str
     overall: Score
     obeyed: Score | None  # against the best that ACL obeys, for trees trained for it, where that differs
-    uncovered: int | None  # problems beyond the trained range; None with no card
-    scores: Scores  # it has no `unseen` or `measured` for a .mlgo file, which does not list its problems
+    uncovered: int | None  # problems far from those in training; None with no card
+    scores: Scores  # it has no `unseen` or `measured` unless a card or a model lists the problems
 
 
 def evaluate(file: TreeFile, table: Table) -> list[Evaluation]:

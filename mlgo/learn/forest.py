@@ -49,7 +49,7 @@ def fit_within(data: Dataset, strategy: Strategy, max_leaves: int | None, seed: 
     if not (trusted := [column for column in own if column not in data.matrix.pins_only]):
         # The shapes that were never timed still need an answer.
         return Leaf(replace(next(iter(own.values())), export_cl_image=False))
-    tree = fit_tree(data.matrix.only(trusted), max_leaves, seed)
+    tree = fit_tree(replace(data.matrix.only(trusted), baseline_times=None), max_leaves, seed)
     return relabel(tree, lambda place: own[trusted[place]])
 
 

@@ -4,13 +4,15 @@ Guards are learnt from the failures. In doubt, a guard keeps a candidate out. Ea
 ranking: guarded candidates, then the leaf's own, then some to fall back on.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from collections.abc import Collection, Iterable, Sequence
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from mlgo.learn.gaussian_process import Array
 from mlgo.trees.entry import MAX_LIMIT, PRODUCTS, SIZES, Guard
+
+T = TypeVar("T")
 
 _STRAY_SHARE = 0.02  # of a candidate's cells; so few failures, or a single one, are accidents and get pins
 _MOST_GUARDED, _NEXT_BEST = 8, 2  # in one ranking
@@ -33,6 +35,11 @@ def learn_guards(shapes: Array, ran: Array, failed: Array, columns: Iterable[int
 
 def guard_holds(guard: Guard, shapes: Array) -> Array:
     return np.array([guard.holds(shape) for shape in shapes.tolist()], dtype=bool)
+
+
+def baseline_ranking(baselines: Sequence[T], guarded: Collection[T]) -> tuple[T, ...]:
+    """A leaf that chooses as the bench does, from its baselines in order. Only a guard passes one over."""
+    return (*(baseline for baseline in baselines[:-1] if baseline in guarded), *baselines[-1:])
 
 
 def with_guarded(ranking: Columns, offered: Sequence[int], costs: Array, otherwise: Array) -> Columns:

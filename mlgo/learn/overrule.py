@@ -1,4 +1,4 @@
-"""What a race or an incumbent does to trained trees: it gives single problems other choices.
+"""What a race or an incumbent does to trained trees: single problems get other choices, and losses a fence.
 
 `tune` and `train` both end here, so from one store they give the same trees.
 """
@@ -12,10 +12,11 @@ import numpy as np
 
 from mlgo.gemm.config import ACL_DEFAULT, Candidate, from_label
 from mlgo.gemm.problem import Problem, features
-from mlgo.learn.dataset import obstacle
+from mlgo.learn.baseline import fenced_off
+from mlgo.learn.dataset import by_precedence, obstacle
 from mlgo.learn.forest import deferring_forest
 from mlgo.learn.grow import relabel
-from mlgo.learn.guards import learn_guards
+from mlgo.learn.guards import baseline_ranking, learn_guards
 from mlgo.learn.pins import with_pins, without_pins
 from mlgo.store.records import Chosen, Table
 from mlgo.store.standings import TIE, usual_noise
@@ -72,12 +73,38 @@ def with_choices(trained: Entry, table: Table, choices: Choices) -> Entry:
     """The trees with these choices, scored again. If those are all the baseline, so is every other answer."""
     entry = _baseline_everywhere(trained, table, choices) or overruled(trained, choices)
     if entry is trained:
-        return trained
+        return mended(trained, table)
     known = set(entry.candidates)
     times = {p: {c: t for c, t in table.times[p].items() if c in known} for p in trained.problems}
     measured = score(times, {p: entry.choose(p) or "" for p in times}, table.baselines(times))
     unseen = trained.scores.unseen and (trained.scores.unseen if entry.tree is trained.tree else measured)
-    return replace(entry, scores=replace(trained.scores, measured=measured, unseen=unseen))
+    return mended(replace(entry, scores=replace(trained.scores, measured=measured, unseen=unseen)), table)
+
+
+def mended(entry: Entry, table: Table) -> Entry:
+    """The entry with the baseline around each new shape on which a race found its choice slower."""
+    new = ((p, label) for p, label in table.lost if p.dtype == entry.dtype and p not in entry.measured)
+    losses = sorted(problem for problem, label in new if entry.choose(problem) == label)
+    baselines = by_precedence(table.baselines(entry.problems), table.times)
+    ranking = baseline_ranking([label for label in baselines if label in entry.last_resorts], entry.guards)
+    if not (losses and ranking):
+        return entry
+    choices, tree, forest = (
+        entry.choices(entry.problems),
+        fenced_off(entry.tree, losses, ranking),
+        entry.forest,
+    )
+    if forest and forest.strategy and (config := from_label(ranking[0])):
+        configs = forest.configs.get(config.strategy, Leaf(config.leaf))
+        forest = Forest(
+            _fenced_off(forest.strategy, losses, config.strategy, entry.problems),
+            {**forest.configs, config.strategy: _fenced_off(configs, losses, config.leaf, entry.problems)},
+        )
+    entry = replace(entry, tree=tree)
+    pins = {problem: label for problem, label in choices.items() if label != entry.choose_unpinned(problem)}
+    if forest and _defers(entry):
+        forest = deferring_forest(relabel(tree, lambda ranking: ranking[0]), pins, entry.dtype)
+    return replace(entry, pins=pins, forest=forest)
 
 
 def overruled(entry: Entry, choices: Choices) -> Entry:
@@ -137,6 +164,7 @@ def _baseline_everywhere(trained: Entry, table: Table, choices: Choices) -> Entr
         guards={labels[column]: guard for column, guard in guards.items()},
         pins={},
         forest=forest,
+        formula={},
     )
     return overruled(plain, {**{p: trained.choose(p) or stand_in for p in trained.problems}, **choices})
 
@@ -158,5 +186,14 @@ def _overruled_forest(forest: Forest, problems: Collection[Problem], changes: Ch
 
 
 def _repinned(tree: Tree[T], problems: Collection[Problem], changes: Mapping[Problem, T]) -> Tree[T]:
-    answers = {p: value for p in problems if (value := answer(tree, features(p))) is not None}
-    return with_pins(without_pins(tree), answers | dict(changes))
+    return with_pins(without_pins(tree), _answers(tree, problems) | dict(changes))
+
+
+def _fenced_off(
+    tree: Tree[T], losses: Collection[Problem], baseline: T, kept: Collection[Problem]
+) -> Tree[T]:
+    return with_pins(fenced_off(without_pins(tree), losses, baseline), _answers(tree, kept))
+
+
+def _answers(tree: Tree[T], problems: Collection[Problem]) -> dict[Problem, T]:
+    return {p: value for p in problems if (value := answer(tree, features(p))) is not None}

@@ -1,11 +1,11 @@
 """Pins: `==` branches that give a measured problem its winner where the tree would lose time.
 
 A problem that heats have decided gets their winner. Where nothing was timed side by side, as in a plain
-table, a pin or a leaf must win by more than the noise could explain.
+table, a pin must win by more than the noise could explain.
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
@@ -13,10 +13,11 @@ import numpy as np
 import scipy
 
 from mlgo.gemm.problem import FEATURES, Problem, features
+from mlgo.learn.baseline import LEAST_WIN, wins_over_baseline
 from mlgo.learn.completion import best_single, measured_regret
 from mlgo.learn.dataset import Dataset, TimeMatrix
 from mlgo.learn.gaussian_process import Array, quantise
-from mlgo.learn.grow import between, divide, replace_leaves, with_sides
+from mlgo.learn.grow import between, divide, with_sides
 from mlgo.store.records import Table
 from mlgo.store.standings import TIE, usual_noise
 from mlgo.trees.tree import Branch, Leaf, Tree
@@ -24,7 +25,6 @@ from mlgo.trees.tree import Branch, Leaf, Tree
 T = TypeVar("T")
 
 _FALSE_PINS = 0.1  # the share of pins that may be due to luck
-_LEAF_ERRORS = 2.5  # standard errors by which a leaf must beat the default; over 2, as it is the best of many
 _LEAST_ERROR = 1e-9  # so that an exact table has every win beyond its noise
 
 _LARGE_LOSS = 0.03  # always worth a pin, if it is real
@@ -75,6 +75,21 @@ def choose_pins(matrix: TimeMatrix, chosen: Array, winners: Mapping[int, int]) -
     return dict(sorted(pins.items(), key=lambda pin: -float(losses[pin[0]]) * float(matrix.weights[pin[0]])))
 
 
+def proven_pins(
+    matrix: TimeMatrix, chosen: Array, pins: dict[int, int], decided: Collection[int]
+) -> dict[int, int]:
+    """Pins that give each measured problem a proven win, or else ACL's own choice, which comes first.
+
+    On the rows that heats have `decided`, the answer needs no further proof.
+    """
+    answers = chosen.copy()
+    answers[list(pins)] = list(pins.values())
+    answers = _proven_only(answers, matrix, list(decided))
+    changed = np.flatnonzero((answers != chosen) & can_be_pinned(matrix.shapes)).tolist()
+    changed.sort(key=lambda row: answers[row] not in matrix.baselines)
+    return {row: int(answers[row]) for row in changed}
+
+
 def can_be_pinned(shapes: Array) -> Array:
     """Which shapes a pin can single out. Beyond 2**24, float32 cannot tell neighbouring sizes apart."""
     seen_as = [tuple(shape) for shape in shapes.astype(np.float32).tolist()]
@@ -117,17 +132,22 @@ def beyond_noise(wins: Array, errors: Array, rivals: Array) -> Array:
     return chance <= passing.max(initial=-1)  # type: ignore[no-any-return]
 
 
-def defer_to_default(
-    tree: Tree[int], features: Array, regret: Array, errors: Array, default: int
-) -> Tree[int]:
-    """Put the default in each leaf whose problems do not show its candidate to be faster."""
+def _proven_only(answers: Array, matrix: TimeMatrix, decided: list[int]) -> Array:
+    """Each row's answer if it beat the default there beyond the noise, else its best if that did."""
+    times, errors, (default,) = matrix.times, matrix.errors, matrix.baselines
+    rows, wins = np.arange(len(times)), np.nan_to_num(wins_over_baseline(matrix), nan=-np.inf)
 
-    def proven(column: int, rows: Array) -> Tree[int]:
-        win = (regret[rows, default] - regret[rows, column]).sum()
-        error = np.sqrt((errors[rows][:, [default, column]] ** 2).sum())
-        return Leaf(default if win < _LEAF_ERRORS * error else column)
+    def is_proven(columns: Array) -> Array:
+        own_errors = errors[rows, columns]
+        rivals = (np.isfinite(times) & (errors <= own_errors[:, None])).sum(axis=1) - 1
+        win = wins[rows, columns]
+        real = beyond_noise(win, np.hypot(own_errors, errors[:, default]), np.maximum(rivals, 1))
+        real[decided] = True
+        return real & (win > LEAST_WIN)
 
-    return replace_leaves(tree, features, proven)
+    best = wins.argmax(axis=1)
+    best[decided] = answers[decided]
+    return np.where(is_proven(answers), answers, np.where(is_proven(best), best, default))
 
 
 def _real_losses(regret: Array, errors: Array, chosen: Array) -> Array:

@@ -6,18 +6,33 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from mlgo.errors import MlgoError
+from mlgo.learn.baseline import kept_to_wins, loss_penalty
 from mlgo.learn.completion import complete, measured_or_slowest
 from mlgo.learn.dataset import TimeMatrix
-from mlgo.learn.distil import distil
-from mlgo.learn.fitting import fit_tree, proven_pins, too_few_leaves
+from mlgo.learn.distil import distil, folds, portfolio
+from mlgo.learn.fitting import fit_tree, too_few_leaves
+from mlgo.learn.formula import fit_formula
 from mlgo.learn.gaussian_process import Array, feature_matrix
 from mlgo.learn.grow import choices, reached, relabel, replace_leaves
-from mlgo.learn.guards import Columns, guard_holds, learn_guards, with_borrowed, with_guarded, with_next_best
-from mlgo.learn.pins import choose_pins, room_for_pins
+from mlgo.learn.guards import (
+    Columns,
+    baseline_ranking,
+    guard_holds,
+    learn_guards,
+    with_borrowed,
+    with_guarded,
+    with_next_best,
+)
+from mlgo.learn.pins import choose_pins, proven_pins, room_for_pins
 from mlgo.trees.entry import Guard, first_admitted
 from mlgo.trees.forest import Forest
+from mlgo.trees.formula import Cost, in_order_of_cost, is_shortlist
 from mlgo.trees.scores import FAILURE_REGRET
 from mlgo.trees.tree import Leaf, Tree, answer, leaves, nodes
+
+_FOLDS = 3  # of the cross-validation between a tree and a formula
+_FEWEST_FOR_FORMULA = 24  # problems
+_PROMISING = 0.5  # a formula is worth that cross-validation if it cuts one candidate's regret to this share
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,13 +42,16 @@ class Policy:
     tree: Tree[Columns]
     guards: dict[int, Guard]
     columns: Columns  # all of them: those that run most widely first, and of those the fastest
+    formula: dict[int, Cost] = field(default_factory=dict)
     pins: dict[int, int] = field(default_factory=dict)
 
     def choices(self, shapes: Array) -> Array:
         """The column chosen for each shape, pins aside."""
-        rankings = (answer(self.tree, features) or () for features in feature_matrix(shapes).tolist())
-        pairs = zip(rankings, shapes.tolist(), strict=True)
-        return np.array([first_admitted(r, self.guards, shape, self.columns[0]) for r, shape in pairs], int)
+        chosen = []
+        for shape, features in zip(shapes.tolist(), feature_matrix(shapes).tolist(), strict=True):
+            ranking = in_order_of_cost(answer(self.tree, features) or (), self.formula, features[:4])
+            chosen.append(first_admitted(ranking, self.guards, shape, self.columns[0]))
+        return np.array(chosen, int)
 
 
 def fit(
@@ -65,33 +83,94 @@ def fit_unpinned(matrix: TimeMatrix, max_leaves: int | None, seed: int, guardabl
     """Fit a policy with no pins. Only `guardable` columns get guards: others' failures count against them."""
     if matrix.pins_only:
         return _from_the_other_columns(matrix, max_leaves, seed, guardable)
-    ran, failed = np.isfinite(matrix.times), matrix.avoidable
-    guards = learn_guards(matrix.shapes, ran, failed, guardable)
-    skipped = np.zeros_like(failed)
-    for column, guard in guards.items():
-        skipped[:, column] = ~guard_holds(guard, matrix.shapes) | (guard.erratic & failed[:, column])
-    misses = (skipped | failed | ~ran.any(axis=0)).sum(axis=0)
-    regret = measured_or_slowest(matrix.times)
-    columns = np.lexsort((matrix.weights @ regret, misses)).tolist()
-    widest = [column for column in columns if misses[column] == misses.min()]
+    learner = _Learner(matrix, guardable, seed)
+    # A .mlgo file cannot hold a formula, and whoever caps the leaves wants a tree.
+    if max_leaves is None and len(guardable) == len(matrix.labels):
+        by_formula = learner.formula()
+        if by_formula and _formula_wins(by_formula, matrix, seed):
+            return by_formula
+    return learner.tree(max_leaves)
 
-    # A first tree chooses among the candidates that need no guard, or failing those, that run most widely.
-    unguarded = [column for column in columns if column not in guards]
-    basic = sorted(unguarded if ran[:, unguarded].any() or not guards else widest)
-    guards |= {column: replace(guards[column], erratic=False) for column in basic if column in guards}
-    base = relabel(fit_tree(matrix.only(basic), max_leaves, seed), basic.__getitem__)
-    tree: Tree[Columns] = relabel(base, lambda column: (column,))
-    if guards:
-        tree = _with_guarded(matrix, base, guards, skipped, max_leaves, seed)
-    tree = replace_leaves(
-        tree,
-        feature_matrix(matrix.shapes),
-        lambda ranking, rows: Leaf(with_next_best(ranking, widest, regret[rows])),
-    )
-    ranked = {column for leaf in leaves(tree) for column in leaf.value}
-    return Policy(
-        tree, {column: guard for column, guard in guards.items() if column in ranked}, tuple(columns)
-    )
+
+class _Learner:
+    """What is known of where each candidate runs, and the two kinds of policy that build on that."""
+
+    def __init__(self, matrix: TimeMatrix, guardable: Collection[int], seed: int) -> None:
+        self._matrix, self._seed = matrix, seed
+        ran, failed = np.isfinite(matrix.times), matrix.avoidable
+        guards = learn_guards(matrix.shapes, ran, failed, guardable)
+        self._skipped = skipped = np.zeros_like(failed)
+        for column, guard in guards.items():
+            skipped[:, column] = ~guard_holds(guard, matrix.shapes) | (guard.erratic & failed[:, column])
+        misses = (skipped | failed | ~ran.any(axis=0)).sum(axis=0)
+        self._regret = measured_or_slowest(matrix.times)
+        self._columns: Columns = tuple(np.lexsort((matrix.weights @ self._regret, misses)).tolist())
+        self._widest = [column for column in self._columns if misses[column] == misses.min()]
+
+        # A first tree chooses among the candidates that need no guard, or else those that run most widely.
+        unguarded = [column for column in self._columns if column not in guards]
+        self._basic = sorted(unguarded if ran[:, unguarded].any() or not guards else self._widest)
+        self._guards = guards | {c: replace(guards[c], erratic=False) for c in self._basic if c in guards}
+        self._baseline = baseline_ranking(matrix.baselines, self._guards)
+
+    def tree(self, max_leaves: int | None) -> Policy:
+        """Under a cap, the tree shrinks until its fence fits too."""
+        matrix, most = self._matrix, max_leaves
+        while most != 0:
+            base = relabel(fit_tree(matrix.only(self._basic), most, self._seed), self._basic.__getitem__)
+            tree: Tree[Columns] = relabel(base, lambda column: (column,))
+            if self._guards:
+                tree = _with_guarded(matrix, base, self._guards, self._skipped, most, self._seed)
+            policy = self._policy(tree, {})
+            if max_leaves is None or len(leaves(policy.tree)) <= max_leaves:
+                return policy
+            most = len(leaves(tree)) // 2
+        return self._policy(Leaf(self._baseline), {})
+
+    def formula(self) -> Policy | None:
+        """One leaf, whose shortlist a formula orders; None if the labels or the timings give none."""
+        matrix = self._matrix
+        if len(matrix.shapes) < _FEWEST_FOR_FORMULA:
+            return None
+        # The baseline comes last, so that no leaf which starts with it is taken for the shortlist.
+        rivals = portfolio(self._regret, np.ones(len(matrix.shapes)), given=self._widest[:1])
+        formula = fit_formula(matrix, [*(c for c in rivals if c not in self._baseline), *self._baseline])
+        if len(formula) <= max(len(self._baseline), 1) or not formula.keys() >= set(self._baseline):
+            return None
+        return self._policy(Leaf(tuple(formula)), formula)
+
+    def _policy(self, tree: Tree[Columns], formula: dict[int, Cost]) -> Policy:
+        shapes = self._matrix.shapes
+
+        def chosen(ranking: Columns) -> Array:
+            return Policy(Leaf(ranking), self._guards, self._columns, formula).choices(shapes)
+
+        def whole(ranking: Columns, rows: Array) -> Tree[Columns]:
+            if is_shortlist(ranking, formula):
+                return Leaf(ranking)
+            return Leaf(with_next_best(ranking, self._widest, self._regret[rows]))
+
+        if self._baseline:
+            tree = kept_to_wins(tree, self._baseline, self._matrix, chosen)
+        tree = replace_leaves(tree, feature_matrix(shapes), whole)
+        ranked = {column for leaf in leaves(tree) for column in leaf.value}
+        guards = {column: guard for column, guard in self._guards.items() if column in ranked}
+        return Policy(tree, guards, self._columns, formula)
+
+
+def _formula_wins(fitted: Policy, matrix: TimeMatrix, seed: int) -> bool:
+    """Whether a formula does clearly better than a tree, on problems that neither has seen."""
+    regret = complete(matrix.shapes, matrix.times)
+    every_row, every_column = np.arange(len(regret)), range(len(matrix.labels))
+    if regret[every_row, fitted.choices(matrix.shapes)].mean() >= _PROMISING * regret.mean(axis=0).min():
+        return False
+    costs, wins = regret + loss_penalty(regret, matrix), np.zeros(len(regret))
+    for rest, held in folds(len(regret), _FOLDS, np.random.RandomState(seed)):
+        learner, shapes = _Learner(matrix.rows(rest), every_column, seed), matrix.shapes[held]
+        if not (by_formula := learner.formula()):
+            return False
+        wins[held] = costs[held, learner.tree(None).choices(shapes)] - costs[held, by_formula.choices(shapes)]
+    return bool(wins.sum() > np.sqrt((wins**2).sum()))  # by a standard error
 
 
 def within_limit(
@@ -131,6 +210,7 @@ def _from_the_other_columns(
         relabel(policy.tree, lambda ranking: tuple(others[place] for place in ranking)),
         {others[place]: guard for place, guard in policy.guards.items()},
         (*(others[place] for place in policy.columns), *sorted(matrix.pins_only)),
+        {others[place]: cost for place, cost in policy.formula.items()},
     )
 
 
@@ -144,8 +224,10 @@ def _with_guarded(
 ) -> Tree[Columns]:
     """Fit a second tree to where guarded candidates beat `base`. Each leaf holds its part of `base`."""
     features, every_row = feature_matrix(matrix.shapes), np.arange(len(matrix.shapes))
-    regret = complete(matrix.shapes, np.where(skipped, np.nan, matrix.times))
-    costs = np.where(skipped, np.nan, regret)
+    offered_cells = replace(matrix, times=np.where(skipped, np.nan, matrix.times))
+    regret = complete(matrix.shapes, offered_cells.times)
+    penalty = np.where(skipped, 0, loss_penalty(regret, offered_cells))
+    costs = np.where(skipped, np.nan, regret + penalty)
     otherwise = np.nan_to_num(costs[every_row, choices(base, matrix.shapes)], nan=FAILURE_REGRET)
     steady = tuple(column for column, guard in guards.items() if not guard.erratic)
     erratic = tuple(column for column, guard in guards.items() if guard.erratic)
@@ -163,9 +245,10 @@ def _with_guarded(
     contested = matrix.rows(kept := np.flatnonzero(~skipped[:, list(guards)].all(axis=1)))
     rivals = np.column_stack([otherwise, regret[:, list(guards)]])[kept]
     rivals -= rivals.min(axis=1, keepdims=True)
+    penalty = np.column_stack([np.zeros(len(penalty)), penalty[:, list(guards)]])[kept]
     most = max_leaves
     while True:
-        second = distil(contested.shapes, rivals, contested.weights, contested.noise, most, seed)
+        second = distil(contested.shapes, rivals, penalty, contested.weights, contested.noise, most, seed)
         tree = replace_leaves(second, features, subtree)
         if max_leaves is None or len(leaves(tree)) <= max_leaves:
             return tree

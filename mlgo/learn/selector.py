@@ -13,6 +13,7 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_consistent_length, check_is_fitted
 from threadpoolctl import threadpool_limits
 
+from mlgo.gemm.config import Candidate
 from mlgo.gemm.problem import MAX_DIMENSION
 from mlgo.learn.dataset import TimeMatrix, apparent_noise
 from mlgo.learn.gaussian_process import Array
@@ -20,6 +21,7 @@ from mlgo.learn.grow import relabel
 from mlgo.learn.policy import fit
 from mlgo.tables.limits import require_trainable
 from mlgo.trees.entry import possible_answers
+from mlgo.trees.formula import is_shortlist
 from mlgo.trees.scores import share_of_best
 from mlgo.trees.tree import leaves, outline
 
@@ -30,6 +32,7 @@ class KernelSelector(BaseEstimator):  # type: ignore[misc]
     `X` has a row for each shape: m, n, k and optionally b, in that order or as columns of those names.
     `y` has that shape's time for each candidate, in any unit: NaN if it was not measured, and infinite,
     zero or negative if it failed. A data frame's columns name the candidates; otherwise they are numbered.
+    If those names hold tile sizes, as `avx_16x4` does, a cost formula replaces the tree where it does better.
 
     Parameters
     ----------
@@ -61,11 +64,10 @@ class KernelSelector(BaseEstimator):  # type: ignore[misc]
         times = _times(y)
         weights = np.ones(len(shapes)) if sample_weight is None else _weights(sample_weight)
         check_consistent_length(shapes, times, weights)
-        matrix = _merged(
-            TimeMatrix(shapes, times, weights, np.zeros_like(times)).rows(
-                (weights > 0) & ~np.isnan(times).all(axis=1)
-            )
-        )
+        candidates = np.asarray(getattr(y, "columns", range(times.shape[1])))
+        labels = tuple(Candidate(name if isinstance(name, str) else "") for name in candidates)
+        matrix = TimeMatrix(shapes, times, weights, np.zeros_like(times), labels)
+        matrix = _merged(matrix.rows((weights > 0) & ~np.isnan(times).all(axis=1)))
         if not len(ran := np.flatnonzero(np.isfinite(matrix.times).any(axis=0))):
             raise ValueError("y has no positive time on a shape of positive weight")
         seed = self.random_state
@@ -74,7 +76,7 @@ class KernelSelector(BaseEstimator):  # type: ignore[misc]
         matrix = replace(matrix, errors=errors).columns(ran.tolist())
         with threadpool_limits(1):  # on matrices this small, more threads only wait for each other
             fitted = fit(matrix, self.max_leaves, seed, guardable=range(len(ran)))
-        self.candidates_ = np.asarray(getattr(y, "columns", range(times.shape[1])))
+        self.candidates_ = candidates
         self._policy, self._ran = fitted, ran
         self._pins = {tuple(matrix.shapes[row].tolist()): ran[column] for row, column in fitted.pins.items()}
         self.pins_ = {shape: self.candidates_[column] for shape, column in self._pins.items()}
@@ -107,6 +109,8 @@ class KernelSelector(BaseEstimator):  # type: ignore[misc]
         policy, names = self._policy, self.candidates_[self._ran]
 
         def leaf(ranking: tuple[int, ...]) -> str:
+            if is_shortlist(ranking, policy.formula):
+                return f"the cheapest by formula of {', '.join(str(names[column]) for column in ranking)}"
             *guarded, last = possible_answers(ranking, policy.guards, policy.columns[0])
             return "".join(f"{names[c]} if {policy.guards[c]}, else " for c in guarded) + str(names[last])
 
@@ -153,4 +157,4 @@ def _merged(matrix: TimeMatrix) -> TimeMatrix:
     ):
         np.add.at(total, rows, cells)
     times = np.where(runs, np.exp(logs / np.maximum(runs, 1)), np.where(failures, np.inf, np.nan))
-    return TimeMatrix(shapes, times, np.bincount(rows, matrix.weights), np.zeros_like(times))
+    return TimeMatrix(shapes, times, np.bincount(rows, matrix.weights), np.zeros_like(times), matrix.labels)

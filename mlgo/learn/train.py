@@ -1,6 +1,7 @@
 """From a table of times to a model: for each data type, a tree, its pins, DotMLGO's trees and scores."""
 
 import multiprocessing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,18 +13,19 @@ from mlgo.acl.advice import NO_STAND_IN
 from mlgo.errors import MlgoError
 from mlgo.gemm.ip import Reader
 from mlgo.gemm.problem import dtypes_of
-from mlgo.learn.dataset import Dataset, dataset
+from mlgo.learn.dataset import Dataset, dataset, perfect_share
 from mlgo.learn.distil import folds
 from mlgo.learn.forest import fit_within, guardable, project, strategies
 from mlgo.learn.gaussian_process import Array
 from mlgo.learn.grow import relabel
 from mlgo.learn.pins import heat_winners
 from mlgo.learn.policy import fit, fit_unpinned, within_limit
+from mlgo.learn.shortlists import fit_shortlists
 from mlgo.store.records import Table
 from mlgo.text import first_few
-from mlgo.trees.entry import Entry
+from mlgo.trees.entry import Entry, Ranking
 from mlgo.trees.scores import summarise
-from mlgo.trees.tree import MAX_NODES
+from mlgo.trees.tree import MAX_NODES, Tree
 
 _FOLDS = 5
 _PROBLEMS_PER_THREAD = 64  # on fewer, the arrays are so small that threads only queue for the interpreter
@@ -69,11 +71,13 @@ def _entry(
     splits = list(folds(len(problems), _FOLDS, np.random.RandomState(seed)))
     jobs = [
         delayed(fit)(matrix, max_leaves, seed, guardable=guardable(data), winners=heat_winners(table, data)),
+        delayed(_shortlists)(data),
         *(delayed(_held_out_choices)(data, rest, held, max_leaves, seed) for rest, held in splits),
         *(delayed(fit_within)(data, strategy, max_leaves, seed) for strategy in strategies(data)),
     ]
     workers = min(cpu_count(), len(jobs), len(jobs) if fork else 1 + len(problems) // _PROBLEMS_PER_THREAD)
-    joint, *others = Parallel(workers, multiprocessing.get_context("fork") if fork else "threading")(jobs)
+    backend = multiprocessing.get_context("fork") if fork else "threading"
+    joint, shortlists, *others = Parallel(workers, backend)(jobs)
     unseen = {problems[row]: labels[column] for fold in others[: len(splits)] for row, column in fold.items()}
     fallback_trees = dict(zip(strategies(data), others[len(splits) :], strict=True))
     joint, forest, shortfall = within_limit(
@@ -81,13 +85,14 @@ def _entry(
     )
     pins = {problems[row]: labels[column] for row, column in sorted(joint.pins.items())}
     by_tree = {p: labels[column] for p, column in zip(problems, joint.choices(matrix.shapes), strict=True)}
+    scores = summarise(data.times, unseen=unseen, measured=by_tree | pins, baselines=data.baselines)
     return Entry(
         ip=table.setup.ip if table.setup else "",
         dtype=dtype,
         reader=data.reader,
         setup=table.setup,
         ranges={name: (int(s.min()), int(s.max())) for name, s in zip("mnkb", matrix.shapes.T, strict=True)},
-        scores=summarise(data.times, unseen=unseen, measured=by_tree | pins, baselines=data.baselines),
+        scores=replace(scores, perfect=perfect_share(matrix)),
         left_out=data.left_out,
         warnings=(*table.cautions, *_failed_everywhere(table, dtype), *shortfall),
         tree=relabel(joint.tree, lambda ranking: tuple(labels[column] for column in ranking)),
@@ -95,9 +100,20 @@ def _entry(
         candidates=tuple(labels[column] for column in joint.columns),
         pins=pins,
         forest=forest,
+        formula={labels[column]: cost for column, cost in joint.formula.items()},
         problems=tuple(problems),
+        shortlists=shortlists,
         pins_only=tuple(labels[column] for column in sorted(matrix.pins_only)),
     )
+
+
+def _shortlists(data: Dataset) -> Tree[Ranking] | None:
+    """None unless `matmul` could time the candidates. ACL and exported code time nothing."""
+    if data.reader != "mlgo" or guardable(data):
+        return None
+    trusted = [column for column in range(len(data.candidates)) if column not in data.matrix.pins_only]
+    matrix = data.matrix.only(trusted)
+    return relabel(fit_shortlists(matrix), lambda columns: tuple(str(matrix.labels[c]) for c in columns))
 
 
 def _held_out_choices(

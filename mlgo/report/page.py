@@ -40,6 +40,7 @@ from mlgo.store.verdicts import RacedProblem, Verdict
 from mlgo.text import count
 from mlgo.trees.entry import Entry
 from mlgo.trees.forest import CONFIG_KINDS, STRATEGY_KIND, deferring_leaves
+from mlgo.trees.formula import is_shortlist
 from mlgo.trees.scores import Times
 from mlgo.trees.tree import Leaf, Tree, answer, assemble, leaves, nodes, outline
 
@@ -183,6 +184,7 @@ def _cautions(entries: Sequence[Entry], setup: Setup, of_bench: Sequence[str]) -
 
 _TEMPLATES.globals.update(version=mlgo.__version__, fields=FIELDS, other=plots.OTHER, tie=plots.TIE)
 _TEMPLATES.globals.update(no_score=text.NO_SCORE, failure_counts=text.FAILURE_COUNTS)
+_TEMPLATES.tests.update(shortlist=is_shortlist)
 _TEMPLATES.filters.update(
     counted=text.count,
     duration=text.duration,

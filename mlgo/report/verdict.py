@@ -181,7 +181,7 @@ def _coverage(verdict: Verdict) -> str:
 
 
 def _cautions(verdict: Verdict, sides: _Sides) -> Iterator[str]:
-    race, unseen, file = verdict.race, verdict.unseen, sides.file.capitalize()
+    race, file = verdict.race, sides.file.capitalize()
     by_reason = defaultdict(list)
     for layer in _left_out(verdict):
         by_reason[layer.reason].append(layer.name)
@@ -196,12 +196,6 @@ def _cautions(verdict: Verdict, sides: _Sides) -> Iterator[str]:
         yield f"{file} has no usable answer for {count(verdict.ignored, 'shape')}, so {sides.baseline} runs."
     if race.gain and (losers := [raced for raced in race.problems if raced.loses]):
         yield f"{file} is slower on {count(len(losers), 'shape')}, {_worst(losers)}."
-    if unseen and (losers := [raced for raced in unseen.problems if raced.loses]):
-        verb = "were" if len(losers) > 1 else "was"
-        yield (
-            f"Other shapes may be slower with {sides.file}: {len(losers)} of {len(unseen.problems)} "
-            f"new ones {verb}, {_worst(losers)}."
-        )
 
 
 def _worst(losers: Sequence[RacedProblem]) -> str:
@@ -284,15 +278,27 @@ def _details(verdict: Verdict, setup: Setup, sides: _Sides) -> Iterator[str]:
         yield f"At start-up, ACL builds {count(loaded, 'kernel')} with the file, and {without} without."
     if not _single_wins(race):
         yield from _single(verdict, sides)
-    if unseen := verdict.unseen:
-        subject = f"On {count(len(unseen.problems), 'shape')} that training never saw"
-        yield f"{subject}, {_claim(unseen, sides)}."
+    yield from _unseen(verdict, sides)
     baselines = {raced.baseline for raced in race.problems}
     named = f": {min(baselines)}" if len(baselines) == 1 else ""
     if verdict.baseline_is_single:
         yield f"A table has no default, so its best single candidate stands in{named}."
     elif not _against_acl(verdict):
         yield f"The default is {terms_of(setup).default_is}{named}."
+
+
+def _unseen(verdict: Verdict, sides: _Sides) -> Iterator[str]:
+    if not (unseen := verdict.unseen):
+        return
+    shapes = f"{count(len(unseen.problems), 'shape')} that training never saw"
+    if verdict.mended:  # those shapes have now changed the file, so they cannot also score it
+        kept = f"{sides.file} keeps {sides.baseline} near there"
+        yield f"The trees lost on {verdict.mended} of {shapes}, so {kept}."
+    else:
+        yield f"On {shapes}, {_claim(unseen, sides)}."
+    if losers := [raced for raced in unseen.problems if raced.loses]:
+        remedy = "" if verdict.baseline_is_single else " `mlgo tune` mends that."
+        yield f"It loses on {len(losers)} of them, {_worst(losers)}.{remedy}"
 
 
 def _single_wins(race: RaceResult) -> bool:
@@ -333,7 +339,7 @@ def plain_verdict(setup: Setup, verdict: Verdict) -> dict[str, object]:
         "kernels_built": verdict.programs and dict(zip(("baseline", "file"), verdict.programs, strict=True)),
         "surprises": list(verdict.surprises),
         "left_out": [{"name": layer.name, "reason": layer.reason} for layer in verdict.left_out],
-        "unseen": verdict.unseen and _race(verdict.unseen),
+        "unseen": verdict.unseen and _race(verdict.unseen) | {"mended": verdict.mended},
     }
 
 

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 
 from mlgo.errors import MlgoError, warn_on_error
 from mlgo.files import StrPath
+from mlgo.gemm.neighbours import representatives
 from mlgo.gemm.problem import Problem
 from mlgo.runtime import forks
 from mlgo.runtime.device import LazyDevice
-from mlgo.runtime.neighbours import representatives
 from mlgo.runtime.policy import LEAST_BUDGET_S, TuningPolicy
 from mlgo.runtime.sources import Choice, Sources
 
@@ -67,14 +67,19 @@ class ConfigChooser:
         return choice
 
     def choose(self, problem: Problem) -> Choice:
-        """What `matmul` runs. Under a bounded policy it tunes briefly, where `predict` tunes in full."""
+        """What `matmul` runs. It times a shortlist, where `predict` takes the trees' word.
+
+        Under a bounded policy it tunes briefly, where `predict` tunes in full.
+        """
         if choice := self._taken.get(problem):
             return choice
-        if not self._policy.bounded:
-            return self.predict(problem)
-        if self._policy.brief_budget and self._deserves_search(problem):
-            self._announce()
-            self._spend_on(problem, self._policy)
+        if self._awaits_shortlist(problem):
+            self._spend_on(problem, self._time_shortlist, self._policy)
+        elif not self._policy.bounded:
+            if (choice := self.predict(problem)).source != "tree" or choice.miss:
+                return choice  # which a neighbour's search may yet change
+        elif self._policy.brief_budget and self._deserves_search(problem):
+            self._spend_on(problem, self._tune_briefly, self._policy)
         _remember(self._taken, problem, choice := self._untimed(problem))
         return choice
 
@@ -88,20 +93,26 @@ class ConfigChooser:
 
     def plan(self, problems: Sequence[Problem], report: Report) -> None:
         """Tune if tuning is on, and fix what `choose` gives for `problems`."""
-        if self._policy.bounded:
-            self._sample_ahead(problems, report)
-        elif self._policy.tunes:
+        policy = self._policy.for_warm_up() if self._policy.bounded else self._policy
+        if policy.bounded:
+            self._sample_ahead(problems, policy, report)
+        elif policy.tunes:
             self._tune_ahead(problems, report)
+        waiting = sorted(filter(self._awaits_shortlist, problems), key=lambda problem: -problem.flops)
+        for done, problem in enumerate(waiting):
+            report(done / len(waiting))
+            self._spend_on(problem, self._time_shortlist, policy)
         self._taken |= {problem: self._untimed(problem) for problem in problems}
 
     def load(self, path: StrPath) -> None:
         with self._lock:
             self.require_open()
-            before = self._sources.searches
+            before = self._sources.shortlisted | self._sources.searches
             self._sources.recall()  # so that a file that has become unreadable is set aside
             self._sources.tuning_file.load(path)
             self._sources.recall()
-            self._forget([p for p, search in self._sources.searches.items() if search != before.get(p)])
+            after = self._sources.shortlisted | self._sources.searches
+            self._forget([problem for problem, search in after.items() if search != before.get(problem)])
 
     def save(self, path: StrPath) -> None:
         with self._lock:
@@ -146,6 +157,8 @@ class ConfigChooser:
         if config and not miss:
             if search and search.complete:
                 return sources.measured(search), ""
+            if (timed := sources.shortlisted.get(problem)) and sources.trees.shortlist(problem):
+                return sources.measured(timed), ""
             return sources.trees.covering(config), ""
         if search and not self._needs_search(problem):
             return sources.measured(search), ""
@@ -156,6 +169,13 @@ class ConfigChooser:
             return False
         search = self._sources.searches.get(problem)
         return search is None or self._policy.resumes(search)
+
+    def _awaits_shortlist(self, problem: Problem) -> bool:
+        """Whether the trees cover a shape that nobody has timed, and have a shortlist for it."""
+        sources = self._sources
+        if not self._policy.tunes or problem in sources.searches or problem in sources.shortlisted:
+            return False
+        return bool(sources.trees.shortlist(problem)) and not sources.ask_trees(problem)[1]
 
     def _deserves_search(self, problem: Problem) -> bool:
         """Whether to spend scarce time on it: not if it or a close neighbour has had a real search."""
@@ -193,17 +213,35 @@ class ConfigChooser:
         start = f", starting from {guesses[0].origin}" if guesses and not earlier else ""
         return sources.measured(search, "tuned", f"{cause}, so it was tuned{start}: ")
 
-    def _sample_ahead(self, problems: Sequence[Problem], report: Report) -> None:
+    def _sample_ahead(self, problems: Sequence[Problem], policy: TuningPolicy, report: Report) -> None:
         """Tune as many representatives as one allowance pays for."""
-        policy = self._policy.for_warm_up()
         allowance_s = policy.left_s
         for problem in representatives([p for p in problems if self._deserves_search(p)]):
             report(1 - policy.left_s / allowance_s)
-            self._spend_on(problem, policy)
+            self._spend_on(problem, self._tune_briefly, policy)
 
-    def _spend_on(self, problem: Problem, policy: TuningPolicy) -> None:
+    def _spend_on(
+        self, problem: Problem, work: Callable[[Problem, float, float], None], policy: TuningPolicy
+    ) -> None:
+        if self._policy.bounded and self._policy.brief_budget:  # after `warm_up`, it has none
+            self._announce()
         with warn_on_error(f"tuning {problem} failed", strict=self._strict):
-            policy.spend(partial(self._tune_briefly, problem))
+            policy.spend(partial(work, problem))
+
+    def _time_shortlist(self, problem: Problem, budget: float, started: float) -> None:
+        from mlgo.runtime.search import time_shortlist
+
+        with self._lock:
+            self.require_open()
+            if not self._awaits_shortlist(problem):  # another thread has timed it meanwhile
+                return
+            sources = self._sources
+            answer, shortlist = str(sources.ask_trees(problem)[0]), sources.trees.shortlist(problem)
+            _log.info("mlgo: timing the shortlist of %s", problem)
+            with sources.tuning_file.open_to_write() as store, self._device.bench.opened() as bench:
+                if found := time_shortlist(bench, store, problem, answer, shortlist, started + budget):
+                    sources.shortlisted[problem] = found
+                    self._forget([problem])
 
     def _tune_briefly(self, problem: Problem, budget: float, started: float) -> None:
         with self._lock:

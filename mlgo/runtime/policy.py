@@ -63,9 +63,12 @@ class TuningPolicy:
     def spend(self, search: Callable[[float, float], None]) -> None:
         """Call `search` with its budget, if there is any, and its start. All its time is charged.
 
-        It runs in a thread that is given up when too little is left, so the bound holds even if the
-        driver hangs or another process has locked the tuning file.
+        Under a bound, it runs in a thread that is given up when too little is left. So the bound holds even
+        if the driver hangs or another process has locked the tuning file.
         """
+        if not self.bounded:
+            search(self.budget, self._clock())
+            return
         errors: list[Exception] = []
 
         def run(budget: float, started: float) -> None:

@@ -49,8 +49,9 @@ class Predictor:
 
     An answer is `measured` if the tuning file has it, else from a `tree` of `file` that covers the
     shape, else `tuned` now and saved. With no time to tune, it is a tree's or a `neighbour`'s all the
-    same, or the `default`. Given none of `tuning_level`, `budget` and `tuning_file`, `matmul` tunes for at
-    most 30 s in all.
+    same, or the `default`. Before it first runs a covered shape that was not measured, `matmul` times the
+    trees' shortlist. Given none of `tuning_level`, `budget` and `tuning_file`, it tunes for at most 30 s in
+    all.
     """
 
     def __init__(

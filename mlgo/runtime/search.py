@@ -1,4 +1,7 @@
-"""Tunes one problem: its configs, starting from its neighbours', and then the winner's work-group size."""
+"""Tunes one problem: its configs, starting from its neighbours', and then the winner's work-group size.
+
+Where the trees cover the problem, it only times their shortlist.
+"""
 
 import math
 import random
@@ -11,13 +14,13 @@ from mlgo import interrupts
 from mlgo.benches.base import Request
 from mlgo.benches.opencl.bench import KernelBench
 from mlgo.collect.grid import Grid
-from mlgo.collect.knockout import BRIEF, knock_out, next_field
+from mlgo.collect.knockout import BRIEF, Depth, knock_out, next_field
 from mlgo.collect.progress import Budget, Summary
 from mlgo.collect.recorder import Recorder, heat
 from mlgo.errors import MlgoError
 from mlgo.gemm.config import Candidate, Level
+from mlgo.gemm.neighbours import CLOSE, NEAREST, Neighbours
 from mlgo.gemm.problem import Problem
-from mlgo.runtime.neighbours import CLOSE, NEAREST, Neighbours
 from mlgo.shapes.suites import assorted_problems
 from mlgo.store.records import SearchResult, Usage
 from mlgo.store.standings import standings_of
@@ -32,6 +35,8 @@ _WORTH_A_BUILD = 1.05  # a config in use stays unless it takes this many times a
 _REPAYING_RUNS = 2000  # a build that takes longer than so many runs is made only for the usual configs
 _BUILD_MARGIN = 2  # a bench shares a build's price among parallel builds, yet each takes its whole time
 
+_FEW_HEATS = Depth(BRIEF.enough, 5)  # of a shortlist
+
 _CONFIG_SHARE = 0.75  # of the budget; the rest is for the winner's work-group size
 _SWEEP_SHARE = 0.8  # of the time for either; the rest is for their knockout
 _CLEAR_WIN = 0.98  # another launch must take less than this share of the derived one's time
@@ -43,6 +48,35 @@ _MOST_LAUNCHES = 256  # with a budget
 def _worth_building(bench: KernelBench, request: Request, best_us: float) -> bool:
     """Whether a slightly better kernel would repay its build. On a quick product it would not."""
     return bench.build_wait_s(request) <= _REPAYING_RUNS * best_us / 1e6
+
+
+@interrupts.deferred()
+def time_shortlist(
+    bench: KernelBench, store: Store, problem: Problem, answer: str, shortlist: Sequence[str], deadline: float
+) -> SearchResult | None:
+    """Hold a few heats of the trees' `answer`, the default and a shortlist. None unless the first two ran.
+
+    The winner is saved only if there was time for them all. Otherwise another process can go on.
+    """
+    inspection = bench.inspect({problem: ()})[problem]
+    if inspection.obstacle or not (default := inspection.offer.default):
+        return None
+    setup = store.register(bench.describe().setup, {problem.dtype: default})
+    hung = store.hung_candidates(setup)
+    grid = Grid(bench, {problem: Usage()}, [Candidate(c) for c in (answer, *shortlist) if c not in hung])
+    budget = Budget(max(deadline - bench.clock(), 0), math.inf, bench.clock)
+    with closing(Recorder(bench, store, Summary(bench.describe().setup, setup), seed=0)) as recorder:
+        recorder.load(grid)
+        recorder.measure(grid, [(0, column) for column in grid.columns.values()], budget.part(_SWEEP_SHARE))
+        knock_out(recorder, grid, budget, _FEW_HEATS)
+    standings = grid.standings[0]
+    winner = standings.winner(grid.runners(0), (answer, default), grid.noise)
+    if not (winner and answer in standings.times and default in standings.times):
+        return None
+    result = SearchResult(winner, None, standings.times[winner], "shortlist", complete=False, budget=0)
+    if not grid.unmeasured.any():
+        store.add_search(setup, problem, result)
+    return result
 
 
 class ProblemTuner:

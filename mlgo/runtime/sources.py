@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, cast
 from mlgo.errors import MlgoError, warn, warn_on_error
 from mlgo.files import StrPath
 from mlgo.gemm.config import Config, config_obstacle, from_label
+from mlgo.gemm.neighbours import CLOSE, NEAREST, REACH, Neighbours
 from mlgo.gemm.problem import Problem
 from mlgo.runtime.device import LazyDevice
-from mlgo.runtime.neighbours import CLOSE, NEAREST, REACH, Neighbours
 from mlgo.store.setup import Setup
-from mlgo.trees.entry import Facts
+from mlgo.trees.entry import Facts, Ranking
 from mlgo.trees.forest import Forest
 from mlgo.trees.load import load_trees
 
@@ -60,9 +60,13 @@ class Trees:
         if reason := _obstacle(config, problem.dtype):
             return None, f"{self.name} gives {config}, which is invalid: {reason}"
         if (facts := self._facts.get(problem.dtype)) and not facts.covers(problem):
-            trained = ", ".join(f"{name} {low} to {high}" for name, (low, high) in facts.ranges.items())
-            return config, f"the shape lies far outside those that {self.name} was trained on ({trained})"
+            return config, f"the shape lies far outside those that {self.name} was trained on"
         return config, ""
+
+    def shortlist(self, problem: Problem) -> Ranking:
+        """The configs that are worth timing on a shape that was not measured, if the card has any."""
+        facts = self._facts.get(problem.dtype)
+        return facts.shortlist(problem) if facts else ()
 
     def covering(self, config: Config) -> Choice:
         """The answer where `ask` finds no miss."""
@@ -88,7 +92,7 @@ class Guess(NamedTuple):
 
 
 class Sources:
-    """Trees and searches. Any thread may read while one writes, since no table is changed in place."""
+    """Trees and searches. Any thread may read while one writes, since `searches` is replaced whole."""
 
     def __init__(
         self,
@@ -103,6 +107,7 @@ class Sources:
         self._device, self._tuning_path, self._tuning, self._strict = device, tuning_file, tuning, strict
         self.offline = ip is not None and not tuning and tuning_file is None
         self.searches: dict[Problem, SearchResult] = {}
+        self.shortlisted: dict[Problem, SearchResult] = {}  # too brief to guide a neighbour
         self._old_winners: Mapping[Problem, Config] = {}  # with another version of the kernels
         self._neighbours = Neighbours(())
         self.trees = Trees("no .mlgo file was given", {}, {})
@@ -128,7 +133,8 @@ class Sources:
         """Read the tuning file again."""
         if self.tuning_file.exists():
             searches, self._old_winners = self.tuning_file.read(self._device.setup)
-            self.remember(searches)
+            self.shortlisted |= {p: found for p, found in searches.items() if found.of_shortlist}
+            self.remember({p: found for p, found in searches.items() if not found.of_shortlist})
 
     def remember(self, searches: Mapping[Problem, SearchResult]) -> None:
         self.searches = {**self.searches, **searches}
@@ -150,10 +156,10 @@ class Sources:
         self, search: SearchResult, source: Literal["measured", "tuned"] = "measured", why: str = ""
     ) -> Choice:
         ending = "ran to its end" if search.complete else "was ended by its budget"
-        reason = (
-            f"{why}it took {search.time_us:.4g} us in a search at level {search.level} that {ending}, "
-            f"kept in {self.tuning_file.name}"
-        )
+        where = f"in a search at level {search.level} that {ending}"
+        if search.of_shortlist:
+            where = f"in heats of the shortlist in {self.trees.name}"
+        reason = f"{why}it took {search.time_us:.4g} us {where}, kept in {self.tuning_file.name}"
         return Choice(_config(search), source, reason, launch=search.launch)
 
     def stand_in(self, problem: Problem, miss: str, why: str) -> Choice:

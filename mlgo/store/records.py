@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Literal
 
 from mlgo.gemm.config import ACL_DEFAULT, LEVELS, Level
 from mlgo.gemm.ip import Reader
@@ -124,9 +125,13 @@ class SearchResult:
     candidate: str
     launch: str | None  # None where the derived launch won
     time_us: float
-    level: Level
+    level: Level | Literal["shortlist"]  # the latter, if only the trees' shortlist was timed
     complete: bool  # nothing was left that was likely to win
     budget: float = math.inf  # the seconds that it was given
+
+    @property
+    def of_shortlist(self) -> bool:
+        return self.level == "shortlist"
 
     def outranks(self, other: "SearchResult") -> bool:
         """A complete search is better than one cut short; then the deeper if both are, or else the longer."""

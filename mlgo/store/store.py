@@ -318,7 +318,8 @@ class Store:
         with self._transaction(write=True) as sql:
             budget = search.budget if search.budget < math.inf else None
             row = search.candidate, search.launch, search.time_us, search.level, search.complete, budget
-            insert = "INSERT OR REPLACE INTO searches VALUES (?, ?, ?, ?, ?, ?, ?)"
+            verb = "IGNORE" if search.of_shortlist else "REPLACE"  # another process may have done more
+            insert = f"INSERT OR {verb} INTO searches VALUES (?, ?, ?, ?, ?, ?, ?)"
             sql.execute(insert, (_problem_id(sql, setup, problem), *row))
 
     def searches(self, setup: int) -> dict[Problem, SearchResult]:
@@ -330,7 +331,7 @@ class Store:
                 coalesce(budget, 9e999) FROM searches JOIN problems ON id = problem WHERE setup = ?""",
                 (setup,),
             ):
-                if level not in LEVELS:
+                if level not in (*LEVELS, "shortlist"):
                     raise FormatError(
                         f"{self.path} has a damaged record of a search: {level!r:.40} is not a level"
                     )

@@ -1,9 +1,10 @@
 """What a race showed. Only these records may claim a gain. A store keeps them as JSON, field by field."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
 
+from mlgo.document import ADDED
 from mlgo.gemm.layers import LeftOut
 from mlgo.gemm.problem import Problem
 
@@ -120,6 +121,7 @@ class Verdict:
     dtype: str
     race: RaceResult
     unseen: RaceResult | None = None  # on shapes that training never saw
+    mended: int = field(default=0, metadata=ADDED)  # of those, how many were fenced off after a loss
     search: Search | None = None  # None with no stored timings
     baseline_is_single: bool = False  # the bench has no baseline, so its best single candidate stands in
     left_out: tuple[LeftOut, ...] = ()  # the layers that were not raced

@@ -2,11 +2,17 @@
 
 import hashlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Self
 
-from mlgo.document import format_document, read_document
+from mlgo.document import ADDED, format_document, read_document
+from mlgo.errors import FormatError
 from mlgo.files import StrPath
-from mlgo.trees.entry import Facts
+from mlgo.gemm.config import from_label
+from mlgo.gemm.problem import Problem
+from mlgo.trees.entry import Facts, Origin, Ranking, fields_of
+from mlgo.trees.preorder import Preorder, flatten_rankings, unflatten_rankings
+from mlgo.trees.tree import leaves
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,47 @@ class Card:
         return next((facts for facts in self.entries if (facts.ip, facts.dtype) == (ip, dtype)), None)
 
 
+@dataclass(frozen=True)
+class _StoredShortlists:
+    tree: Preorder
+    next_best: tuple[Ranking, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredFacts(Origin):
+    """An entry of a card, and the part of a model's entry that is the same."""
+
+    problems: tuple[tuple[int, int, int, int], ...] = field(default=(), metadata=ADDED)
+    shortlists: _StoredShortlists | None = field(default=None, metadata=ADDED)
+
+    @classmethod
+    def of(cls, facts: Facts) -> Self:
+        return cls(
+            **fields_of(Origin, facts),
+            problems=tuple(problem.shape for problem in facts.problems),
+            shortlists=_StoredShortlists(*flatten_rankings(facts.shortlists)) if facts.shortlists else None,
+        )
+
+    def restored(self) -> Facts:
+        """Raises ValueError if it is damaged."""
+        stored = self.shortlists
+        shortlists = unflatten_rankings(stored.tree, stored.next_best) if stored else None
+        labels = {label for leaf in leaves(shortlists) for label in leaf.value} if shortlists else set()
+        if opaque := [label for label in labels if not from_label(label)]:
+            raise ValueError(f"a shortlist holds only configs, and not {min(opaque)!r:.60}")
+        return Facts(
+            **fields_of(Origin, self),
+            problems=tuple(Problem(m, n, k, b=b, dtype=self.dtype) for m, n, k, b in self.problems),
+            shortlists=shortlists,
+        )
+
+
+@dataclass(frozen=True)
+class _StoredCard:
+    sha256: str
+    entries: tuple[StoredFacts, ...]
+
+
 def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
@@ -32,9 +79,14 @@ def card_path(heuristics: StrPath) -> str:
 
 def read_card(heuristics: StrPath) -> Card | None:
     """The card beside the .mlgo file `heuristics`, or None if it has none."""
-    path = card_path(heuristics)
-    return read_document(path, "card", Card) if os.path.exists(path) else None
+    if not os.path.exists(path := card_path(heuristics)):
+        return None
+    stored = read_document(path, "card", _StoredCard)
+    try:
+        return Card(stored.sha256, tuple(entry.restored() for entry in stored.entries))
+    except ValueError as error:
+        raise FormatError(f"{path} is damaged: {error}") from None
 
 
 def format_card(card: Card) -> str:
-    return format_document("card", card)
+    return format_document("card", _StoredCard(card.sha256, tuple(map(StoredFacts.of, card.entries))))

@@ -13,7 +13,8 @@ from mlgo.errors import MlgoError
 from mlgo.files import CODE_OPENING
 from mlgo.gemm.problem import float32
 from mlgo.text import count, percent
-from mlgo.trees.entry import SIZES, Entry, Ranking
+from mlgo.trees.entry import SIZES, Entry, Guard, Ranking, possible_answers
+from mlgo.trees.formula import Cost, is_shortlist
 from mlgo.trees.labels import listed
 from mlgo.trees.scores import Score
 from mlgo.trees.tree import EPSILON, Branch, Leaf, Tree, leaves, nodes, spell
@@ -68,6 +69,20 @@ def _f32(x):
     return scaled - (scaled - x)
 '''
 
+_PYTHON_FORMULA = '''
+def _by_cost(formula, m, n, k, b):
+    """The candidates of a formula, from the least estimated time to the most."""
+
+    def cost(index):
+        rows, columns, call, tile, work, output, row_edge, column_edge = formula[index]
+        down, across = -(-m // rows), -(-n // columns)
+        tiles = b * down * across
+        whole = call + tile * tiles + work * (tiles * k) + output * (b * m * n)
+        return whole + row_edge * (b * across * (m % rows > 0)) + column_edge * (b * down * (n % columns > 0))
+
+    return sorted(formula, key=cost)
+'''
+
 _MOST_C_BYTES = 4095  # in a string that every C99 compiler must take
 _MULTIPLIER = 0x9E3779B97F4A7C15  # 2**64 ÷ the golden ratio, which spreads sizes evenly over the top bits
 _C_FEATURES = {
@@ -88,6 +103,32 @@ hash = (hash ^ (unsigned long long)pb) * mix >> {shift};
 for (int i = starts[hash]; i < starts[hash + 1]; i++) {{
     if (pins[i][0] == pm && pins[i][1] == pn && pins[i][2] == pk && pins[i][3] == pb) {{
         return (int)pins[i][4];
+    }}
+}}"""
+
+_C_FORMULA = """\
+// Each candidate's index, whether it runs here, its tile, and the weights of its estimated time.
+const struct {{
+    int index, runs;
+    long long rows, columns;
+    double call, tile, work, output, row_edge, column_edge;
+}} costs[] = {{
+{rows}
+}};
+const long long sm = (long long)fm, sn = (long long)fn;
+int cheapest = {otherwise};
+double least = 1e300;
+for (int i = 0; i < {number}; i++) {{
+    const double down = (double)((sm + costs[i].rows - 1) / costs[i].rows);
+    const double across = (double)((sn + costs[i].columns - 1) / costs[i].columns);
+    const double tiles = (double)fb * down * across;
+    const double cost = costs[i].call + costs[i].tile * tiles + costs[i].work * (tiles * (double)fk)
+        + costs[i].output * ((double)fb * (double)fm * (double)fn)
+        + (sm % costs[i].rows ? costs[i].row_edge * ((double)fb * across) : 0)
+        + (sn % costs[i].columns ? costs[i].column_edge * ((double)fb * down) : 0);
+    if (costs[i].runs && cost < least) {{
+        cheapest = costs[i].index;
+        least = cost;
     }}
 }}"""
 
@@ -176,8 +217,14 @@ def render_python(entries: Sequence[Entry], name: str) -> str:
     suffixes = identifiers([entry.dtype for entry in entries])
     lines = [f"# {line}".rstrip() for line in heading(entries, ascii)]
     lines += "", _PYTHON_FUNCTIONS.format(name=name)
+    if any(entry.formula for entry in entries):
+        lines.append(_PYTHON_FORMULA)
     for entry in entries:
-        lines += "", f"def _rank_{suffixes[entry.dtype]}(m, n, k, b):", *_python_tree(entry, index), ""
+        suffix = suffixes[entry.dtype]
+        if entry.formula:
+            costs = (f"    {index[label]}: ({_listed_cost(cost)})," for label, cost in entry.formula.items())
+            lines += "", f"_FORMULA_{suffix} = {{  # a tile's sides, and the weights", *costs, "}", ""
+        lines += "", f"def _rank_{suffix}(m, n, k, b):", *_python_tree(entry, index, suffix), ""
     lines += "", "_CANDIDATES = (", *(f"    {listed(label)!a},  # {index[label]}" for label in labels), ")"
     lines += "", "_TYPES = {"
     for entry in entries:
@@ -186,13 +233,20 @@ def render_python(entries: Sequence[Entry], name: str) -> str:
     return "\n".join((*lines, "}", ""))
 
 
-def _python_tree(entry: Entry, index: Mapping[str, int]) -> Iterator[str]:
+def _listed_cost(cost: Cost) -> str:
+    return ", ".join(map(repr, (cost.rows, cost.columns, *cost.weights)))
+
+
+def _python_tree(entry: Entry, index: Mapping[str, int], suffix: str) -> Iterator[str]:
     """The lines of a tree. Rounding is slow, so a feature is worked out only when a path first needs it."""
     known = dict.fromkeys(SIZES, 0)  # features, with the depth of the block that has them
     for depth, node, op in steps(entry.tree):
         indent = "    " * (depth + 1)
         if isinstance(node, Leaf):
-            yield f"{indent}return {tuple(index[label] for label in node.value)}"
+            if is_shortlist(node.value, entry.formula):
+                yield f"{indent}return _by_cost(_FORMULA_{suffix}, m, n, k, b)"
+            else:
+                yield f"{indent}return {tuple(index[label] for label in node.value)}"
             known = {feature: block for feature, block in known.items() if block < depth}
             continue
         if node.feature not in known:
@@ -284,18 +338,40 @@ def _c_pins(entry: Entry, index: Mapping[str, int]) -> Iterator[str]:
 def _c_tree(entry: Entry, index: Mapping[str, int]) -> Iterator[str]:
     needed = {node.feature for node in nodes(entry.tree) if isinstance(node, Branch)}
     yield from (f"const float {name} = {value};" for name, value in _C_FEATURES.items() if name in needed)
-    guarded = {label for leaf in leaves(entry.tree) for label in entry.possible_answers(leaf.value)[:-1]}
-    for label in sorted(guarded):
-        conditions = " && ".join(entry.guards[label].conditions(double="(double){}")) or "1"
-        yield f"const int runs_{index[label]} = {conditions};"
+    rankings = [leaf.value for leaf in leaves(entry.tree)]
+    fixed = [ranking for ranking in rankings if not is_shortlist(ranking, entry.formula)]
+    for label in sorted({label for ranking in fixed for label in entry.possible_answers(ranking)[:-1]}):
+        yield f"const int runs_{index[label]} = {_c_guard(entry, label)};"
+    if fixed != rankings:
+        yield from _c_formula(entry, index)
     for depth, node, op in steps(entry.tree):
         if isinstance(node, Branch):
             yield "    " * depth + f"if ({_c_test(node, op)}) {{"
         else:
-            *first, last = (index[label] for label in entry.possible_answers(node.value))
-            yield "    " * depth + f"return {''.join(f'runs_{i} ? {i} : ' for i in first)}{last};"
+            yield "    " * depth + f"return {_c_answer(entry, node.value, index)};"
             if depth:
                 yield "    " * (depth - 1) + "}"
+
+
+def _c_guard(entry: Entry, label: str) -> str:
+    return " && ".join(entry.guards.get(label, Guard()).conditions(double="(double){}")) or "1"
+
+
+def _c_answer(entry: Entry, ranking: Ranking, index: Mapping[str, int]) -> str:
+    if is_shortlist(ranking, entry.formula):
+        return "cheapest"
+    *first, last = (index[label] for label in entry.possible_answers(ranking))
+    return f"{''.join(f'runs_{i} ? {i} : ' for i in first)}{last}"
+
+
+def _c_formula(entry: Entry, index: Mapping[str, int]) -> list[str]:
+    rows = [
+        f"    {{{index[label]}, {_c_guard(entry, label)}, {_listed_cost(cost)}}},"
+        for label, cost in entry.formula.items()
+        if not entry.guards.get(label, Guard()).erratic
+    ]
+    *_, otherwise = possible_answers(tuple(entry.formula), entry.guards, entry.candidates[0])
+    return _C_FORMULA.format(rows="\n".join(rows), number=len(rows), otherwise=index[otherwise]).splitlines()
 
 
 def _c_test(branch: Branch[Ranking], op: str) -> str:

@@ -7,10 +7,12 @@ from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
 from mlgo.gemm.ip import ACL_IPS, Reader
+from mlgo.gemm.neighbours import Neighbours
 from mlgo.gemm.problem import DTYPES, Problem, features, float32, is_dtype
 from mlgo.store.setup import Setup
 from mlgo.store.workload import Workload
 from mlgo.trees.forest import Forest
+from mlgo.trees.formula import Cost, in_order_of_cost, is_shortlist
 from mlgo.trees.scores import Scores
 from mlgo.trees.tree import Tree, answer, leaves
 
@@ -84,7 +86,7 @@ def possible_answers(ranking: Sequence[T], guards: Mapping[T, Guard], otherwise:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Facts:
+class Origin:
     """Where the trees of one ip and data type came from, and how well they do."""
 
     ip: str  # empty where the timings named no device
@@ -109,12 +111,34 @@ class Facts:
             not self.setup or "acl" in self.setup.readers
         )
 
+
+@dataclass(frozen=True, kw_only=True)
+class Facts(Origin):
+    """What a predictor knows beside the trees of a .mlgo file."""
+
+    problems: tuple[Problem, ...]  # those trained on; a card of release 0.1.0 lists none
+    shortlists: Tree[Ranking] | None = None  # the configs worth timing on a new shape
+
     def covers(self, problem: Problem) -> bool:
-        """Whether m, n, k and b each lie within a factor of 2 of the trained range."""
+        """Whether the shape is near a measured one, and no size is far beyond the trained range."""
         for name, (low, high) in self.ranges.items():
             if not low / REACH <= getattr(problem, name) <= high * REACH:
                 return False
-        return problem.dtype == self.dtype
+        return problem.dtype == self.dtype and (not self.problems or self._neighbours.any_near(problem))
+
+    def shortlist(self, problem: Problem) -> Ranking:
+        """The configs to time on a shape; none if it was measured."""
+        if not self.shortlists or problem in self.measured:
+            return ()
+        return answer(self.shortlists, features(problem)) or ()
+
+    @cached_property
+    def measured(self) -> frozenset[Problem]:
+        return frozenset(self.problems)
+
+    @cached_property
+    def _neighbours(self) -> Neighbours:
+        return Neighbours(self.problems)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,7 +148,7 @@ class Entry(Facts):
     candidates: Ranking  # all of them: those that run most widely first, and of those the fastest
     pins: dict[Problem, str]  # the measured problems on which `tree` is overruled
     forest: Forest | None  # the same choices as DotMLGO's trees; None if DotMLGO cannot hold them
-    problems: tuple[Problem, ...]  # those trained on
+    formula: dict[str, Cost] = field(default_factory=dict)  # orders the leaves that hold just these labels
     pins_only: tuple[str, ...] = ()  # the candidates that are safe only on shapes on which they were checked
     networks: tuple[Workload, ...] = ()  # those that `tune` has raced these trees on
 
@@ -136,12 +160,21 @@ class Entry(Facts):
         return {problem: label for problem in problems if (label := self.choose(problem))}
 
     def choose_unpinned(self, problem: Problem) -> str | None:
-        ranking = answer(self.tree, features(problem))
-        return first_admitted(ranking, self.guards, problem.shape, self.candidates[0]) if ranking else None
+        if not (ranking := answer(self.tree, values := features(problem))):
+            return None
+        ordered = in_order_of_cost(ranking, self.formula, values[:4])
+        return first_admitted(ordered, self.guards, problem.shape, self.candidates[0])
 
     def possible_answers(self, ranking: Ranking) -> list[str]:
-        """The answers of one leaf, in order: each where its guard admits it, and the last elsewhere."""
-        return possible_answers(ranking, self.guards, self.candidates[0])
+        """The answers of one leaf, in order: each where its guard admits it, and the last elsewhere.
+
+        Where the formula orders the leaf, any of them may come first.
+        """
+        answers = possible_answers(ranking, self.guards, self.candidates[0])
+        if is_shortlist(ranking, self.formula):
+            offered = [c for c in ranking if c not in self.guards or not self.guards[c].erratic]
+            return list(dict.fromkeys((*offered, *answers)))
+        return answers
 
     @property
     def last_resorts(self) -> list[str]:
@@ -159,17 +192,14 @@ class Entry(Facts):
         """The pins as they are matched. Like a tree, they see each size rounded to float32."""
         return {_as_float32(problem): label for problem, label in self.pins.items()}
 
-    @property
-    def facts(self) -> Facts:
-        return Facts(**fields_of_facts(self))
-
 
 def _as_float32(problem: Problem) -> tuple[int, ...]:
     return tuple(int(float32(size)) for size in problem.shape)
 
 
-def fields_of_facts(facts: Facts) -> dict[str, Any]:
-    return {part.name: getattr(facts, part.name) for part in fields(Facts)}
+def fields_of(kind: type[Origin], record: Origin) -> dict[str, Any]:
+    """The values in `record` of the fields that it has as a `kind`."""
+    return {part.name: getattr(record, part.name) for part in fields(kind)}
 
 
 def in_order(entries: Sequence[Entry]) -> list[Entry]:

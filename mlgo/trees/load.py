@@ -27,12 +27,16 @@ class Chooser:
     dtype: str
     trees: Forest | Entry  # an entry only where DotMLGO cannot hold its choices
     facts: Facts | None  # None for a file with no usable card
-    trained_on: Collection[Problem] | None  # a .mlgo file does not list them
 
     @classmethod
     def of(cls, entry: Entry) -> "Chooser":
         """The chooser that asks the trees that `export` writes, where there are any."""
-        return cls(entry.ip, entry.dtype, entry.forest or entry, entry, set(entry.problems))
+        return cls(entry.ip, entry.dtype, entry.forest or entry, entry)
+
+    @property
+    def trained_on(self) -> Collection[Problem] | None:
+        """None where no card lists them."""
+        return self.facts.measured if self.facts and self.facts.problems else None
 
     @property
     def forest(self) -> Forest | None:
@@ -78,7 +82,7 @@ def load_trees(path: StrPath) -> TreeFile:
         raise FormatError(f"{error}. The file is damaged: export it again.") from None
     card, warnings = _current_card(path, content)
     choosers = [
-        Chooser(ip, dtype, forest, card.facts(ip, dtype) if card else None, None)
+        Chooser(ip, dtype, forest, card.facts(ip, dtype) if card else None)
         for (ip, dtype), forest in forests.items()
     ]
     return TreeFile(path, choosers, warnings=warnings)

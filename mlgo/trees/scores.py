@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from mlgo.document import ADDED
 from mlgo.gemm.problem import Problem
 
 Times: TypeAlias = Mapping[Problem, Mapping[str, float]]
@@ -56,6 +57,8 @@ class Scores:
     problems: int
     candidates: int
     cells: int
+    # The mean that the truly best choices would get on these timings; None unless their noise is known.
+    perfect: float | None = field(default=None, metadata=ADDED)
 
     @property
     def sparse(self) -> bool:

@@ -12,7 +12,7 @@ from mlgo.collect.race import Race, Withdrawals
 from mlgo.collect.referee import Contest, Entrant
 from mlgo.gemm.config import Candidate
 from mlgo.gemm.problem import Problem
-from mlgo.learn.overrule import may_run, overruled, winners, with_choices
+from mlgo.learn.overrule import may_run, mended, overruled, winners, with_choices
 from mlgo.store.records import Table
 from mlgo.store.verdicts import Challenge, Gain, Outcome, Verdict
 from mlgo.store.workload import problems_of, with_network
@@ -106,8 +106,11 @@ class Challenger:
         contests = [contest for contest in contests if contest.network.dtype == self._trained.dtype]
         races = [contest.race for contest in contests if contest.race]
         outcome = _Outcome(contests)
-        mended = {} if outcome.has_won else self._mended(races)
-        entry = self._as_raced(outcome) if outcome.has_won else self._as_it_was(races, mended)
+        beaten = {} if outcome.has_won else self._beaten_by_baseline(races)
+        entry = self._as_raced(outcome) if outcome.has_won else self._as_it_was(races, beaten)
+        unseen_losses = [loss for contest in contests for loss in contest.unseen_losses]
+        table = replace(self._table, lost=self._table.lost.union(unseen_losses))
+        entry = mended(entry, table)
         is_repair = not outcome.has_won and self._incumbent not in (None, entry)
         if outcome.lineups and entry.setup != self._trained.setup:  # its choices have now been raced there
             entry = replace(entry, setup=self._trained.setup, warnings=self._trained.warnings)
@@ -118,9 +121,10 @@ class Challenger:
         before = {p: x.incumbent for p, x in outcome.lineups.items() if x.incumbent and outcome.has_won}
         return Decision(
             entry,
-            [self._verdict(contest, entry, outcome, mended) for contest in contests],
+            [_with_unseen(self._verdict(x, outcome, beaten), x.unseen, entry, table) for x in contests],
             choices,
-            losses=[(problem, label) for problem, label in lost if self._may_run(problem, label)],
+            losses=[(problem, label) for problem, label in lost if self._may_run(problem, label)]
+            + unseen_losses,
             displaced={problem: label for problem, label in before.items() if label != choices.get(problem)},
             is_repair=is_repair,
         )
@@ -132,10 +136,10 @@ class Challenger:
         choices |= {problem: label for problem, label in raced.items() if self._may_run(problem, label)}
         return with_choices(self._trained, self._table, choices)
 
-    def _as_it_was(self, races: Sequence[Race], mended: Withdrawals) -> Entry:
+    def _as_it_was(self, races: Sequence[Race], beaten: Withdrawals) -> Entry:
         """The incumbent, with pins where it must change. Trees that rank a barred candidate cannot stay."""
         stand_in = races[0].lineups[0].baseline if races else self._trained.candidates[0]
-        choices = self._what_stays(self._problems, stand_in) | dict(mended)
+        choices = self._what_stays(self._problems, stand_in) | dict(beaten)
         incumbent, wrong = self._incumbent, self._table.wrong - set(self._trained.last_resorts)
         gone = self._table.unlisted
         if not incumbent or wrong & set(incumbent.last_resorts) or gone & set(incumbent.candidates):
@@ -159,30 +163,39 @@ class Challenger:
                 stays[problem] = next((label for label in labels if self._may_run(problem, label)), labels[0])
         return stays
 
-    def _mended(self, races: Sequence[Race]) -> Withdrawals:
+    def _beaten_by_baseline(self, races: Sequence[Race]) -> Withdrawals:
         """The baseline, where it beat the incumbent's choice in the heats, and then in the race too."""
-        mended = {}
+        beaten = {}
         for race in races:
             for raced in race.incumbents_result({}).problems:
                 times = self._table.times.get(raced.problem, {})
                 if raced.loses and times.get(raced.baseline, math.inf) < times.get(raced.candidate, 0):
-                    mended[raced.problem] = Candidate(raced.baseline)
-        return mended
+                    beaten[raced.problem] = Candidate(raced.baseline)
+        return beaten
 
-    def _verdict(self, contest: Contest, entry: Entry, outcome: _Outcome, mended: Withdrawals) -> Verdict:
+    def _verdict(self, contest: Contest, outcome: _Outcome, beaten: Withdrawals) -> Verdict:
         verdict, race = contest.verdict, contest.race
         if not race:
             return verdict
         withdrawn = _part_in(race, outcome.withdrawn)
         challenge = outcome.challenge(race, had_trees=self._incumbent is not None)
-        result = race.result(withdrawn) if outcome.has_won else race.incumbents_result(_part_in(race, mended))
-        unseen = verdict.unseen
-        if unseen and any(entry.choose(x.problem) != x.candidate for x in unseen.problems):
-            unseen = None  # those were other trees
-        return replace(verdict, race=result, unseen=unseen, challenge=challenge)
+        result = race.result(withdrawn) if outcome.has_won else race.incumbents_result(_part_in(race, beaten))
+        return replace(verdict, race=result, challenge=challenge)
 
     def _may_run(self, problem: Problem, label: str) -> bool:
         return may_run(self._trained, self._table, problem, label, images=self._images)
+
+
+def _with_unseen(verdict: Verdict, race: Race | None, entry: Entry, table: Table) -> Verdict:
+    """The verdict with what a race on new shapes says of `entry`, which may differ from the trees in it."""
+    if not race:
+        return verdict
+    changed = {x.problem: x.baseline for x in race.lineups if entry.choose(x.problem) != x.choice}
+    if any(entry.choose(problem) != baseline for problem, baseline in changed.items()):
+        return replace(verdict, unseen=None)
+    lost = {problem for problem, _ in table.lost}
+    fenced = sum(x.problem in lost and entry.choose(x.problem) == x.baseline for x in race.lineups)
+    return replace(verdict, unseen=race.result(changed), mended=fenced)
 
 
 def _gain(race: Race, withdrawals: Withdrawals) -> Gain | None:

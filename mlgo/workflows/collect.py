@@ -85,7 +85,7 @@ def collect_on(
             seed=options.seed,
             retry_failed=options.retry_failed,
             progress=listener.progress,
-            background=_sample_of_general(workload) if samples else None,
+            background=sample_of_general(workload) if samples else None,
             growth=_further_problems if grows else None,
             is_network=workload.is_network,
             incumbents=incumbents,
@@ -108,7 +108,7 @@ def require_a_success(summaries: Sequence[Summary], options: CollectOptions) -> 
         raise MlgoError("nothing was measured in the time: give a larger --budget, or smaller problems")
 
 
-def _sample_of_general(workload: Workload) -> dict[Problem, Usage]:
+def sample_of_general(workload: Workload) -> dict[Problem, Usage]:
     if not (dtypes := sorted({problem.dtype for problem in workload.problems} & set(DTYPES))):
         return {}
     problems = load_workload(ShapeOptions(sources=[GENERAL], dtypes=dtypes)).problems

@@ -33,6 +33,7 @@ from mlgo.workflows.measuring import deployed_work_groups, keep_failures, on_eac
 
 # Collection leaves training and the race the usual time of a race, within these shares of the budget.
 _RACE_SHARE, _MOST_RACE_SHARE = 1 / 5, 1 / 3
+_RACE_S_A_PROBLEM = 0.05  # a long list needs more, since a problem that is not raced gets no new choice
 _FEWEST_TRAINING_CORES = 4  # with fewer, a process for training would only take them from the builds
 _MOST_RACES = 3  # each after the first follows a failure
 _LEAST_RACE_S = 2.0  # even if training has used up a short budget
@@ -114,7 +115,8 @@ class _Tuning:
         seconds = seconds_left(bench, options, started)
         end = math.inf if seconds is None else bench.clock() + seconds
         if seconds and description.on_device:
-            seconds -= min(max(description.race_s, _RACE_SHARE * seconds), _MOST_RACE_SHARE * seconds)
+            race_s = max(description.race_s, _RACE_S_A_PROBLEM * len(workload.problems))
+            seconds -= min(max(race_s, _RACE_SHARE * seconds), _MOST_RACE_SHARE * seconds)
         summary = collect_on(
             bench,
             workload,

@@ -148,6 +148,7 @@ def _keep(
         with Store(path, write=True) as store:
             store.set_cautions(setup_id, cautions)
             keep_failures(contests, store, setup_id, listener)
+            store.add_losses(setup_id, [loss for contest in contests for loss in contest.unseen_losses])
             for verdict in found:
                 store.add_verdict(setup_id, verdict)
     except MlgoError as error:

@@ -28,7 +28,10 @@ def test_a_store_and_a_table_go_into_one_file(mlgo_cli, tmp_path):
     with Store(tmp_path / "timings.db", write=True) as store:
         setup = store.register(Setup("acl", "v52.3.0", "acl", "Mali-G715", "r1", "g715"), {"f32": THIN})
         times = {THIN: 3.0, WIDE: 2.0, "native[4 4 4]": 1.0}
-        store.add(setup, [Cell(Problem(m, 8, 8), c, Timing(t)) for m in (8, 80) for c, t in times.items()])
+        store.add(
+            setup,
+            [Cell(Problem(m, 64, 64), c, Timing(t)) for m in (1, 8, 60, 400, 2000) for c, t in times.items()],
+        )
     done = mlgo_cli("train")
     for expected in "unseen problems", "measured problems", "best single", "1.50x", "ACL would not obey":
         assert expected in done.stdout
@@ -39,7 +42,7 @@ def test_a_store_and_a_table_go_into_one_file(mlgo_cli, tmp_path):
     assert "--ip" in mlgo_cli("export", "--model", "t.json", fails=True).stderr
     done = mlgo_cli("export", "h.mlgo", "--model", "model.json", "--model", "t.json", "--ip", "g610")
     trees = Heuristics.load(tmp_path / "h.mlgo")
-    assert [trees.strategy(ip, Problem(2, 8, 8)) for ip in ("g715", "g610")] == [
+    assert [trees.strategy(ip, Problem(2, 64, 64)) for ip in ("g715", "g610")] == [
         "reshaped",
         "reshaped-only-rhs",
     ]
@@ -55,7 +58,7 @@ def test_a_store_and_a_table_go_into_one_file(mlgo_cli, tmp_path):
         ("g715", pytest.approx(0.5 ** (1 / 3), abs=1e-5)),
         ("g610", 1),
     ]
-    assert "Beyond the trained range: 1 problem" in mlgo_cli("evaluate", "h.mlgo", "other.csv").stdout
+    assert "Far from the shapes in training: 1 problem" in mlgo_cli("evaluate", "h.mlgo", "other.csv").stdout
 
 
 def test_opaque_labels_work_through_the_model(mlgo_cli, tmp_path):

@@ -3,11 +3,10 @@
 import json
 import random
 
-import numpy as np
 import pytest
 
 from mlgo import Heuristics, Predictor, Problem
-from mlgo.learn.fitting import penalise_losses
+from mlgo.learn.overrule import mended
 from mlgo.learn.train import train
 from mlgo.store.records import Table
 from mlgo.trees.tree import leaves
@@ -36,8 +35,6 @@ def test_an_estimate_is_no_proof():
     times[unproven := Problem(40, 40, 64)] = {OWN: 10}
     choose = trained(times).choose
     assert (choose(Problem(56, 56, 64)), choose(unproven), choose(Problem(5000, 40, 64))) == (FAST, OWN, OWN)
-    own, estimated, measured = penalise_losses(np.array([[0.5, 0, 0]]), np.array([[10, np.nan, 5]]), 0)[0]
-    assert measured < own == estimated
 
 
 def test_a_lone_win_is_a_pin():
@@ -106,3 +103,10 @@ def test_every_command_reads_it_as_acls_own_choice(table, tmp_path, mlgo_cli):
     for arguments, reader in ((), "acl"), (("--for", "mlgo"), "mlgo"):
         (entry,) = json.loads(mlgo_cli("train", "t.csv", "--json", *arguments).stdout)["entries"]
         assert (entry["reader"], entry["scores"]["default"]["candidate"]) == (reader, OWN)
+
+
+def test_a_loss_on_a_new_shape_hands_its_neighbours_back_to_acl():
+    times, loser = {p: {OWN: 10, FAST: 5} for p in SMALL}, Problem(100, 100, 64)
+    entry = mended(trained(times), Table(times, defaults={"f32": OWN}, lost={(loser, FAST)}))
+    asked = loser, Problem(60, 60, 64), Problem(64, 64, 64), Problem(40, 40, 64)
+    assert list(map(entry.forest.choose, asked)) == list(map(entry.choose, asked)) == [OWN, OWN, FAST, FAST]

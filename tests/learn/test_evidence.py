@@ -60,7 +60,8 @@ def test_more_rounds_make_a_smaller_win_count():
 @pytest.mark.parametrize(("rival", "choice"), [(0.99, "default"), (0.9, "rival")])
 def test_a_leaf_leaves_the_default_only_for_a_win_beyond_the_noise(rival, choice):
     table = noisy(lambda _: {"default": 1, "rival": rival}, 0, problems=10, defaults={"f32": "default"})
-    assert train(replace(table, noise=0.05))[0].tree.value[0] == choice
+    (entry,) = train(replace(table, noise=0.05))
+    assert set(map(entry.choose_unpinned, table.times)) == {choice}
 
 
 def test_a_tree_that_only_memorises_becomes_one_leaf():

@@ -176,7 +176,7 @@ def test_each_type_has_its_entry_and_counts_weigh():
     often, rare = Problem(1, 1, 1, dtype="f16"), Problem(9, 9, 9, dtype="f16")
     times = {often: {"a": 1.1, "b": 1}, rare: {"a": 1, "b": 2}, Problem(1, 1, 1): {"a": 1, "b": 4}}
     f32, f16 = train(Table(times, {often: Usage(50)}, {"f32": "b"}), max_leaves=1)
-    assert (f32.tree, f32.scores.measured.gain, f32.forest) == (Leaf(("a", "b")), 4, None)
+    assert (f32.tree, f32.scores.measured.mean, f32.forest) == (Leaf(("b", "a")), 0.25, None)
     assert (f16.tree, f16.scores.default) == (Leaf(("b", "a")), None)
 
 

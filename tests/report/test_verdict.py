@@ -104,14 +104,13 @@ def test_the_headline_says_how_many_layers_are_left_out(left_out, ending):
     assert state(verdict, GPU).headline.endswith(ending)
 
 
-def test_an_unseen_shape_that_loses_is_a_caution():
+def test_an_unseen_shape_that_loses_is_named():
     times = {A: {DEFAULT: 100, FAST: 50}, B: {DEFAULT: 10, FAST: 20}, C: {DEFAULT: 90, FAST: 30}}
     named, unseen = (raced(times, entry(times), usage=dict.fromkeys(some, Usage())) for some in ([A], [B, C]))
     statement = state(Verdict(network="net", dtype="f32", race=named, unseen=unseen), ACL)
-    assert statement.cautions == [
-        "Other shapes may be slower with the file: 1 of 2 new ones was, "
-        "at worst 0.50x on m,n,k,b = 100,32,256,1."
-    ]
+    assert "It loses on 1 of them, at worst 0.50x on m,n,k,b = 100,32,256,1. `mlgo tune` mends that." in (
+        statement.details
+    )
     assert statement.context[-1] == "ACL's own choice was not timed."
 
 

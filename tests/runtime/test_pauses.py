@@ -14,9 +14,9 @@ import pytest
 from pyopencl.array import to_device
 
 from mlgo import MlgoWarning, Predictor, Problem
+from mlgo.gemm.neighbours import CLOSE, Neighbours, representatives
 from mlgo.opencl.discovery import find_device
 from mlgo.runtime import policy
-from mlgo.runtime.neighbours import CLOSE, Neighbours, representatives
 from mlgo.runtime.policy import TuningPolicy
 from tests.runtime.searches import CONFIG, CUBE, remembered, searches
 

@@ -17,6 +17,7 @@ from mlgo.gemm.problem import FEATURES, MAX_DIMENSION, Problem, features, float3
 from mlgo.outputs import output_at
 from mlgo.store.setup import Setup
 from mlgo.trees.entry import Entry, Guard
+from mlgo.trees.formula import Cost
 from mlgo.trees.labels import label_of
 from mlgo.trees.scores import summarise
 from mlgo.trees.tree import COMPARISONS, Branch, Leaf
@@ -51,9 +52,16 @@ def made_up(rng, dtype="f32"):
     problems = [Problem(size(rng), size(rng), size(rng), b=size(rng), dtype=dtype) for _ in range(60)]
     problems += [replace(p, **{name: max(getattr(p, name) - 1, 1)}) for p in problems[:15] for name in "mnkb"]
 
+    def cost():
+        scales = 1e9, 1e3, 1e-4, 1, 1e5, 1e5  # so that each term decides some choices
+        return Cost(rng.randint(1, 40), rng.randint(1, 40), tuple(rng.random() * x for x in scales))
+
+    formula = {label: cost() for label in rng.sample(LABELS, rng.choice((0, 3, 8)))}
+
     def tree(reaching, depth=0):
         if len(reaching) < 3 or depth == 7:
-            return Leaf(tuple(rng.sample(LABELS, rng.randint(1, 3))))
+            by_formula = formula and rng.random() < 0.7
+            return Leaf(tuple(formula if by_formula else rng.sample(LABELS, rng.randint(1, 3))))
         column, op = rng.randrange(9), rng.choice(("<=", "<=", "<=", *COMPARISONS))
         value = np.float32(rng.choice(reaching)[column])
         threshold = float(rng.choice((value, np.nextafter(value, np.float32(0)))))
@@ -69,9 +77,8 @@ def made_up(rng, dtype="f32"):
         "d": Guard(erratic=True),
     }
     pins = {problem: rng.choice(LABELS) for problem in problems[: rng.choice((0, 1, 20))]}
-    return replace(
-        ENTRY, dtype=dtype, tree=tree(list(map(features, problems))), guards=guards, pins=pins
-    ), problems
+    grown = tree(list(map(features, problems)))
+    return replace(ENTRY, dtype=dtype, tree=grown, guards=guards, pins=pins, formula=formula), problems
 
 
 def python_pick(folder, entries, name="pick"):

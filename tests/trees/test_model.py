@@ -141,7 +141,7 @@ def test_other_files_are_not_taken_for_a_model(tmp_path, content, message):
         read_model(tmp_path / "m")
 
 
-def test_the_card_holds_the_hash_and_covers_twice_the_range(tmp_path):
+def test_the_card_holds_the_hash_and_covers_what_is_near(tmp_path):
     path = tmp_path / "h.mlgo"
     assert read_card(path) is None
     output_at(path).write([ENTRY])
@@ -151,7 +151,8 @@ def test_the_card_holds_the_hash_and_covers_twice_the_range(tmp_path):
     assert not load_trees(path).is_model
     facts = card.facts("g710", "f32")
     assert (facts.setup, facts.scores, card.facts("g710", "f16")) == (ENTRY.setup, ENTRY.scores, None)
-    assert [facts.covers(Problem(m, 5, 200, b=2)) for m in (1, 2, 800, 801)] == [False, True, True, False]
+    assert [facts.covers(Problem(m, 10, 100)) for m in (1, 3, 800, 801)] == [False, True, True, False]
+    assert not facts.covers(Problem(40, 5, 200, b=2))  # inside the range of each size, and near no problem
     assert not facts.covers(replace(SMALL, dtype="f16"))
 
 

@@ -164,7 +164,8 @@ def test_if_nothing_won_the_files_keep_their_bytes():
     Path("timings.db").unlink()
     assert tuned("a.csv", on=bench).is_unchanged
     assert contents() == before
-    assert tuned("b.csv").is_unchanged  # its tree already gives the best, and yet it is remembered
+    Path("near.csv").write_text("m,n,k\n24,64,64\n48,64,96\n")
+    assert tuned("near.csv").is_unchanged  # its tree already gives the best, and yet it is remembered
     assert contents()[:2] == before[:2]
     assert len(verified()) == 2
 
@@ -268,7 +269,7 @@ def test_what_gave_a_wrong_product_is_chosen_only_where_it_was_checked(incumbent
     dump(Path("timings.db"), None, Path("dumped.csv"))
     assert train([Path("dumped.csv")], model=Path("other.json"))[0].choose(B[0]) != BEST
     tuned(on=Board(driver="2.0"))  # nor does a new driver clear its name
-    assert chosen(B) == [GOOD] * 3
+    assert chosen([replace(problem, m=problem.m + 1) for problem in A]) == [GOOD] * 4
 
 
 def test_a_failure_that_verify_finds_is_mended_by_the_next_tune():
@@ -528,3 +529,46 @@ def test_a_model_of_version_2_is_an_incumbent(mlgo_cli):
     assert (verdict["network"], verdict["verdict"]) == ("the shapes tuned earlier", "faster")
     assert read_model("model.json")[0].choices(entry.problems) == entry.choices(entry.problems)
     assert Path("pick.py").read_bytes().partition(b"def ")[2][:-80] == before.partition(b"def ")[2][:-80]
+
+
+class Patchy(Board):
+    """The default is the fastest where n is 80 or more, which no shape of a.csv shows."""
+
+    def true_us(self, problem, candidate):
+        return problem.m * (
+            1.2 if problem.n >= 80 and candidate != DEFAULT else self.shares.get(candidate, 1)
+        )
+
+
+def test_a_loss_on_a_new_shape_is_mended_before_the_file_is_written():
+    ((setup, verdict),) = tuned("a.csv", on=Patchy()).verdicts
+    lost = [raced.problem for raced in verdict.unseen.problems if raced.problem.n >= 80]
+    assert 0 < verdict.mended == len(lost)
+    assert chosen(lost + [replace(p, m=p.m + 1) for p in lost]) == [DEFAULT] * 2 * len(lost)
+    assert (chosen(A), chosen([Problem(16, 36, 64)])) == ([BEST] * 4, [BEST])
+    assert not any(raced.loses for raced in verdict.raced)
+    assert f"The trees lost on {len(lost)} of 8 shapes" in " ".join(state(verdict, setup).details)
+    assert_train_and_export_agree()
+    assert tuned(on=Patchy()).is_unchanged
+
+
+def test_tune_mends_the_losses_that_verify_found_on_other_shapes():
+    ((_, first),) = tuned("a.csv").verdicts
+    ((_, checked),) = verified(on=Patchy())
+    assert not {x.problem for x in first.unseen.problems} & {x.problem for x in checked.unseen.problems}
+    lost = [raced.problem for raced in checked.unseen.problems if raced.loses]
+    assert set(chosen(lost)) == {BEST}
+    assert not tuned().is_unchanged
+    assert (set(chosen(lost)), chosen(A)) == ({DEFAULT}, [BEST] * 4)
+    assert_train_and_export_agree()
+
+
+def test_a_long_list_is_raced_whole_so_that_each_shape_gets_its_winner():
+    many = [Problem(m, 64, 64) for m in range(100, 400)]
+    Path("many.csv").write_text("m,n,k\n" + "".join(f"{p.m},64,64\n" for p in many))
+    shares = {GOOD: 0.6, BEST: 0.4, SLOW: 2}
+    bench = Board(cell_s=0.004, shares=shares)
+    bench.true_us = lambda p, c: p.m * (0.2 if c == GOOD and p.m % 2 else shares.get(c, 1))
+    bench.description = replace(bench.description, race_s=1)
+    ((_, verdict),) = tuned("many.csv", on=bench, budget=33).verdicts
+    assert (verdict.left_out, DEFAULT in chosen(many)) == ((), False)

@@ -8,6 +8,7 @@ from functools import lru_cache
 from mlgo.gemm.problem import Problem
 
 CLOSE = 1.0  # under this distance, problems have the same winners or nearly: one size differs by under 4x
+NEAR = 2.0  # under this one, the trees and their shortlists hold: the sizes differ by under 16x in all
 REACH = 4.0  # from this distance on, another problem's winner is no better a guess than the default
 NEAREST = 8  # neighbours, that a search learns from
 _TILE = 8  # a product with fewer rows or columns cannot fill a usual tile, and so wants another
@@ -28,6 +29,10 @@ class Neighbours:
         here = _point(problem)
         found = ((_between(here, point), other) for point, other in self._points.get(problem.dtype, ()))
         return [other for _, other in heapq.nsmallest(count, (f for f in found if 0 < f[0] < within))]
+
+    def any_near(self, problem: Problem) -> bool:
+        here = _point(problem)
+        return any(_between(here, point) < NEAR for point, _ in self._points.get(problem.dtype, ()))
 
 
 def representatives(problems: Sequence[Problem]) -> Iterator[Problem]:
