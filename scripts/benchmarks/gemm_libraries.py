@@ -85,6 +85,11 @@ class OpenCL:
         entrants = {"mlgo, bind": self.entrant(bound), "mlgo, matmul": self.entrant(called)}
         return entrants | {"mlgo, bind, packing attention": self.entrant(repacking)}
 
+    def first_bind_ms(self, predictor: mlgo.Predictor, problem: mlgo.Problem) -> float:
+        a, b = map(self._operand, operands(problem))
+        weights = predictor.prepare(b)
+        return wall_us([partial(predictor.bind, a, weights)], self.queue.finish) / 1000
+
     def clblast(self, layers: Layers) -> dict[str, Entrant]:
         try:
             library = ctypes.CDLL("libclblast.so.1")
