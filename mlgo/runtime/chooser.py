@@ -238,10 +238,14 @@ class ConfigChooser:
             sources = self._sources
             answer, shortlist = str(sources.ask_trees(problem)[0]), sources.trees.shortlist(problem)
             _log.info("mlgo: timing the shortlist of %s", problem)
-            with sources.tuning_file.open_to_write() as store, self._device.bench.opened() as bench:
-                if found := time_shortlist(bench, store, problem, answer, shortlist, started + budget):
-                    sources.shortlisted[problem] = found
-                    self._forget([problem])
+            with self._device.bench.opened() as bench:
+                found = time_shortlist(bench, problem, answer, shortlist, started + budget)
+                setup = bench.describe().setup
+            if found:
+                sources.shortlisted[problem] = found
+                self._forget([problem])
+                with sources.tuning_file.open_to_write() as store, store.together(write=True):
+                    store.add_search(store.register(setup), problem, found)
 
     def _tune_briefly(self, problem: Problem, budget: float, started: float) -> None:
         with self._lock:

@@ -52,31 +52,28 @@ def _worth_building(bench: KernelBench, request: Request, best_us: float) -> boo
 
 @interrupts.deferred()
 def time_shortlist(
-    bench: KernelBench, store: Store, problem: Problem, answer: str, shortlist: Sequence[str], deadline: float
+    bench: KernelBench, problem: Problem, answer: str, shortlist: Sequence[str], deadline: float
 ) -> SearchResult | None:
-    """Hold a few heats of the trees' `answer`, the default and a shortlist. None unless the first two ran.
-
-    The winner is saved only if there was time for them all. Otherwise another process can go on.
-    """
+    """Hold a few heats of the trees' `answer`, the default and a shortlist. None if none could be held."""
     inspection = bench.inspect({problem: ()})[problem]
     if inspection.obstacle or not (default := inspection.offer.default):
         return None
-    setup = store.register(bench.describe().setup, {problem.dtype: default})
-    hung = store.hung_candidates(setup)
-    grid = Grid(bench, {problem: Usage()}, [Candidate(c) for c in (answer, *shortlist) if c not in hung])
-    budget = Budget(max(deadline - bench.clock(), 0), math.inf, bench.clock)
-    with closing(Recorder(bench, store, Summary(bench.describe().setup, setup), seed=0)) as recorder:
-        recorder.load(grid)
-        recorder.measure(grid, [(0, column) for column in grid.columns.values()], budget.part(_SWEEP_SHARE))
-        knock_out(recorder, grid, budget, _FEW_HEATS)
-    standings = grid.standings[0]
-    winner = standings.winner(grid.runners(0), (answer, default), grid.noise)
-    if not (winner and answer in standings.times and default in standings.times):
+    labels = list(map(Candidate, (answer, default, *shortlist)))
+    forms = bench.inspect({problem: labels})[problem].forms
+    field: list[str] = list({forms[label]: label for label in reversed(labels)}.values())  # one of each twin
+    heats: dict[str, dict[int, float]] = {}
+    standings, draw = standings_of(heats), random.Random(0)
+    while field:
+        requests = heat([Request(problem, Candidate(label)) for label in field], draw)
+        if len(cells := list(bench.measure(requests, deadline))) < len(requests):
+            break
+        for cell in cells:
+            heats.setdefault(cell.candidate, {})[cell.heat] = cell.time_us
+        standings = standings_of(heats)
+        field = next_field(standings, heats, standings.noise, _FEW_HEATS)
+    if not (winner := standings.winner(heats, (answer, default), standings.noise)):
         return None
-    result = SearchResult(winner, None, standings.times[winner], "shortlist", complete=False, budget=0)
-    if not grid.unmeasured.any():
-        store.add_search(setup, problem, result)
-    return result
+    return SearchResult(winner, None, standings.times[winner], "shortlist", complete=False, budget=0)
 
 
 class ProblemTuner:

@@ -15,8 +15,7 @@ from mlgo.opencl.discovery import describe, find_device
 from mlgo.opencl.plan import setup_of
 from mlgo.outputs import output_at
 from mlgo.runtime import policy
-from mlgo.store.records import Table
-from mlgo.store.store import Store
+from mlgo.store.records import Failure, Fault, Table
 from mlgo.trees.tree import Leaf
 from tests.runtime.searches import CONFIG, remembered, searches
 
@@ -59,6 +58,8 @@ def ran(predictor, problem):
 @pytest.mark.parametrize("options", [{}, {"budget": 60}], ids=["bounded", "with a budget"])
 def test_matmul_times_the_shortlist_once_and_runs_the_winner(file, timed, options, monkeypatch):
     monkeypatch.setattr(policy, "ALLOWANCE_S", 300)  # for a busy machine
+    with Predictor(tuning_level="none") as untuned:
+        default = str(untuned.predict(NEW).config)
     with Predictor(file, profiling=True, **options) as predictor:
         assert (str(predictor.predict(NEW).config), predictor.predict(NEW).source) == (SLOW, "tree")
         assert SLOW in ran(predictor, MEASURED)
@@ -68,10 +69,8 @@ def test_matmul_times_the_shortlist_once_and_runs_the_winner(file, timed, option
         assert (choice.source, "shortlist" in choice.reason) == ("measured", True)
         assert str(choice.config) in details
         assert str(choice.config) != SLOW
-        with Store(TUNING_FILE) as store:
-            default = store.table(1).defaults["f32"]
         assert {request.candidate for request in timed} == {SLOW, LISTED, default}
-        assert 1 < len({request.heat for request in timed}) <= 7
+        assert 1 < len({request.heat for request in timed}) <= 10
         timed.clear()
         ran(predictor, NEW)
     with Predictor(file, profiling=True, **options) as later:
@@ -106,6 +105,18 @@ def test_a_shortlist_is_charged_to_the_limit_on_pauses(file, timed, monkeypatch)
         for problem in NEW, replace(NEW, m=96):
             ran(predictor, problem)
     assert {request.problem for request in timed} <= {NEW}
+
+
+def test_a_config_that_gives_a_wrong_product_there_never_wins(file, monkeypatch):
+    def only_the_slowest_is_right(bench, requests, deadline):
+        for cell in measure(bench, requests, deadline):
+            yield cell if cell.candidate == SLOW else replace(cell, result=Failure(Fault.WRONG, "zeros"))
+
+    measure = KernelBench.measure
+    monkeypatch.setattr(KernelBench, "measure", only_the_slowest_is_right)
+    with Predictor(file, budget=60, profiling=True) as predictor:
+        assert SLOW in ran(predictor, NEW)
+        assert predictor.predict(NEW).source == "measured"
 
 
 def test_a_finished_search_stands_and_a_far_shape_gets_a_search(file, timed):
