@@ -2,15 +2,19 @@
 
 import heapq
 import math
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from operator import attrgetter
 
 from mlgo.gemm.problem import Problem
 
 CLOSE = 1.0  # under this distance, problems have the same winners or nearly: one size differs by under 4x
-NEAR = 2.0  # under this one, the trees and their shortlists hold: the sizes differ by under 16x in all
 REACH = 4.0  # from this distance on, another problem's winner is no better a guess than the default
 NEAREST = 8  # neighbours, that a search learns from
+# Within this distance in a straight line, the trees and their shortlists hold: one size differs by under
+# 6x, or three by under 2.8x each.
+_COVERED = 1.3
 _TILE = 8  # a product with fewer rows or columns cannot fill a usual tile, and so wants another
 
 Point = tuple[float, ...]
@@ -21,7 +25,7 @@ class Neighbours:
 
     def __init__(self, problems: Iterable[Problem]) -> None:
         self._points: dict[str, list[tuple[Point, Problem]]] = {}
-        for problem in problems:
+        for problem in sorted(problems, key=attrgetter("m")):
             self._points.setdefault(problem.dtype, []).append((_point(problem), problem))
 
     def nearest(self, problem: Problem, count: int, within: float = math.inf) -> list[Problem]:
@@ -31,8 +35,11 @@ class Neighbours:
         return [other for _, other in heapq.nsmallest(count, (f for f in found if 0 < f[0] < within))]
 
     def any_near(self, problem: Problem) -> bool:
-        here = _point(problem)
-        return any(_between(here, point) < NEAR for point, _ in self._points.get(problem.dtype, ()))
+        here, points = _point(problem), self._points.get(problem.dtype, [])
+        first = bisect(
+            points, here[0] - _COVERED, key=lambda entry: entry[0][0]
+        )  # the rest have too few rows
+        return any(math.dist(here, point) < _COVERED for point, _ in points[first:])
 
 
 def representatives(problems: Sequence[Problem]) -> Iterator[Problem]:

@@ -5,7 +5,7 @@ leaf must show a win beyond the noise, and a fence keeps it near the shapes on w
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from itertools import pairwise
 from typing import TypeAlias, TypeVar
@@ -30,11 +30,7 @@ _PENALTY, _SLIGHT_LOSS, _LARGE_LOSS = 0.25, 0.01, 0.15
 _LEAF_ERRORS = 2.5  # standard errors by which a leaf must win; over 2, as it is the best of many
 
 _FEWEST_WINS = 3  # a candidate with fewer is left to pins
-# A fence bounds the sizes, and a feature that cuts off two far corners of their box. The outermost has more.
-_REACH = {"m": REACH, "n": REACH, "k": REACH, "b": REACH, "workload": 4}
-_OUTER_REACH = _REACH | {"r_mk": 4, "r_nk": 4}
-_WIDEST_GAP = 8  # between neighbouring sizes; a wider one gets a fence on either side
-_LEAST_CUT = 2  # a leaf gets no fence that would move one of its bounds by a smaller factor
+_LEAST_CUT = 1.5  # a leaf gets no fence that would move one of its bounds by a smaller factor
 
 _Bounds: TypeAlias = dict[str, tuple[float, float]]  # of a feature: above the first, up to the second
 _Subtree: TypeAlias = Callable[[_Bounds], Tree[T]]
@@ -63,27 +59,34 @@ def kept_to_wins(tree: Tree[T], baseline: T, matrix: TimeMatrix, chosen: Callabl
     """
     features, every_row, outside = feature_matrix(matrix.shapes), np.arange(len(matrix.times)), Leaf(baseline)
     all_wins, chosen = np.nan_to_num(wins_over_baseline(matrix)), cache(chosen)
+    tree_wins = np.zeros(len(every_row))
 
     def proven(value: T, rows: Array) -> Tree[T]:
         columns = chosen(value)[rows]
         wins = all_wins[rows, columns]
         errors = np.hypot(matrix.errors[rows, columns], matrix.errors[rows, chosen(baseline)[rows]])
-        is_proven = (wins - _penalty(-wins)).sum() > _LEAF_ERRORS * np.sqrt((errors[wins != 0] ** 2).sum())
-        return Leaf(value) if is_proven else outside
+        if (wins - _penalty(-wins)).sum() <= _LEAF_ERRORS * np.sqrt((errors[wins != 0] ** 2).sum()):
+            return outside
+        tree_wins[rows] = wins
+        return Leaf(value)
+
+    tree = replace_leaves(tree, features, proven)
+    # Two kernels' ratio seldom changes faster than the root of a size, so large wins reach further.
+    reach = max(REACH, round(math.exp(2 * np.median(tree_wins))))
 
     def fenced(leaf: Leaf[T], bounds: _Bounds) -> Tree[T]:
         won = features[all_wins[every_row, chosen(leaf.value)] > LEAST_WIN]
-        return _fence(won, leaf, outside, bounds) if len(won) >= _FEWEST_WINS else outside
+        return _fence(won, reach, leaf, outside, bounds) if len(won) >= _FEWEST_WINS else outside
 
     # One box around everything comes first, so that the leaves need not each repeat it.
-    inner = partial(_with_leaves, replace_leaves(tree, features, proven), fenced)
-    return _boxed(_box(features, _OUTER_REACH), inner, outside, _ANY_SHAPE)
+    box = _box(features, reach, "workload", "r_mk", "r_nk")
+    return _boxed(box, partial(_with_leaves, tree, fenced), outside, _ANY_SHAPE)
 
 
 def fenced_off(tree: Tree[T], losses: Iterable[Problem], baseline: T) -> Tree[T]:
     """The tree, with `baseline` around each shape on which it lost. A loss reaches as far as a win does."""
     for problem in losses:
-        box = _box(feature_matrix(np.array([problem.shape])), dict.fromkeys("mnkb", REACH))
+        box = _box(feature_matrix(np.array([problem.shape])), REACH)
         tree = _with_leaves(tree, partial(_boxed, box, lambda _: Leaf(baseline)), _ANY_SHAPE)
     return tree
 
@@ -101,26 +104,30 @@ def _with_leaves(tree: Tree[T], subtree: Callable[[Leaf[T], _Bounds], Tree[T]], 
     return _branch(tree.feature, tree.threshold, yes, no, bounds)
 
 
-def _fence(points: Array, leaf: Leaf[T], outside: Leaf[T], bounds: _Bounds) -> Tree[T]:
+def _fence(points: Array, reach: float, leaf: Leaf[T], outside: Leaf[T], bounds: _Bounds) -> Tree[T]:
     for column, name in enumerate("mnkb"):
         for low, high in pairwise(np.sort(points[:, column]).tolist()):
-            if high > _WIDEST_GAP * low:
+            if high > 2 * reach**2 * low:
                 below = points[:, column] <= low
-                yes, no = (partial(_fence, points[side], leaf, outside) for side in (below, ~below))
+                yes, no = (partial(_fence, points[side], reach, leaf, outside) for side in (below, ~below))
                 return _branch(name, between(low, high), yes, no, bounds)
     box = {
         name: (
             low if low > _LEAST_CUT * bounds[name][0] else 0,
             high if high * _LEAST_CUT < bounds[name][1] else math.inf,
         )
-        for name, (low, high) in _box(points, _REACH).items()
+        for name, (low, high) in _box(points, reach, "workload").items()
     }
     return _boxed(box, lambda _: leaf, outside, bounds)
 
 
-def _box(points: Array, reaches: Mapping[str, int]) -> _Bounds:
-    columns = ((name, reach, points[:, FEATURES.index(name)]) for name, reach in reaches.items())
-    return {name: (_two_digits(x.min() / reach), _two_digits(x.max() * reach)) for name, reach, x in columns}
+def _box(points: Array, reach: float, *corners: str) -> _Bounds:
+    """Bounds on the sizes, and looser ones on some features that cut off the far `corners` of their box."""
+    reaches = dict.fromkeys("mnkb", reach) | dict.fromkeys(corners, reach**2)
+    columns = ((name, factor, points[:, FEATURES.index(name)]) for name, factor in reaches.items())
+    return {
+        name: (_two_digits(x.min() / factor), _two_digits(x.max() * factor)) for name, factor, x in columns
+    }
 
 
 def _boxed(box: _Bounds, inside: _Subtree[T], outside: Leaf[T], bounds: _Bounds) -> Tree[T]:

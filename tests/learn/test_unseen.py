@@ -47,6 +47,16 @@ def test_any_bench_keeps_its_baseline_where_a_rival_often_loses_and_on_far_shape
     assert {entry.choose(p) for p in (Problem(50, 9000, 64), Problem(50, 64, 64, b=16))} == {default}
 
 
+def test_a_large_win_reaches_further_than_a_small_one():
+    def choices(gain):
+        times = {p: {"plain": gain, "fancy": 1} for p in shapes(20, sizes=(5, 6))}
+        (entry,) = train(Table(times, defaults={"f32": "plain"}))
+        return [entry.choose(Problem(m, 48, 48)) for m in (100, 1000, 10_000)]
+
+    assert choices(1.2) == ["fancy", "plain", "plain"]
+    assert choices(6) == ["fancy", "fancy", "plain"]
+
+
 def test_a_baseline_that_varies_by_shape_is_kept_too():
     def row(problem):
         return {"wide": 10 if problem.n % 16 == 0 else math.inf, "narrow": 20, "tuned": 8}
