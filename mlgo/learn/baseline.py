@@ -84,7 +84,7 @@ def kept_to_wins(tree: Tree[T], baseline: T, matrix: TimeMatrix, chosen: Callabl
 
 
 def fenced_off(tree: Tree[T], losses: Iterable[Problem], baseline: T) -> Tree[T]:
-    """The tree, with `baseline` around each shape on which it lost. A loss reaches as far as a win does."""
+    """The tree, with `baseline` around each shape on which it lost."""
     for problem in losses:
         box = _box(feature_matrix(np.array([problem.shape])), REACH)
         tree = _with_leaves(tree, partial(_boxed, box, lambda _: Leaf(baseline)), _ANY_SHAPE)

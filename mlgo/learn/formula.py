@@ -15,18 +15,18 @@ _MOST_SIDES = 6  # of a label's numbers, the largest are tried as the sides of i
 
 
 def fit_formula(matrix: TimeMatrix, columns: Iterable[int]) -> dict[int, Cost]:
-    """The formulas of those `columns` whose labels have numbers, and that ran often enough."""
+    """The formulas of those `columns` that ran often enough; none unless one of them has a tile."""
     formula = {}
     for column in columns:
         numbers = {number for number in matrix.labels[column].parameters.values() if 0 < number <= MAX_TILE}
         rows = np.flatnonzero(np.isfinite(matrix.times[:, column]))
-        if numbers and len(rows) >= _FEWEST_CELLS:
+        if len(rows) >= _FEWEST_CELLS:
             rows = rows[:: 1 + len(rows) // _MOST_CELLS]
             shapes, times = matrix.shapes[rows].astype(float), matrix.times[rows, column]
             sides = sorted({1, *sorted(numbers)[-_MOST_SIDES:]})
             fits = (_fit(shapes, times, *tile) for tile in product(sides, sides))
             _, formula[column] = min(fits, key=lambda fit: fit[0])
-    return formula
+    return formula if any(cost.rows * cost.columns > 1 for cost in formula.values()) else {}
 
 
 def _fit(shapes: Array, times: Array, rows: int, columns: int) -> tuple[float, Cost]:

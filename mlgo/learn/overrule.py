@@ -89,11 +89,8 @@ def mended(entry: Entry, table: Table) -> Entry:
     ranking = baseline_ranking([label for label in baselines if label in entry.last_resorts], entry.guards)
     if not (losses and ranking):
         return entry
-    choices, tree, forest = (
-        entry.choices(entry.problems),
-        fenced_off(entry.tree, losses, ranking),
-        entry.forest,
-    )
+    choices, forest = entry.choices(entry.problems), entry.forest
+    tree = fenced_off(entry.tree, losses, ranking)
     if forest and forest.strategy and (config := from_label(ranking[0])):
         configs = forest.configs.get(config.strategy, Leaf(config.leaf))
         forest = Forest(
