@@ -2,6 +2,7 @@
 
 import math
 import random
+import runpy
 from dataclasses import replace
 from statistics import geometric_mean
 
@@ -134,3 +135,17 @@ def test_the_score_of_a_perfect_chooser_is_foreseen(noise):
     foreseen = perfect_share(dataset(Table(times, noise=noise), "f32", "mlgo", True).matrix)
     assert 1 - foreseen == pytest.approx(1 - perfect, rel=0.25)
     assert perfect_share(dataset(Table(true, noise=0.0), "f32", "mlgo", True).matrix) is None
+
+
+def test_the_commands_and_the_report_tell_of_a_formula_and_of_the_noise(tmp_path, mlgo_cli):
+    draw = random.Random(0)
+    cells = [(p, label, time) for p in shapes(60) for label, time in tiled(p).items()] * 2
+    rows = (f"{p.m},{p.n},{p.k},{label},{time * draw.lognormvariate(0, 0.01)}\n" for p, label, time in cells)
+    (tmp_path / "t.csv").write_text("m,n,k,candidate,time_us\n" + "".join(rows))
+    printed = mlgo_cli("train", "t.csv", "--model", "t.json").stdout
+    assert "A cost formula orders a shortlist of 4" in printed
+    assert "a perfect chooser would score about 99." in printed
+    mlgo_cli("tune", "--replay", "t.csv", "--level", "exhaustive", "-o", "pick.py")
+    assert "the cheapest by formula of" in (tmp_path / "report.html").read_text()
+    pick, new = runpy.run_path(tmp_path / "pick.py")["pick"], shapes(50, 1)
+    assert score({p: tiled(p) for p in new}, {p: pick(p.m, p.n, p.k) for p in new}).mean > 0.995

@@ -66,9 +66,8 @@ def test_the_gain_over_acls_own_choice(clone):
 
     # Which tenth is timed turns on how the CPU's BLAS rounds, so the page gives ranges.
     share, *_, leaves, gain, slower = row(printed, "acl_h200_f32 10 % mlgo")
-    shown_gain, *bounds = row(page, "| A tenth |")
-    assert shown_gain == round(gain, 2)
-    for low, figure, high in zip(bounds[::2], (slower, round(share, 1), leaves), bounds[1::2], strict=True):
+    bounds, figures = row(page, "| A tenth |"), (round(gain, 2), slower, round(share, 1), leaves)
+    for low, figure, high in zip(bounds[::2], figures, bounds[1::2], strict=True):
         assert low <= figure <= high
 
 
