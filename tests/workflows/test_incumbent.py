@@ -566,9 +566,8 @@ def test_tune_mends_the_losses_that_verify_found_on_other_shapes():
 def test_a_long_list_is_raced_whole_so_that_each_shape_gets_its_winner():
     many = [Problem(m, 64, 64) for m in range(100, 400)]
     Path("many.csv").write_text("m,n,k\n" + "".join(f"{p.m},64,64\n" for p in many))
-    shares = {GOOD: 0.6, BEST: 0.4, SLOW: 2}
-    bench = Board(cell_s=0.004, shares=shares)
-    bench.true_us = lambda p, c: p.m * (0.2 if c == GOOD and p.m % 2 else shares.get(c, 1))
+    # Close rivals keep collection busy. A third of the budget then pays for two cells a shape, and not three.
+    bench = Board(cell_s=0.0034, noise=0.05, shares=dict.fromkeys(OTHERS, 0.5))
     bench.description = replace(bench.description, race_s=1)
     ((_, verdict),) = tuned("many.csv", on=bench, budget=33).verdicts
     assert (verdict.left_out, DEFAULT in chosen(many)) == ((), False)
