@@ -5,7 +5,7 @@ Where the trees cover the problem, it only times their shortlist.
 
 import math
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain
@@ -23,7 +23,7 @@ from mlgo.gemm.neighbours import CLOSE, NEAREST, Neighbours
 from mlgo.gemm.problem import Problem
 from mlgo.shapes.suites import assorted_problems
 from mlgo.store.records import SearchResult, Usage
-from mlgo.store.standings import standings_of
+from mlgo.store.standings import Standings, standings_of
 from mlgo.store.store import Store
 
 Searches = Mapping[Problem, SearchResult]
@@ -50,6 +50,32 @@ def _worth_building(bench: KernelBench, request: Request, best_us: float) -> boo
     return bench.build_wait_s(request) <= _REPAYING_RUNS * best_us / 1e6
 
 
+class _Heats:
+    """One problem's heats, kept in memory. A rival is a config or a launch, which `request` asks for."""
+
+    def __init__(
+        self, bench: KernelBench, request: Callable[[str], Request], known: Mapping[str, float] = {}
+    ) -> None:
+        """The times that are `known` are on one scale, and count as one heat."""
+        self._bench, self._request, self._draw = bench, request, random.Random(0)
+        self.timings = {rival: {0: time_us} for rival, time_us in known.items()}
+        self.standings = standings_of(self.timings)
+
+    def due(self, depth: Depth) -> list[str]:
+        return next_field(self.standings, self.timings, self.standings.noise, depth)
+
+    def hold(self, field: Iterable[str], deadline: float) -> bool:
+        """Hold a heat, and say whether there was time for all of it."""
+        requests = list(map(self._request, dict.fromkeys(field)))
+        cells = list(self._bench.measure(heat(requests, self._draw), deadline))
+        if len(cells) < len(requests):
+            return False
+        for cell in cells:
+            self.timings.setdefault(cell.launch or cell.candidate, {})[cell.heat] = cell.time_us
+        self.standings = standings_of(self.timings)
+        return True
+
+
 @interrupts.deferred()
 def time_shortlist(
     bench: KernelBench, problem: Problem, answer: str, shortlist: Sequence[str], deadline: float
@@ -61,17 +87,11 @@ def time_shortlist(
     labels = list(map(Candidate, (answer, default, *shortlist)))
     forms = bench.inspect({problem: labels})[problem].forms
     field: list[str] = list({forms[label]: label for label in reversed(labels)}.values())  # one of each twin
-    heats: dict[str, dict[int, float]] = {}
-    standings, draw = standings_of(heats), random.Random(0)
-    while field:
-        requests = heat([Request(problem, Candidate(label)) for label in field], draw)
-        if len(cells := list(bench.measure(requests, deadline))) < len(requests):
-            break
-        for cell in cells:
-            heats.setdefault(cell.candidate, {})[cell.heat] = cell.time_us
-        standings = standings_of(heats)
-        field = next_field(standings, heats, standings.noise, _FEW_HEATS)
-    if not (winner := standings.winner(heats, (answer, default), standings.noise)):
+    heats = _Heats(bench, lambda label: Request(problem, Candidate(label)))
+    while field and heats.hold(field, deadline):
+        field = heats.due(_FEW_HEATS)
+    standings = heats.standings
+    if not (winner := standings.winner(heats.timings, (answer, default), standings.noise)):
         return None
     return SearchResult(winner, None, standings.times[winner], "shortlist", complete=False, budget=0)
 
@@ -256,16 +276,18 @@ class LaunchSearch:
     """The search among one cell's launches. Its baseline is the derived one."""
 
     def __init__(self, bench: KernelBench, cell: Request, derived: str, known: Mapping[str, float]) -> None:
-        """The times that are `known` are on one scale, and count as one heat."""
-        self._bench, self._cell, self._derived, self._draw = bench, cell, derived, random.Random(0)
-        self._heats = {launch: {0: time_us} for launch, time_us in known.items()}
-        self.standings = standings_of(self._heats)
+        self._bench, self._derived = bench, derived
+        self._heats = _Heats(bench, lambda launch: replace(cell, launch=launch), known)
+
+    @property
+    def standings(self) -> Standings:
+        return self._heats.standings
 
     def run(self, rivals: Sequence[str], deadline: float) -> tuple[str | None, bool]:
         """The launch that clearly beats the derived one, if any, and whether the search is complete."""
         now = self._bench.clock()
         swept = self._sweep(rivals, now + (deadline - now) * _SWEEP_SHARE)
-        while field := next_field(self.standings, self._heats, self.standings.noise, BRIEF):
+        while field := self._heats.due(BRIEF):
             if not self._hold_heat(field, deadline):
                 break
         times, heats = self.standings.times, self.standings.heats
@@ -276,9 +298,10 @@ class LaunchSearch:
 
     def _sweep(self, rivals: Sequence[str], deadline: float) -> bool:
         """Give `rivals` their first timings. False if the deadline came while they might still win."""
-        untried, won_at = [launch for launch in rivals if launch not in self._heats], self._bench.clock()
+        untried = [launch for launch in rivals if launch not in self._heats.timings]
+        won_at = self._bench.clock()
         for first in range(0, len(untried), _LAUNCHES_A_HEAT):
-            leaders = self.standings.ranked(self._heats)[:1] or [self._derived]
+            leaders = self.standings.ranked(self._heats.timings)[:1] or [self._derived]
             if not self._hold_heat(untried[first : first + _LAUNCHES_A_HEAT], deadline):
                 return False
             if min(self.standings.times.values()) < _CLEAR_WIN * self.standings.times[leaders[0]]:
@@ -288,12 +311,4 @@ class LaunchSearch:
         return True
 
     def _hold_heat(self, field: Sequence[str], deadline: float) -> bool:
-        """Time `field` with the derived launch, and say whether there was time for all of it."""
-        requests = [replace(self._cell, launch=launch) for launch in dict.fromkeys([self._derived, *field])]
-        cells = list(self._bench.measure(heat(requests, self._draw), deadline))
-        if len(cells) < len(requests):
-            return False
-        for cell in cells:
-            self._heats.setdefault(str(cell.launch), {})[cell.heat] = cell.time_us
-        self.standings = standings_of(self._heats)
-        return True
+        return self._heats.hold([self._derived, *field], deadline)
