@@ -302,7 +302,7 @@ def test_verify_shows_a_loss_and_changes_nothing():
     printed = said(verified("first.csv", bench=Slow()))
     assert "the file is slower than the default config: 0.80x" in printed
     assert "The file is slower on 4 shapes, at worst 0.80x" in printed
-    assert re.search(r"It loses on \d of them, at worst 0.80x", printed)
+    assert "It loses on 8 of them, at worst 0.80x" in printed
     assert plain(verified("first.csv"))["gain_over_single"] is None
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
