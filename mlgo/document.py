@@ -64,7 +64,7 @@ def read_document(path: StrPath, kind: str, *schemas: type[T]) -> T:
 def encode(value: Any) -> Any:
     """`value` in JSON's own types."""
     if is_dataclass(value):
-        value = {part.name: getattr(value, part.name) for part in fields(value)}
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
     if isinstance(value, dict):
         return {key: encode(item) for key, item in value.items()}
     return [encode(item) for item in value] if isinstance(value, tuple | list) else value

@@ -36,9 +36,8 @@ class Neighbours:
 
     def any_near(self, problem: Problem) -> bool:
         here, points = _point(problem), self._points.get(problem.dtype, [])
-        first = bisect(
-            points, here[0] - _COVERED, key=lambda entry: entry[0][0]
-        )  # the rest have too few rows
+        # The points are in order of M, and those before this one have too few rows.
+        first = bisect(points, here[0] - _COVERED, key=lambda entry: entry[0][0])
         return any(math.dist(here, point) < _COVERED for point, _ in points[first:])
 
 

@@ -52,6 +52,11 @@ class TimeMatrix:
         return failed & ~failed.all(axis=1, keepdims=True)
 
     @property
+    def trusted(self) -> list[int]:
+        """The columns that a leaf may choose."""
+        return [column for column in range(len(self.labels)) if column not in self.pins_only]
+
+    @property
     def noise(self) -> float:
         """The typical error of a row's best time. Close calls run in more heats, and so are timed best."""
         best = np.nan_to_num(self.times, nan=np.inf).argmin(axis=1)
@@ -85,11 +90,14 @@ class Dataset:
     dtype: str
     reader: Reader
     problems: list[Problem]
-    candidates: list[Candidate]
     matrix: TimeMatrix
     times: Times  # to score by: the same cells, and the baseline's even if it is barred
     baselines: Choices
     left_out: dict[str, int]
+
+    @property
+    def candidates(self) -> tuple[Candidate, ...]:
+        return self.matrix.labels
 
 
 def dataset(table: Table, dtype: str, reader: Reader, images: bool) -> Dataset:
@@ -117,7 +125,7 @@ def dataset(table: Table, dtype: str, reader: Reader, images: bool) -> Dataset:
         p: {label: time for label, time in rows[p].items() if label in usable or label == baselines.get(p)}
         for p in problems
     }
-    return Dataset(dtype, reader, problems, candidates, matrix, times, baselines, left_out)
+    return Dataset(dtype, reader, problems, matrix, times, baselines, left_out)
 
 
 def apparent_noise(shapes: Array, times: Array) -> float:

@@ -84,10 +84,11 @@ def with_choices(trained: Entry, table: Table, choices: Choices) -> Entry:
 def mended(entry: Entry, table: Table) -> Entry:
     """The entry with the baseline around each new shape on which a race found its choice slower."""
     new = ((p, label) for p, label in table.lost if p.dtype == entry.dtype and p not in entry.measured)
-    losses = sorted(problem for problem, label in new if entry.choose(problem) == label)
+    if not (losses := sorted(problem for problem, label in new if entry.choose(problem) == label)):
+        return entry
     baselines = by_precedence(table.baselines(entry.problems), table.times)
     ranking = baseline_ranking([label for label in baselines if label in entry.last_resorts], entry.guards)
-    if not (losses and ranking):
+    if not ranking:
         return entry
     choices, forest = entry.choices(entry.problems), entry.forest
     tree = fenced_off(entry.tree, losses, ranking)

@@ -203,7 +203,7 @@ def _from_the_other_columns(
     matrix: TimeMatrix, max_leaves: int | None, seed: int, guardable: Collection[int]
 ) -> Policy:
     """A policy whose leaves rank none of the columns that are for pins alone."""
-    others = [column for column in range(matrix.times.shape[1]) if column not in matrix.pins_only]
+    others = matrix.trusted
     places = [place for place, column in enumerate(others) if column in guardable]
     policy = fit_unpinned(matrix.only(others), max_leaves, seed, places)
     return Policy(

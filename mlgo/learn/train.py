@@ -111,8 +111,7 @@ def _shortlists(data: Dataset) -> Tree[Ranking] | None:
     """None unless `matmul` could time the candidates. ACL and exported code time nothing."""
     if data.reader != "mlgo" or guardable(data):
         return None
-    trusted = [column for column in range(len(data.candidates)) if column not in data.matrix.pins_only]
-    matrix = data.matrix.only(trusted)
+    matrix = data.matrix.only(data.matrix.trusted)
     return relabel(fit_shortlists(matrix), lambda columns: tuple(str(matrix.labels[c]) for c in columns))
 
 
