@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from enum import StrEnum
 from types import UnionType
@@ -62,7 +63,9 @@ def read_document(path: StrPath, kind: str, *schemas: type[T]) -> T:
 
 
 def encode(value: Any) -> Any:
-    """`value` in JSON's own types."""
+    """`value` in JSON's own types. A class whose fields vary has `to_plain` and `from_plain`."""
+    if hasattr(value, "to_plain"):
+        return value.to_plain()
     if is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in fields(value)}
     if isinstance(value, dict):
@@ -91,7 +94,8 @@ def decode(schema: Any, value: Any, where: str) -> Any:
     """What `encode` was given. Raises ValueError, naming the field, unless it fits `schema`."""
     origin, parts = get_origin(schema), get_args(schema)
     if origin is UnionType:
-        return decode(next((part for part in parts if type(value) is part), parts[0]), value, where)
+        kind = tuple if isinstance(value, list) else type(value)
+        return decode(next((x for x in parts if (get_origin(x) or x) is kind), parts[0]), value, where)
     if origin is Literal:
         _require(value in parts, where, " or ".join(parts), value)
     elif origin is tuple:
@@ -118,12 +122,18 @@ def decode(schema: Any, value: Any, where: str) -> Any:
 
 def _record(schema: Any, value: Any, where: str) -> Any:
     _require(isinstance(value, dict), where, "an object", value)
+    if hasattr(schema, "from_plain"):
+        return _made(lambda: schema.from_plain(value), where)
     types = {x.name: x.type for x in fields(schema) if x.name in value or x.metadata != ADDED}
     if missing := [name for name in types if name not in value]:
         raise ValueError(f"{where} has no {missing[0]!r}")
     values = {name: decode(kind, value[name], f"{where}.{name}") for name, kind in types.items()}
+    return _made(lambda: schema(**values), where)
+
+
+def _made(make: Callable[[], Any], where: str) -> Any:
     try:
-        return schema(**values)
+        return make()
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from None
 

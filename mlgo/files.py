@@ -63,7 +63,7 @@ _STARTS_WITH = {
 _REPLACEABLE = {  # how a file of each kind that mlgo writes opens, in every release
     Kind.STORE: _STARTS_WITH[Kind.STORE],  # `Store` then refuses another program's database
     Kind.CODE: _STARTS_WITH[Kind.CODE],
-    Kind.TIMINGS: rb"m,n,k,(b,)?(dtype,)?candidate,time_us(,status)?\r?\n",
+    Kind.TIMINGS: rb"(m,n,k,(b,)?(dtype,)?|(\w+,)+dtype,(?=.*,status))candidate,time_us(,status)?\r?\n",
     Kind.SHAPES: rb"m,n,k(,b)?(,dtype)?(,count)?(,name)?\r?\n",
     Kind.MODEL: rb'\{\s*"format":\s*"mlgo-model"',
     Kind.CARD: rb'\{\s*"format":\s*"mlgo-card"',

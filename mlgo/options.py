@@ -13,6 +13,7 @@ from typing import Annotated, Literal
 from mlgo.errors import MlgoError
 from mlgo.gemm.config import Level
 from mlgo.gemm.ip import Reader
+from mlgo.gemm.keys import require_key_names
 
 STORE = Path("timings.db")
 MODEL = Path("model.json")
@@ -42,6 +43,12 @@ def parse_seconds(text: str) -> float:
     return seconds
 
 
+def _key_list(text: str) -> str:
+    names = [name.strip() for name in text.split(",")]
+    require_key_names(names)
+    return ",".join(names)
+
+
 Json = Annotated[bool, Flag("--json", "Print one JSON value and nothing else on standard output.")]
 StorePath = Annotated[Path, Flag("--store DB", "The store of timings.")]
 ModelPath = Annotated[Path, Flag("--model JSON", "The trained model.")]
@@ -60,6 +67,14 @@ Layout = Annotated[Literal["nhwc", "nchw"], Flag("--layout", "The tensor layout 
 FastMath = Annotated[bool, Flag("--fast-math", "ACL will run with fast math, so with more Winograd.")]
 LevelFlag = Annotated[Level, Flag("--level", "How many candidates: each level holds the one before.")]
 RetryFailed = Annotated[bool, Flag("--retry-failed", "Measure again what failed before.")]
+KeyNames = Annotated[
+    str | None,
+    Flag(
+        "--keys A,B",
+        "A table's columns that the choice may depend on, such as m,n,k,threads.",
+        parse=_key_list,
+    ),
+]
 Seed = Annotated[int, Flag("--seed N", "Seeds every random choice.", least=0)]
 
 
@@ -125,6 +140,13 @@ class BenchOptions(ReaderOptions):
         str | None, Flag("--scheduler ADDRESS", "Measure on the workers of a Dask scheduler.")
     ] = None
     no_images: NoImages = False
+    verbose: Annotated[
+        bool,
+        Flag(
+            "--verbose",
+            "Show what a bench file prints. With tune, also the measuring, the scores and the whole verdict.",
+        ),
+    ] = False
 
     def require_one_bench(self) -> None:
         for one, other in (*combinations(("bench", "replay", "acl", "device"), 2), ("ssh", "adb")):

@@ -15,10 +15,14 @@ from mlgo.document import MAX_BYTES
 from mlgo.errors import FormatError, MlgoError
 from mlgo.files import Kind, OutputFile, StrPath, read_file, require_outputs, together, write_file
 from mlgo.gemm.config import Candidate, from_label
+from mlgo.gemm.keys import GEMM
 from mlgo.gemm.problem import DTYPES
 from mlgo.options import CODE, HEURISTICS, MODEL, REPORT, WORK_GROUPS
 from mlgo.trees.card import Card, card_path, digest, format_card, read_card
-from mlgo.trees.code import NAME, function_names, render_c, render_python, require_name
+from mlgo.trees.code.c import function_names, render_c, struct_fields
+from mlgo.trees.code.c_expression import c_name
+from mlgo.trees.code.common import NAME, require_name, same_trees
+from mlgo.trees.code.python import render_python
 from mlgo.trees.dotmlgo import parse, read_forests, render, require_ip
 from mlgo.trees.entry import Entry
 from mlgo.trees.forest import Forest
@@ -277,8 +281,7 @@ class _Code(Output):
         try:
             for ip in dict.fromkeys(entry.ip for entry in entries):
                 ordered = sorted(entries, key=lambda entry: entry.ip not in (ip, ""))
-                code = self._render(self.share_of(ordered))
-                if self._without_comments(code) == self._without_comments(text):
+                if same_trees(text, self._render(self.share_of(ordered))):
                     return ordered if self._is_as_written(content.replace(b"\r\n", b"\n")) else None
             return None
         finally:
@@ -287,9 +290,6 @@ class _Code(Output):
     def share_of(self, entries: Sequence[Entry]) -> list[Entry]:
         ip = next((entry.ip for entry in entries if entry.ip), "")
         return [entry for entry in entries if entry.ip in (ip, "")]
-
-    def _without_comments(self, code: str) -> list[str]:
-        return [line for line in code.splitlines() if line and not line.startswith(self._comment)]
 
     def write(self, entries: Sequence[Entry], ip: str | None = None) -> list[Entry]:
         """Write the code. If some entries already have `ip`, it picks those out."""
@@ -305,6 +305,11 @@ class _Code(Output):
                 raise MlgoError(
                     f"there are {number} trees for {dtype}, but code holds one for a type: {remedy}"
                 )
+        if other := next((entry.keys for entry in named if entry.keys != named[0].keys), None):
+            raise MlgoError(
+                f"code has one list of keys, but those of these trees differ in name or kind "
+                f"({named[0].keys} and {other}): export the models apart"
+            )
         code = self._render(named) + "\n"
         self.require_replaceable()
         write_file(self.path, Kind.CODE, f"{code}{self._comment} {_CHECKSUM}{digest(code.encode())}\n")
@@ -345,7 +350,8 @@ class _PythonModule(_Code):
         load = f"from {module} import {name}"
         if not module.isidentifier():
             load = f"{name} = runpy.run_path({str(self.path)!r})[{name!r}]"
-        return f"{load}\ncandidate = {name}(m, n, k{'' if dtype == 'f32' else f', dtype={dtype!r}'})"
+        shape = "m, n, k" if entries[0].keys == GEMM else ", ".join(entries[0].keys.names)
+        return f"{load}\ncandidate = {name}({shape}{'' if dtype == 'f32' else f', dtype={dtype!r}'})"
 
     def _render(self, entries: Sequence[Entry]) -> str:
         return render_python(entries, self._function)
@@ -355,8 +361,10 @@ class _CHeader(_Code):
     _comment = "//"
 
     def call(self, entries: Sequence[Entry]) -> str:
-        name = self._function
-        calls = (f"{name}_labels[{function}(m, n, k, 1)]" for function in function_names(entries, name))
+        name, keys = self._function, entries[0].keys
+        shape = "m, n, k, 1" if keys == GEMM else ", ".join(map(c_name, keys.names))
+        array = f"{name}_configs" if struct_fields(entries) else f"{name}_labels"
+        calls = (f"{array}[{function}({shape})]" for function in function_names(entries, name))
         return "\n".join((f'#include "{self.path.name}"', *calls))
 
     def _render(self, entries: Sequence[Entry]) -> str:
@@ -388,6 +396,8 @@ def _forest(entry: Entry) -> Forest:
         raise MlgoError(
             f"DotMLGO holds only the data types {', '.join(DTYPES)}, not {entry.dtype}. {_USE_CODE}"
         )
+    if entry.keys != GEMM:
+        raise MlgoError(f"DotMLGO asks only about m, n, k and b, and not {entry.keys}. {_USE_CODE}")
     if entry.forest:
         return entry.forest
     labels = sorted(entry.answers)

@@ -15,10 +15,11 @@ from operator import attrgetter
 from mlgo.acl.files import WorkGroups
 from mlgo.errors import MlgoError
 from mlgo.gemm.config import Candidate, Level
+from mlgo.gemm.keys import SIZES
 from mlgo.gemm.layers import LeftOut, Lowered
 from mlgo.gemm.problem import Problem
 from mlgo.options import BUDGET_S, RACE_S
-from mlgo.store.records import Cell, Failure, Fault, Timing
+from mlgo.store.records import Cell, Failure, Fault, Rules, Timing
 from mlgo.store.setup import Setup
 
 # A search sets each request's limits from the best time that it has seen, or expects, of the problem.
@@ -106,12 +107,15 @@ class Description:
     """What a bench is. Callers ask this, and never which bench they have."""
 
     setup: Setup
+    keys: tuple[str, ...] = field(default=SIZES, kw_only=True)  # of its problems
     remarks: Sequence[str] = ()  # what the user should know before it measures
     warnings: Sequence[str] = ()  # what is amiss on this machine
     cautions: Sequence[str] = ()  # warnings that must also reach whoever deploys the trees
     recorded: Sequence[Problem] | None = None  # the problems of a bench that only repeats a table's times
     ranked: bool = True  # the most promising candidates come first
-    rules_out: bool = False  # a cell with no form is known not to run, and no unlisted candidate can
+    # The user's own code, which may have changed since the last run. It has `rules`: a cell with no form is
+    # known not to run, and no unlisted candidate can.
+    is_users: bool = False
     runs_any_shape: bool = False  # so it may be given shapes that the user did not name
     samples_are_runs: bool = True  # so their sum is the time for which the device was busy
     remote: bool = False  # each call is a trip, so one large one is better than many small ones
@@ -157,6 +161,10 @@ class Bench(ABC):
     @abstractmethod
     def inspect(self, cells: Cells) -> dict[Problem, Inspection]:
         """Look at each problem, and at the candidates given for it, which may be none."""
+
+    def rules(self, problems: Sequence[Problem]) -> Rules:
+        """Where each candidate may run, on any problem with the keys and data type of these measured ones."""
+        return ()
 
     def prepare(self, problems: Sequence[Problem], candidates: Sequence[Candidate]) -> None:  # noqa: B027
         """Start on the builds of these cells, the first candidates first, if that holds up no timing.

@@ -57,7 +57,7 @@ class BenchOpener:
     """What a farm sends to its workers, so that each can open a bench of its own."""
 
     def __init__(self, options: BenchOptions) -> None:
-        from mlgo.benches.bench_file.bench import Parcel
+        from mlgo.benches.bench_file.parcel import Parcel
 
         self._options = options
         # A table or a bench file travels whole, since a worker may not share this machine's files.

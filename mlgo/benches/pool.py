@@ -34,7 +34,7 @@ from mlgo.benches.opening import BenchOpener
 from mlgo.errors import MlgoError
 from mlgo.gemm.config import Candidate
 from mlgo.gemm.problem import Problem
-from mlgo.store.records import Cell
+from mlgo.store.records import Cell, Rules
 from mlgo.store.setup import Setup
 
 T = TypeVar("T")
@@ -79,6 +79,10 @@ class BenchServer:
     def inspect(self, cells: Cells) -> dict[Problem, Inspection]:
         self._halt()
         return self.bench.inspect(cells)
+
+    def rules(self, problems: Sequence[Problem]) -> Rules:
+        self._halt()
+        return self.bench.rules(problems)
 
     def prepare(self, problems: Sequence[Problem], candidates: Sequence[Candidate]) -> None:
         self._halt()
@@ -281,6 +285,9 @@ class PooledBench(Bench):
 
     def inspect(self, cells: Cells) -> dict[Problem, Inspection]:
         return self._pool.ask(BenchServer.inspect, cells)
+
+    def rules(self, problems: Sequence[Problem]) -> Rules:
+        return self._pool.ask(BenchServer.rules, problems)
 
     def prepare(self, problems: Sequence[Problem], candidates: Sequence[Candidate]) -> None:
         wait([worker.call(BenchServer.prepare, problems, candidates) for worker in self._pool.workers])

@@ -10,7 +10,7 @@ from mlgo.acl.rules import obeyed
 from mlgo.benches.base import Bench, Cells, Description, Inspection, Offer, Request
 from mlgo.files import StrPath
 from mlgo.gemm.config import ACL_DEFAULT, LEVELS, Candidate
-from mlgo.gemm.problem import Problem
+from mlgo.gemm.problem import Problem, keys_of
 from mlgo.options import BenchOptions
 from mlgo.store.records import Cell, Failure, Fault, Timing
 from mlgo.store.setup import Setup
@@ -31,7 +31,9 @@ class Replay(Bench):
             plain = result if isinstance(result, Failure) else (result.time_us, result.samples_us)
             self._rows[cell.problem][cell.candidate] = plain
             labels[cell.problem.dtype].add(cell.candidate)
-        self._description = Description(setup, remarks, recorded=sorted(self._rows), ranked=False)
+        self._description = Description(
+            setup, remarks, keys=keys_of(self._rows).names, recorded=sorted(self._rows), ranked=False
+        )
         defaults = table_defaults(cells)
         # Sorted, since the order of a table's rows might give its winners away.
         self._offers = {

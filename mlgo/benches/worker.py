@@ -47,10 +47,14 @@ class Worker:
         subject: str,
         environment: Mapping[str, str] = {},
         on_start: Callable[["Worker"], object] = lambda _: None,
+        on_output: Callable[[str], None] | None = None,
     ) -> None:
-        """`subject` is blamed for a crash or a hang: "the driver". `on_start` sets up each new process."""
+        """`subject` is blamed for a crash or a hang: "the driver". `on_start` sets up each new process.
+
+        `on_output` is given what the process printed during each call.
+        """
         self._module, self._subject, self._environment = module, subject, environment
-        self._on_start = on_start
+        self._on_start, self._on_output = on_start, on_output
         self._process: subprocess.Popen[bytes] | None = None
         self._killed = self._retired = False
 
@@ -95,7 +99,7 @@ class Worker:
     def receive(self, timeout: float) -> Any:
         assert self._process
         assert self._process.stdout
-        with self._closed_on_error(), selectors.PollSelector() as selector:
+        with self._closed_on_error(), self._relaying(), selectors.PollSelector() as selector:
             selector.register(self._process.stdout, selectors.EVENT_READ)
             if not interrupts.wait_until(selector.select, time.monotonic() + timeout):
                 raise ProcessLostError(Fault.TIMEOUT, f"no answer from {self._subject} in {timeout:.0f} s")
@@ -137,6 +141,15 @@ class Worker:
         words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
         ending = signal.strsignal(-code) if code < 0 else f"exit code {code}"
         return ": ".join((f"{self._subject} ended the process ({ending})", *words))
+
+    @contextmanager
+    def _relaying(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            if self._on_output:
+                self._log.seek(0)
+                self._on_output(self._log.read().decode(errors="replace"))
 
     @contextmanager
     def _closed_on_error(self) -> Iterator[None]:

@@ -19,7 +19,7 @@ from typer import Argument, Option
 from mlgo.cli.terminal import Printer, next_step, note, print_json, print_table, print_text, warn
 from mlgo.gemm.ip import device_ip
 from mlgo.gemm.problem import DTYPES
-from mlgo.options import STORE, Ip, Json, SetupName, ShapeOptions, StorePath
+from mlgo.options import STORE, Ip, Json, KeyNames, SetupName, ShapeOptions, StorePath
 from mlgo.text import count
 
 if TYPE_CHECKING:
@@ -117,6 +117,7 @@ def import_(
     ],
     store: StorePath = STORE,
     ip: Ip = None,
+    keys: KeyNames = None,
 ) -> None:
     """Add timings made elsewhere to the store.
 
@@ -127,7 +128,7 @@ def import_(
     """
     from mlgo.workflows.data import import_paths
 
-    imported = import_paths(paths, store, ip=ip)
+    imported = import_paths(paths, store, ip=ip, keys=keys.split(",") if keys else ())
     for remark in imported.remarks:
         warn(remark)
     print_text(f"Added {count(imported.added, 'new cell')} to {store}.")

@@ -13,14 +13,17 @@ from mlgo.cli.terminal import Printer, next_step, note, print_json, print_table,
 from mlgo.document import encode
 from mlgo.errors import MlgoError
 from mlgo.gemm.config import from_label
-from mlgo.gemm.problem import MAX_DIMENSION, Problem
+from mlgo.gemm.expression import ALWAYS, NEVER
+from mlgo.gemm.keys import GEMM, MAX_DIMENSION, Keys
+from mlgo.gemm.problem import Problem
 from mlgo.learn.evaluation import Evaluation
 from mlgo.outputs import Output, output_at, warnings_of
 from mlgo.tables.dtypes import parse_dtype
-from mlgo.tables.reader import read_content
+from mlgo.tables.reader import parse_value, read_content
 from mlgo.tables.shapes import parse_shapes
 from mlgo.text import FAILURE_COUNTS, NO_SCORE, count, describe_config, first_few, label, percent, ratio
 from mlgo.trees.entry import Entry, Origin, fields_of
+from mlgo.trees.load import load_trees
 from mlgo.trees.scores import Score, Scores
 from mlgo.trees.tree import leaves
 
@@ -44,6 +47,7 @@ def train(
     max_leaves: Annotated[
         int | None, Option("--max-leaves", metavar="N", min=1, help="Cap each tree, pins included.")
     ] = None,
+    keys: options.KeyNames = None,
     seed: options.Seed = 0,
     json: options.Json = False,
 ) -> None:
@@ -63,6 +67,7 @@ def train(
         images=not no_images,
         max_leaves=max_leaves,
         seed=seed,
+        keys=keys.split(",") if keys else (),
     )
     if json:
         summaries = [encode(fields_of(Origin, entry)) | _sizes(entry) for entry in entries]
@@ -93,7 +98,10 @@ def evaluate(
     else:
         for evaluation in evaluations:
             _print_evaluation(evaluation)
-    next_step(f"mlgo predict {shlex.quote(str(file))} M N K")
+    keys = load_trees(file).keys
+    next_step(
+        f"mlgo predict {shlex.quote(str(file))} {'M N K' if keys == GEMM else ' '.join(keys.names).upper()}"
+    )
 
 
 def export(
@@ -145,23 +153,24 @@ def predict(
 ) -> None:
     """Say which candidate the trees choose for a shape. Without --tune, no device is touched.
 
+    For a model with keys of its own, give a value for each, in place of M N K.
+
     Example: mlgo predict heuristics.mlgo 196 256 1152
     """
     from mlgo.workflows.trees import predict
 
-    problems = _problems(sizes or [], shapes, dtype)
+    problems = _problems(load_trees(file).keys, sizes or [], shapes, dtype)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: warn(str(message))
         answers = predict(file, problems, ip=ip, tune=tune)
     rows = [
-        {"m": p.m, "n": p.n, "k": p.k, "b": p.b, "dtype": p.dtype, "candidate": candidate, "source": source}
-        for p, candidate, source, *_ in answers
+        {**p.to_plain(), "candidate": candidate, "source": source} for p, candidate, source, *_ in answers
     ]
     if json:
         print_json(rows)
     else:
         lines = ((*p.shape, p.dtype, label(candidate), source) for p, candidate, source, *_ in answers)
-        print_table(list(rows[0]), lines, align=">>>>")
+        print_table(list(rows[0]), lines, align=">" * len(problems[0].shape))
     for miss in dict.fromkeys(answer.miss for answer in answers if answer.miss and not tune):
         warn(f"{miss}; --tune would tune it")
     if any(answer.opaque for answer in answers):
@@ -223,14 +232,15 @@ def compare_trees(old: Path, new: Path, shapes: options.ShapeOptions, *, json: b
             for d in x.differences
         ]
         if rows:
-            print_table(("layers", *"mnkb", "count", "old", "new"), rows, align="<>>>>>")
+            names = x.differences[0].problem.keys.names
+            print_table(("layers", *names, "count", "old", "new"), rows, align="<>" + ">" * len(names))
             print()
     if any(x.differences for x in compared):
         next_step(f"mlgo verify {shlex.quote(str(new))}, to see whether it is faster than none")
 
 
 def _difference(difference: "Difference") -> dict[str, object]:
-    sizes, usage = dict(zip("mnkb", difference.problem.shape, strict=True)), difference.usage
+    sizes, usage = difference.problem.values, difference.usage
     return {
         **sizes,
         "count": usage.count,
@@ -260,9 +270,15 @@ def print_training(entries: Sequence[Entry], *, gains: bool = True) -> None:
             print(f"A cost formula orders a shortlist of {len(entry.formula)}, by how each tiles a shape.")
         if entry.pins:
             print("A pin overrules the tree on one measured problem.")
-        for guarded, guard in list(entry.guards.items())[:_MOST_GUARDS_SHOWN]:
-            print_text(f"  {guarded} is chosen only where {guard}.")
-        if (more := len(entry.guards) - _MOST_GUARDS_SHOWN) > 0:
+        guards = [
+            (c, x)
+            for c, x in entry.conditions.items()
+            if x != ALWAYS and (c in entry.answers or c in entry.guards)
+        ]
+        for guarded, condition in guards[:_MOST_GUARDS_SHOWN]:
+            where = "on measured shapes" if condition == NEVER else f"where {condition}"
+            print_text(f"  {guarded} is chosen only {where}.")
+        if (more := len(guards) - _MOST_GUARDS_SHOWN) > 0:
             print(f"  And {count(more, 'more candidate')} with such a guard.")
         _print_scores(scores, {_UNSEEN: scores.unseen, _MEASURED: scores.measured}, gains=gains)
         if scores.measured and not scores.unseen:
@@ -341,7 +357,7 @@ def _print_scores(scores: Scores, trees: Mapping[str, Score | None], *, gains: b
     if first and (worst := rows[first].worst_problems):
         print(f"\nWorst shapes ({first}):")
         lines = ((",".join(map(str, w.problem.shape)), percent(w.share), w.chosen, w.best) for w in worst)
-        print_table(("m,n,k,b", "share", "chosen", "best"), lines, align="<>")
+        print_table((str(worst[0].problem.keys), "share", "chosen", "best"), lines, align="<>")
 
 
 def _table_size(scores: Scores) -> str:
@@ -349,20 +365,26 @@ def _table_size(scores: Scores) -> str:
     return ", ".join(count(*size) for size in sizes)
 
 
-def _problems(sizes: list[str], shapes: Path | None, dtype: str | None) -> list[Problem]:
-    if bool(sizes) == bool(shapes) or len(sizes) not in (0, 3, 4):
+def _problems(keys: Keys, sizes: list[str], shapes: Path | None, dtype: str | None) -> list[Problem]:
+    if keys.sizes and keys.names[-1] == "b" and len(sizes) == len(keys.names) - 1:
+        sizes = [*sizes, "1"]
+    if bool(sizes) == bool(shapes) or len(sizes) not in (0, len(keys.names)):
+        if keys != GEMM:
+            raise MlgoError(f"give either a value for each of {', '.join(keys.names)}, or --shapes CSV")
         raise MlgoError("give either M N K [B] or --shapes CSV, as in: mlgo predict FILE 196 256 1152")
     try:
         dtype = dtype and parse_dtype(dtype)
     except (ValueError, MlgoError) as error:
         raise MlgoError(f"--dtype: {error}") from None
     if shapes:
-        problems, assumed = parse_shapes(shapes, read_content(shapes), typed=not dtype)
+        problems, assumed = parse_shapes(shapes, read_content(shapes), keys.names, typed=not dtype)
         for line in assumed:
             note(line)
-        return [Problem(p.m, p.n, p.k, b=p.b, dtype=dtype or p.dtype) for p in problems]
-    for name, size in zip("MNKB", sizes, strict=False):
+        return [p.changed(dtype=dtype or p.dtype) for p in problems]
+    texts = dict(zip(keys.names, sizes, strict=True))
+    for name, size in ((name.upper(), texts[name]) for name in keys.sizes):
         if not size.isdecimal() or len(size) > 10 or not 0 < int(size) <= MAX_DIMENSION:
             raise MlgoError(f"{name} is {size}, but a dimension is a whole number from 1 to {MAX_DIMENSION}")
-    m, n, k, b = map(int, [*sizes, "1"][:4])
-    return [Problem(m, n, k, b=b, dtype=dtype or "f32")]
+    return [
+        Problem.of(**{name: parse_value(name, text) for name, text in texts.items()}, dtype=dtype or "f32")
+    ]

@@ -35,10 +35,6 @@ def tune(
     fresh: Annotated[
         bool, Option("--fresh", help="Start a new file, and forget the networks and devices of the old one.")
     ] = False,
-    verbose: Annotated[
-        bool,
-        Option("--verbose", help="Also show what was measured, the trees' scores and the whole verdict."),
-    ] = False,
     json: Json = False,
 ) -> None:
     """Time the GEMMs of each SOURCE, write a file that picks their kernels, and say if it beats no file.
@@ -52,15 +48,15 @@ def tune(
     from mlgo.cli.progress import CollectionPrinter
     from mlgo.workflows.tune import tune
 
-    with CollectionPrinter(options, verbose=verbose, json=json) as printer:
+    with CollectionPrinter(options, verbose=options.verbose, json=json) as printer:
         tuned = tune(options, output, printer, name=name, fresh=fresh)
     if json:
         print_json([plain_verdict(*pair) for pair in tuned.verdicts])
     else:
         note("")
-        _print_verdicts(tuned.verdicts, _conclusion(tuned), verbose=verbose)
+        _print_verdicts(tuned.verdicts, _conclusion(tuned), verbose=options.verbose)
         print()
-        if verbose:
+        if options.verbose:
             _print_details(tuned)
         _print_files(tuned, options.store)
     next_step(_advice(tuned))
@@ -132,7 +128,7 @@ def _conclusion(tuned: Tuned) -> str:
     if tuned.is_unchanged:
         return f"Nothing beat {tuned.output.path}, so it is as it was."
     if _is_repaired(tuned):
-        return f"{tuned.output.path} has changed, since a choice failed, was slower, or is no longer listed."
+        return f"{tuned.output.path} has changed, since a choice failed, was slower, or the bench file has."
     return KEEP if tuned.is_new and not _is_worth_installing(tuned.verdicts) else ""
 
 

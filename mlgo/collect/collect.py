@@ -17,7 +17,7 @@ from mlgo.collect.recorder import Recorder
 from mlgo.collect.search import GridCollector
 from mlgo.errors import MlgoError
 from mlgo.gemm.config import Candidate, Level
-from mlgo.gemm.problem import Problem
+from mlgo.gemm.problem import Problem, dtypes_of, keys_of
 from mlgo.store.records import Cell, Failure, Fault, Skip, Usage
 from mlgo.store.standings import usual_noise
 from mlgo.store.store import Store, Tally
@@ -36,6 +36,7 @@ _LEAST_WAVE_SHARE = 0.1  # of the budget, that must be left to start one
 _BACKGROUND_SHARE = 0.1  # of the budget
 _PROGRESS_S = 0.1  # between reports
 _LEAST_MEASURING_S = 1.0  # that is left of a budget, however long very many problems take to enter
+_MOST_FLOPS_A_US, _LEAST_US = 5e9, 0.02  # no device does better: 5 PFLOP/s, and 20 ns for a call
 
 # Cells that a bench rules out are never measured. But training must know of them, so they are stored.
 _RULED_OUT = Failure(Fault.INVALID, "`valid` turns it down, so it was not run", Skip.RULED_OUT)
@@ -79,7 +80,7 @@ def collect(
     reporter = _ProgressReporter(summary, budget, progress)
     with (
         threadpool_limits(1),  # idle BLAS threads spin, which would slow a CPU device
-        _recording_rules(bench, store, summary),
+        _recording_rules(bench, store, summary, asked),
         closing(Recorder(bench, store, summary, seed, reporter.tick)) as recorder,
     ):
 
@@ -175,6 +176,9 @@ class _Collection:
             summary.cells += int((~grid.absent).sum())
             summary.unmeasured += int(grid.unmeasured.sum())
             untimed = [grid.problems[row] for row in np.flatnonzero(np.isinf(grid.best))]
+            if grid.description.is_users:
+                best = zip(grid.problems, grid.best.tolist(), strict=True)
+                summary.impossible |= {p: time_us for p, time_us in best if _is_impossible(p, time_us)}
         else:
             summary.cells += len(part.problems) * part.candidates
             summary.unmeasured += sum(max(part.candidates - self._tally(p).cells, 0) for p in part.problems)
@@ -217,6 +221,10 @@ class _Collection:
     @cached_property
     def _tallies(self) -> dict[Problem, Tally]:
         return self._store.tallies(self._summary.setup_id)
+
+
+def _is_impossible(problem: Problem, time_us: float) -> bool:
+    return time_us < max(problem.flops / _MOST_FLOPS_A_US, _LEAST_US)
 
 
 def _run_parts(parts: Sequence[_Part], budget: Budget, fill: bool) -> bool:
@@ -271,11 +279,15 @@ def _waves(bench: Bench, growth: Growth, grids: Sequence[Grid]) -> Iterator[Prob
 
 
 @contextmanager
-def _recording_rules(bench: Bench, store: Store, summary: Summary) -> Iterator[None]:
+def _recording_rules(bench: Bench, store: Store, summary: Summary, asked: Problems) -> Iterator[None]:
     """Store what a bench rules out: first, since its rules may have changed, and last, for new problems."""
-    if not bench.describe().rules_out:
+    if not bench.describe().is_users:
         yield
         return
+    known = [*dict.fromkeys((*store.tallies(summary.setup_id), *asked))]
+    keys_of(known)
+    for dtype in dtypes_of(known):
+        store.set_rules(summary.setup_id, dtype, bench.rules([p for p in known if p.dtype == dtype]))
     _record_rules(bench, store, summary)
     try:
         yield

@@ -35,7 +35,7 @@ class Grid:
         `incumbents` are the choices of the file that the user has.
         """
         self.bench, self.description, self.is_network = bench, bench.describe(), is_network
-        self.problems = sorted(usage, key=lambda problem: (problem.flops, problem))
+        self.problems = sorted(usage, key=lambda problem: (problem.work, problem))
         self.counts = np.array([usage[problem].count for problem in self.problems], dtype=float)
         inspected = bench.inspect(dict.fromkeys(self.problems, candidates[:1])).values()
         baselines, leads = [x.baseline for x in inspected], [x.leads for x in inspected]
@@ -111,7 +111,7 @@ class Grid:
             for problem, known in heats.items():
                 self._heats[self.rows[problem]] = {label: dict(own) for label, own in known.items()}
                 self._stale.add(self.rows[problem])
-        if self.description.rules_out or not self.description.on_device:  # so many cells do not exist
+        if self.description.is_users or not self.description.on_device:  # so many cells do not exist
             self._inspect(np.flatnonzero(~np.isfinite(self.times).all(axis=1)).tolist())
             self.times[self.absent] = np.nan  # the store has those that were ruled out as failures
 

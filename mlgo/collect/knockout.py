@@ -18,6 +18,7 @@ from mlgo.collect.planner import cell_seconds, stakes
 from mlgo.collect.progress import Budget
 from mlgo.collect.recorder import Recorder
 from mlgo.learn.completion import best_single, estimate
+from mlgo.learn.shapes import Shapes
 from mlgo.store.standings import ROBUST_HEATS, Noise, Standings
 
 _LEADERS = 3  # that run in every heat
@@ -83,7 +84,7 @@ def _guests(grid: Grid) -> list[list[int]]:
     """For each row of a network: its best single column, then other rows' winners that may win here too."""
     if not (grid.is_network and (timed := np.isfinite(grid.best)).any()):
         return [[] for _ in grid.problems]
-    shapes = np.array([problem.shape for problem in grid.problems])
+    shapes = Shapes.of(grid.problems)
     single = best_single(shapes[timed], np.where(grid.absent, np.inf, grid.times)[timed], grid.counts[timed])
     guess = estimate(grid.problems, grid.candidates, grid.times)
     winners = [grid.columns[label] for label in grid.winners]

@@ -60,7 +60,7 @@ _SHARING_CHANCE = 1 / 2  # that a promising cell of a candidate is measured, and
 
 def expected_us(grid: Grid) -> NDArray[np.float64]:
     """Each row's best time or, where it has none, that of rows with about as much work."""
-    best, work = grid.best, np.log([float(problem.flops) for problem in grid.problems])
+    best, work = grid.best, np.log([float(problem.work) for problem in grid.problems])
     timed = np.isfinite(best)
     if not timed.any():
         return np.exp(work) / _FLOPS_A_US

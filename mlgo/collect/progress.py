@@ -82,6 +82,7 @@ class Summary:
     ruled_out: int = 0  # cells of the setup that the bench knows not to run; they count nowhere else
     timed: int = 0  # problems that have a time
     untimed: list[Problem] = field(default_factory=list)  # not skipped, yet without a time
+    impossible: dict[Problem, float] = field(default_factory=dict)  # times that no device could give
     complete: bool = False  # nothing worthwhile is left; otherwise a limit ended the run
     noise: Noise | None = None  # None if no rivals have met twice
     devices: int = 1
@@ -97,6 +98,13 @@ class Summary:
             yield f"skipped {count(len(self.skipped) - _LISTED, 'more problem')}"
         if self.measured and not (self.timed or self.complete):
             yield "no problem has a time yet: give a larger --budget, or smaller problems"
+        if self.impossible:
+            problem, time_us = next(iter(self.impossible.items()))
+            yield (
+                f"the time of {count(len(self.impossible), 'problem')} is impossible, such as "
+                f"{time_us:.3g} us for {problem}. `measure` may be returning seconds or milliseconds, but "
+                "must return microseconds"
+            )
         failures = [(cell, cell.result) for cell in self.failures if isinstance(cell.result, Failure)]
         for fault, number in Counter(failure.fault for _, failure in failures).most_common():
             cell, failure = next(pair for pair in failures if pair[1].fault is fault)

@@ -19,7 +19,7 @@ from mlgo.gemm.problem import Problem
 from mlgo.learn.completion import best_single
 from mlgo.learn.dataset import dataset
 from mlgo.options import BenchOptions, CollectOptions, VerifyOptions
-from mlgo.shapes.suites import neighbours
+from mlgo.shapes.suites import neighbours, variations
 from mlgo.store.records import Cell, Table, Timing, Usage
 from mlgo.store.verdicts import Gain, RaceResult, Search, Stop, Verdict, WholeNetwork
 from mlgo.store.workload import Workload, printable_layers
@@ -31,7 +31,7 @@ _LEAST_KNOWN = 0.5  # of the network's arithmetic, for its best single candidate
 
 _NO_CELLS = "the bench has no time for its baseline or for the file's choice"
 _TOO_SLOW = "too slow to race in the time: give a larger --budget"
-_UNSEEN_SHAPES = 8
+_UNSEEN_SHAPES, _DRAWN_FOR_VALID = 8, 200
 _UNSEEN_SHARE, _MOST_UNSEEN_SHARE = 0.2, 0.5  # of the time: for their rounds, and with their builds too
 _TUNED_WEIGHT = 3  # a network that has just been tuned gets this many times the time of any other
 
@@ -157,7 +157,7 @@ class Referee:
         if not lineups:
             return Contest(network, verdict)
         known = {*usage, *(table.times if trees.trained_on is None else trees.trained_on)}
-        unseen = self._unseen(entrant, sorted(raced), known, table) if with_unseen else []
+        unseen = self._unseen(entrant, trees, sorted(raced), known, table) if with_unseen else []
         others = _lineups(bench, dict.fromkeys(unseen, Usage()), trees, single)
         named = window.part(1 - self._unseen_share(others, window), self._clock())
         race = self._race(bench, lineups, also_raced, named)
@@ -221,7 +221,7 @@ class Referee:
         self._listener.progress(Progress(self._description.setup, self._cells, done, max(end - now, 0)))
 
     def _unseen(
-        self, entrant: Entrant, problems: Sequence[Problem], known: set[Problem], table: Table
+        self, entrant: Entrant, trees: Chooser, problems: Sequence[Problem], known: set[Problem], table: Table
     ) -> list[Problem]:
         """Some problems that training never saw: near `problems`, unless the bench has a list of its own.
 
@@ -231,6 +231,10 @@ class Referee:
         seed = self._seed
         if entrant.incumbents is None:
             seed, known = seed + 1, known | {problem for problem, _ in table.lost}
+        if self._description.is_users:
+            drawn = variations(problems, _DRAWN_FOR_VALID, known, seed)
+            inspected = self._bench.inspect(dict.fromkeys(drawn, ()))
+            return [p for p in drawn if not inspected[p].obstacle and trees.choose(p)][:_UNSEEN_SHAPES]
         if (recorded := self._description.recorded) is None:
             return neighbours(problems, _UNSEEN_SHAPES, known, seed)
         others = [p for p in recorded if p.dtype == problems[0].dtype and p not in known]
@@ -256,7 +260,7 @@ def _lineups(
         elif not (choice and _runs(choice, problem, inspection.offer, description.setup.reader)):
             choice = baseline
         lineups.append(Lineup(problem, usage[problem], baseline, choice))
-    if description.rules_out:  # such a choice does race, and fails: exported code would give it too
+    if description.is_users:  # such a choice does race, and fails: exported code would give it too
         return lineups
     inspected = bench.inspect({x.problem: (x.baseline, x.choice) for x in lineups})
     return [x for x in lineups if inspected[x.problem].forms.keys() >= {x.baseline, x.choice}]
@@ -304,8 +308,8 @@ def _best_single(
     description = bench.describe()
     times = stored.times if description.on_device else _every_cell(bench, usage)
     known = {problem: times[problem] for problem in usage if problem in times}
-    flops = {problem: problem.flops * use.count for problem, use in usage.items()}
-    if known and sum(flops[problem] for problem in known) >= _LEAST_KNOWN * sum(flops.values()):
+    work = {problem: problem.work * use.count for problem, use in usage.items()}
+    if known and sum(work[problem] for problem in known) >= _LEAST_KNOWN * sum(work.values()):
         dtype, reader = next(iter(usage)).dtype, options.reader or description.setup.reader
         with suppress(MlgoError):  # no candidate is left to choose from
             data = dataset(

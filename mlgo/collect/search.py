@@ -86,14 +86,14 @@ class GridCollector:
 
     def _first_timings(self, budget: Budget) -> None:
         """Time the baseline on ever larger problems, which prices the rest."""
-        grid, flops = self.grid, 0
+        grid, work = self.grid, 0
         if not (grid.description.on_device and np.isnan(grid.times).all()):
             return
         for row, problem in enumerate(grid.problems):
-            if flops and problem.flops > _LARGEST_STEP * flops:
+            if work and problem.work > _LARGEST_STEP * work:
                 break
-            if problem.flops > _FIRST_STEP * flops and not budget.spent:
-                flops, column = problem.flops, int(grid.is_baseline[row].argmax())
+            if problem.work > _FIRST_STEP * work and not budget.spent:
+                work, column = problem.work, int(grid.is_baseline[row].argmax())
                 self._recorder.measure(grid, [(row, column)], budget)
                 if grid.times[row, column] >= _TELLING_US:
                     break

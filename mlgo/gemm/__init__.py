@@ -1,1 +1,1 @@
-"""Problems, configs and the features that trees ask about. Standard library only."""
+"""Problems, their keys, configs, and the features that trees ask about. Standard library only."""

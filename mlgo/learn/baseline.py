@@ -12,11 +12,14 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from mlgo.gemm.problem import FEATURES, Problem, float32
+from mlgo.gemm.features import float32
+from mlgo.gemm.keys import GEMM, Keys
+from mlgo.gemm.problem import Problem
 from mlgo.learn.completion import STEPS
 from mlgo.learn.dataset import TimeMatrix
-from mlgo.learn.gaussian_process import Array, feature_matrix, quantise
+from mlgo.learn.gaussian_process import Array, quantise
 from mlgo.learn.grow import between, replace_leaves
+from mlgo.learn.shapes import Shapes
 from mlgo.trees.entry import REACH
 from mlgo.trees.scores import FAILURE_REGRET
 from mlgo.trees.tree import Branch, Leaf, Tree
@@ -34,7 +37,7 @@ _LEAST_CUT = 1.5  # a leaf gets no fence that would move one of its bounds by a 
 
 _Bounds: TypeAlias = dict[str, tuple[float, float]]  # of a feature: above the first, up to the second
 _Subtree: TypeAlias = Callable[[_Bounds], Tree[T]]
-_ANY_SHAPE: _Bounds = {name: (0.99 if name in "mnkb" else 0, math.inf) for name in FEATURES}
+_UNBOUNDED = -math.inf, math.inf
 
 
 def wins_over_baseline(matrix: TimeMatrix) -> Array:
@@ -57,7 +60,7 @@ def kept_to_wins(tree: Tree[T], baseline: T, matrix: TimeMatrix, chosen: Callabl
 
     `chosen` gives the column that a leaf would choose on each row, if all rows came to it.
     """
-    features, every_row, outside = feature_matrix(matrix.shapes), np.arange(len(matrix.times)), Leaf(baseline)
+    shapes, every_row, outside = matrix.shapes, np.arange(len(matrix.times)), Leaf(baseline)
     all_wins, chosen = np.nan_to_num(wins_over_baseline(matrix)), cache(chosen)
     tree_wins = np.zeros(len(every_row))
 
@@ -70,24 +73,24 @@ def kept_to_wins(tree: Tree[T], baseline: T, matrix: TimeMatrix, chosen: Callabl
         tree_wins[rows] = wins
         return Leaf(value)
 
-    tree = replace_leaves(tree, features, proven)
+    tree = replace_leaves(tree, shapes, proven)
     # Two kernels' ratio seldom changes faster than the root of a size, so large wins reach further.
     reach = max(REACH, round(math.exp(2 * np.median(tree_wins))))
 
     def fenced(leaf: Leaf[T], bounds: _Bounds) -> Tree[T]:
-        won = features[all_wins[every_row, chosen(leaf.value)] > LEAST_WIN]
+        won = shapes[all_wins[every_row, chosen(leaf.value)] > LEAST_WIN]
         return _fence(won, reach, leaf, outside, bounds) if len(won) >= _FEWEST_WINS else outside
 
     # One box around everything comes first, so that the leaves need not each repeat it.
-    box = _box(features, reach, "workload", "r_mk", "r_nk")
-    return _boxed(box, partial(_with_leaves, tree, fenced), outside, _ANY_SHAPE)
+    box = _box(shapes, reach, "workload", "r_mk", "r_nk")
+    return _boxed(box, partial(_with_leaves, tree, fenced), outside, _any_shape(shapes.keys))
 
 
 def fenced_off(tree: Tree[T], losses: Iterable[Problem], baseline: T) -> Tree[T]:
     """The tree, with `baseline` around each shape on which it lost."""
     for problem in losses:
-        box = _box(feature_matrix(np.array([problem.shape])), REACH)
-        tree = _with_leaves(tree, partial(_boxed, box, lambda _: Leaf(baseline)), _ANY_SHAPE)
+        box = _box(Shapes.of([problem]), REACH)
+        tree = _with_leaves(tree, partial(_boxed, box, lambda _: Leaf(baseline)), _any_shape(problem.keys))
     return tree
 
 
@@ -104,30 +107,39 @@ def _with_leaves(tree: Tree[T], subtree: Callable[[Leaf[T], _Bounds], Tree[T]], 
     return _branch(tree.feature, tree.threshold, yes, no, bounds)
 
 
-def _fence(points: Array, reach: float, leaf: Leaf[T], outside: Leaf[T], bounds: _Bounds) -> Tree[T]:
-    for column, name in enumerate("mnkb"):
-        for low, high in pairwise(np.sort(points[:, column]).tolist()):
-            if high > 2 * reach**2 * low:
-                below = points[:, column] <= low
-                yes, no = (partial(_fence, points[side], reach, leaf, outside) for side in (below, ~below))
+def _any_shape(keys: Keys) -> _Bounds:
+    return dict.fromkeys(keys.sizes, (0.99, math.inf))
+
+
+def _fence(shapes: Shapes, reach: float, leaf: Leaf[T], outside: Leaf[T], bounds: _Bounds) -> Tree[T]:
+    for name in shapes.keys.numbers:
+        for low, high in pairwise(np.sort(shapes.feature(name)).tolist()):
+            if high > 2 * reach**2 * max(low, 1):
+                below = shapes.feature(name) <= low
+                yes, no = (partial(_fence, shapes[side], reach, leaf, outside) for side in (below, ~below))
                 return _branch(name, between(low, high), yes, no, bounds)
-    box = {
-        name: (
-            low if low > _LEAST_CUT * bounds[name][0] else 0,
-            high if high * _LEAST_CUT < bounds[name][1] else math.inf,
+    box = {}
+    for name, (low, high) in _box(shapes, reach, "workload").items():
+        floor, ceiling = bounds.get(name, _UNBOUNDED)
+        box[name] = (
+            low if low > _LEAST_CUT * floor else -math.inf,
+            high if high * _LEAST_CUT < ceiling else math.inf,
         )
-        for name, (low, high) in _box(points, reach, "workload").items()
-    }
     return _boxed(box, lambda _: leaf, outside, bounds)
 
 
-def _box(points: Array, reach: float, *corners: str) -> _Bounds:
-    """Bounds on the sizes, and looser ones on some features that cut off the far `corners` of their box."""
-    reaches = dict.fromkeys("mnkb", reach) | dict.fromkeys(corners, reach**2)
-    columns = ((name, factor, points[:, FEATURES.index(name)]) for name, factor in reaches.items())
-    return {
-        name: (_two_digits(x.min() / factor), _two_digits(x.max() * factor)) for name, factor, x in columns
-    }
+def _box(shapes: Shapes, reach: float, *corners: str) -> _Bounds:
+    """Bounds on the numbers, and for a GEMM, looser ones on features that cut off the box's far `corners`."""
+    reaches = dict.fromkeys(shapes.keys.numbers, reach)
+    if shapes.keys == GEMM:
+        reaches |= dict.fromkeys(corners, reach**2)
+    box = {}
+    for name, factor in reaches.items():
+        least, most = shapes.feature(name).min(), shapes.feature(name).max()
+        low = least / factor if least > 0 else least * factor - 0.5
+        high = most * factor if most > 0 else most / factor + 0.5
+        box[name] = _two_digits(low), _two_digits(high)
+    return box
 
 
 def _boxed(box: _Bounds, inside: _Subtree[T], outside: Leaf[T], bounds: _Bounds) -> Tree[T]:
@@ -141,7 +153,7 @@ def _boxed(box: _Bounds, inside: _Subtree[T], outside: Leaf[T], bounds: _Bounds)
 
 def _branch(name: str, threshold: float, yes: _Subtree[T], no: _Subtree[T], bounds: _Bounds) -> Tree[T]:
     """A branch, or just one side where `bounds` already settle the question or both sides agree."""
-    low, high = bounds[name]
+    low, high = bounds.get(name, _UNBOUNDED)
     if not low < threshold < high:
         return yes(bounds) if high <= threshold else no(bounds)
     first, second = yes(bounds | {name: (low, threshold)}), no(bounds | {name: (threshold, high)})

@@ -12,14 +12,13 @@ import numpy as np
 from mlgo.gemm.config import Candidate
 from mlgo.gemm.problem import Problem
 from mlgo.learn.gaussian_process import (
-    INVERSE_LENGTH_SCALES,
     Array,
     GaussianProcess,
     LowRank,
-    coordinates,
     laplacian_kernel,
     quantise,
 )
+from mlgo.learn.shapes import Shapes
 from mlgo.trees.scores import FAILURE_REGRET
 
 STEPS = 1024  # regret is kept as a multiple of 1 / STEPS
@@ -67,13 +66,13 @@ def measured_or_slowest(times: Array) -> Array:
     return np.where(ran, regret, np.maximum(slowest, np.where(missing, _UNKNOWN, FAILURE_REGRET)))
 
 
-def complete(shapes: Array, times: Array) -> Array:
+def complete(shapes: Shapes, times: Array) -> Array:
     """Finite regret. An unmeasured cell never comes out as good as the best measured one of its row."""
     regret, ran, missing = measured_or_slowest(times), np.isfinite(times), np.isnan(times)
     # Only candidates that come near the best could be chosen, so the others are not worth estimating.
     merit = (ran * np.maximum(_NEAR_BEST - regret, 0) * STEPS).round().sum(axis=0)
     columns = np.argsort(-merit, kind="stable")[:_MOST_CANDIDATES]
-    points = coordinates(shapes) * INVERSE_LENGTH_SCALES
+    points = shapes.coordinates * shapes.inverse_length_scales
     anchored = np.flatnonzero(ran[:, columns].any(axis=1))
     for rows in _neighbourhoods(points, anchored):
         block = np.ix_(rows, columns)
@@ -113,7 +112,7 @@ def shape_distances(problems: Sequence[Problem]) -> Array:
     return _distances(points, points)
 
 
-def best_single(shapes: Array, times: Array, counts: Array) -> int:
+def best_single(shapes: Shapes, times: Array, counts: Array) -> int:
     """The one column that would run a whole network in the least time, of those that fail least.
 
     A cell that was not measured counts as the learner estimates it.
@@ -157,7 +156,7 @@ def _complete_block(points: Array, regret: Array, known: Array) -> Array:
 
 
 def _standardised(problems: Sequence[Problem]) -> Array:
-    logs = np.log2(np.array([problem.shape for problem in problems], dtype=np.float32))
+    logs = np.column_stack(list(Shapes.of(problems).logs.values())).astype(np.float32)
     return (logs - logs.mean(axis=0)) / np.maximum(logs.std(axis=0), 1)  # type: ignore[no-any-return]
 
 

@@ -11,9 +11,12 @@ import numpy as np
 from mlgo.acl.rules import obeyed
 from mlgo.errors import MlgoError
 from mlgo.gemm.config import ACL_DEFAULT, Candidate, config_obstacle
+from mlgo.gemm.expression import NEVER
 from mlgo.gemm.ip import Reader
-from mlgo.gemm.problem import Problem
-from mlgo.learn.gaussian_process import INVERSE_LENGTH_SCALES, Array, coordinates, laplacian_kernel, quantise
+from mlgo.gemm.keys import GEMM
+from mlgo.gemm.problem import Problem, keys_of
+from mlgo.learn.gaussian_process import Array, laplacian_kernel, quantise
+from mlgo.learn.shapes import Shapes
 from mlgo.store.records import Table, Usage
 from mlgo.tables.limits import require_trainable
 from mlgo.trees.scores import Choices, Times
@@ -35,7 +38,7 @@ _SIMULATED_ROWS, _CLOSEST_RIVALS = 1000, 3  # of `perfect_share`
 class TimeMatrix:
     """A table of one data type, with a row for each distinct shape and a column for each candidate."""
 
-    shapes: Array
+    shapes: Shapes
     times: Array  # NaN where a cell was not measured, and infinite where it failed
     weights: Array
     errors: Array  # the standard error of each time's logarithm
@@ -44,6 +47,7 @@ class TimeMatrix:
     baselines: tuple[int, ...] = ()  # the columns that are some row's. The first that runs is as a rule it.
     defers: bool = False  # the baseline is ACL's own choice
     pins_only: frozenset[int] = frozenset()  # the columns that no leaf may choose
+    rules: tuple[str, ...] = ()  # for each column, the condition under which the bench allows it
 
     @property
     def avoidable(self) -> Array:
@@ -63,8 +67,12 @@ class TimeMatrix:
         return float(np.median(self.errors[np.arange(len(best)), best]))
 
     def rows(self, rows: Array) -> Self:
-        arrays = self.shapes, self.times, self.weights, self.errors
-        shapes, times, weights, errors = (array[rows] for array in arrays)
+        shapes, times, weights, errors = (
+            self.shapes[rows],
+            self.times[rows],
+            self.weights[rows],
+            self.errors[rows],
+        )
         own = None if self.baseline_times is None else self.baseline_times[rows]
         return replace(self, shapes=shapes, times=times, weights=weights, errors=errors, baseline_times=own)
 
@@ -75,6 +83,7 @@ class TimeMatrix:
             errors=self.errors[:, columns],
             baselines=tuple(columns.index(column) for column in self.baselines if column in columns),
             labels=tuple(self.labels[column] for column in columns),
+            rules=tuple(self.rules[column] for column in columns) if self.rules else (),
             pins_only=frozenset(place for place, column in enumerate(columns) if column in self.pins_only),
         )
 
@@ -102,6 +111,10 @@ class Dataset:
 
 def dataset(table: Table, dtype: str, reader: Reader, images: bool) -> Dataset:
     rows = {problem: table.times[problem] for problem in sorted(p for p in table.times if p.dtype == dtype)}
+    if (keys := keys_of(rows)) != GEMM and reader == "acl":
+        raise MlgoError(
+            f"ACL chooses only for GEMMs, and these timings have the keys {keys}: give --for mlgo"
+        )
     ran = {label for row in rows.values() for label, time in row.items() if time < math.inf}
     reasons = {
         label: obstacle(label, dtype, reader, images) or (None if label in ran else "never ran")
@@ -128,7 +141,7 @@ def dataset(table: Table, dtype: str, reader: Reader, images: bool) -> Dataset:
     return Dataset(dtype, reader, problems, matrix, times, baselines, left_out)
 
 
-def apparent_noise(shapes: Array, times: Array) -> float:
+def apparent_noise(shapes: Shapes, times: Array) -> float:
     """The standard deviation of a log time, in a table with no repeats; zero if the table does not show it.
 
     Where two candidates are alike, their ratio is the same on every shape but for noise. Such a ratio has no
@@ -146,7 +159,7 @@ def apparent_noise(shapes: Array, times: Array) -> float:
         return 0.0
     closest = sorted(shared, key=np.nanstd)[: math.ceil(_CLOSEST_SHARE * len(shared))]
 
-    points = coordinates(shapes[rows]) * INVERSE_LENGTH_SCALES
+    points = shapes.coordinates[rows] * shapes.inverse_length_scales
     near = quantise(laplacian_kernel(points, points), 1 << 20) - np.eye(len(rows))
     steps = np.concatenate([_neighbour_steps(ratio, near) for ratio in closest])
     spread = float(np.mean([np.nanstd(ratio) for ratio in closest]))
@@ -182,7 +195,7 @@ def perfect_share(matrix: TimeMatrix) -> float | None:
 def _matrix(
     table: Table, problems: list[Problem], candidates: list[Candidate], baselines: Choices
 ) -> TimeMatrix:
-    shapes = np.array([problem.shape for problem in problems])
+    shapes = Shapes.of(problems)
     measured = (table.times[problem] for problem in problems)
     times = np.array([[row.get(label, math.nan) for label in candidates] for row in measured])
     weights = np.array([table.usage.get(problem, Usage()).count for problem in problems], dtype=float)
@@ -192,8 +205,10 @@ def _matrix(
     for (problem, label), rounds in table.rounds.items():
         if problem in rows and label in columns:
             errors[rows[problem], columns[label]] *= min(_MEDIAN_ERROR / math.sqrt(rounds), 1)
-    matrix = TimeMatrix(shapes, times, weights, errors, tuple(candidates))
-    if not (order := [columns[label] for label in by_precedence(baselines, table.times) if label in columns]):
+    allowed = {rule.candidate: rule.condition for rule in table.rules.get(problems[0].dtype, ())}
+    rules = tuple(allowed.get(label, NEVER) for label in candidates) if allowed else ()
+    matrix = TimeMatrix(shapes, times, weights, errors, tuple(candidates), rules=rules)
+    if not (order := [columns[label] for label in by_precedence(baselines, table) if label in columns]):
         return matrix
     return replace(
         matrix,
@@ -203,13 +218,18 @@ def _matrix(
     )
 
 
-def by_precedence(baselines: Choices, times: Times) -> list[str]:
-    """The candidates that are baselines. A bench file's is the first that runs, so that order is restored."""
+def by_precedence(baselines: Choices, table: Table) -> list[str]:
+    """The candidates that are baselines, in the bench's order. With no rules, that is the first that runs."""
+    labels = set(baselines.values())
+    if labels and (rules := table.rules.get(next(iter(baselines)).dtype)):
+        return [rule.candidate for rule in rules if rule.candidate in labels]
 
     def times_passed_over(label: str) -> int:
-        return sum(times.get(p, {}).get(label) != math.inf for p, own in baselines.items() if own != label)
+        return sum(
+            table.times.get(p, {}).get(label) != math.inf for p, own in baselines.items() if own != label
+        )
 
-    return sorted(sorted(set(baselines.values())), key=times_passed_over)
+    return sorted(sorted(labels), key=times_passed_over)
 
 
 def _untrusted(table: Table, dtype: str, reader: Reader, candidates: list[Candidate]) -> list[int]:

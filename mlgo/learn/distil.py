@@ -9,21 +9,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlgo.gemm.problem import FEATURES
 from mlgo.learn.completion import STEPS
 from mlgo.learn.gaussian_process import (
-    INVERSE_LENGTH_SCALES,
     Array,
     GaussianProcess,
-    coordinates,
-    feature_matrix,
     laplacian_kernel,
     quantise,
-    synthetic_shapes,
 )
 from mlgo.learn.grow import Cuts, GrownNode, Prunings, grow, prune, regions
+from mlgo.learn.shapes import Shapes
 from mlgo.trees.scores import FAILURE_REGRET
-from mlgo.trees.tree import Branch, Leaf, Tree
+from mlgo.trees.tree import Leaf, Tree
 
 # The teacher.
 _KNEE = 0.3  # regret above this is compressed, so that one cliff does not tilt a whole region
@@ -71,7 +67,7 @@ class _TrainingSet:
 
 
 def distil(
-    shapes: Array,
+    shapes: Shapes,
     regret: Array,
     penalty: Array,
     weights: Array,
@@ -106,7 +102,7 @@ def distil(
         training = _training_set(
             shapes[rest], costs[rest], losses[rest], weights[rest], hyperparameters, _INNER_SAMPLES, rng
         )
-        bins = training.cuts.bins(feature_matrix(shapes[held]))
+        bins = training.cuts.bins(shapes[held])
         for total, values in (wins, over_one_leaf), (squared_wins, over_one_leaf**2):
             by_size = training.prunings.held_out(bins, values[held], np.arange(len(held)))
             total += by_size.take(np.arange(most), mode="clip")
@@ -181,10 +177,10 @@ def _targets(regret: Array, penalty: Array) -> Array:
     return losses - quantise(losses.mean(axis=1, keepdims=True), STEPS)
 
 
-def _fit_hyperparameters(shapes: Array, losses: Array, rng: np.random.RandomState) -> _Hyperparameters:
+def _fit_hyperparameters(shapes: Shapes, losses: Array, rng: np.random.RandomState) -> _Hyperparameters:
     """Find which dimensions matter on this device, by a coordinate search on the marginal likelihood."""
     rows = rng.permutation(len(shapes))[:_TUNING_ROWS]
-    points, centred = coordinates(shapes[rows]), losses[rows] - losses[rows].mean(axis=0)
+    points, centred = shapes.coordinates[rows], losses[rows] - losses[rows].mean(axis=0)
 
     def negative_log_likelihood(settings: Array) -> float:
         scaled = points * settings[:-1]
@@ -192,7 +188,7 @@ def _fit_hyperparameters(shapes: Array, losses: Array, rng: np.random.RandomStat
             centred
         )
 
-    best = np.append(INVERSE_LENGTH_SCALES, _FIRST_NOISE)
+    best = np.append(shapes.inverse_length_scales, _FIRST_NOISE)
     least = negative_log_likelihood(best)
     for step in 4, 2:
         for index in range(len(best)):
@@ -206,21 +202,25 @@ def _fit_hyperparameters(shapes: Array, losses: Array, rng: np.random.RandomStat
 
 
 def _leave_one_out(
-    shapes: Array, losses: Array, hyperparameters: _Hyperparameters, rng: np.random.RandomState
+    shapes: Shapes, losses: Array, hyperparameters: _Hyperparameters, rng: np.random.RandomState
 ) -> tuple[Array, Array]:
     """Some rows of `losses`, and what the process expects of each when it is left out."""
     rows = rng.permutation(len(shapes))[:_PROCESS_ROWS]
-    points = coordinates(shapes[rows]) * hyperparameters.inverse_length_scales
+    points = shapes.coordinates[rows] * hyperparameters.inverse_length_scales
     # The constant stands for each candidate's mean, which must be found without the row too.
     process = GaussianProcess(1 + laplacian_kernel(points, points), hyperparameters.noise)
     return losses[rows], quantise(process.leave_one_out(losses[rows]), STEPS)
 
 
 def _teacher_losses(
-    shapes: Array, losses: Array, hyperparameters: _Hyperparameters, asked: Array, rng: np.random.RandomState
+    shapes: Shapes,
+    losses: Array,
+    hyperparameters: _Hyperparameters,
+    asked: Shapes,
+    rng: np.random.RandomState,
 ) -> Array:
     """The expected losses on the shapes `asked`, as (shapes, candidates)."""
-    points, queries = coordinates(shapes), coordinates(asked)
+    points, queries = shapes.coordinates, asked.coordinates
     expected = _extra_trees(points.astype(np.float32), losses, queries.astype(np.float32), rng)
 
     rows = rng.permutation(len(shapes))[:_PROCESS_ROWS]
@@ -251,7 +251,7 @@ def _extra_trees(points: Array, losses: Array, queries: Array, rng: np.random.Ra
 
 
 def _training_set(
-    shapes: Array,
+    shapes: Shapes,
     regret: Array,
     losses: Array,
     weights: Array,
@@ -260,14 +260,14 @@ def _training_set(
     rng: np.random.RandomState,
 ) -> _TrainingSet:
     copies = min(1 + samples // len(shapes), 100)
-    synthetic = synthetic_shapes(shapes, copies, rng)
+    synthetic = shapes.synthetic(copies, rng)
     taught = _teacher_losses(shapes, losses, hyperparameters, synthetic, rng)
     # A problem that runs often says no more about its neighbours than any other does.
     lent = np.floor(np.minimum(weights, _UNIT) * (1 - _MEASURED_SHARE))
     shares = np.concatenate([(weights - lent) * copies, np.tile(lent, copies)])
     costs = np.concatenate([regret, taught]) * shares[:, None] * STEPS
-    cuts = Cuts(feature_matrix(shapes))
-    bins = cuts.bins(feature_matrix(np.concatenate([shapes, synthetic])))
+    cuts = Cuts(shapes)
+    bins = np.hstack([cuts.bins(shapes), cuts.bins(synthetic)])
     tree = grow(bins, costs, _MOST_LEAVES)
     return _TrainingSet(cuts, bins, costs, shares, prune(tree, bins, costs, np.arange(len(shares))))
 
@@ -295,5 +295,4 @@ def _leaf_candidates(skeleton: GrownNode, training: _TrainingSet, regret: Array)
 def _labelled_tree(node: GrownNode, cuts: Cuts, candidates: Iterator[int]) -> Tree[int]:
     if not node.sides:
         return Leaf(next(candidates))
-    yes, no = (_labelled_tree(side, cuts, candidates) for side in node.sides)
-    return yes if yes == no else Branch(FEATURES[node.column], "<=", cuts.threshold(node), yes, no)
+    return cuts.branch(node, *(_labelled_tree(side, cuts, candidates) for side in node.sides))

@@ -7,9 +7,10 @@ from mlgo.learn.baseline import loss_penalty
 from mlgo.learn.completion import complete
 from mlgo.learn.dataset import TimeMatrix
 from mlgo.learn.distil import distil
-from mlgo.learn.gaussian_process import Array, feature_matrix
+from mlgo.learn.gaussian_process import Array
 from mlgo.learn.grow import choices, replace_leaves
 from mlgo.learn.pins import room_for_pins
+from mlgo.learn.shapes import Shapes
 from mlgo.trees.tree import Leaf, Tree, leaves
 
 
@@ -21,7 +22,7 @@ def fit_tree(matrix: TimeMatrix, max_leaves: int | None, seed: int) -> Tree[int]
     if max_leaves is None or not _needs_too_many_pins(tree, matrix, max_leaves):
         return tree
     costs = np.where(matrix.avoidable, np.inf, regret * matrix.weights[:, None])
-    return _avoiding_failures(tree, feature_matrix(matrix.shapes), costs)
+    return _avoiding_failures(tree, matrix.shapes, costs)
 
 
 def too_few_leaves(max_leaves: int) -> MlgoError:
@@ -37,11 +38,11 @@ def _needs_too_many_pins(tree: Tree[int], matrix: TimeMatrix, max_leaves: int) -
     return int(failures.sum()) > room_for_pins(max_leaves - len(leaves(tree)))
 
 
-def _avoiding_failures(tree: Tree[int], features: Array, costs: Array) -> Tree[int]:
+def _avoiding_failures(tree: Tree[int], shapes: Shapes, costs: Array) -> Tree[int]:
     """Give each leaf whose candidate failed on one of its rows the best that did not, if there is one."""
 
     def safest(column: int, rows: Array) -> Tree[int]:
         totals = costs[rows].sum(axis=0)
         return Leaf(int(totals.argmin()) if totals[column] == np.inf > totals.min() else column)
 
-    return replace_leaves(tree, features, safest)
+    return replace_leaves(tree, shapes, safest)

@@ -12,13 +12,15 @@ from typing import TypeVar
 import numpy as np
 
 from mlgo.gemm.config import Config, Strategy, from_label
-from mlgo.gemm.problem import DTYPES, Problem, features
+from mlgo.gemm.features import features
+from mlgo.gemm.keys import GEMM
+from mlgo.gemm.problem import DTYPES, Problem
 from mlgo.learn.dataset import Dataset
 from mlgo.learn.fitting import fit_tree, too_few_leaves
-from mlgo.learn.gaussian_process import Array, feature_matrix
 from mlgo.learn.grow import goes_yes, reached, relabel, with_sides
 from mlgo.learn.pins import with_pins
 from mlgo.learn.policy import Policy
+from mlgo.learn.shapes import Shapes
 from mlgo.trees.forest import Forest, Leaves, deferring_leaves, leaves_for
 from mlgo.trees.tree import Leaf, Tree, answer, leaves
 
@@ -61,7 +63,7 @@ def project(
     seed: int,
 ) -> Forest | None:
     """The forest that makes the same choices as `joint`; None if DotMLGO cannot hold one of them."""
-    if data.dtype not in DTYPES:
+    if not _suits_dotmlgo(data):
         return None
     first = relabel(joint.tree, lambda ranking: ranking[0])
     if data.matrix.defers:
@@ -78,7 +80,7 @@ def project(
     for strategy, fallback_tree in fallback_trees.items():
         own_pins = {problem: config for problem, config in pins.items() if config.strategy is strategy}
         while True:
-            grafted = _graft(tree, strategy, fallback_tree, feature_matrix(data.matrix.shapes))
+            grafted = _graft(tree, strategy, fallback_tree, data.matrix.shapes)
             pinned = with_pins(grafted, _pins_for_failures(data, grafted, strategy) | own_pins)
             if max_leaves is None or len(leaves(pinned)) <= max_leaves:
                 break
@@ -107,28 +109,33 @@ def deferring_forest(tree: Tree[str], pins: Mapping[Problem, str], dtype: str) -
     )
 
 
+def _suits_dotmlgo(data: Dataset) -> bool:
+    """Whether a .mlgo file could speak of these problems. It could not keep to a bench's rules."""
+    return data.dtype in DTYPES and data.matrix.shapes.keys == GEMM and not any(data.matrix.rules)
+
+
 def _configs(data: Dataset) -> dict[int, Config]:
-    """Each column's config. An opaque label has none, and nor has a data type that DotMLGO lacks."""
-    if data.dtype not in DTYPES:
+    """Each column's config. An opaque label has none."""
+    if not _suits_dotmlgo(data):
         return {}
     return {column: candidate.config for column, candidate in enumerate(data.candidates) if candidate.config}
 
 
 def _graft(
-    tree: Tree[Config], strategy: Strategy, fallback_tree: Tree[Config], features: Array
+    tree: Tree[Config], strategy: Strategy, fallback_tree: Tree[Config], shapes: Shapes
 ) -> Tree[Config]:
     """Put `fallback_tree` wherever `tree` chooses another strategy than `strategy`."""
     if all(leaf.value.strategy is not strategy for leaf in leaves(tree)):
         # Where no problem leads, any one config will do.
-        part = reached(fallback_tree, features) if len(features) else leaves(fallback_tree)[-1]
+        part = reached(fallback_tree, shapes) if len(shapes) else leaves(fallback_tree)[-1]
         return relabel(part, lambda config: config)
     if isinstance(tree, Leaf):
         return tree
-    yes = goes_yes(tree, features)
+    yes = goes_yes(tree, shapes)
     return with_sides(
         tree,
-        _graft(tree.yes, strategy, fallback_tree, features[yes]),
-        _graft(tree.no, strategy, fallback_tree, features[~yes]),
+        _graft(tree.yes, strategy, fallback_tree, shapes[yes]),
+        _graft(tree.no, strategy, fallback_tree, shapes[~yes]),
     )
 
 

@@ -22,16 +22,16 @@ def fit_formula(matrix: TimeMatrix, columns: Iterable[int]) -> dict[int, Cost]:
         rows = np.flatnonzero(np.isfinite(matrix.times[:, column]))
         if len(rows) >= _FEWEST_CELLS:
             rows = rows[:: 1 + len(rows) // _MOST_CELLS]
-            shapes, times = matrix.shapes[rows].astype(float), matrix.times[rows, column]
+            sizes, times = matrix.shapes[rows].sizes.astype(float), matrix.times[rows, column]
             sides = sorted({1, *sorted(numbers)[-_MOST_SIDES:]})
-            fits = (_fit(shapes, times, *tile) for tile in product(sides, sides))
+            fits = (_fit(sizes, times, *tile) for tile in product(sides, sides))
             _, formula[column] = min(fits, key=lambda fit: fit[0])
     return formula if any(cost.rows * cost.columns > 1 for cost in formula.values()) else {}
 
 
-def _fit(shapes: Array, times: Array, rows: int, columns: int) -> tuple[float, Cost]:
+def _fit(sizes: Array, times: Array, rows: int, columns: int) -> tuple[float, Cost]:
     """The relative error and the formula of one tile. No weight is negative, so none extrapolates wildly."""
-    shares = np.array([term / times for term in terms(shapes.T, rows, columns)]).T
+    shares = np.array([term / times for term in terms(sizes, rows, columns)]).T
     scales = np.where(shares.any(axis=0), shares.max(axis=0), 1)
     weights, error = scipy.optimize.nnls(shares / scales, np.ones(len(times)), maxiter=1000)
     # Both are rounded, so that every machine finds the same.

@@ -1,10 +1,8 @@
-"""The one Gaussian process, and shapes as the points that it compares.
+"""The one Gaussian process.
 
 Its values form a table: a row for each shape, a column for each candidate. The covariance of two cells is a
 product: how alike their shapes are, times how alike their candidates are. The planner and the learner use it
 to fill in a sparse table, and the teacher to extend a full one.
-
-`shapes` is always an integer array with a row of m, n, k and b for each problem.
 """
 
 from dataclasses import dataclass
@@ -16,10 +14,6 @@ import scipy
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
-
-# How fast the covariance falls along each of `coordinates`, for each doubling, before any timing is seen.
-INVERSE_LENGTH_SCALES = np.array([4, 4, 2, 2, 3, 1, 1]) / 32
-_JITTER = 0.1  # in quantiles
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,36 +103,10 @@ class GaussianProcess:
         return scipy.linalg.cho_factor(noisy, check_finite=False)  # type: ignore[no-any-return]
 
 
-def feature_matrix(shapes: Array) -> Array:
-    """The `mlgo.gemm.problem.features` of each shape."""
-    m, n, k, b = shapes.T.astype(np.float32)
-    return np.column_stack([m, n, k, b, m / n, m / k, n / k, m / (n / k), m * n * b / np.float32(20)])
-
-
-def coordinates(shapes: Array) -> Array:
-    """The logarithms of m, n, k and b, of the output's size, of the work and of the output's aspect."""
-    m, n, k, b = quantise(np.log2(shapes.T), 1 << 12)
-    return np.column_stack([m, n, k, b, m + n + b, m + n + k + b, m - n])
-
-
 def laplacian_kernel(points: Array, others: Array) -> Array:
     """A covariance that is rough and follows the axes, as tile edges and a tree's splits do."""
     distances: Array = scipy.spatial.distance.cdist(points, others, "cityblock")
     return np.exp(np.negative(distances, out=distances), out=distances)
-
-
-def synthetic_shapes(shapes: Array, copies: int, rng: np.random.RandomState) -> Array:
-    """Make `copies` of all the shapes, with each size moved to one that was observed near it in rank.
-
-    Sizes come in crowds, such as the powers of two, and a tree should be right on those above all.
-    """
-    moved = np.tile(shapes, (copies, 1))
-    for sizes, observed in zip(moved.T, np.sort(shapes.T), strict=True):
-        first, last = np.searchsorted(observed, sizes), np.searchsorted(observed, sizes, side="right")
-        place = rng.uniform(first, last) / len(shapes) + rng.normal(0, _JITTER, len(sizes))
-        reflected = 1 - np.abs(1 - np.abs(place))
-        sizes[:] = observed.take((reflected * len(shapes)).astype(int), mode="clip")
-    return moved
 
 
 def quantise(values: Array, steps: int) -> Array:

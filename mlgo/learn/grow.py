@@ -1,11 +1,10 @@
 """Grows and prunes a tree on the cost of every candidate at every sample, and walks and rebuilds trees.
 
 Costs are whole numbers, so their sums are exact in any order and ties fall alike on every machine. The trees
-have only `<=` branches, and `features` has a row for each shape.
+have only `<=` branches.
 """
 
 import heapq
-import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
@@ -14,8 +13,10 @@ from typing import Any, TypeVar
 import numpy as np
 import scipy
 
-from mlgo.gemm.problem import FEATURES, Problem, features, float32
-from mlgo.learn.gaussian_process import Array, feature_matrix
+from mlgo.gemm.features import features, float32
+from mlgo.gemm.problem import Problem
+from mlgo.learn.gaussian_process import Array
+from mlgo.learn.shapes import Shapes
 from mlgo.trees.tree import Branch, Leaf, Tree
 
 T = TypeVar("T")
@@ -41,16 +42,19 @@ class GrownNode:
 class Cuts:
     """Where a tree may split: once in each gap between the observed values of a feature."""
 
-    def __init__(self, features: Array) -> None:
-        self._observed = [np.unique(column).astype(float) for column in features.T]
+    def __init__(self, shapes: Shapes) -> None:
+        self._features = shapes.features
+        self._observed = [np.unique(column).astype(float) for column in shapes.feature_matrix.T]
 
-    def bins(self, features: Array) -> Array:
+    def bins(self, shapes: Shapes) -> Array:
         """The rank of the nearest observed value, as (features, samples)."""
-        middles = (np.sqrt(values[:-1] * values[1:]) for values in self._observed)
-        return np.array(list(map(np.searchsorted, middles, features.T)))
+        middles = (_middle(values[:-1], values[1:]) for values in self._observed)
+        return np.array(list(map(np.searchsorted, middles, shapes.feature_matrix.T)))
 
-    def threshold(self, node: GrownNode) -> float:
-        return between(*self._observed[node.column][node.cut : node.cut + 2].tolist())
+    def branch(self, node: GrownNode, yes: Tree[T], no: Tree[T]) -> Tree[T]:
+        """The node's question over these sides, or just one of them if they agree."""
+        threshold = between(*self._observed[node.column][node.cut : node.cut + 2].tolist())
+        return yes if yes == no else Branch(self._features[node.column], "<=", threshold, yes, no)
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,7 +165,7 @@ def regions(node: GrownNode, bins: Array, samples: Array) -> Iterator[Array]:
 
 def between(low: float, high: float) -> float:
     """A float32 of few digits, near the middle of the gap, that separates `low` from `high` under <=."""
-    middle = math.sqrt(low * high)
+    middle = float(_middle(low, high))
     for digits in range(1, 10):
         threshold = float32(float(f"{middle:.{digits}g}"))
         if low < threshold < high and abs(threshold - middle) < (middle - low) / 3:
@@ -169,30 +173,40 @@ def between(low: float, high: float) -> float:
     return low  # they are neighbours in float32
 
 
-def goes_yes(branch: Branch[Any], features: Array) -> Array:
-    return features[:, FEATURES.index(branch.feature)] <= branch.threshold
+def _middle(low: Array | float, high: Array | float) -> Array:
+    """The geometric mean, or where that has no meaning, the arithmetic one."""
+    return np.where(low > 0, np.sqrt(np.abs(low * high)), (low + high) / 2)
+
+
+def goes_yes(branch: Branch[Any], shapes: Shapes) -> Array:
+    return shapes.feature(branch.feature) <= branch.threshold
 
 
 def divide(branch: Branch[T], problems: Iterable[Problem]) -> tuple[list[Problem], list[Problem]]:
     """The problems that go each way."""
-    column = FEATURES.index(branch.feature)
     sides: dict[bool, list[Problem]] = {True: [], False: []}
     for problem in problems:
-        sides[features(problem)[column] <= branch.threshold].append(problem)
+        sides[features(problem)[branch.feature] <= branch.threshold].append(problem)
     return sides[True], sides[False]
 
 
-def choices(tree: Tree[int], shapes: Array) -> Array:
-    """The tree's answer for each shape."""
-    features, chosen = feature_matrix(shapes), np.zeros(len(shapes), dtype=int)
+def leaf_rows(tree: Tree[T], shapes: Shapes) -> Iterator[tuple[T, Array]]:
+    """Each leaf's value, with the numbers of the rows that reach it."""
     stack = [(tree, np.arange(len(shapes)))]
     while stack:
         node, rows = stack.pop()
         if isinstance(node, Leaf):
-            chosen[rows] = node.value
+            yield node.value, rows
         else:
-            yes = goes_yes(node, features[rows])
+            yes = goes_yes(node, shapes)[rows]
             stack += (node.yes, rows[yes]), (node.no, rows[~yes])
+
+
+def choices(tree: Tree[int], shapes: Shapes) -> Array:
+    """The tree's answer for each shape."""
+    chosen = np.zeros(len(shapes), dtype=int)
+    for column, rows in leaf_rows(tree, shapes):
+        chosen[rows] = column
     return chosen
 
 
@@ -208,24 +222,24 @@ def relabel(tree: Tree[T], label: Callable[[T], U]) -> Tree[U]:
     return with_sides(tree, relabel(tree.yes, label), relabel(tree.no, label))
 
 
-def replace_leaves(tree: Tree[T], features: Array, subtree: Callable[[T, Array], Tree[U]]) -> Tree[U]:
+def replace_leaves(tree: Tree[T], shapes: Shapes, subtree: Callable[[T, Array], Tree[U]]) -> Tree[U]:
     """Replace each leaf with the `subtree` of its value and of the numbers of the rows that reach it."""
 
     def replaced(node: Tree[T], rows: Array) -> Tree[U]:
         if isinstance(node, Leaf):
             return subtree(node.value, rows)
-        yes = goes_yes(node, features[rows])
+        yes = goes_yes(node, shapes)[rows]
         return with_sides(node, replaced(node.yes, rows[yes]), replaced(node.no, rows[~yes]))
 
-    return replaced(tree, np.arange(len(features)))
+    return replaced(tree, np.arange(len(shapes)))
 
 
-def reached(tree: Tree[T], features: Array) -> Tree[T]:
+def reached(tree: Tree[T], shapes: Shapes) -> Tree[T]:
     """The tree less the sides that no row reaches. With no rows, it stays whole."""
-    if isinstance(tree, Leaf) or not len(features):
+    if isinstance(tree, Leaf) or not len(shapes):
         return tree
-    yes = goes_yes(tree, features)
+    yes = goes_yes(tree, shapes)
     if yes.all() or not yes.any():
-        return reached(tree.yes if yes.all() else tree.no, features)
-    sides = reached(tree.yes, features[yes]), reached(tree.no, features[~yes])
+        return reached(tree.yes if yes.all() else tree.no, shapes)
+    sides = reached(tree.yes, shapes[yes]), reached(tree.no, shapes[~yes])
     return Branch(tree.feature, tree.op, tree.threshold, *sides)

@@ -1,40 +1,61 @@
 """Guards, which say where a candidate runs, and the rankings of candidates that they need.
 
-Guards are learnt from the failures. In doubt, a guard keeps a candidate out. Each leaf then gets a short
-ranking: guarded candidates, then the leaf's own, then some to fall back on.
+A guard is learnt from its candidate's failures. It covers them with the fewest and likeliest conditions, and
+claims nothing more. Each leaf then gets a short ranking: guarded candidates, then the leaf's own, then some
+to fall back on.
 """
 
-from collections.abc import Collection, Iterable, Sequence
-from typing import TypeAlias, TypeVar
+from collections.abc import Collection, Iterator, Sequence
+from enum import IntEnum
+from itertools import combinations
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from mlgo.gemm.config import Candidate
+from mlgo.gemm.expression import EXACT, all_of, equality, negation
 from mlgo.learn.gaussian_process import Array
-from mlgo.trees.entry import MAX_LIMIT, PRODUCTS, SIZES, Guard
+from mlgo.learn.shapes import Shapes
+from mlgo.trees.entry import Guard
 
 T = TypeVar("T")
 
 _STRAY_SHARE = 0.02  # of a candidate's cells; so few failures, or a single one, are accidents and get pins
+_MOST_STEP = 4096
 _MOST_GUARDED, _NEXT_BEST = 8, 2  # in one ranking
 _LEAST_SAVING = 0.002  # of a leaf's mean regret, for one more guarded candidate
 
 Columns: TypeAlias = tuple[int, ...]
 
 
-def learn_guards(shapes: Array, ran: Array, failed: Array, columns: Iterable[int]) -> dict[int, Guard]:
-    """The guards of those `columns` that need one. Each holds wherever its candidate ran.
+class _Doubt(IntEnum):
+    """How unlikely a kind of limit is, in a kernel."""
 
-    A candidate that was only tried on multiples has not shown that it runs where others failed on a
-    remainder, so it gets a guard even if it never failed.
-    """
-    columns = [column for column in columns if ran[:, column].any()]
-    suspect = np.flatnonzero(failed[:, columns].any(axis=1))
-    guards = {column: _guard(shapes, ran[:, column], failed[:, column], suspect) for column in columns}
-    return {column: guard for column, guard in guards.items() if guard != Guard()}
+    USUAL = 0  # a power of two or a tile, the most of a size, a flag or a word
+    RARE = 1  # the least of a size, or the most of a product
+    ODD = 2  # any other step, which is as a rule a coincidence
 
 
-def guard_holds(guard: Guard, shapes: Array) -> Array:
-    return np.array([guard.holds(shape) for shape in shapes.tolist()], dtype=bool)
+class _Limit(NamedTuple):
+    """A condition that holds wherever a candidate ran."""
+
+    condition: str
+    doubt: _Doubt
+    broken: Array  # by which rows
+
+
+def learn_guard(shapes: Shapes, ran: Array, failed: Array, label: Candidate) -> Guard:
+    """The guard of a candidate that `ran` on some rows, and `failed` on others."""
+    if not (ran.any() and failed.any()):
+        return Guard()
+    limits = [*_steps(shapes, ran, failed, label), *_bounds(shapes, ran), *_exclusions(shapes, ran, failed)]
+    conditions, unexplained = [], failed.copy()
+    while found := _likeliest(limits, unexplained):
+        conditions += [limit.condition for limit in found]
+        unexplained &= ~found[0].broken
+    if unexplained.sum() > max(1, _STRAY_SHARE * ran.sum()):
+        return Guard(erratic=True)
+    return Guard(all_of(conditions))
 
 
 def baseline_ranking(baselines: Sequence[T], guarded: Collection[T]) -> tuple[T, ...]:
@@ -83,41 +104,54 @@ def with_next_best(ranking: Columns, offered: Sequence[int], regret: Array) -> C
     return (*ranking, *others[:_NEXT_BEST])
 
 
-def _guard(shapes: Array, ran: Array, failed: Array, suspect: Array) -> Guard:
-    # The greatest step that fits. From 96 and 128 against 100, a step of 8 or 16 would be a guess.
-    steps = np.gcd.reduce(shapes[ran], axis=0)
-    remainders = shapes % steps != 0
-    kept = np.flatnonzero(remainders[suspect].any(axis=0))
-    multiples = {SIZES[axis]: int(steps[axis]) for axis in kept}
-    if not failed.any():
-        return Guard(multiples)
-    unexplained = failed & ~remainders.any(axis=1)
+def _likeliest(limits: Sequence[_Limit], failed: Array) -> list[_Limit]:
+    """The limit that explains most failures. If others as likely explain just the same, any may be true."""
 
-    bounds = _bounds(shapes, ran)
-    # A size that explains every failure is as likely a cause as a remainder that does.
-    chosen = [bound for bound, beyond in bounds.items() if bound[1] in SIZES and beyond[failed].all()]
-    for bound in chosen:
-        unexplained &= ~bounds[bound]
-    while True:
-        bound = max(bounds, key=lambda bound: bounds[bound][unexplained].sum())
-        if not bounds[bound][unexplained].any():
-            break
-        chosen.append(bound)
-        unexplained &= ~bounds[bound]
-    if unexplained.sum() > max(1, _STRAY_SHARE * ran.sum()):
-        return Guard(multiples, erratic=True)
-    least, most = ({term: x for side, term, x in chosen if side == wanted} for wanted in (">=", "<="))
-    return Guard(multiples, least, most)
+    def merit(limit: _Limit) -> tuple[int, int]:
+        return int(limit.broken[failed].sum()), -limit.doubt
+
+    useful = [limit for limit in limits if limit.broken[failed].any()]
+    odd = [x for x in useful if x.doubt is _Doubt.ODD and x.broken[failed].all() and failed.sum() > 1]
+    plain = [limit for limit in useful if limit.doubt is not _Doubt.ODD]
+    if not any(limit.broken[failed].all() for limit in plain):
+        plain = odd or plain
+    if not plain:
+        return []
+    best = max(plain, key=merit)
+    return [x for x in plain if merit(x) == merit(best) and (x.broken == best.broken)[failed].all()]
 
 
-def _bounds(shapes: Array, ran: Array) -> dict[tuple[str, str, int], Array]:
-    """The extremes at which a candidate ran, each with the rows that lie beyond it."""
-    bounds = {}
-    for term in SIZES + PRODUCTS:
-        values = shapes[:, [SIZES.index(name) for name in term]].prod(axis=1, dtype=float)
-        low, high = int(values[ran].min()), int(values[ran].max())
-        if term in SIZES:
-            bounds[">=", term, low] = values < low
-        if high <= MAX_LIMIT:
-            bounds["<=", term, high] = values > high
-    return bounds
+def _steps(shapes: Shapes, ran: Array, failed: Array, label: Candidate) -> Iterator[_Limit]:
+    """For each number, the least step that excludes the most failures. One that the label names is surer."""
+    named = set(label.parameters.values())
+    for name in shapes.keys.numbers:
+        values = shapes.columns[name]
+        common = int(np.gcd.reduce(values[ran]))
+        steps = [step for step in range(2, min(common, _MOST_STEP) + 1) if common % step == 0]
+        usual = [step for step in steps if step in named or step.bit_count() == 1]
+        for doubt, some in (_Doubt.USUAL, usual), (_Doubt.ODD, steps):
+            merits = {step: (np.count_nonzero(values[failed] % step), step in named, -step) for step in some}
+            if step := max(merits, key=merits.__getitem__, default=0):
+                yield _Limit(f"{name} % {step} == 0", doubt, values % step != 0)
+
+
+def _bounds(shapes: Shapes, ran: Array) -> Iterator[_Limit]:
+    """The extremes at which a candidate ran."""
+    numbers = shapes.keys.numbers
+    for name in numbers:
+        values = shapes.columns[name]
+        yield _Limit(f"{name} <= {values[ran].max()}", _Doubt.USUAL, values > values[ran].max())
+        yield _Limit(f"{name} >= {values[ran].min()}", _Doubt.RARE, values < values[ran].min())
+    varying = [name for name in numbers if np.ptp(shapes.columns[name])]
+    for factors in dict.fromkeys([*combinations(varying, 2), tuple(varying)]):
+        values = np.prod([shapes.columns[name] for name in factors], axis=0, dtype=float)
+        if len(factors) > 1 and abs(most := int(values[ran].max())) < EXACT:
+            yield _Limit(f"{' * '.join(factors)} <= {most}", _Doubt.RARE, values > most)
+
+
+def _exclusions(shapes: Shapes, ran: Array, failed: Array) -> Iterator[_Limit]:
+    """The flags and words with which a candidate has only failed."""
+    for name, values in shapes.columns.items():
+        if name not in shapes.keys.numbers:
+            for value in np.setdiff1d(values[failed], values[ran]).tolist():
+                yield _Limit(negation(equality(name, value)), _Doubt.USUAL, values == value)

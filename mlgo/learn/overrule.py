@@ -4,23 +4,27 @@
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
 
 from mlgo.gemm.config import ACL_DEFAULT, Candidate, from_label
-from mlgo.gemm.problem import Problem, features
+from mlgo.gemm.expression import ALWAYS
+from mlgo.gemm.features import features
+from mlgo.gemm.problem import Problem
 from mlgo.learn.baseline import fenced_off
 from mlgo.learn.dataset import by_precedence, obstacle
 from mlgo.learn.forest import deferring_forest
 from mlgo.learn.grow import relabel
-from mlgo.learn.guards import baseline_ranking, learn_guards
+from mlgo.learn.guards import baseline_ranking, learn_guard
 from mlgo.learn.pins import with_pins, without_pins
+from mlgo.learn.rules import is_allowed
+from mlgo.learn.shapes import Shapes
 from mlgo.store.records import Chosen, Table
 from mlgo.store.standings import TIE, usual_noise
-from mlgo.trees.entry import SIZES, Entry
+from mlgo.trees.entry import Entry, Guard, Ranking, ranges_of
 from mlgo.trees.forest import Forest
 from mlgo.trees.scores import Choices, score
 from mlgo.trees.tree import Leaf, Tree, answer
@@ -33,7 +37,7 @@ def may_run(trained: Entry, table: Table, problem: Problem, label: str, *, image
     time_us = table.times.get(problem, {}).get(label)
     unchecked = time_us is None and (label in trained.pins_only or label in table.wrong)
     barred = label in table.unlisted or obstacle(Candidate(label), problem.dtype, trained.reader, images)
-    return not (time_us == math.inf or unchecked or barred)
+    return not (time_us == math.inf or unchecked or barred) and is_allowed(trained, table, problem, label)
 
 
 def winners(trained: Entry, table: Table, incumbents: Choices) -> dict[Problem, str]:
@@ -86,9 +90,8 @@ def mended(entry: Entry, table: Table) -> Entry:
     new = ((p, label) for p, label in table.lost if p.dtype == entry.dtype and p not in entry.measured)
     if not (losses := sorted(problem for problem, label in new if entry.choose(problem) == label)):
         return entry
-    baselines = by_precedence(table.baselines(entry.problems), table.times)
-    ranking = baseline_ranking([label for label in baselines if label in entry.last_resorts], entry.guards)
-    if not ranking:
+    baselines = by_precedence(table.baselines(entry.problems), table)
+    if not (ranking := _baseline_leaf(entry, baselines)):
         return entry
     choices, forest = entry.choices(entry.problems), entry.forest
     tree = fenced_off(entry.tree, losses, ranking)
@@ -110,6 +113,7 @@ def overruled(entry: Entry, choices: Choices) -> Entry:
     problems = tuple(sorted({*entry.problems, *choices}))
     if len(problems) == len(entry.problems) and all(entry.choose(p) == c for p, c in choices.items()):
         return entry
+    entry = replace(entry, problems=problems)  # which may bring a new flag or word
     answers = sorted({**entry.pins, **choices}.items())
     pins = {problem: str(label) for problem, label in answers if label != entry.choose_unpinned(problem)}
     forest = entry.forest
@@ -119,15 +123,13 @@ def overruled(entry: Entry, choices: Choices) -> Entry:
         changes = {problem: label for problem, label in choices.items() if label != entry.choose(problem)}
         forest = _overruled_forest(forest, problems, changes)
     strangers = tuple(sorted(set(pins.values()) - set(entry.candidates)))  # which only an incumbent has timed
-    sizes = zip(SIZES, zip(*(problem.shape for problem in problems), strict=True), strict=True)
     return replace(
         entry,
-        ranges={name: (min(values), max(values)) for name, values in sizes},
+        ranges=ranges_of(problems),
         candidates=entry.candidates + strangers,
         pins_only=entry.pins_only + strangers,
         pins=pins,
         forest=forest,
-        problems=problems,
     )
 
 
@@ -142,29 +144,33 @@ def _baseline_everywhere(trained: Entry, table: Table, choices: Choices) -> Entr
     runs = [p for p, label in baselines.items() if table.times.get(p, {}).get(label) != math.inf]
     if not (runs and all(choices.get(problem) == baselines[problem] for problem in runs)):
         return None
-    labels = sorted(set(baselines.values()))
+    labels = by_precedence(baselines, table)
     if not set(labels) <= set(trained.last_resorts):
         return None
-    # A bench file's baseline is the first candidate that `valid` takes, so the narrower ones come first.
-    failed = np.array([[table.times[p].get(c) == math.inf for c in labels] for p in trained.problems])
-    order = sorted(range(len(labels)), key=lambda column: -failed[:, column].sum())
-    shapes = np.array([problem.shape for problem in trained.problems])
-    guards = {} if trained.forest else learn_guards(shapes, ~failed, failed, order)
-    ranking = tuple(labels[column] for column in (order if guards else order[-1:]))
+    before = trained.choices(trained.problems)
+    guards = {} if trained.forest else {label: _guard(label, trained, table) for label in labels}
+    trained = replace(trained, guards={label: guard for label, guard in guards.items() if guard != Guard()})
+    ranking = _baseline_leaf(trained, labels)
     forest = trained.forest
     if forest and (config := from_label(ranking[0])):
         forest = Forest(Leaf(config.strategy), {**forest.configs, config.strategy: Leaf(config.leaf)})
     elif forest:
         forest = deferring_forest(Leaf(ranking[0]), {}, trained.dtype) if _defers(trained) else None
-    plain = replace(
-        trained,
-        tree=Leaf(ranking),
-        guards={labels[column]: guard for column, guard in guards.items()},
-        pins={},
-        forest=forest,
-        formula={},
-    )
-    return overruled(plain, {**{p: trained.choose(p) or stand_in for p in trained.problems}, **choices})
+    plain = replace(trained, tree=Leaf(ranking), pins={}, forest=forest, formula={})
+    return overruled(plain, {**before, **choices})
+
+
+def _baseline_leaf(entry: Entry, baselines: Sequence[str]) -> Ranking:
+    conditional = [label for label in baselines if entry.conditions.get(label) != ALWAYS]
+    return baseline_ranking([label for label in baselines if label in entry.last_resorts], conditional)
+
+
+def _guard(label: str, entry: Entry, table: Table) -> Guard:
+    """A baseline's guard. It is taken to run wherever it has not failed."""
+    shapes = Shapes.of(entry.problems)
+    allowed = shapes.meet(entry.rule(label))
+    failed = np.array([table.times[problem].get(label) == math.inf for problem in entry.problems])
+    return learn_guard(shapes, allowed & ~failed, allowed & failed, Candidate(label))
 
 
 def _defers(entry: Entry) -> bool:

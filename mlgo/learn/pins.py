@@ -12,12 +12,15 @@ from typing import TypeVar
 import numpy as np
 import scipy
 
-from mlgo.gemm.problem import FEATURES, Problem, features
+from mlgo.gemm.features import float32
+from mlgo.gemm.keys import GEMM, SIZES
+from mlgo.gemm.problem import Problem
 from mlgo.learn.baseline import LEAST_WIN, wins_over_baseline
 from mlgo.learn.completion import best_single, measured_regret
 from mlgo.learn.dataset import Dataset, TimeMatrix
 from mlgo.learn.gaussian_process import Array, quantise
 from mlgo.learn.grow import between, divide, with_sides
+from mlgo.learn.shapes import Shapes
 from mlgo.store.records import Table
 from mlgo.store.standings import TIE, usual_noise
 from mlgo.trees.tree import Branch, Leaf, Tree
@@ -90,9 +93,11 @@ def proven_pins(
     return {row: int(answers[row]) for row in changed}
 
 
-def can_be_pinned(shapes: Array) -> Array:
-    """Which shapes a pin can single out. Beyond 2**24, float32 cannot tell neighbouring sizes apart."""
-    seen_as = [tuple(shape) for shape in shapes.astype(np.float32).tolist()]
+def can_be_pinned(shapes: Shapes) -> Array:
+    """Which shapes a pin can single out. Beyond 2**24, a .mlgo file cannot tell neighbouring sizes apart."""
+    if shapes.keys != GEMM:
+        return np.ones(len(shapes), dtype=bool)
+    seen_as = [tuple(shape) for shape in shapes.sizes.T.astype(np.float32).tolist()]
     twins = Counter(seen_as)
     return np.array([twins[shape] == 1 for shape in seen_as])
 
@@ -107,7 +112,7 @@ def with_pins(tree: Tree[T], pins: Mapping[Problem, T]) -> Tree[T]:
     """The same tree, with other answers for just these problems."""
     if isinstance(tree, Leaf):
         return _match(
-            tree, {tuple(features(p)[:4]): value for p, value in pins.items() if value != tree.value}
+            tree, {tuple(map(float32, p.shape)): value for p, value in pins.items() if value != tree.value}
         )
     yes, no = ({problem: pins[problem] for problem in side} for side in divide(tree, pins))
     return replace(tree, yes=with_pins(tree.yes, yes), no=with_pins(tree.no, no))
@@ -179,9 +184,9 @@ def _match(otherwise: Leaf[T], pins: Mapping[tuple[float, ...], T], axis: int = 
     if len(sizes) > _CHAIN:
         middle = between(*sizes[len(sizes) // 2 - 1 :][:2])
         halves = ({s: v for s, v in pins.items() if (s[axis] <= middle) == low} for low in (True, False))
-        return Branch(FEATURES[axis], "<=", middle, *(_match(otherwise, half, axis) for half in halves))
+        return Branch(SIZES[axis], "<=", middle, *(_match(otherwise, half, axis) for half in halves))
     tree: Tree[T] = otherwise
     for size in reversed(sizes):
         same = {shape: value for shape, value in pins.items() if shape[axis] == size}
-        tree = Branch(FEATURES[axis], "==", size, _match(otherwise, same, axis + 1), tree)
+        tree = Branch(SIZES[axis], "==", size, _match(otherwise, same, axis + 1), tree)
     return tree

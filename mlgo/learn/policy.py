@@ -6,29 +6,30 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from mlgo.errors import MlgoError
+from mlgo.gemm.expression import ALWAYS, NEVER
 from mlgo.learn.baseline import kept_to_wins, loss_penalty
 from mlgo.learn.completion import complete, measured_or_slowest
 from mlgo.learn.dataset import TimeMatrix
 from mlgo.learn.distil import distil, folds, portfolio
 from mlgo.learn.fitting import fit_tree, too_few_leaves
 from mlgo.learn.formula import fit_formula
-from mlgo.learn.gaussian_process import Array, feature_matrix
-from mlgo.learn.grow import choices, reached, relabel, replace_leaves
+from mlgo.learn.gaussian_process import Array
+from mlgo.learn.grow import choices, leaf_rows, reached, relabel, replace_leaves
 from mlgo.learn.guards import (
     Columns,
     baseline_ranking,
-    guard_holds,
-    learn_guards,
+    learn_guard,
     with_borrowed,
     with_guarded,
     with_next_best,
 )
 from mlgo.learn.pins import choose_pins, proven_pins, room_for_pins
-from mlgo.trees.entry import Guard, first_admitted
+from mlgo.learn.shapes import Shapes
+from mlgo.trees.entry import Guard
 from mlgo.trees.forest import Forest
-from mlgo.trees.formula import Cost, in_order_of_cost, is_shortlist
+from mlgo.trees.formula import Cost, is_shortlist
 from mlgo.trees.scores import FAILURE_REGRET
-from mlgo.trees.tree import Leaf, Tree, answer, leaves, nodes
+from mlgo.trees.tree import Leaf, Tree, leaves, nodes
 
 _FOLDS = 3  # of the cross-validation between a tree and a formula
 _FEWEST_FOR_FORMULA = 24  # problems
@@ -43,15 +44,26 @@ class Policy:
     guards: dict[int, Guard]
     columns: Columns  # all of them: those that run most widely first, and of those the fastest
     formula: dict[int, Cost] = field(default_factory=dict)
+    rules: dict[int, str] = field(default_factory=dict)  # the bench's, where it has any
     pins: dict[int, int] = field(default_factory=dict)
 
-    def choices(self, shapes: Array) -> Array:
+    def choices(self, shapes: Shapes) -> Array:
         """The column chosen for each shape, pins aside."""
-        chosen = []
-        for shape, features in zip(shapes.tolist(), feature_matrix(shapes).tolist(), strict=True):
-            ranking = in_order_of_cost(answer(self.tree, features) or (), self.formula, features[:4])
-            chosen.append(first_admitted(ranking, self.guards, shape, self.columns[0]))
-        return np.array(chosen, int)
+        chosen = np.full(len(shapes), self.columns[0])
+        for column in reversed(self.columns if self.rules else ()):
+            chosen[shapes.meet(self.rules[column])] = column
+        for ranking, rows in leaf_rows(self.tree, shapes):
+            costs = np.tile(np.arange(len(ranking), dtype=float)[:, None], len(rows))
+            if is_shortlist(ranking, self.formula):
+                sizes = shapes[rows].sizes.astype(float)
+                costs = np.array([self.formula[column].of(sizes) for column in ranking])
+            offered = np.array([shapes.meet(self.condition(column))[rows] for column in ranking])
+            best = np.take(ranking, np.where(offered, costs, np.inf).argmin(axis=0))
+            chosen[rows] = np.where(offered.any(axis=0), best, chosen[rows])
+        return chosen
+
+    def condition(self, column: int) -> str:
+        return self.guards.get(column, Guard()).within(self.rules.get(column, ALWAYS))
 
 
 def fit(
@@ -96,22 +108,29 @@ class _Learner:
     """What is known of where each candidate runs, and the two kinds of policy that build on that."""
 
     def __init__(self, matrix: TimeMatrix, guardable: Collection[int], seed: int) -> None:
-        self._matrix, self._seed = matrix, seed
-        ran, failed = np.isfinite(matrix.times), matrix.avoidable
-        guards = learn_guards(matrix.shapes, ran, failed, guardable)
+        self._matrix, self._seed, self._rules = matrix, seed, dict(enumerate(matrix.rules))
+        shapes, ran, failed = matrix.shapes, np.isfinite(matrix.times), matrix.avoidable
         self._skipped = skipped = np.zeros_like(failed)
-        for column, guard in guards.items():
-            skipped[:, column] = ~guard_holds(guard, matrix.shapes) | (guard.erratic & failed[:, column])
+        guards = {}
+        for column in guardable:
+            allowed = shapes.meet(self._rules.get(column, ALWAYS))
+            guard = learn_guard(shapes, ran[:, column], failed[:, column] & allowed, matrix.labels[column])
+            skipped[:, column] = ~(allowed & shapes.meet(guard.condition)) | (
+                guard.erratic & failed[:, column]
+            )
+            if skipped[:, column].any():
+                guards[column] = guard
         misses = (skipped | failed | ~ran.any(axis=0)).sum(axis=0)
         self._regret = measured_or_slowest(matrix.times)
         self._columns: Columns = tuple(np.lexsort((matrix.weights @ self._regret, misses)).tolist())
         self._widest = [column for column in self._columns if misses[column] == misses.min()]
 
-        # A first tree chooses among the candidates that need no guard, or else those that run most widely.
+        # A first tree chooses among the candidates that no row skips, or else those that run most widely.
         unguarded = [column for column in self._columns if column not in guards]
         self._basic = sorted(unguarded if ran[:, unguarded].any() or not guards else self._widest)
         self._guards = guards | {c: replace(guards[c], erratic=False) for c in self._basic if c in guards}
-        self._baseline = baseline_ranking(matrix.baselines, self._guards)
+        self._conditional = guards.keys() | {column for column, rule in self._rules.items() if rule != ALWAYS}
+        self._baseline = baseline_ranking(matrix.baselines, self._conditional)
 
     def tree(self, max_leaves: int | None) -> Policy:
         """Under a cap, the tree shrinks until its fence fits too."""
@@ -130,7 +149,7 @@ class _Learner:
     def formula(self) -> Policy | None:
         """One leaf, whose shortlist a formula orders; None if the labels or the timings give none."""
         matrix = self._matrix
-        if len(matrix.shapes) < _FEWEST_FOR_FORMULA:
+        if len(matrix.shapes) < _FEWEST_FOR_FORMULA or not matrix.shapes.keys.sizes:
             return None
         # The baseline comes last, so that no leaf which starts with it is taken for the shortlist.
         rivals = portfolio(self._regret, np.ones(len(matrix.shapes)), given=self._widest[:1])
@@ -143,19 +162,21 @@ class _Learner:
         shapes = self._matrix.shapes
 
         def chosen(ranking: Columns) -> Array:
-            return Policy(Leaf(ranking), self._guards, self._columns, formula).choices(shapes)
+            return Policy(Leaf(ranking), self._guards, self._columns, formula, self._rules).choices(shapes)
 
         def whole(ranking: Columns, rows: Array) -> Tree[Columns]:
             if is_shortlist(ranking, formula):
                 return Leaf(ranking)
+            if self._conditional.issuperset(ranking):  # nothing else has been held against the baseline here
+                ranking = tuple(dict.fromkeys((*ranking, *self._baseline)))
             return Leaf(with_next_best(ranking, self._widest, self._regret[rows]))
 
         if self._baseline:
             tree = kept_to_wins(tree, self._baseline, self._matrix, chosen)
-        tree = replace_leaves(tree, feature_matrix(shapes), whole)
+        tree = replace_leaves(tree, shapes, whole)
         ranked = {column for leaf in leaves(tree) for column in leaf.value}
-        guards = {column: guard for column, guard in self._guards.items() if column in ranked}
-        return Policy(tree, guards, self._columns, formula)
+        guards = {c: guard for c, guard in self._guards.items() if c in ranked and guard != Guard()}
+        return Policy(tree, guards, self._columns, formula, self._rules)
 
 
 def _formula_wins(fitted: Policy, matrix: TimeMatrix, seed: int) -> bool:
@@ -211,6 +232,7 @@ def _from_the_other_columns(
         {others[place]: guard for place, guard in policy.guards.items()},
         (*(others[place] for place in policy.columns), *sorted(matrix.pins_only)),
         {others[place]: cost for place, cost in policy.formula.items()},
+        {c: NEVER if c in matrix.pins_only else rule for c, rule in enumerate(matrix.rules)},
     )
 
 
@@ -223,7 +245,7 @@ def _with_guarded(
     seed: int,
 ) -> Tree[Columns]:
     """Fit a second tree to where guarded candidates beat `base`. Each leaf holds its part of `base`."""
-    features, every_row = feature_matrix(matrix.shapes), np.arange(len(matrix.shapes))
+    shapes, every_row = matrix.shapes, np.arange(len(matrix.shapes))
     offered_cells = replace(matrix, times=np.where(skipped, np.nan, matrix.times))
     regret = complete(matrix.shapes, offered_cells.times)
     penalty = np.where(skipped, 0, loss_penalty(regret, offered_cells))
@@ -238,18 +260,20 @@ def _with_guarded(
         for offered in steady, erratic:  # the steady ones must not count on any that may be withheld
             first = with_guarded(first, offered, costs[rows], otherwise[rows])
             first = with_borrowed(first, overall[offered], costs, otherwise, rows)
-        return relabel(reached(base, features[rows]), lambda last: tuple(dict.fromkeys((*first, last))))
+        return relabel(reached(base, shapes[rows]), lambda last: tuple(dict.fromkeys((*first, last))))
 
     # So that the tree follows speed and not the guards, a skipped cell keeps its estimate, and a row that
     # skips them all is left out.
     contested = matrix.rows(kept := np.flatnonzero(~skipped[:, list(guards)].all(axis=1)))
+    if not len(kept):
+        return relabel(base, lambda column: (column,))
     rivals = np.column_stack([otherwise, regret[:, list(guards)]])[kept]
     rivals -= rivals.min(axis=1, keepdims=True)
     penalty = np.column_stack([np.zeros(len(penalty)), penalty[:, list(guards)]])[kept]
     most = max_leaves
     while True:
         second = distil(contested.shapes, rivals, penalty, contested.weights, contested.noise, most, seed)
-        tree = replace_leaves(second, features, subtree)
+        tree = replace_leaves(second, shapes, subtree)
         if max_leaves is None or len(leaves(tree)) <= max_leaves:
             return tree
         most = len(leaves(second)) // 2

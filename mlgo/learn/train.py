@@ -20,10 +20,11 @@ from mlgo.learn.gaussian_process import Array
 from mlgo.learn.grow import relabel
 from mlgo.learn.pins import heat_winners
 from mlgo.learn.policy import fit, fit_unpinned, within_limit
+from mlgo.learn.rules import rule_warnings, with_rules
 from mlgo.learn.shortlists import fit_shortlists
 from mlgo.store.records import Table
 from mlgo.text import first_few
-from mlgo.trees.entry import Entry, Ranking
+from mlgo.trees.entry import Entry, Ranking, ranges_of
 from mlgo.trees.scores import summarise
 from mlgo.trees.tree import MAX_NODES, Tree
 
@@ -86,15 +87,21 @@ def _entry(
     pins = {problems[row]: labels[column] for row, column in sorted(joint.pins.items())}
     by_tree = {p: labels[column] for p, column in zip(problems, joint.choices(matrix.shapes), strict=True)}
     scores = summarise(data.times, unseen=unseen, measured=by_tree | pins, baselines=data.baselines)
-    return Entry(
+    entry = Entry(
         ip=table.setup.ip if table.setup else "",
         dtype=dtype,
         reader=data.reader,
         setup=table.setup,
-        ranges={name: (int(s.min()), int(s.max())) for name, s in zip("mnkb", matrix.shapes.T, strict=True)},
+        keys=matrix.shapes.keys,
+        ranges=ranges_of(problems),
         scores=replace(scores, perfect=perfect_share(matrix)),
         left_out=data.left_out,
-        warnings=(*table.cautions, *_failed_everywhere(table, dtype), *shortfall),
+        warnings=(
+            *table.cautions,
+            *rule_warnings(table, dtype),
+            *_failed_everywhere(table, dtype),
+            *shortfall,
+        ),
         tree=relabel(joint.tree, lambda ranking: tuple(labels[column] for column in ranking)),
         guards={labels[column]: guard for column, guard in joint.guards.items()},
         candidates=tuple(labels[column] for column in joint.columns),
@@ -105,6 +112,7 @@ def _entry(
         shortlists=shortlists,
         pins_only=tuple(labels[column] for column in sorted(matrix.pins_only)),
     )
+    return with_rules(entry, table, by_tree | pins)
 
 
 def _shortlists(data: Dataset) -> Tree[Ranking] | None:

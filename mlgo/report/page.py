@@ -18,8 +18,11 @@ from mlgo.acl.advice import export_warnings, how_to_load
 from mlgo.errors import MlgoError
 from mlgo.files import Kind, StrPath, write_file
 from mlgo.gemm.config import ACL_DEFAULT, FIELDS, Strategy, from_leaf
+from mlgo.gemm.expression import ALWAYS
+from mlgo.gemm.features import features
 from mlgo.gemm.ip import device_ip
-from mlgo.gemm.problem import Problem, features
+from mlgo.gemm.keys import GEMM
+from mlgo.gemm.problem import Problem
 from mlgo.options import CODE, HEURISTICS, MODEL, STORE, WORK_GROUPS
 from mlgo.outputs import Output, for_acl, output_at
 from mlgo.report import plots
@@ -93,7 +96,7 @@ class _TypeSection:
     failures: Mapping[Fault, Sequence[Cell]]
     territories: list[plots.Territory]
     marks: dict[str | None, plots.Mark]
-    maps: dict[str, str]
+    maps: dict[plots.Plane, str]
     tree: Listing
     written: dict[str, Listing]
 
@@ -169,7 +172,9 @@ def _part(
         failures=_failures(store, setup, times),
         territories=territories,
         marks={territory.label: territory.mark for territory in territories},
-        maps={plane: plots.winner_map(territories, plane) for plane in plots.PLANES if territories},
+        maps={
+            plane: plots.winner_map(territories, plane) for plane in plots.planes(list(times)) if territories
+        },
         tree=_listing(entry.tree, entry.problems),
         written=_as_written(entry),
     )
@@ -183,6 +188,7 @@ def _cautions(entries: Sequence[Entry], setup: Setup, of_bench: Sequence[str]) -
 
 
 _TEMPLATES.globals.update(version=mlgo.__version__, fields=FIELDS, other=plots.OTHER, tie=plots.TIE)
+_TEMPLATES.globals.update(gemm=GEMM, always=ALWAYS)
 _TEMPLATES.globals.update(no_score=text.NO_SCORE, failure_counts=text.FAILURE_COUNTS)
 _TEMPLATES.tests.update(shortlist=is_shortlist)
 _TEMPLATES.filters.update(
@@ -222,7 +228,7 @@ def _layers(entry: Entry, verdict: Verdict | None, table: Table) -> list[RacedPr
             )
             for p, use in (asked or dict.fromkeys(entry.problems, Usage())).items()
         ]
-    return sorted(rows, key=lambda row: (-row.count * (row.file_us or 0), -row.count * row.problem.flops))
+    return sorted(rows, key=lambda row: (-row.count * (row.file_us or 0), -row.count * row.problem.work))
 
 
 def _failures(store: Store, setup: int, times: Times) -> Mapping[Fault, Sequence[Cell]]:

@@ -1,4 +1,4 @@
-"""The page's pictures, as SVG. Legends and captions are the page's, so no user's text reaches them.
+"""The page's pictures, as SVG. Legends and captions are the page's, so no text but a key's name reaches them.
 
 They are only dots and a line, and a plotting library would add seconds to each `tune`.
 """
@@ -8,8 +8,9 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 
-from mlgo.gemm.problem import Problem
+from mlgo.gemm.problem import Problem, keys_of
 from mlgo.trees.scores import Times
 
 TIE = 0.02
@@ -18,7 +19,8 @@ TIE = 0.02
 _CIRCLE, _SQUARE = "M-.9 0a.9.9 0 0 0 1.8 0a.9.9 0 0 0-1.8 0", "M-.8-.8h1.6v1.6h-1.6z"
 _TRIANGLE, _DIAMOND = "M0-.9L1 .9H-1z", "M0-1L1 0 0 1-1 0z"
 
-PLANES = ("mn", "mk", "nk")
+Plane = tuple[str, str]
+"""Two keys that are numbers."""
 
 _INK = "#7d8590"  # legible on a light page and on a dark one
 _LEFT, _BOTTOM, _MARGIN = 52, 40, 10  # pixels around the plotted area
@@ -84,9 +86,19 @@ class _Axis:
         return (value - self.low) / (self.high - self.low) * self.pixels
 
 
-def winner_map(territories: Sequence[Territory], plane: str) -> str:
+def planes(problems: Sequence[Problem]) -> list[Plane]:
+    """The pairs of three numbers: m, n and k, or else those with the most values."""
+    keys = keys_of(problems)
+    by_variety = sorted(keys.numbers, key=lambda name: -len({getattr(problem, name) for problem in problems}))
+    names = [name for name in keys.numbers if name in (keys.sizes or by_variety)[:3]]
+    return list(combinations(names * 2 if len(names) == 1 else names, 2))
+
+
+def winner_map(territories: Sequence[Territory], plane: Plane) -> str:
     """The problems on two of their dimensions, as a data URL."""
-    points = [[[math.log2(getattr(p, name)) for name in plane] for p in t.problems] for t in territories]
+    points = [
+        [[math.log2(max(getattr(p, name), 0.5)) for name in plane] for p in t.problems] for t in territories
+    ]
     sides = zip(*(point for some in points for point in some), strict=True)
     across, up = map(_size_axis, plane, sides, (292, 266))
     radius = min(4.6, max(1.6, 13 / sum(map(len, points)) ** 0.25))

@@ -147,7 +147,7 @@ def _times(verdict: Verdict, sides: _Sides) -> str:
     if not (race.baseline_us and race.file_us):
         return ""
     calls = sum(raced.count for raced in race.problems if raced.gain)
-    subject = count(calls, "GEMM")
+    subject = count(calls, "GEMM" if race.problems[0].problem.keys.sizes else "call")
     if verdict.layers:
         bare = f" and {count(calls - verdict.layers, 'bare GEMM')}" if calls > verdict.layers else ""
         subject = count(verdict.layers, "whole layer") + bare
@@ -200,7 +200,7 @@ def _cautions(verdict: Verdict, sides: _Sides) -> Iterator[str]:
 
 def _worst(losers: Sequence[RacedProblem]) -> str:
     worst = min(losers, key=lambda raced: raced.gain.ratio if raced.gain else 0)
-    sizes = f"m,n,k,b = {shape(worst.problem)}"
+    sizes = f"{worst.problem.keys} = {shape(worst.problem)}"
     name = f"{worst.names[0]} ({sizes})" if worst.names else sizes
     return f"at worst {ratio(worst.gain.ratio) if worst.gain else 'a failure'} on {name}"
 
@@ -355,7 +355,7 @@ def _race(race: RaceResult) -> dict[str, object]:
 
 def _problem(raced: RacedProblem) -> dict[str, object]:
     return {
-        **dict(zip("mnkb", raced.problem.shape, strict=True)),
+        **raced.problem.values,
         "count": raced.count,
         "candidate": raced.candidate,
         "baseline": raced.baseline,

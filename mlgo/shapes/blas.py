@@ -12,8 +12,9 @@ from dataclasses import dataclass
 
 from mlgo.errors import FormatError
 from mlgo.files import BLAS_SPEED, lenient_text
+from mlgo.gemm.keys import MAX_DIMENSION
 from mlgo.gemm.layers import LeftOut
-from mlgo.gemm.problem import MAX_DIMENSION, Problem
+from mlgo.gemm.problem import Problem
 from mlgo.shapes.network import EMPTY, Network
 from mlgo.store.records import Usage
 from mlgo.tables.dtypes import parse_dtype

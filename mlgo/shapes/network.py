@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from itertools import product, zip_longest
 
 from mlgo.errors import MlgoError
+from mlgo.gemm.keys import MAX_DIMENSION
 from mlgo.gemm.layers import SIGNED, Conv, Layer, LeftOut, MatMul, Omission, Sizes, TransposedConv
-from mlgo.gemm.problem import MAX_DIMENSION, Problem
+from mlgo.gemm.problem import Problem
 from mlgo.store.records import Usage
 from mlgo.tables.dtypes import parse_dtype
 

@@ -85,6 +85,37 @@ def neighbours(
     return list(found)[:count]
 
 
+def variations(
+    problems: Sequence[Problem], count: int, known: Collection[Problem], seed: int
+) -> list[Problem]:
+    """Up to `count` new problems for kernels of which nothing is known but that they run on `problems`.
+
+    Only a number that varies among those is moved. It stays within their range, and a multiple of whatever
+    power of two they all are. None is more work than the largest of them.
+    """
+    draw, most = random.Random(seed), max(problem.work for problem in problems)
+    columns = {name: {getattr(problem, name) for problem in problems} for name in problems[0].keys.numbers}
+    varying = {name: sorted(values) for name, values in columns.items() if len(values) > 1}
+
+    units = {name: math.gcd(*values, 1 << 32) for name, values in varying.items()}
+
+    def near(origin: Problem, name: str) -> int:
+        size, values = getattr(origin, name), varying[name]
+        unit = max(
+            units[name], math.gcd(size, draw.choice((1, 4 * _ALIGNMENT)))
+        )  # tiles need their multiples
+        moved = unit * round(size / unit * _NEIGHBOUR_FACTOR ** draw.uniform(-1, 1))
+        return int(min(max(moved, values[0]), values[-1]))
+
+    found: dict[Problem, None] = {}
+    for _ in range(count * _DRAWS if varying else 0):
+        origin = draw.choice(problems)
+        problem = origin.changed(**{name: near(origin, name) for name in varying})
+        if problem.work <= most and problem not in known:
+            found[problem] = None
+    return list(found)[:count]
+
+
 def _first_problems() -> list[Problem]:
     """The random problems that `general` starts with."""
     return _random_problems(_RANDOM_PROBLEMS, [_RANGES], scale=1, seed=0)

@@ -4,8 +4,9 @@ import re
 
 from mlgo.errors import FormatError
 from mlgo.files import lenient_text
+from mlgo.gemm.keys import MAX_DIMENSION
 from mlgo.gemm.layers import LeftOut
-from mlgo.gemm.problem import ITEM_SIZE, MAX_DIMENSION, Problem
+from mlgo.gemm.problem import ITEM_SIZE, Problem
 from mlgo.shapes.network import Network
 from mlgo.store.records import Usage
 from mlgo.text import count

@@ -15,8 +15,9 @@ from pathlib import Path
 from mlgo.errors import FormatError, MlgoError
 from mlgo.files import Kind, kind_of, read_file
 from mlgo.gemm.ip import ACL_IPS
+from mlgo.gemm.keys import MAX_DIMENSION, SIZES
 from mlgo.gemm.layers import SIGNED, Conv, Layer, LeftOut, Lowered, TransposedConv, problem_dtype
-from mlgo.gemm.problem import DTYPES, MAX_DIMENSION, Problem
+from mlgo.gemm.problem import DTYPES, Problem, keys_of
 from mlgo.options import ShapeOptions
 from mlgo.shapes.armnn.details import read_profile
 from mlgo.shapes.blas import read_bench_log, read_tunableop
@@ -85,7 +86,7 @@ def for_another_gpu(workload: Workload, ip: str) -> Workload:
     )
 
 
-def load_workloads(options: ShapeOptions) -> list[Workload]:
+def load_workloads(options: ShapeOptions, keys: Sequence[str] = SIZES) -> list[Workload]:
     """The problems of each source. `ip`, `layout` and `fast_math` matter only under `--for acl`."""
     reader, layout, fast_math = options.reader or "mlgo", options.layout, options.fast_math
     wanted, sizes = list(dict.fromkeys(map(parse_dtype, options.dtypes))), parse_dims(options.dims)
@@ -94,7 +95,7 @@ def load_workloads(options: ShapeOptions) -> list[Workload]:
     if target and (foreign := [dtype for dtype in wanted if dtype not in DTYPES]):
         raise MlgoError(f"--dtype {foreign[0]}: ACL's trees are for {', '.join(DTYPES)} only")
     rules = partial(lower_for_acl, target=target) if target else lower_plainly
-    networks = {source: _read_source(source, sizes, options.input) for source in options.sources}
+    networks = {source: _read_source(source, sizes, options.input, keys) for source in options.sources}
 
     workloads = []
     for source, network in networks.items():
@@ -116,6 +117,7 @@ def load_workloads(options: ShapeOptions) -> list[Workload]:
             )
         )
 
+    keys_of(next(iter(workload.problems)) for workload in workloads)
     assumed = [line for network in networks.values() for line in network.assumed]
     assumed += (line for network in networks.values() for line in network.assumed_for.get(reader, ()))
     layers = [layer for n in networks.values() for layer in n.layers if not isinstance(layer, LeftOut)]
@@ -134,8 +136,8 @@ def load_workloads(options: ShapeOptions) -> list[Workload]:
     return [replace(workload, assumed=list(dict.fromkeys(assumed))) for workload in workloads]
 
 
-def _read_source(source: str, dims: Dims, sample: Path | None) -> Network:
-    network = _read_by_kind(source, dims, sample)
+def _read_source(source: str, dims: Dims, sample: Path | None, keys: Sequence[str]) -> Network:
+    network = _read_by_kind(source, dims, sample) if tuple(keys) == SIZES else _read_keyed(source, keys)
     if sample and not network.ran:
         network.assumed.append(f"--input is unused for {source}: only an ONNX network is run on a sample.")
     for axis, sizes in dims.items():
@@ -176,6 +178,14 @@ def _read_by_kind(source: str, dims: Dims, sample: Path | None) -> Network:
     return _read_shape_csv(source, content)
 
 
+def _read_keyed(source: str, keys: Sequence[str]) -> Network:
+    if source in SUITES or source.lower().endswith((".onnx", ".tflite")):
+        raise MlgoError(
+            f"{source} gives only m, n, k and b: name a shape CSV with the keys {', '.join(keys)}"
+        )
+    return _read_shape_csv(source, read_content(source), keys)
+
+
 def _read_network(kind: str, path: str, content: bytes, dims: Dims, sample: Path | None) -> Network:
     if not find_spec(kind):
         raise MlgoError(f'reading {path} needs the {kind} extra: in the clone, run pip install ".[{kind}]"')
@@ -188,11 +198,11 @@ def _read_network(kind: str, path: str, content: bytes, dims: Dims, sample: Path
     return read_tflite(path, content, dims)
 
 
-def _read_shape_csv(path: str, content: bytes) -> Network:
+def _read_shape_csv(path: str, content: bytes, keys: Sequence[str] = SIZES) -> Network:
     try:
-        problems, assumed = parse_shapes(path, content)
+        problems, assumed = parse_shapes(path, content, keys)
     except DtypeWordError as error:
-        problems, assumed = parse_shapes(path, content, typed=False)
+        problems, assumed = parse_shapes(path, content, keys, typed=False)
         return _UntypedList(problems=list(problems.items()), assumed=assumed, why=str(error))
     return Network(problems=list(problems.items()), assumed=assumed)
 
@@ -228,7 +238,7 @@ def _take_listed(network: Network, dtypes: list[str]) -> Iterator[tuple[Problem,
     while network.problems:
         p, usage = network.problems.pop()
         for dtype in dtypes or [p.dtype]:
-            yield p if dtype == p.dtype else Problem(p.m, p.n, p.k, b=p.b, dtype=dtype), usage
+            yield p if dtype == p.dtype else p.changed(dtype=dtype), usage
 
 
 def _acl_layers(network: Network, dtypes: list[str], target: Target) -> Iterator[Lowered]:

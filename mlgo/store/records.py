@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import Literal
 
 from mlgo.gemm.config import ACL_DEFAULT, LEVELS, Level
+from mlgo.gemm.expression import ALWAYS
 from mlgo.gemm.ip import Reader
 from mlgo.gemm.problem import Problem
 from mlgo.store.setup import Setup
@@ -77,6 +78,19 @@ class Usage:
     names: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True, slots=True)
+class Rule:
+    """Where a bench lets one candidate run, as an expression of the keys."""
+
+    candidate: str
+    condition: str = ALWAYS
+    gap: str = ""  # why the bench may allow it where the condition does not hold, if it may
+
+
+Rules = tuple[Rule, ...]
+"""One for each candidate of a bench, in its order. The first that holds names the baseline."""
+
+
 @dataclass(slots=True)
 class Table:
     """The times of one setup, by problem and then by candidate.
@@ -96,6 +110,7 @@ class Table:
     wrong: set[str] = field(default_factory=set)  # the candidates that have given a wrong product
     lost: set[tuple[Problem, str]] = field(default_factory=set)  # the cells that a race found slower
     unlisted: set[str] = field(default_factory=set)  # taken off the bench, so their times are left out
+    rules: dict[str, Rules] = field(default_factory=dict)  # by dtype, where the bench has any
 
     @property
     def reader(self) -> Reader:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mlgo.errors import FormatError
-from mlgo.gemm.problem import MAX_DIMENSION, MAX_DTYPE_LENGTH
+from mlgo.gemm.problem import MAX_DTYPE_LENGTH
 from mlgo.store.records import Fault, Skip
 
 APPLICATION_ID = int.from_bytes(b"mlgo")
@@ -99,8 +99,23 @@ _VERSION_5 = (  # which keeps what `tune` decided
     """UPDATE verdicts SET verdict = json_set(verdict, '$.challenge', NULL, '$.whole', NULL)
         WHERE json_valid(verdict)""",
 )
+_VERSION_6 = (  # in which a problem may have any keys
+    """CREATE TABLE problems_6 (
+        id INTEGER PRIMARY KEY, setup INTEGER NOT NULL REFERENCES setups,
+        shape TEXT NOT NULL, dtype TEXT NOT NULL,  -- the keys' values, as a JSON object with no spaces
+        count INTEGER, names TEXT,  -- its usage, the names as a JSON list; NULL if no user asked for it
+        UNIQUE (setup, shape, dtype))""",
+    """INSERT INTO problems_6
+        SELECT id, setup, json_object('m', m, 'n', n, 'k', k, 'b', b), dtype, count, names FROM problems""",
+    "DROP TABLE problems",
+    "ALTER TABLE problems_6 RENAME TO problems",
+    """CREATE TABLE rules (
+        setup INTEGER NOT NULL REFERENCES setups, dtype TEXT NOT NULL,
+        rules TEXT NOT NULL,  -- a `Rule` of records.py for each candidate, as a JSON list
+        PRIMARY KEY (setup, dtype))""",
+)
 # Each is from the version before, and a blank file's is 0.
-_MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4, _VERSION_5)
+_MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4, _VERSION_5, _VERSION_6)
 VERSION = len(_MIGRATIONS)
 
 # SQLite lets any column hold anything, so these conditions say what each must hold. In them,
@@ -119,19 +134,19 @@ def _one_of(words: Iterable[str]) -> str:
     return f"{{0}} IN {tuple(map(str, words))}"
 
 
-def _list_of(types: str) -> str:
+def _json_of(container: str, types: str) -> str:
     return (
-        "CASE WHEN typeof({0}) = 'text' AND json_valid({0}) THEN json_type({0}) = 'array' "
+        f"CASE WHEN typeof({{0}}) = 'text' AND json_valid({{0}}) THEN json_type({{0}}) = '{container}' "
         f"AND NOT EXISTS (SELECT 1 FROM json_each({{0}}) WHERE type NOT IN ({types})) END"
     )
 
 
-_TEXTS, _NUMBERS = _list_of("'text'"), _list_of("'real', 'integer'")
+_TEXTS, _NUMBERS = _json_of("array", "'text'"), _json_of("array", "'real', 'integer'")
 _SOUND = {
     "setups": dict.fromkeys(("bench", "kernels", "launch", "device", "driver", "ip"), _TEXT),
     "defaults": {"candidate": _TEXT},
     "problems": {
-        **dict.fromkeys("mnkb", f"{_COUNT} AND {{0}} <= {MAX_DIMENSION}"),
+        "shape": _json_of("object", "'integer', 'true', 'false', 'text'"),
         "dtype": _DTYPE,
         "count": _OPTIONAL + _COUNT,
         "names": "count IS NULL OR " + _TEXTS,
@@ -162,6 +177,7 @@ _SOUND = {
     "losses": {"candidate": _TEXT},
     "networks": {"dtype": _DTYPE, "networks": _TEXT},
     "unlisted": {"candidate": _TEXT},
+    "rules": {"dtype": _DTYPE, "rules": _TEXT},
 }
 
 SMALL_TABLES = tuple(table for table in _SOUND if table != "cells")

@@ -16,14 +16,14 @@ class Setup:
     """What made a timing. Timings of different setups never mix."""
 
     bench: str
-    kernels: str  # their version
+    kernels: str  # their version; or a bench file's name, and any keys of its own
     launch: str  # "derived" or "acl"; empty where the bench does not say
     device: str
     driver: str
     ip: str = field(default="", compare=False)  # only a name for the device, and empty if unknown
 
     def __str__(self) -> str:
-        bench = "your kernels, version" if self.bench == BENCH_FILE else self.bench
+        bench = "your kernels:" if self.bench == BENCH_FILE else self.bench
         parts = f"{bench} {self.kernels}".strip(), self.launch and f"{self.launch} launch", self.driver
         return f"{self.device} ({'; '.join(filter(None, parts))})"
 

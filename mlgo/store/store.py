@@ -19,20 +19,22 @@ from mlgo.document import decode, encode
 from mlgo.errors import FormatError, MlgoError
 from mlgo.files import Kind, StrPath, replacing, require_writable
 from mlgo.gemm.config import LEVELS
-from mlgo.gemm.problem import Problem
+from mlgo.gemm.expression import require_expression
+from mlgo.gemm.keys import Keys
+from mlgo.gemm.problem import Problem, keys_of
 from mlgo.store import schema
-from mlgo.store.records import Cell, Chosen, Failure, Fault, SearchResult, Skip, Table, Timing, Usage
+from mlgo.store.records import Cell, Chosen, Failure, Fault, Rules, SearchResult, Skip, Table, Timing, Usage
 from mlgo.store.setup import Setup
 from mlgo.store.standings import Heats, standings_of, usual_noise
 from mlgo.store.verdicts import Verdict
 from mlgo.store.workload import StoredWorkload, Workload
 
 _BUSY_TIMEOUT_S = 60
-_IS_PROBLEM = "setup = ? AND m = ? AND n = ? AND k = ? AND b = ? AND dtype = ?"
+_IS_PROBLEM = "setup = ? AND shape = ? AND dtype = ?"
 
 _TIMINGS = "(SELECT count(time_us) FROM cells WHERE cells.problem = {})"
 
-_BY_SETUP = "drift", "verdicts", "networks", "unlisted"  # tables whose first column is a setup's id
+_BY_SETUP = "drift", "verdicts", "networks", "unlisted", "rules"  # tables whose first column is a setup's id
 _BY_PROBLEM = "work_groups", "searches", "baselines", "choices", "losses"  # or a problem's
 
 
@@ -167,6 +169,21 @@ class Store:
             sql.execute("DELETE FROM unlisted WHERE setup = ?", (setup,))
             sql.executemany("INSERT INTO unlisted VALUES (?, ?)", ((setup, label) for label in candidates))
 
+    def set_rules(self, setup: int, dtype: str, rules: Rules) -> None:
+        with self._transaction(write=True) as sql:
+            sql.execute(
+                "INSERT OR REPLACE INTO rules VALUES (?, ?, ?)", (setup, dtype, json.dumps(encode(rules)))
+            )
+
+    def forget(self, setup: int, dtype: str, candidates: Iterable[str]) -> None:
+        """Drop all that is known of some candidates in one data type."""
+        of_type = "problem IN (SELECT id FROM problems WHERE setup = ? AND dtype = ?)"
+        rows = [(setup, dtype, label) for label in candidates]
+        with self._transaction(write=True) as sql:
+            named = "candidate = (SELECT id FROM candidates WHERE label = ?)"
+            sql.executemany(f"DELETE FROM cells WHERE {of_type} AND {named}", rows)
+            sql.executemany(f"DELETE FROM losses WHERE {of_type} AND candidate = ?", rows)
+
     def table(self, setup: int, problems: Iterable[Problem] | None = None) -> Table:
         """The times of `problems`, or of all, as their heats show them. A problem with no cell has no row."""
         with self._reading_cells() as sql:
@@ -194,6 +211,8 @@ class Store:
                     table.usage[problem] = usage
                 if number in baselines:
                     table.other_baselines[problem] = baselines[number]
+            if table.times:
+                table.rules = self._rules(setup, keys_of(table.times))
         table.noise = usual_noise(table.contested.values()).timing if table.contested else None
         return table
 
@@ -240,11 +259,11 @@ class Store:
         """How many cells each problem has, without reading them."""
         with self._transaction() as sql:
             rows = sql.execute(
-                """SELECT m, n, k, b, dtype, count(DISTINCT candidate), count(time_us) FROM cells
+                """SELECT shape, dtype, count(DISTINCT candidate), count(time_us) FROM cells
                 JOIN problems ON problems.id = problem WHERE setup = ? GROUP BY problem""",
                 (setup,),
             )
-            return {Problem(m, n, k, b=b, dtype=dtype): Tally(*counts) for m, n, k, b, dtype, *counts in rows}
+            return {_problem(shape, dtype): Tally(*counts) for shape, dtype, *counts in rows}
 
     def version(self) -> int:
         """A number that changes when another process commits."""
@@ -292,13 +311,12 @@ class Store:
     def choices(self, setup: int) -> dict[Problem, Chosen]:
         with self._transaction() as sql:
             rows = sql.execute(
-                f"""SELECT m, n, k, b, dtype, candidate, timings = {_TIMINGS.format("id")}
+                f"""SELECT shape, dtype, candidate, timings = {_TIMINGS.format("id")}
                 FROM choices JOIN problems ON id = problem WHERE setup = ?""",
                 (setup,),
             )
             return {
-                Problem(m, n, k, b=b, dtype=dtype): Chosen(label, bool(stands))
-                for m, n, k, b, dtype, label, stands in rows
+                _problem(shape, dtype): Chosen(label, bool(stands)) for shape, dtype, label, stands in rows
             }
 
     def networks(self, setup: int) -> list[Workload]:
@@ -326,8 +344,8 @@ class Store:
         """What the runtime's searches have found."""
         found = {}
         with self._transaction() as sql:
-            for m, n, k, b, dtype, candidate, launch, time_us, level, complete, budget in sql.execute(
-                """SELECT m, n, k, b, dtype, candidate, launch, time_us, level, complete,
+            for shape, dtype, candidate, launch, time_us, level, complete, budget in sql.execute(
+                """SELECT shape, dtype, candidate, launch, time_us, level, complete,
                 coalesce(budget, 9e999) FROM searches JOIN problems ON id = problem WHERE setup = ?""",
                 (setup,),
             ):
@@ -336,7 +354,7 @@ class Store:
                         f"{self.path} has a damaged record of a search: {level!r:.40} is not a level"
                     )
                 search = SearchResult(candidate, launch, time_us, level, bool(complete), budget)
-                found[Problem(m, n, k, b=b, dtype=dtype)] = search
+                found[_problem(shape, dtype)] = search
         return found
 
     def add_launches(self, setup: int, problem: Problem, candidate: str, times: Mapping[str, float]) -> None:
@@ -352,7 +370,7 @@ class Store:
             rows = sql.execute(
                 f"""SELECT launch, coalesce(time_us, 9e999) FROM work_groups JOIN problems ON id = problem
                 WHERE {_IS_PROBLEM} AND candidate = ?""",
-                (setup, *problem.shape, problem.dtype, candidate),
+                (*_identity(setup, problem), candidate),
             )
             return dict(rows)
 
@@ -389,6 +407,19 @@ class Store:
             rows += ((table, _problem_id(sql, ours, p), *columns) for table, p, columns in of_problems)
             for table, *values in rows:
                 sql.execute(f"INSERT OR IGNORE INTO {table} VALUES ({', '.join('?' * len(values))})", values)
+
+    def _rules(self, setup: int, keys: Keys) -> dict[str, Rules]:
+        with self._transaction() as sql:
+            rows = sql.execute("SELECT dtype, rules FROM rules WHERE setup = ?", (setup,)).fetchall()
+        try:
+            found: dict[str, Rules] = {
+                dtype: decode(Rules, json.loads(text), "rules") for dtype, text in rows
+            }
+            for condition in {rule.condition for rules in found.values() for rule in rules}:
+                require_expression(condition, keys)
+        except ValueError as error:
+            raise FormatError(f"{self.path} is damaged: {error}") from None
+        return found
 
     def _migrate(self) -> None:
         with self._transaction(write=True) as sql:
@@ -440,10 +471,22 @@ def _connect(uri: str) -> sqlite3.Connection:
     )
 
 
+def _identity(setup: int, problem: Problem) -> tuple[int, str, str]:
+    """The values for `_IS_PROBLEM`."""
+    return setup, json.dumps(problem.values, separators=(",", ":")), problem.dtype
+
+
+def _problem(shape: str, dtype: str) -> Problem:
+    try:
+        return Problem.from_plain(json.loads(shape) | {"dtype": dtype})
+    except ValueError as error:
+        raise sqlite3.DatabaseError(f"a row of its table problems has a bad shape: {error}") from None
+
+
 def _problem_id(sql: sqlite3.Connection, setup: int, problem: Problem) -> int:
     """The id of `problem`, which is added if it is new."""
-    key = setup, *problem.shape, problem.dtype
-    sql.execute("INSERT OR IGNORE INTO problems (setup, m, n, k, b, dtype) VALUES (?, ?, ?, ?, ?, ?)", key)
+    key = _identity(setup, problem)
+    sql.execute("INSERT OR IGNORE INTO problems (setup, shape, dtype) VALUES (?, ?, ?)", key)
     return int(sql.execute(f"SELECT id FROM problems WHERE {_IS_PROBLEM}", key).fetchone()[0])
 
 
@@ -455,19 +498,18 @@ def _candidate_id(sql: sqlite3.Connection, label: str) -> int:
 def _stored_problems(
     sql: sqlite3.Connection, setup: int, wanted: Iterable[Problem] | None
 ) -> list[tuple[int, Problem, Usage | None]]:
-    select = "SELECT id, m, n, k, b, dtype, count, names FROM problems WHERE "
+    select = "SELECT id, shape, dtype, count, names FROM problems WHERE "
     if wanted is None:
-        rows = sql.execute(select + "setup = ? ORDER BY m, n, k, b, dtype", (setup,)).fetchall()
+        rows = sql.execute(select + "setup = ?", (setup,)).fetchall()
     else:
-        rows = [row for p in wanted for row in sql.execute(select + _IS_PROBLEM, (setup, *p.shape, p.dtype))]
-    return [
-        (
-            number,
-            Problem(m, n, k, b=b, dtype=dtype),
-            Usage(count, tuple(json.loads(names))) if count else None,
-        )
-        for number, m, n, k, b, dtype, count, names in rows
+        rows = [row for p in wanted for row in sql.execute(select + _IS_PROBLEM, _identity(setup, p))]
+    found = [
+        (number, _problem(shape, dtype), Usage(count, tuple(json.loads(names))) if count else None)
+        for number, shape, dtype, count, names in rows
     ]
+    if wanted is None:
+        found.sort(key=lambda row: (row[1].keys.kinds, row[1].shape, row[1].dtype))
+    return found
 
 
 def _heats(sql: sqlite3.Connection, problem: int, labels: Mapping[int, str]) -> Heats:

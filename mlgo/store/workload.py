@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
+from mlgo.document import ADDED
+from mlgo.gemm.keys import GEMM, Keys
 from mlgo.gemm.layers import Conv, Dense, LeftOut, Lowered, TransposedConv, WithWeights, problem_dtype
-from mlgo.gemm.problem import Problem, dtypes_of
+from mlgo.gemm.problem import Problem, dtypes_of, keys_of, problem_of
 from mlgo.store.records import Usage
 from mlgo.text import first_few, printable
 
@@ -115,12 +117,13 @@ class StoredWorkload:
 
     name: str
     is_network: bool
-    problems: tuple[tuple[int, int, int, int, int, tuple[str, ...]], ...]  # m, n, k, b, count and names
+    problems: tuple[tuple[int | bool | str | tuple[str, ...], ...], ...]  # a shape, its count and its names
     layers: tuple[_StoredLayer, ...]
     left_out: tuple[LeftOut, ...]
+    keys: Keys = field(default=GEMM, metadata=ADDED)
 
     def __post_init__(self) -> None:
-        if not self.problems or any(min(row[:5]) < 1 for row in self.problems):
+        if not self.problems or not all(map(self._is_sound, self.problems)):
             raise ValueError("it should have problems, whose sizes and counts are above zero")
 
     @classmethod
@@ -135,16 +138,25 @@ class StoredWorkload:
             )
             for layer, problem in workload.layers
         )
-        return cls(workload.name, workload.is_network, problems, layers, tuple(workload.left_out))
+        keys = keys_of(workload.problems)
+        return cls(workload.name, workload.is_network, problems, layers, tuple(workload.left_out), keys)
 
     def restored(self, dtype: str) -> Workload:
-        def problem(m: int, n: int, k: int, b: int) -> Problem:
-            return Problem(m, n, k, b=b, dtype=dtype)
-
+        rows: Any = self.problems
         return Workload(
             self.name,
-            {problem(m, n, k, b): Usage(count, names) for m, n, k, b, count, names in self.problems},
+            {problem_of(self.keys, shape, dtype): Usage(count, names) for *shape, count, names in rows},
             left_out=list(self.left_out),
-            layers=tuple(Lowered(x.layer, problem(*x.gemm) if x.gemm else None) for x in self.layers),
+            layers=tuple(
+                Lowered(x.layer, problem_of(GEMM, x.gemm, dtype) if x.gemm else None) for x in self.layers
+            ),
             is_network=self.is_network,
         )
+
+    def _is_sound(self, row: tuple[Any, ...]) -> bool:
+        if len(row) != len(self.keys.names) + 2:
+            return False
+        *shape, count, names = row
+        values = problem_of(self.keys, shape, "f32").values
+        has_usage = type(count) is int and count > 0 and isinstance(names, tuple)
+        return has_usage and all(values[name] > 0 for name in self.keys.sizes)

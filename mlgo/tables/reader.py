@@ -13,7 +13,7 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from operator import itemgetter
@@ -21,7 +21,8 @@ from typing import NamedTuple
 
 from mlgo.errors import FormatError, MlgoError
 from mlgo.files import Kind, StrPath, read_file, write_file
-from mlgo.gemm.problem import MAX_DIMENSION, Problem
+from mlgo.gemm.keys import MAX_DIMENSION, SIZES, Keys, Value, kind_of_value
+from mlgo.gemm.problem import Problem
 from mlgo.tables.dtypes import holds_usual_dtype, parse_dtype
 from mlgo.text import count, first_few
 
@@ -64,7 +65,8 @@ _TOTAL = frozenset({"Total", "TOTAL", "total", "Grand Total"})
 _HEAD = 1000  # lines searched for the header, and rows searched for the decimal mark
 _HEAD_CHARACTERS = 1 << 19  # in which the header must start
 _MOST_KNOWN = 1 << 16
-_NUMERIC_COLUMNS = ("m", "n", "k", "b", "count", "time_us", "acl_default_us")
+_NUMERIC_COLUMNS = ("count", "time_us", "acl_default_us")
+_FLAGS: dict[str, Value] = {"true": True, "false": False, "yes": True, "no": False}
 _DEFAULTS = {"b": "1", "dtype": "f32", "count": "1"}
 _WORKBOOK_STARTS = b"PK\3\4", b"\xd0\xcf\x11\xe0"
 
@@ -74,19 +76,34 @@ class Columns:
     """The columns of one kind of table."""
 
     kind: str  # what to call the table in a message
-    names: tuple[str, ...]
-    required: tuple[str, ...]
-    headerless: tuple[str, ...] = ()  # the order in a file that has no header, if one may lack it
+    keys: tuple[str, ...]
+    others: tuple[str, ...]  # starting with dtype
+    needed: tuple[str, ...] = ()  # of the others
+    may_lack_header: bool = False  # and then has just a GEMM's keys
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return *self.keys, *self.others
+
+    @property
+    def sizes(self) -> tuple[str, ...]:
+        """The keys that are the sizes of a matrix product."""
+        return tuple(name for name in SIZES if name in self.keys) if set("mnk") <= set(self.keys) else ()
+
+    @property
+    def required(self) -> tuple[str, ...]:
+        return *(name for name in self.keys if name != "b" or not self.sizes), *self.needed
 
     def name(self, headings: Sequence[str], ignoring: Collection[str] = ()) -> list[str]:
         """Our name for each heading that has one. The others stay as they are."""
-        keys = [heading_key(heading) for heading in headings]
-        ours = {}
-        for name in self.names:
+        found = [heading_key(heading) for heading in headings]
+        ours = {heading_key(name): name for name in self.keys if heading_key(name) in found}
+        for name in (*self.sizes, *self.others):
             spellings = (heading_key(name), *_OTHER_NAMES.get(name, "").split())
-            if found := next((key for key in spellings if key in keys and key not in ignoring), None):
-                ours[found] = name
-        return [ours.get(key, heading.strip()) for key, heading in zip(keys, headings, strict=True)]
+            free = (x for x in spellings if x in found and x not in ignoring and ours.get(x, name) == name)
+            if spelling := next(free, None):
+                ours[spelling] = name
+        return [ours.get(key, heading.strip()) for key, heading in zip(found, headings, strict=True)]
 
 
 class _TableStart(NamedTuple):
@@ -111,13 +128,17 @@ class Sheet:
         self.line, self._line_count = 0, _count_lines(content)
         self._separator_count = content.count(self._separator.encode())
         self._not_dtypes: Collection[str] = ()
+        self.key_count = len(columns.keys)
+        self._sizes, self._anchor = columns.sizes, columns.required[0]
         with self.rows() as rows:
             sample = [dict(zip(columns.names, row, strict=True)) for row in islice(rows, _HEAD)]
         if not any(holds_usual_dtype(row["dtype"]) for row in sample):
             self._not_dtypes = _VAGUE_HEADINGS
-        self.numbers = _Numbers(
-            self._separator, (row.get(name, "") for row in sample for name in _NUMERIC_COLUMNS)
-        )
+        numeric = {*columns.keys, *_NUMERIC_COLUMNS}
+        self.numbers = _Numbers(self._separator, (row.get(name, "") for row in sample for name in numeric))
+        # A line is surely a row if it has digits in this column, which is quick to see.
+        self._anchor = next((x for x in columns.required if sample and sample[0][x].isdigit()), self._anchor)
+        self._first: tuple[Keys, int] | None = None  # the first row's keys, and its line
         self._known: dict[str, int] = {}  # sizes by their text, which a long list repeats
 
     @contextmanager
@@ -159,9 +180,8 @@ class Sheet:
 
     def default_remarks(self, empty: Mapping[str, int]) -> list[str]:
         """The defaults that were taken. `empty` counts the rows that have no value, by column."""
-        missing = [
-            name for name in _DEFAULTS if name in self._columns.names and name not in self._names.values()
-        ]
+        optional = [name for name in _DEFAULTS if name in (*self._sizes, *self._columns.others)]
+        missing = [name for name in optional if name not in self._names.values()]
         taken = ", ".join(f"{name} = {_DEFAULTS[name]}" for name in missing)
         remarks = [f"{self.path}: took {taken}, since no column says otherwise."] if missing else []
         remarks += (
@@ -171,15 +191,44 @@ class Sheet:
         )
         return remarks
 
-    def problem(self, m: str, n: str, k: str, b: str, dtype: str) -> Problem:
-        known = self._known.get
-        return Problem(
-            known(m) or self.whole("m", m),
-            known(n) or self.whole("n", n),
-            known(k) or self.whole("k", k),
-            b=known(b) or self.whole("b", b.strip() or "1"),
-            dtype=parse_dtype(dtype.strip() or "f32"),
-        )
+    def problem(self, *cells: str) -> Problem:
+        """The problem of a row's first cells: one for each key, and then the data type's."""
+        dtype, known = parse_dtype(cells[-1].strip() or "f32"), self._known.get
+        if self._columns.keys == SIZES:  # a list may have a million, so the cache is asked here
+            m, n, k, b, _ = cells
+            return Problem(
+                known(m) or self.whole("m", m),
+                known(n) or self.whole("n", n),
+                known(k) or self.whole("k", k),
+                b=known(b) or self.whole("b", b.strip() or "1"),
+                dtype=dtype,
+            )
+        values = {key: self._value(key, cell) for key, cell in zip(self._columns.keys, cells, strict=False)}
+        problem = Problem.of(**values, dtype=dtype)
+        first, line = self._first = self._first or (problem.keys, self.line)
+        for key, was, kind in zip(first.names, first.kinds, problem.keys.kinds, strict=True):
+            if kind is not was:
+                raise FormatError(
+                    f"{key} is {values[key]!r:.40}, a {kind}, but in line {line} it is a {was}: "
+                    "a key's values must be of one type"
+                )
+        return problem
+
+    def telling_columns(self, identity: Callable[[Sequence[str]], object]) -> list[str]:
+        """The ignored columns that differ among rows of one `identity`, and so would have told them apart."""
+        first: dict[object, Sequence[str]] = {}
+        ignored, telling = self.ignored, set[str]()
+        with self.rows(*ignored) as rows:
+            for row in rows if ignored else ():
+                cells = [cell.strip() for cell in row[len(self._columns.names) :]]
+                if (others := first.setdefault(identity(row), cells)) != cells:
+                    telling.update(x for x, a, b in zip(ignored, cells, others, strict=True) if a != b)
+        return [name for name in ignored if name in telling]
+
+    def _value(self, key: str, cell: str) -> Value:
+        if key in self._sizes:
+            return self.whole(key, cell if key != "b" else cell.strip() or "1")
+        return int(cell) if cell.isdecimal() and len(cell) < 10 else parse_value(key, cell, self.numbers)
 
     def whole(self, column: str, cell: str) -> int:
         if size := self._known.get(cell):
@@ -192,7 +241,7 @@ class Sheet:
     def _rows(self, names: Sequence[str]) -> Iterator[tuple[str, ...]]:
         self.line = self._skip
         headings, header = self._headings, self._header(self._headings)
-        width, m, pick = _layout(header, names)
+        width, anchor, pick = _layout(header, names, self._anchor)
         lines = islice(self._lines(), self._skip, None)
         reader = csv.reader(lines, delimiter=self._separator, skipinitialspace=True, strict=True)
         between_rows = 0
@@ -201,10 +250,10 @@ class Sheet:
             if row[0] in _TOTAL:
                 self._skipped.append(self.line)
                 continue
-            if len(row) != width or not row[m].isdigit():
+            if len(row) != width or not row[anchor].isdigit():
                 if _BLANK.fullmatch("".join(row)):
                     continue
-                if not any(map(_is_number, row[m : m + 1])):
+                if not any(map(_is_number, row[anchor : anchor + 1])):
                     if (between_rows := between_rows + len(row)) > _MAX_CELLS_BETWEEN_ROWS:
                         raise FormatError(
                             f"the titles, comments and headers up to here pass the limit of "
@@ -215,7 +264,7 @@ class Sheet:
                         continue
                     if set(self._columns.required) <= set(self._columns.name(row)):
                         previous, headings, header = header, row, self._header(row)
-                        width, m, pick = _layout(header, names)
+                        width, anchor, pick = _layout(header, names, self._anchor)
                         if header != previous:
                             self._new_headers.append(self.line)
                         continue
@@ -249,7 +298,9 @@ class Sheet:
         """Whether a row is a title between tables, or a layer that has no shape."""
         needed = (cell for cell, name in zip(row, header, strict=False) if name in self._columns.required)
         filled = [cell.strip() for cell in needed if cell.strip()]
-        return len(filled) <= 1 and not any(cell[0].isdigit() for cell in filled)
+        return len(filled) < min(len(self._columns.required), 2) and not any(
+            cell[0].isdigit() for cell in filled
+        )
 
     def _lines(self) -> Iterator[str]:
         text = io.TextIOWrapper(io.BytesIO(self._content), self._encoding, newline="")
@@ -268,6 +319,38 @@ class Sheet:
         except FormatError as error:
             raise FormatError(f"{self.path} is not a {self._columns.kind}: {error}") from None
         return head
+
+
+def headings_beside(content: bytes, columns: Columns) -> list[str]:
+    """The header of a table that has the `needed` columns, with our names in it; or else nothing."""
+    text = io.TextIOWrapper(io.BytesIO(content[:_HEAD_CHARACTERS]), json.detect_encoding(content), "replace")
+    with suppress(csv.Error):
+        for *_, row in _splits(list(islice(text, _HEAD)), _SEPARATORS.strip(" ")):
+            if set(columns.needed) <= set(names := columns.name(row)):
+                return names
+    return []
+
+
+def parse_value(key: str, text: str, numbers: "_Numbers | None" = None) -> Value:
+    """A key's value: a flag if it reads as true or false, a whole number, or else a word."""
+    value: Value | float = _FLAGS.get(text.strip().lower(), parse_text(text))
+    if _is_number(text):
+        value = (numbers or _Numbers(",", ())).read(key, text, whole=True)
+        value = int(value) if value.is_integer() else value
+    try:
+        kind_of_value(value)
+    except ValueError as error:
+        raise FormatError(
+            f"{key} is {repr(text.strip()[:40]) if text.strip() else 'empty'}, but {error}"
+        ) from None
+    assert not isinstance(value, float)
+    return value
+
+
+def format_shape(problem: Problem) -> str:
+    """The cells of a problem's keys and its data type."""
+    cells = (format_text(x) if isinstance(x, str) else str(x).lower() for x in problem.shape)
+    return f"{','.join(cells)},{problem.dtype}"
 
 
 def read_content(path: StrPath, *, limit: int = MAX_BYTES) -> bytes:
@@ -340,7 +423,7 @@ def _encoding_of(path: StrPath, content: bytes) -> str:
 
 def _find_start(path: StrPath, head: Sequence[str], columns: Columns) -> _TableStart:
     """The separator, the header and the titles above it, from `head`, the file's first lines."""
-    nearest: list[str] = []
+    nearest: tuple[int, list[str]] = 0, []  # the line with most of the required columns, and those
     for number, separator, row in _splits(head, _SEPARATORS):
         names = columns.name(row)
         # A title may well hold the words M, N and K, so spaces part only a line of nothing else.
@@ -349,11 +432,16 @@ def _find_start(path: StrPath, head: Sequence[str], columns: Columns) -> _TableS
         found = [name for name in columns.required if name in names]
         if len(found) == len(columns.required):
             return _TableStart(separator, row, number, _with_words(head[: number - 1]))
-        nearest = max(nearest, found, key=len)
-    if columns.headerless and not nearest and (start := _headerless_start(head)):
+        nearest = max(nearest, (number, found), key=lambda line: len(line[1]))
+    if (
+        columns.may_lack_header
+        and columns.keys == SIZES
+        and not nearest[1]
+        and (start := _headerless_start(head))
+    ):
         separator, skip = start
-        return _TableStart(separator, columns.headerless, skip, _with_words(head[:skip]))
-    raise FormatError(f"{path} {_why_no_header(head, columns, nearest)}")
+        return _TableStart(separator, SIZES, skip, _with_words(head[:skip]))
+    raise FormatError(f"{path} {_why_no_header(head, columns, *nearest)}")
 
 
 def _headerless_start(head: Sequence[str]) -> tuple[str, int] | None:
@@ -369,7 +457,7 @@ def _headerless_start(head: Sequence[str]) -> tuple[str, int] | None:
     return None
 
 
-def _why_no_header(head: Sequence[str], columns: Columns, found: list[str]) -> str:
+def _why_no_header(head: Sequence[str], columns: Columns, line: int, found: list[str]) -> str:
     kind, required = columns.kind, columns.required
     needs = f"a {kind} needs a header with {', '.join(required)}"
     if not any(map(str.strip, head)):
@@ -377,7 +465,8 @@ def _why_no_header(head: Sequence[str], columns: Columns, found: list[str]) -> s
     if any("\0" in line for line in head):
         return f"is not UTF-8 text: save the {kind} as CSV UTF-8"
     if found:
-        return f"has no column {', '.join(name for name in required if name not in found)}: {needs}"
+        missing = ", ".join(name for name in required if name not in found)
+        return f"has no column {missing} in line {line}: {needs}"
     return f"has no header: {needs}"
 
 
@@ -388,7 +477,7 @@ def _with_words(lines: Sequence[str]) -> list[int]:
 def _splits(lines: Sequence[str], separators: str) -> Iterator[tuple[int, str, list[str]]]:
     for number, line in enumerate(lines, 1):
         for separator in separators:
-            if separator in line:
+            if separator in line or separator == ",":  # a table may have one column
                 cells = csv.reader([line.rstrip()], delimiter=separator, skipinitialspace=True)
                 yield number, separator, next(cells, [])
 
@@ -398,11 +487,11 @@ def _is_remark(row: Sequence[str]) -> bool:
 
 
 def _layout(
-    header: list[str], names: Sequence[str]
+    header: list[str], names: Sequence[str], anchor: str
 ) -> tuple[int, int, Callable[[list[str]], tuple[str, ...]]]:
-    """The width, the place of m, and what picks `names` from a row that ends in a spare empty cell."""
+    """The width, the place of `anchor`, and what picks `names` from a row that ends in a spare empty cell."""
     places = (header.index(name) if name in header else -1 for name in names)
-    return len(header), header.index("m"), itemgetter(*places)
+    return len(header), header.index(anchor), itemgetter(*places)
 
 
 class _Numbers:
@@ -424,17 +513,17 @@ class _Numbers:
                 return float(cell)
             except ValueError:
                 pass
-        return self._read(column, _without_gaps(cell), whole=False)
+        return self.read(column, cell, whole=False)
 
     def whole(self, column: str, cell: str) -> int:
-        value = float(cell) if cell.isdecimal() else self._read(column, _without_gaps(cell), whole=True)
+        value = float(cell) if cell.isdecimal() else self.read(column, cell, whole=True)
         if not (value.is_integer() and 1 <= value <= MAX_DIMENSION):
             found = repr(cell.strip()[:40]) if cell.strip() else "empty"
             raise FormatError(f"{column} is {found}, but must be a whole number from 1 to {MAX_DIMENSION}")
         return int(value)
 
-    def _read(self, column: str, text: str, *, whole: bool) -> float:
-        if not (marks := _decimal_marks(text)):
+    def read(self, column: str, cell: str, *, whole: bool) -> float:
+        if not (marks := _decimal_marks(text := _without_gaps(cell))):
             return math.nan
         if (two_way := _TWO_WAY.fullmatch(text)) and two_way[1] != self._mark and not self._shown:
             only_thousands = whole and (self._separator == "," or not text.endswith("000"))

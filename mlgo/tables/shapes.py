@@ -1,22 +1,29 @@
-"""Shape CSVs: `m,n,k` and optionally `b`, `dtype`, `count` and `name`; with no header, ACL's `M,N,K,B`."""
+"""Shape CSVs: a column for each key, and optionally `dtype`, `count` and `name`. ACL's have no header."""
 
 import io
+import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
 from mlgo.errors import FormatError
 from mlgo.files import StrPath
-from mlgo.gemm.problem import Problem
+from mlgo.gemm.keys import SIZES
+from mlgo.gemm.problem import Problem, keys_of
 from mlgo.store.records import Usage
-from mlgo.tables.reader import MAX_BYTES, Columns, Sheet, format_text, heading_key, parse_text, read_content
-
-_COLUMNS = Columns(
-    "shape CSV",
-    names=("m", "n", "k", "b", "dtype", "count", "name"),
-    required=("m", "n", "k"),
-    headerless=("m", "n", "k", "b"),
+from mlgo.tables.reader import (
+    MAX_BYTES,
+    Columns,
+    Sheet,
+    format_shape,
+    format_text,
+    heading_key,
+    parse_text,
+    read_content,
 )
+from mlgo.text import first_few
+
+_OTHERS = "dtype", "count", "name"
 _BETWEEN_NAMES = " | "
 _MAX_CELL = 32_000  # characters; a spreadsheet's cell holds little more
 
@@ -27,11 +34,12 @@ def read_shapes(path: StrPath, *, limit: int = MAX_BYTES) -> dict[Problem, Usage
 
 
 def parse_shapes(
-    path: StrPath, content: bytes, *, typed: bool = True
+    path: StrPath, content: bytes, keys: Sequence[str] = SIZES, *, typed: bool = True
 ) -> tuple[dict[Problem, Usage], list[str]]:
     """The problems, and what was assumed. Unless `typed`, the cells of `dtype` are not read."""
-    sheet = Sheet(path, content, _COLUMNS)
-    empty = dict.fromkeys(("b", "dtype", "count"), 0)
+    sheet = Sheet(path, content, Columns("shape CSV", tuple(keys), _OTHERS, may_lack_header=True))
+    empty, row_count = Counter[str](), 0
+    batch = keys.index("b") if "b" in keys else None
 
     @lru_cache(maxsize=1024)  # so that the rows of a long list share their usages
     def usage(count: str, names: str) -> Usage:
@@ -39,20 +47,30 @@ def parse_shapes(
         return Usage(sheet.whole("count", count.strip() or "1"), tuple(filter(None, named)))
 
     def uses(rows: Iterable[tuple[str, ...]]) -> Iterator[tuple[Problem, Usage]]:
-        for m, n, k, b, dtype, count, names in rows:
-            if not b:
+        nonlocal row_count
+        for *shape, dtype, count, names in rows:
+            row_count += 1
+            if batch is not None and not shape[batch]:
                 empty["b"] += 1
             if not dtype:
                 empty["dtype"] += 1
             if not count:
                 empty["count"] += 1
-            yield sheet.problem(m, n, k, b, dtype if typed else ""), usage(count, names)
+            yield sheet.problem(*shape, dtype if typed else ""), usage(count, names)
 
     with sheet.rows() as rows:
         problems = merge(uses(rows))
     if not problems:
         raise FormatError(f"{path} has a header but no shapes")
     assumed = [*sheet.remarks(), *sheet.default_remarks(empty)]
+    if row_count > len(problems) and (
+        telling := sheet.telling_columns(lambda row: sheet.problem(*row[: len(keys)], row[len(keys)] * typed))
+    ):
+        assumed.append(
+            f"{path}: rows that differ in {first_few(telling, 5)} were merged, since that is no key. If "
+            f"the best kernel depends on it, a bench file can say so: "
+            f"keys = {json.dumps([*keys, *telling[:5]])}"
+        )
     if any(heading_key(heading) in ("transa", "lda") for heading in sheet.ignored):
         assumed.append(
             f"{path}: m and n are taken as written. If it is column-major, swap those two headings."
@@ -62,10 +80,10 @@ def parse_shapes(
 
 def format_shapes(problems: Mapping[Problem, Usage]) -> str:
     text = io.StringIO()
-    text.write(",".join(_COLUMNS.names) + "\n")
+    text.write(",".join((*keys_of(problems).names, *_OTHERS)) + "\n")
     for p, usage in problems.items():
         names = format_text(_BETWEEN_NAMES.join(usage.names)[:_MAX_CELL]) if usage.names else ""
-        text.write(f"{p.m},{p.n},{p.k},{p.b},{p.dtype},{usage.count},{names}\n")
+        text.write(f"{format_shape(p)},{usage.count},{names}\n")
     return text.getvalue()
 
 

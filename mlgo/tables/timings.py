@@ -1,30 +1,37 @@
-"""Timing tables: `m,n,k,b,candidate,time_us`, and optionally `dtype` and `status`."""
+"""Timing tables: a column for each key, `candidate` and `time_us`, and optionally `dtype` and `status`."""
 
 import hashlib
 import math
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from itertools import islice, pairwise
 from statistics import median
 
 from mlgo.errors import FormatError
 from mlgo.files import StrPath
 from mlgo.gemm.config import ACL_DEFAULT
-from mlgo.gemm.problem import Problem
+from mlgo.gemm.keys import SIZES, require_key_names
+from mlgo.gemm.problem import Problem, keys_of
 from mlgo.store.records import Cell, Failure, Fault, Table, Timing
 from mlgo.store.setup import TABLE, Setup
 from mlgo.tables.limits import require_countable
-from mlgo.tables.reader import Columns, Sheet, format_text, line_numbers, parse_text, read_content
-from mlgo.text import count
-
-_COLUMNS = Columns(
-    "timing table",
-    names=("m", "n", "k", "b", "dtype", "candidate", "time_us", "status", "acl_default_us"),
-    required=("m", "n", "k", "candidate", "time_us"),
+from mlgo.tables.reader import (
+    Columns,
+    Sheet,
+    format_shape,
+    format_text,
+    headings_beside,
+    line_numbers,
+    parse_text,
+    read_content,
 )
+from mlgo.text import count, first_few
+
+_WRITTEN = "dtype", "candidate", "time_us", "status"
+_COLUMNS = Columns("timing table", SIZES, (*_WRITTEN, "acl_default_us"), needed=("candidate", "time_us"))
 _OK = "ok"
 _DISCORD = 2.5  # repeats further apart than this factor are not noise, even on a busy CPU
 _MOST_EXAMINED = 1000  # discordant cells; so many show the cause
@@ -65,15 +72,15 @@ class _Rows:
         require_countable(len(self.entries), len(self.labels), len(self.dtypes))
 
 
-def read_timings(path: StrPath) -> tuple[list[Cell], list[str]]:
+def read_timings(path: StrPath, keys: Sequence[str] = ()) -> tuple[list[Cell], list[str]]:
     """The cells, and remarks to print. Repeats give their median, and fail only if all of them do."""
-    entries, remarks = _read([path])
+    entries, remarks = _read([path], keys)
     return [Cell(p, label, _result(e)) for p, row in entries.items() for label, e in row.items()], remarks
 
 
-def read_table(paths: Iterable[StrPath]) -> tuple[Table, list[str]]:
+def read_table(paths: Iterable[StrPath], keys: Sequence[str] = ()) -> tuple[Table, list[str]]:
     """The times and their noise in several files taken as one, and remarks to print."""
-    entries, remarks = _read(paths)
+    entries, remarks = _read(paths, keys)
     times = {p: {label: _time(e) for label, e in row.items()} for p, row in entries.items()}
     repeats = _repeats(entries)
     rounds = {cell: len(found) for cell, found in repeats.items()}
@@ -97,31 +104,61 @@ def table_setup(path: StrPath, ip: str | None, cells: Iterable[Cell]) -> Setup:
 
 
 def format_timings(cells: Iterable[Cell]) -> str:
-    label = cache(format_text)
-    lines = [",".join(_COLUMNS.names[:-1])]
+    label, shape, cells = cache(format_text), cache(format_shape), list(cells)
+    lines = [",".join((*keys_of(cell.problem for cell in cells[:1]).names, *_WRITTEN))]
     for cell in cells:
         p, result = cell.problem, cell.result
         outcome = f"{result.time_us},{_OK}" if isinstance(result, Timing) else f",{result.fault}"
-        lines.append(f"{p.m},{p.n},{p.k},{p.b},{p.dtype},{label(cell.candidate)},{outcome}")
+        lines.append(f"{shape(p)},{label(cell.candidate)},{outcome}")
     return "\n".join(lines) + "\n"
 
 
-def _read(paths: Iterable[StrPath]) -> tuple[_RawCells, list[str]]:
+def _read(paths: Iterable[StrPath], keys: Sequence[str]) -> tuple[_RawCells, list[str]]:
     read = _Rows()
     remarks: list[str] = []
     discordant: dict[tuple[Problem, str], float] = {}
     for path in paths:
-        doubts, repeats = _add_rows(sheet := Sheet(path, read_content(path), _COLUMNS), read)
+        content = read_content(path)
+        names = tuple(keys) or _keys_in(path, content)
+        doubts, repeats = _add_rows(sheet := Sheet(path, content, replace(_COLUMNS, keys=names)), read)
+        keys_of(read.entries)
         spreads = {cell: max(times) / min(times) for cell, times in repeats.items()}
         if news := {cell: x for cell, x in spreads.items() if x > _DISCORD and cell not in discordant}:
             remarks.append(_discord_remark(sheet, news))
             discordant |= news
+        elif repeats and (telling := sheet.telling_columns(partial(_cell_of, sheet))):
+            remarks.append(
+                f"{path}: rows that differ in {first_few(telling, 5)} were taken for repeats, since that "
+                "is no key. If the best candidate depends on it, name it with --keys."
+            )
         for failure, lines in doubts.items():
             remarks.append(f"{path}, {line_numbers(lines)}: taken as failed: {failure.detail}")
         remarks += sheet.remarks()
         if sheet.ignored:  # one of them may hold the batch or the type. Else a warning would be only noise.
             remarks += sheet.default_remarks({})
     return read.entries, remarks
+
+
+def _keys_in(path: StrPath, content: bytes) -> tuple[str, ...]:
+    """The columns before the candidate's, unless the table is of GEMMs."""
+    if not (names := headings_beside(content, _COLUMNS)):
+        return SIZES
+    keys = tuple(name for name in names[: names.index("candidate")] if name and name not in _COLUMNS.others)
+    is_dump = tuple(names) == (*keys, *_WRITTEN)
+    if set("mnk") <= set(names):  # another column may be anything, unless it stands where `dump` has a key
+        if not (is_dump and keys[:3] == SIZES[:3] and set(keys) - set(SIZES)):
+            return SIZES
+    elif not is_dump and len(keys) != 1 and set(keys) <= set(SIZES):  # so a column is missing
+        return SIZES
+    try:
+        require_key_names(keys)
+    except ValueError as error:
+        raise FormatError(f"{path}, in its header: {error}, or name the keys with --keys") from None
+    return keys
+
+
+def _cell_of(sheet: Sheet, row: Sequence[str]) -> tuple[Problem, str]:
+    return sheet.problem(*row[: sheet.key_count + 1]), _label(row[sheet.key_count + 1])
 
 
 def _add_rows(sheet: Sheet, read: _Rows) -> tuple[dict[Failure, list[int]], _Repeats]:
@@ -135,8 +172,8 @@ def _add_rows(sheet: Sheet, read: _Rows) -> tuple[dict[Failure, list[int]], _Rep
     row_of = cache(lambda *cells: read.row(sheet.problem(*cells)))
     label_of, failure_of, real = cache(read.label), cache(_failure), sheet.numbers.real
     with sheet.rows() as rows:
-        for m, n, k, b, dtype, candidate, time_us, status, acl_us in rows:
-            (problem, row), label = row_of(m, n, k, b, dtype), label_of(candidate)
+        for *shape, candidate, time_us, status, acl_us in rows:
+            (problem, row), label = row_of(*shape), label_of(candidate)
             entry = failure_of(status) or real("time_us", time_us)
             if isinstance(entry, float) and not 0 < entry < math.inf:
                 entry = _IMPOSSIBLE
@@ -169,7 +206,11 @@ def _discord_remark(sheet: Sheet, spreads: dict[tuple[Problem, str], float]) -> 
     """A warning of rows too far apart to be repeats. Often, a column that we ignore tells them apart."""
     column = _separating_column(sheet, set(islice(spreads, _MOST_EXAMINED)))
     cause = f"along the ignored column {column}" if column else "for no cause that the table shows"
-    remedy = f"Train on each value of {column} apart" if column else "Check that they timed the same thing"
+    remedy = (
+        f"Name {column} among the --keys, or train on each value apart"
+        if column
+        else "Check that they timed the same thing"
+    )
     return (
         f"{sheet.path}: repeats of {count(len(spreads), 'cell')} differ up to {max(spreads.values()):.0f}"
         f"-fold {cause}. Each cell gets their median, so the trees and scores may be far off. {remedy}"
@@ -181,10 +222,9 @@ def _separating_column(sheet: Sheet, cells: Collection[tuple[Problem, str]]) -> 
     groups: dict[str, dict[tuple[object, str], list[float]]] = {
         name: defaultdict(list) for name in sheet.ignored
     }
-    problem_of = cache(sheet.problem)
     with sheet.rows(*groups) as rows:
-        for m, n, k, b, dtype, candidate, time_us, status, _, *others in rows:
-            cell = problem_of(m, n, k, b, dtype), _label(candidate)
+        for row in rows:
+            cell, (time_us, status, _, *others) = _cell_of(sheet, row), row[sheet.key_count + 2 :]
             if (
                 cell in cells
                 and not _failure(status)

@@ -9,7 +9,8 @@ from mlgo.document import ADDED, format_document, read_document
 from mlgo.errors import FormatError
 from mlgo.files import StrPath
 from mlgo.gemm.config import from_label
-from mlgo.gemm.problem import Problem
+from mlgo.gemm.keys import Shape
+from mlgo.gemm.problem import problem_of
 from mlgo.trees.entry import Facts, Origin, Ranking, fields_of
 from mlgo.trees.preorder import Preorder, flatten_rankings, unflatten_rankings
 from mlgo.trees.tree import leaves
@@ -38,7 +39,7 @@ class _StoredShortlists:
 class StoredFacts(Origin):
     """An entry of a card, and the part of a model's entry that is the same."""
 
-    problems: tuple[tuple[int, int, int, int], ...] = field(default=(), metadata=ADDED)
+    problems: tuple[Shape, ...] = field(default=(), metadata=ADDED)
     shortlists: _StoredShortlists | None = field(default=None, metadata=ADDED)
 
     @classmethod
@@ -52,13 +53,13 @@ class StoredFacts(Origin):
     def restored(self) -> Facts:
         """Raises ValueError if it is damaged."""
         stored = self.shortlists
-        shortlists = unflatten_rankings(stored.tree, stored.next_best) if stored else None
+        shortlists = unflatten_rankings(stored.tree, stored.next_best, self.keys) if stored else None
         labels = {label for leaf in leaves(shortlists) for label in leaf.value} if shortlists else set()
         if opaque := [label for label in labels if not from_label(label)]:
             raise ValueError(f"a shortlist holds only configs, and not {min(opaque)!r:.60}")
         return Facts(
             **fields_of(Origin, self),
-            problems=tuple(Problem(m, n, k, b=b, dtype=self.dtype) for m, n, k, b in self.problems),
+            problems=tuple(problem_of(self.keys, shape, self.dtype) for shape in self.problems),
             shortlists=shortlists,
         )
 

@@ -8,7 +8,8 @@ from typing import Any
 from mlgo.errors import FormatError, MlgoError
 from mlgo.files import StrPath, read_file
 from mlgo.gemm.config import FIELDS, FLAGS, Strategy
-from mlgo.gemm.problem import DTYPES, FEATURES, float32
+from mlgo.gemm.features import FEATURES, float32
+from mlgo.gemm.problem import DTYPES
 from mlgo.trees.forest import CONFIG_KINDS, STRATEGY_KIND, Forest, Forests
 from mlgo.trees.tree import COMPARISONS, MAX_NODES, Condition, Leaf, Tree, assemble, nodes, spell
 

@@ -1,14 +1,18 @@
 """What training makes of one ip and data type: a tree, its guards and pins, and the facts about them."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
+from mlgo.document import ADDED
+from mlgo.gemm.expression import ALWAYS, NEVER, all_of, conjuncts, familiarity, holds
+from mlgo.gemm.features import features
 from mlgo.gemm.ip import ACL_IPS, Reader
+from mlgo.gemm.keys import GEMM, Keys
 from mlgo.gemm.neighbours import Neighbours
-from mlgo.gemm.problem import DTYPES, Problem, features, float32, is_dtype
+from mlgo.gemm.problem import DTYPES, Problem, is_dtype
+from mlgo.store.records import Rules
 from mlgo.store.setup import Setup
 from mlgo.store.workload import Workload
 from mlgo.trees.forest import Forest
@@ -18,10 +22,6 @@ from mlgo.trees.tree import Tree, answer, leaves
 
 T = TypeVar("T")
 
-SIZES = ("m", "n", "k", "b")
-PRODUCTS = ("mn", "mk", "nk", "mnkb")  # the three matrices, and the work
-MAX_LIMIT = 2**53 - 1  # exported code multiplies in doubles, which compare exactly with any limit up to this
-
 REACH = 2  # how far beyond the trained range, as a factor, the trees are trusted
 
 Ranking: TypeAlias = tuple[str, ...]  # labels, the best first
@@ -29,60 +29,34 @@ Ranking: TypeAlias = tuple[str, ...]  # labels, the best first
 
 @dataclass(frozen=True)
 class Guard:
-    """Where a candidate that has failed may still be chosen. A leaf's ranking skips it everywhere else.
+    """Where a candidate that has failed may still be chosen. A leaf's ranking skips it everywhere else."""
 
-    Its conditions are on the exact sizes, and all must hold.
-    """
+    condition: str = ALWAYS
+    erratic: bool = False  # it also fails where that holds, so only a caller who gives `valid` is offered it
 
-    multiples: dict[str, int] = field(default_factory=dict)  # by size
-    least: dict[str, int] = field(default_factory=dict)  # by size
-    most: dict[str, int] = field(default_factory=dict)  # by size or product
-    erratic: bool = False  # it also fails where they hold, so only a caller who gives `valid` is offered it
-
-    def __post_init__(self) -> None:
-        for limits, terms in (self.multiples, SIZES), (self.least, SIZES), (self.most, SIZES + PRODUCTS):
-            for term, limit in limits.items():
-                if term not in terms or not 0 < limit <= MAX_LIMIT:
-                    raise ValueError(f"a guard cannot compare {term!r:.20} with {limit}")
-
-    def __str__(self) -> str:
-        return " and ".join(self.conditions() + ["the caller's `valid` takes it"] * self.erratic)
-
-    def admits(self, shape: Sequence[int]) -> bool:
-        return not self.erratic and self.holds(shape)
-
-    def holds(self, shape: Sequence[int]) -> bool:
-        """Whether m, n, k and b meet the conditions."""
-        sizes = dict(zip(SIZES, shape, strict=True))
-        return (
-            all(sizes[name] % step == 0 for name, step in self.multiples.items())
-            and all(sizes[name] >= limit for name, limit in self.least.items())
-            and all(math.prod(sizes[name] for name in term) <= limit for term, limit in self.most.items())
-        )
-
-    def conditions(self, *, double: str = "{}") -> list[str]:
-        """The conditions in Python or C. `double` converts a product's factors, lest it overflow."""
-        terms = {name: name for name in SIZES} | {p: " * ".join(map(double.format, p)) for p in PRODUCTS}
-        return [
-            *(f"{name} % {step} == 0" for name, step in self.multiples.items()),
-            *(f"{name} >= {limit}" for name, limit in self.least.items()),
-            *(f"{terms[term]} <= {limit}" for term, limit in self.most.items()),
-        ]
+    def within(self, rule: str) -> str:
+        """Where a candidate that has this guard and this rule is offered to any caller."""
+        return NEVER if self.erratic else all_of((rule, self.condition))
 
 
-def first_admitted(ranking: Sequence[T], guards: Mapping[T, Guard], shape: Sequence[int], otherwise: T) -> T:
-    return next((c for c in ranking if c not in guards or guards[c].admits(shape)), otherwise)
+class Option(NamedTuple, Generic[T]):
+    """A candidate that is the answer where its condition holds, unless an earlier option's does."""
+
+    candidate: T
+    condition: str
 
 
-def possible_answers(ranking: Sequence[T], guards: Mapping[T, Guard], otherwise: T) -> list[T]:
-    """What `first_admitted` can give, in order. Each but the last has a guard, and the last needs none."""
-    answers: list[T] = []
-    for candidate in ranking:
-        if candidate not in guards:
-            return [*answers, candidate]
-        if not guards[candidate].erratic:
-            answers.append(candidate)
-    return answers if answers[-1:] == [otherwise] else [*answers, otherwise]
+def reachable(options: Iterable[Option[T]]) -> list[Option[T]]:
+    """The options less those that can never have a turn, since an earlier one asks no more."""
+    kept: dict[frozenset[str], Option[T]] = {}
+    for option in options:
+        parts = frozenset(conjuncts(option.condition))
+        if NEVER not in parts and not any(earlier <= parts for earlier in kept):
+            kept[parts] = option
+    found = list(kept.values())
+    while len(found) > 1 and found[-1] == (found[-2].candidate, ALWAYS):
+        del found[-2]
+    return found
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +67,8 @@ class Origin:
     dtype: str
     reader: Reader
     setup: Setup | None
-    ranges: dict[str, tuple[int, int]]  # the least and greatest m, n, k and b in training
+    keys: Keys = field(default=GEMM, metadata=ADDED)
+    ranges: dict[str, tuple[int, int]]  # the least and greatest of each number among the keys, in training
     scores: Scores
     left_out: dict[str, int] = field(default_factory=dict)  # how many candidates were barred, by reason
     warnings: tuple[str, ...] = ()
@@ -101,8 +76,8 @@ class Origin:
     def __post_init__(self) -> None:
         if not is_dtype(self.dtype):
             raise ValueError(f"unknown dtype {self.dtype!r:.40}")
-        if set(self.ranges) != set("mnkb"):
-            raise ValueError("ranges should have m, n, k and b")
+        if set(self.ranges) != set(self.keys.numbers):
+            raise ValueError(f"ranges should have {', '.join(self.keys.numbers)}")
 
     @property
     def for_acl(self) -> bool:
@@ -122,9 +97,13 @@ class Facts(Origin):
     def covers(self, problem: Problem) -> bool:
         """Whether the shape is near a measured one, and no size is far beyond the trained range."""
         for name, (low, high) in self.ranges.items():
-            if not low / REACH <= getattr(problem, name) <= high * REACH:
+            if not min(low / REACH, low) <= getattr(problem, name) <= max(high * REACH, high):
                 return False
-        return problem.dtype == self.dtype and (not self.problems or self._neighbours.any_near(problem))
+        if problem.dtype != self.dtype:
+            return False
+        if problem.keys is not GEMM:
+            return holds(self.familiar, problem.values)
+        return not self.problems or self._neighbours.any_near(problem)
 
     def shortlist(self, problem: Problem) -> Ranking:
         """The configs to time on a shape; none if it was measured."""
@@ -137,6 +116,11 @@ class Facts(Origin):
         return frozenset(self.problems)
 
     @cached_property
+    def familiar(self) -> str:
+        """The condition that training saw each of a problem's flags and words."""
+        return familiarity(self.keys, (problem.shape for problem in self.problems))
+
+    @cached_property
     def _neighbours(self) -> Neighbours:
         return Neighbours(self.problems)
 
@@ -144,7 +128,8 @@ class Facts(Origin):
 @dataclass(frozen=True, kw_only=True)
 class Entry(Facts):
     tree: Tree[Ranking]  # over all candidates
-    guards: dict[str, Guard] = field(default_factory=dict)  # where a candidate may be chosen, by label
+    rules: Rules = ()  # the bench's, which no answer breaks
+    guards: dict[str, Guard] = field(default_factory=dict)  # learnt from failures, by label
     candidates: Ranking  # all of them: those that run most widely first, and of those the fastest
     pins: dict[Problem, str]  # the measured problems on which `tree` is overruled
     forest: Forest | None  # the same choices as DotMLGO's trees; None if DotMLGO cannot hold them
@@ -153,28 +138,56 @@ class Entry(Facts):
     networks: tuple[Workload, ...] = ()  # those that `tune` has raced these trees on
 
     def choose(self, problem: Problem) -> str | None:
-        """The label of the chosen candidate; None only if the tree is deeper than ACL would look."""
-        return self.pinned_shapes.get(_as_float32(problem)) or self.choose_unpinned(problem)
+        """The chosen candidate's label; None if the rules allow none, or the tree is too deep for ACL."""
+        return self.pins.get(problem) or self.choose_unpinned(problem)
 
     def choices(self, problems: Iterable[Problem]) -> dict[Problem, str]:
         return {problem: label for problem in problems if (label := self.choose(problem))}
 
     def choose_unpinned(self, problem: Problem) -> str | None:
-        if not (ranking := answer(self.tree, values := features(problem))):
+        values = problem.values
+        ranking = answer(self.tree, features(problem)) if holds(self.familiar, values) else ()
+        if ranking is None:
             return None
-        ordered = in_order_of_cost(ranking, self.formula, values[:4])
-        return first_admitted(ordered, self.guards, problem.shape, self.candidates[0])
+        for label in in_order_of_cost(ranking, self.formula, problem):
+            if holds(self.conditions[label], values):
+                return label
+        return next((label for label, condition in self.fallbacks if holds(condition, values)), None)
 
-    def possible_answers(self, ranking: Ranking) -> list[str]:
-        """The answers of one leaf, in order: each where its guard admits it, and the last elsewhere.
-
-        Where the formula orders the leaf, any of them may come first.
-        """
-        answers = possible_answers(ranking, self.guards, self.candidates[0])
+    def options(self, ranking: Ranking) -> list[Option[str]]:
+        """What one leaf offers, in order. Where the formula orders the leaf, any of them may come first."""
+        options = [Option(label, self.conditions[label]) for label in ranking]
         if is_shortlist(ranking, self.formula):
-            offered = [c for c in ranking if c not in self.guards or not self.guards[c].erratic]
-            return list(dict.fromkeys((*offered, *answers)))
-        return answers
+            return [option for option in options if option.condition != NEVER]
+        return reachable(options)
+
+    def answers_in_order(self, ranking: Ranking) -> list[Option[str]]:
+        """What a leaf with no formula offers, and then the fallbacks that may get a turn."""
+        return reachable((*self.options(ranking), *self.fallbacks))
+
+    def falls_through(self, ranking: Ranking) -> bool:
+        """Whether a leaf may have nothing to offer."""
+        return all(self.conditions[label] != ALWAYS for label in ranking)
+
+    @cached_property
+    def fallbacks(self) -> list[Option[str]]:
+        """The answer where the tree has none: the bench's default, or else whatever its rules allow."""
+        listed, widest = [rule.candidate for rule in self.rules], self.candidates[0]
+        guarded = (Option(c, self.conditions[c]) for c in (*listed, widest) if c not in self.pins_only)
+        allowed = (Option(c, self.rule(c)) for c in (widest, *listed) if c not in self.pins_only)
+        return reachable((*guarded, *allowed))
+
+    def rule(self, label: str) -> str:
+        """The condition under which the bench lets a candidate run."""
+        return self._rules.get(label, NEVER) if self.rules else ALWAYS
+
+    @cached_property
+    def conditions(self) -> dict[str, str]:
+        """Where each candidate may be chosen: its rule and its guard."""
+        conditions = {label: self.rule(label) for label in (*self.candidates, *self._rules)}
+        for label, guard in self.guards.items():
+            conditions[label] = guard.within(conditions[label])
+        return conditions
 
     @property
     def last_resorts(self) -> list[str]:
@@ -182,19 +195,24 @@ class Entry(Facts):
         return [label for label in self.candidates if label not in self.pins_only]
 
     @cached_property
-    def answers(self) -> set[str]:
-        """All that `choose` can give."""
-        labels = {label for leaf in leaves(self.tree) for label in self.possible_answers(leaf.value)}
-        return labels | set(self.pins.values())
+    def may_fall_back(self) -> bool:
+        return self.familiar != ALWAYS or any(self.falls_through(leaf.value) for leaf in leaves(self.tree))
 
     @cached_property
-    def pinned_shapes(self) -> dict[tuple[int, ...], str]:
-        """The pins as they are matched. Like a tree, they see each size rounded to float32."""
-        return {_as_float32(problem): label for problem, label in self.pins.items()}
+    def answers(self) -> set[str]:
+        """All that `choose` can give."""
+        options = [option for leaf in leaves(self.tree) for option in self.options(leaf.value)]
+        options += self.fallbacks if self.may_fall_back else ()
+        return {option.candidate for option in options} | set(self.pins.values())
+
+    @cached_property
+    def _rules(self) -> dict[str, str]:
+        return {rule.candidate: rule.condition for rule in self.rules}
 
 
-def _as_float32(problem: Problem) -> tuple[int, ...]:
-    return tuple(int(float32(size)) for size in problem.shape)
+def ranges_of(problems: Sequence[Problem]) -> dict[str, tuple[int, int]]:
+    columns = {name: [getattr(problem, name) for problem in problems] for name in problems[0].keys.numbers}
+    return {name: (min(values), max(values)) for name, values in columns.items()}
 
 
 def fields_of(kind: type[Origin], record: Origin) -> dict[str, Any]:

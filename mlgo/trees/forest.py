@@ -6,7 +6,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from mlgo.gemm.config import ACL_DEFAULT, Config, Strategy, from_leaf
-from mlgo.gemm.problem import Problem, features
+from mlgo.gemm.features import features
+from mlgo.gemm.problem import Problem
 from mlgo.trees.tree import Leaf, Tree, answer, leaves
 
 STRATEGY_KIND = "gemm-type"

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from mlgo.gemm.problem import Problem
+
 T = TypeVar("T")
 
 MAX_TILE = 4096
@@ -25,7 +27,7 @@ class Cost:
         if not (0 < self.rows <= MAX_TILE and 0 < self.columns <= MAX_TILE):
             raise ValueError(f"a tile's sides are from 1 to {MAX_TILE}, not {self.rows} and {self.columns}")
 
-    def of(self, shape: Sequence[float]) -> float:
+    def of(self, shape: Any) -> Any:
         total = 0.0
         for weight, term in zip(self.weights, terms(shape, self.rows, self.columns), strict=True):
             total += weight * term  # in the order in which exported code adds them
@@ -45,9 +47,11 @@ def terms(shape: Any, rows: int, columns: int) -> tuple[Any, ...]:
 
 def is_shortlist(ranking: Sequence[T], formula: Mapping[T, Cost]) -> bool:
     """Whether a leaf leaves its order to the formula. It then holds just the formula's candidates."""
-    return tuple(ranking) == tuple(formula)
+    return bool(formula) and tuple(ranking) == tuple(formula)
 
 
-def in_order_of_cost(ranking: Sequence[T], formula: Mapping[T, Cost], shape: Sequence[float]) -> Sequence[T]:
-    """A leaf's candidates for one shape, the best first."""
-    return sorted(ranking, key=lambda c: formula[c].of(shape)) if is_shortlist(ranking, formula) else ranking
+def in_order_of_cost(ranking: Sequence[T], formula: Mapping[T, Cost], problem: Problem) -> Sequence[T]:
+    """A leaf's candidates for one problem, the best first."""
+    if not is_shortlist(ranking, formula):
+        return ranking
+    return sorted(ranking, key=lambda candidate: formula[candidate].of(problem.sizes))

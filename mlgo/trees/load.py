@@ -7,7 +7,9 @@ from functools import lru_cache
 from mlgo.errors import FormatError, MlgoError
 from mlgo.files import Kind, StrPath, kind_of, read_file
 from mlgo.gemm.config import Candidate, Strategy
-from mlgo.gemm.problem import Problem, features
+from mlgo.gemm.features import features
+from mlgo.gemm.keys import GEMM, Keys
+from mlgo.gemm.problem import Problem
 from mlgo.trees.card import Card, card_path, read_card
 from mlgo.trees.dotmlgo import MAX_BYTES, parse, read_forests
 from mlgo.trees.entry import Entry, Facts
@@ -54,6 +56,11 @@ class TreeFile:
     choosers: Sequence[Chooser]
     is_model: bool = False
     warnings: Sequence[str] = ()  # why its card was set aside
+
+    @property
+    def keys(self) -> Keys:
+        """Those of its first trees. A model that mlgo wrote has no others."""
+        return next((chooser.facts.keys for chooser in self.choosers if chooser.facts), GEMM)
 
     @property
     def ips(self) -> list[str]:

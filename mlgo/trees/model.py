@@ -8,7 +8,10 @@ from mlgo.document import ADDED, format_document, read_document
 from mlgo.errors import FormatError, MlgoError
 from mlgo.files import Kind, StrPath, write_file
 from mlgo.gemm.config import Strategy, from_label, from_leaf
-from mlgo.gemm.problem import Problem
+from mlgo.gemm.expression import ALWAYS, EXACT, require_expression
+from mlgo.gemm.keys import GEMM, Shape
+from mlgo.gemm.problem import problem_of
+from mlgo.store.records import Rules
 from mlgo.store.workload import StoredWorkload
 from mlgo.trees.card import StoredFacts
 from mlgo.trees.entry import Entry, Facts, Guard, Ranking, fields_of
@@ -24,26 +27,50 @@ class _StoredForest:
     configs: dict[str, Preorder]
 
 
+@dataclass(frozen=True)
+class _StoredLimits:
+    """A guard up to version 3. Each maps a size, or a product such as `mnkb`, to a number."""
+
+    multiples: dict[str, int]
+    least: dict[str, int]
+    most: dict[str, int]
+    erratic: bool
+
+    def restored(self) -> Guard:
+        conditions = [
+            *(f"{name} % {step} == 0" for name, step in self.multiples.items()),
+            *(f"{name} >= {limit}" for name, limit in self.least.items()),
+            *(f"{' * '.join(term)} <= {min(limit, EXACT)}" for term, limit in self.most.items()),
+        ]
+        return Guard(" and ".join(conditions) or ALWAYS, self.erratic)
+
+
 @dataclass(frozen=True, kw_only=True)
 class _StoredEntry1(StoredFacts):
-    problems: tuple[tuple[int, int, int, int], ...] = field()  # which, unlike a card, every model has
+    problems: tuple[Shape, ...] = field()  # which, unlike a card, every model has
     tree: Preorder  # its leaves are the first candidate of each ranking
-    pins: tuple[tuple[int, int, int, int, str], ...]
+    pins: tuple[Shape, ...]  # each ends with its candidate
     forest: _StoredForest | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class _StoredEntry2(_StoredEntry1):
     next_best: tuple[Ranking, ...]  # the rest of each ranking
-    guards: dict[str, Guard]
+    guards: dict[str, _StoredLimits]
     candidates: Ranking
 
 
 @dataclass(frozen=True, kw_only=True)
-class _StoredEntry(_StoredEntry2):
+class _StoredEntry3(_StoredEntry2):
     pins_only: tuple[str, ...]
     networks: tuple[StoredWorkload, ...]
     formula: tuple[tuple[str, Cost], ...] = field(default=(), metadata=ADDED)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _StoredEntry(_StoredEntry3):
+    guards: dict[str, Guard]  # type: ignore[assignment]
+    rules: Rules
 
 
 @dataclass(frozen=True)
@@ -57,12 +84,17 @@ class _StoredModel2(_StoredModel1):
 
 
 @dataclass(frozen=True)
+class _StoredModel3(_StoredModel1):
+    entries: tuple[_StoredEntry3, ...]
+
+
+@dataclass(frozen=True)
 class _StoredModel(_StoredModel1):
     entries: tuple[_StoredEntry, ...]
 
 
 def write_model(path: StrPath, entries: Iterable[Entry]) -> None:
-    text = format_document("model", _StoredModel(tuple(map(_store, entries))), version=3)
+    text = format_document("model", _StoredModel(tuple(map(_store, entries))), version=4)
     write_file(path, Kind.MODEL, text)
 
 
@@ -73,7 +105,7 @@ def read_model(path: StrPath) -> list[Entry]:
         remedy = f"name one, as in --model {other}" if other else "run `mlgo train` first, or give --model"
         raise MlgoError(f"there is no model {path}: {remedy}")
     entries = []
-    model = read_document(path, "model", _StoredModel1, _StoredModel2, _StoredModel)
+    model = read_document(path, "model", _StoredModel1, _StoredModel2, _StoredModel3, _StoredModel)
     for number, stored in enumerate(model.entries):
         try:
             entries.append(_restore(stored if isinstance(stored, _StoredEntry) else _upgraded(stored)))
@@ -88,9 +120,13 @@ def _upgraded(old: _StoredEntry1) -> _StoredEntry:
     """An entry of an earlier version. Version 1 has one candidate to a leaf, and no others but its pins'."""
     if not isinstance(old, _StoredEntry2):
         labels = [node for node in old.tree if isinstance(node, str)]
-        candidates = tuple(dict.fromkeys([*labels, *(pin[4] for pin in old.pins)]))
+        candidates = tuple(dict.fromkeys([*labels, *(_pinned(pin) for pin in old.pins)]))
         old = _StoredEntry2(**vars(old), next_best=((),) * len(labels), guards={}, candidates=candidates)
-    return _StoredEntry(**vars(old), pins_only=(), networks=())
+    if not isinstance(old, _StoredEntry3):
+        old = _StoredEntry3(**vars(old), pins_only=(), networks=())
+    values = dict(vars(old))
+    values["guards"] = {label: limits.restored() for label, limits in old.guards.items()}
+    return _StoredEntry(**values, rules=())
 
 
 def _store(entry: Entry) -> _StoredEntry:
@@ -106,6 +142,7 @@ def _store(entry: Entry) -> _StoredEntry:
         **vars(StoredFacts.of(entry)),
         tree=tree,
         next_best=next_best,
+        rules=entry.rules,
         guards=entry.guards,
         candidates=entry.candidates,
         pins=tuple((*problem.shape, label) for problem, label in entry.pins.items()),
@@ -117,6 +154,10 @@ def _store(entry: Entry) -> _StoredEntry:
 
 
 def _restore(stored: _StoredEntry) -> Entry:
+    for condition in {x.condition for x in stored.rules} | {x.condition for x in stored.guards.values()}:
+        require_expression(condition, stored.keys)
+    if (stored.forest and stored.keys != GEMM) or (stored.formula and not stored.keys.sizes):
+        raise ValueError(f"the keys {stored.keys} allow no such forest or formula")
     forest = None
     if stored.forest:
         configs = {Strategy(name): _config_tree(name, tree) for name, tree in stored.forest.configs.items()}
@@ -124,9 +165,10 @@ def _restore(stored: _StoredEntry) -> Entry:
     return Entry(
         **fields_of(Facts, stored.restored()),
         tree=_ranking_tree(stored),
+        rules=stored.rules,
         guards=stored.guards,
         candidates=stored.candidates,
-        pins={Problem(m, n, k, b=b, dtype=stored.dtype): label for m, n, k, b, label in stored.pins},
+        pins={problem_of(stored.keys, pin[:-1], stored.dtype): _pinned(pin) for pin in stored.pins},
         forest=forest,
         formula=dict(stored.formula),
         pins_only=stored.pins_only,
@@ -135,11 +177,17 @@ def _restore(stored: _StoredEntry) -> Entry:
 
 
 def _ranking_tree(stored: _StoredEntry) -> Tree[Ranking]:
-    tree = unflatten_rankings(stored.tree, stored.next_best)
-    named = {label for leaf in leaves(tree) for label in leaf.value} | {pin[4] for pin in stored.pins}
+    tree = unflatten_rankings(stored.tree, stored.next_best, stored.keys)
+    named = {label for leaf in leaves(tree) for label in leaf.value} | set(map(_pinned, stored.pins))
     if unknown := (named | stored.guards.keys() | dict(stored.formula).keys()) - set(stored.candidates):
         raise ValueError(f"{min(unknown)!r:.60} is not one of the candidates")
     return tree
+
+
+def _pinned(pin: Shape) -> str:
+    if not (pin and isinstance(label := pin[-1], str)):
+        raise ValueError("a pin should end with its candidate")
+    return label
 
 
 def _config_tree(strategy: str, preorder: Preorder) -> Tree[tuple[int, ...]]:

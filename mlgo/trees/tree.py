@@ -1,13 +1,13 @@
-"""A decision tree over the nine features. A file may nest 50,000 deep, so nothing here recurses."""
+"""A decision tree over the features of a problem. A file may nest 50,000 deep, so nothing here recurses."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
-from mlgo.gemm.problem import FEATURES, float32
+from mlgo.gemm.features import Features, float32, indicated
 
 T = TypeVar("T")
 
@@ -46,14 +46,14 @@ class Branch(Generic[T]):
 
     @cached_property
     def steps(self) -> Any:
-        """The tree with each branch as (column, low, high, yes, no), which is twice as quick to walk."""
+        """The tree with each branch as (feature, low, high, yes, no), which is twice as quick to walk."""
         stack: list[Any] = []
         for node in reversed(list(nodes(self))):
             if isinstance(node, Leaf):
                 stack.append(node)
             else:
                 low, high = COMPARISONS[node.op](node.threshold)
-                stack.append((FEATURES.index(node.feature), low, high, stack.pop(), stack.pop()))
+                stack.append((node.feature, low, high, stack.pop(), stack.pop()))
         return stack.pop()
 
 
@@ -61,14 +61,14 @@ Tree: TypeAlias = Leaf[T] | Branch[T]
 Condition: TypeAlias = tuple[str, str, float]
 
 
-def answer(tree: Tree[T], features: Sequence[float]) -> T | None:
+def answer(tree: Tree[T], features: Features) -> T | None:
     """The value at the leaf that `features` reach; None if it lies deeper than ACL will look."""
     step = tree.steps if isinstance(tree, Branch) else tree
     for _ in range(MAX_BRANCHES_PASSED + 1):
         if type(step) is not tuple:
             return step.value
-        column, low, high, yes, no = step
-        step = yes if low <= features[column] <= high else no
+        feature, low, high, yes, no = step
+        step = yes if low <= features[feature] <= high else no
     return None
 
 
@@ -122,7 +122,8 @@ def outline(tree: Tree[T]) -> Iterator[OutlineLine[T]]:
         if isinstance(node, Leaf):
             yield OutlineLine(depth, "else" if otherwise else "", "", node)
             continue
-        condition = f"{node.feature} {node.op} {spell(node.threshold).removesuffix('.0')}"
+        comparison = f"{node.feature} {node.op} {spell(node.threshold).removesuffix('.0')}"
+        condition = indicated(node.feature, is_set=False) or comparison
         leaf = node.yes if isinstance(node.yes, Leaf) else None
         yield OutlineLine(depth, "elif" if otherwise else "if", condition, leaf)
         stack.append((node.no, depth, True))

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mlgo.benches.base import Bench
+from mlgo.benches.base import Bench, Description
 from mlgo.collect.progress import Listener
 from mlgo.errors import MlgoError
 from mlgo.gemm.config import Candidate
-from mlgo.gemm.problem import Problem
+from mlgo.gemm.problem import Problem, keys_of
 from mlgo.options import CollectOptions, ShapeOptions
 from mlgo.outputs import DotMlgoFile, Output
 from mlgo.shapes.workload import for_another_gpu
@@ -47,10 +47,11 @@ def agenda_for(
     setup = description.setup
     own = {entry.dtype: entry for entry in entries if entry.ip in (setup.ip, "")}
     if output:
-        _require_room(output, entries, setup, options)
+        _require_room(output, entries, description, options)
     named = []
     if options.sources or not description.on_device or not entries:
         named = each_by_type(named_workloads(options, bench, listener))
+    keys_of([*problems_of(named), *(problem for entry in own.values() for problem in entry.problems[:1])])
     entries = with_networks(entries, named, options.store)
     tuned = (
         named
@@ -61,7 +62,7 @@ def agenda_for(
     for place, network in enumerate(tuned):
         networks, tuned[place] = with_network(networks, network)
     is_upgrade = bool(output and say_what_changed(list(own.values()), setup, output.path, listener))
-    if is_upgrade or any(unlisted(entry, bench) for entry in own.values()):
+    if is_upgrade or any(_has_other_rules(entry, bench) for entry in own.values()):
         tuned = networks
     if output and entries:
         listener.say(f"Adding to {output.path}: tuning {names_of(tuned)}.")
@@ -96,10 +97,15 @@ def say_what_changed(entries: Sequence[Facts], setup: Setup, path: Path, listene
 
 def unlisted(entry: Entry, bench: Bench) -> set[str]:
     """The candidates of an entry that have since been taken off the bench."""
-    if not (bench.describe().rules_out and entry.problems):
+    if not (bench.describe().is_users and entry.problems):
         return set()
     (inspection,) = bench.inspect({entry.problems[0]: ()}).values()
     return set(entry.candidates) - set(inspection.offer.levels["exhaustive"])
+
+
+def _has_other_rules(entry: Entry, bench: Bench) -> bool:
+    """Whether the bench's list of candidates, or where they may run, has changed since the entry was made."""
+    return bool(bench.describe().is_users and entry.problems) and bench.rules(entry.problems) != entry.rules
 
 
 def _earlier(entry: Entry, named: Sequence[Workload], store: Path) -> tuple[Workload, ...]:
@@ -115,14 +121,22 @@ def _earlier(entry: Entry, named: Sequence[Workload], store: Path) -> tuple[Work
     return tuple(Workload(_EARLIER, rest).by_type())
 
 
-def _require_room(output: Output, entries: Sequence[Entry], setup: Setup, options: CollectOptions) -> None:
+def _require_room(
+    output: Output, entries: Sequence[Entry], description: Description, options: CollectOptions
+) -> None:
     """Raise if this device's trees could only enter the file by driving out others."""
+    setup = description.setup
     for entry in entries:
         benches = {setup.bench, entry.setup and entry.setup.bench}
         differs = entry.reader != (options.reader or setup.reader) or benches == {BENCH_FILE, OUR_KERNELS}
         if differs and entry.ip in (setup.ip, ""):
             raise MlgoError(
                 f"cannot add to {output.path}: its trees are for other kernels. Instead, {START_ANEW}"
+            )
+        if entry.keys.names != description.keys:
+            raise MlgoError(
+                f"cannot add to {output.path}: its keys are {entry.keys}, and not "
+                f"{','.join(description.keys)}. Instead, {START_ANEW}"
             )
     is_new = entries and all(entry.ip not in (setup.ip, "") for entry in entries)
     if is_new and not isinstance(output, DotMlgoFile) and not options.scheduler:

@@ -13,6 +13,7 @@ from mlgo.collect.referee import Contest, Entrant
 from mlgo.gemm.config import Candidate
 from mlgo.gemm.problem import Problem
 from mlgo.learn.overrule import may_run, mended, overruled, winners, with_choices
+from mlgo.learn.rules import is_allowed, with_rules
 from mlgo.store.records import Table
 from mlgo.store.verdicts import Challenge, Gain, Outcome, Verdict
 from mlgo.store.workload import problems_of, with_network
@@ -82,9 +83,13 @@ class Challenger:
 
     def __init__(self, trained: Entry, table: Table, agenda: Agenda, bench: Bench, *, images: bool) -> None:
         self._trained, self._images = trained, images
-        self._incumbent = agenda.entries.get(trained.dtype)
+        self._incumbent = self._as_written = agenda.entries.get(trained.dtype)
         gone = unlisted(self._incumbent, bench) if self._incumbent else set()
         self._table = replace(table, unlisted=table.unlisted | gone)
+        if self._incumbent:
+            self._incumbent = with_rules(
+                self._incumbent, self._table, self._incumbent.choices(self._incumbent.problems)
+            )
         self._networks = [network for network in agenda.networks if network.dtype == trained.dtype]
         self._tuned = [network for network in self._networks if network in agenda.tuned]
         self._problems = list(dict.fromkeys((*trained.problems, *problems_of(self._networks))))
@@ -111,8 +116,9 @@ class Challenger:
         unseen_losses = [loss for contest in contests for loss in contest.unseen_losses]
         table = replace(self._table, lost=self._table.lost.union(unseen_losses))
         entry = mended(entry, table)
-        is_repair = not outcome.has_won and self._incumbent not in (None, entry)
-        if outcome.lineups and entry.setup != self._trained.setup:  # its choices have now been raced there
+        is_repair = not outcome.has_won and self._as_written not in (None, entry)
+        has_new_rules = self._as_written and self._as_written.rules != entry.rules
+        if has_new_rules or (outcome.lineups and entry.setup != self._trained.setup):  # it was raced there
             entry = replace(entry, setup=self._trained.setup, warnings=self._trained.warnings)
         entry = replace(entry, ip=self._trained.ip or entry.ip, networks=tuple(self._networks))
 
@@ -160,7 +166,9 @@ class Challenger:
             labels = [label for label in (own.get(problem), baselines.get(problem, stand_in)) if label]
             if labels:
                 labels += self._trained.choices([problem]).values()
-                stays[problem] = next((label for label in labels if self._may_run(problem, label)), labels[0])
+                allowed = [c for c in labels if is_allowed(self._trained, self._table, problem, c)]
+                if label := next((c for c in labels if self._may_run(problem, c)), next(iter(allowed), None)):
+                    stays[problem] = label
         return stays
 
     def _beaten_by_baseline(self, races: Sequence[Race]) -> Withdrawals:

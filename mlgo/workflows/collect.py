@@ -1,26 +1,31 @@
 """`mlgo collect`: from its flags to a summary for each setup."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from mlgo.benches.base import Bench, LayerBench
 from mlgo.collect import collect as collector
 from mlgo.collect.progress import SILENT, Listener, Summary
+from mlgo.collect.recheck import Recheck, recheck
 from mlgo.errors import MlgoError
 from mlgo.files import Kind, require_outputs
 from mlgo.gemm.config import Candidate
-from mlgo.gemm.problem import DTYPES, Problem
+from mlgo.gemm.keys import SIZES
+from mlgo.gemm.problem import DTYPES, Problem, dtypes_of
 from mlgo.options import CollectOptions, ShapeOptions
 from mlgo.shapes.suites import GENERAL, RANDOM, further_problems
 from mlgo.shapes.workload import joined, load_workload
-from mlgo.store.records import Usage
+from mlgo.store.records import Cell, Failure, Table, Usage
 from mlgo.store.setup import Setup
 from mlgo.store.store import Store
 from mlgo.store.workload import Workload
-from mlgo.text import count
+from mlgo.text import count, first_few, printable
 from mlgo.workflows.measuring import introduce, named_workloads, on_each_bench
 
 _LEAST_BUDGET_S = 1.0  # starting up counts, but must not leave a short budget with nothing
+_RECHECK_SHARE = 0.5  # of the budget, at most
+_NAMED = 3  # of the stale candidates
 _SAMPLE_STEP = 3  # every third problem of `general`, by work
 
 
@@ -32,6 +37,7 @@ def collect(
 
     def work(bench: Bench, started: float) -> Summary:
         workload = joined(named_workloads(options, bench, listener))
+        drop_stale_timings(bench, options, started, listener)
         return collect_on(bench, workload, options, seconds_left(bench, options, started), listener)
 
     summaries = on_each_bench(options, work, listener, bench=bench)
@@ -45,6 +51,27 @@ def seconds_left(bench: Bench, options: CollectOptions, started: float) -> float
         return None
     budget = options.budget or bench.describe().budget_s
     return max(budget - (bench.clock() - started), min(budget, _LEAST_BUDGET_S))
+
+
+def drop_stale_timings(bench: Bench, options: CollectOptions, started: float, listener: Listener) -> bool:
+    """Drop the stored timings of the user's candidates that no longer give them. Whether there were any."""
+    description = bench.describe()
+    if not (description.is_users and options.store.exists()):
+        return False
+    deadline = bench.clock() + _RECHECK_SHARE * (seconds_left(bench, options, started) or math.inf)
+    with Store(options.store, write=True) as store:
+        if (setup := store.find(description.setup)) is None:
+            return False
+        table, has_dropped = store.table(setup), False
+        for dtype in dtypes_of(table.times):
+            part = replace(table, times={p: row for p, row in table.times.items() if p.dtype == dtype})
+            found = recheck(bench, part, _steady_failures(store, setup, part), deadline, options.seed)
+            with store.together(write=True):
+                store.forget(setup, dtype, found.stale)
+                store.add(setup, found.failures)
+            _report(found, dtype, listener)
+            has_dropped |= bool(found.stale)
+    return has_dropped
 
 
 def collect_on(
@@ -69,9 +96,8 @@ def collect_on(
     samples = by_time_alone and for_file and description.runs_any_shape
     grows = by_time_alone and description.on_device and not workload.is_network
     with Store(options.store, write=True) as store:
-        listener.say(
-            f"Timing {count(len(workload.problems), 'distinct GEMM')} on {description.setup.device}."
-        )
+        noun = "distinct GEMM" if description.keys == SIZES else "distinct problem"
+        listener.say(f"Timing {count(len(workload.problems), noun)} on {description.setup.device}.")
         listener.detail(f"The timings are kept under the setup {description.setup}.")
         introduce(description, listener)
         _remark_on_a_new_setup(description.setup, store, options, listener)
@@ -114,6 +140,39 @@ def sample_of_general(workload: Workload) -> dict[Problem, Usage]:
     problems = load_workload(ShapeOptions(sources=[GENERAL], dtypes=dtypes)).problems
     by_work = sorted(problems, key=lambda problem: (problem.dtype, -problem.flops))
     return {problem: problems[problem] for problem in by_work[::_SAMPLE_STEP]}
+
+
+def _steady_failures(store: Store, setup: int, table: Table) -> list[Cell]:
+    """The cells that have failed and never worked, but for those that would cost a wait to try again."""
+    cells = list(
+        store.results(setup, [problem for problem, row in table.times.items() if math.inf in row.values()])
+    )
+    worked = {(cell.problem, cell.candidate) for cell in cells if cell.time_us < math.inf}
+    return [
+        cell
+        for cell in cells
+        if isinstance(cell.result, Failure)
+        and not (cell.result.skip or cell.result.hung or (cell.problem, cell.candidate) in worked)
+    ]
+
+
+def _report(found: Recheck, dtype: str, listener: Listener) -> None:
+    if found.stale:
+        evidence = first_few([f"{label} {why}" for label, why in found.stale.items()], _NAMED, "; ")
+        listener.say(
+            f"The stored {dtype} timings of {count(len(found.stale), 'candidate')} no longer reproduce, so "
+            f"they are dropped and taken again: {evidence}."
+        )
+    for cell in found.failures[:1]:
+        listener.warn(
+            printable(f"{cell.candidate} ran on {cell.problem} before, and now gives {cell.result}")
+        )
+    if found.unchecked:
+        listener.warn(
+            f"the time ran out before the stored {dtype} timings of "
+            f"{count(len(found.unchecked), 'candidate')} were checked: if the kernels have changed, "
+            "give a larger --budget"
+        )
 
 
 def _further_problems(dtype: str, flops_per_us: float) -> dict[Problem, Usage]:

@@ -6,7 +6,8 @@ from pathlib import Path
 from mlgo.collect.progress import SILENT, Listener
 from mlgo.errors import MlgoError
 from mlgo.gemm.ip import ACL_IPS
-from mlgo.gemm.problem import Problem
+from mlgo.gemm.keys import SIZES
+from mlgo.gemm.problem import Problem, keys_of
 from mlgo.options import ShapeOptions
 from mlgo.shapes.suites import GENERAL
 from mlgo.shapes.workload import load_workloads
@@ -42,6 +43,7 @@ def compare(
     files, entries = (old_file, new_file), old_entries + new_entries
     for warning in (warning for file in files for warning in file.warnings):
         listener.warn(warning)
+    keys_of(problem for entry in entries for problem in entry.problems[:1])
     ips = sorted({ip for file in files for ip in file.ips if ip}) or [""]
     if options.ip and options.ip not in ips:
         raise MlgoError(f"--ip {options.ip}: the files have trees only for {', '.join(ips) or 'a table'}")
@@ -70,7 +72,7 @@ def _networks(
     is_for_acl = any(c.facts.reader == "acl" if c.facts else ip in ACL_IPS for c in choosers)
     options = replace(options, ip=ip, reader=options.reader or ("acl" if is_for_acl else "mlgo"))
     if options.sources:
-        return each_by_type(load_workloads(options))
+        return each_by_type(load_workloads(options, entries[0].keys.names if entries else SIZES))
     networks = []
     for dtype in dict.fromkeys(map(parse_dtype, options.dtypes or [chooser.dtype for chooser in choosers])):
         own = [entry for entry in entries if entry.ip in (ip, "") and entry.dtype == dtype]

@@ -35,7 +35,9 @@ class Dump(NamedTuple):
     setup: Setup
 
 
-def import_paths(paths: Sequence[Path], store_path: Path, *, ip: str | None = None) -> Imported:
+def import_paths(
+    paths: Sequence[Path], store_path: Path, *, ip: str | None = None, keys: Sequence[str] = ()
+) -> Imported:
     """Add all of `paths` or, if one is unusable, nothing. What the store has is kept as it is."""
     if ip is not None:
         require_ip(ip)
@@ -53,7 +55,7 @@ def import_paths(paths: Sequence[Path], store_path: Path, *, ip: str | None = No
                 stores.append(stack.enter_context(Store(path)))
                 remarks = [f"{path} names its own devices, so --ip does not apply to it"] if ip else []
             else:
-                rows, remarks = read_timings(path)
+                rows, remarks = read_timings(path, keys)
                 cells[table_setup(path, ip, rows)] = rows
             imported.remarks += remarks
         cells |= _pooled(runs, ip)

@@ -17,6 +17,7 @@ from mlgo.benches.pool import Cluster, LocalCluster, run_farm
 from mlgo.collect.progress import Listener
 from mlgo.collect.referee import Contest
 from mlgo.errors import MlgoError
+from mlgo.gemm.keys import SIZES
 from mlgo.options import CollectOptions, ShapeOptions, VerifyOptions
 from mlgo.outputs import Output
 from mlgo.shapes.suites import GENERAL
@@ -80,7 +81,10 @@ def named_workloads(options: ShapeOptions, bench: Bench, listener: Listener) -> 
             raise MlgoError(f"{setup.device} has no cell that --dtype, --for and --no-images allow")
         return [Workload(setup.device, problems)]
     reader, ip = options.reader or setup.reader, options.ip or setup.ip
-    workloads = load_workloads(replace(options, sources=options.sources or [GENERAL], reader=reader, ip=ip))
+    if not options.sources and description.keys != SIZES:
+        raise MlgoError(f"name a shape CSV with a column for each key: {', '.join(description.keys)}")
+    options_here = replace(options, sources=options.sources or [GENERAL], reader=reader, ip=ip)
+    workloads = load_workloads(options_here, description.keys)
     if options.sources:
         for line in workloads[0].assumed:
             listener.say(line)

@@ -5,6 +5,7 @@ import logging
 import operator
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property
@@ -19,8 +20,9 @@ from mlgo.options import CODE, CollectOptions, Flag
 from mlgo.outputs import output_at
 from mlgo.report.page import write_report
 from mlgo.report.verdict import plain_verdict
-from mlgo.store.records import Cell, Timing
+from mlgo.store.records import Cell, Timing, Usage
 from mlgo.store.store import Store
+from mlgo.tables.shapes import format_shapes
 from mlgo.trees.entry import Entry
 from mlgo.trees.model import write_model
 from mlgo.workflows import tune as command
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
 
 Source = StrPath | Problem
 
-_COLUMNS = "m", "n", "k", "b", "dtype", "candidate", "time_us", "status", "device"
+_COLUMNS = "dtype", "candidate", "time_us", "status", "device"
 
 
 class Tuning:
@@ -52,7 +54,9 @@ class Tuning:
         """A row for each stored cell, as `mlgo dump` has them. A failure has no time, and its `status`."""
         import pandas as pd
 
-        return pd.DataFrame(self._rows, columns=_COLUMNS).astype({"time_us": float})
+        return pd.DataFrame(self._rows, columns=[*self._entries[0].keys.names, *_COLUMNS]).astype(
+            {"time_us": float}
+        )
 
     def export(self, path: StrPath, *, name: str | None = None) -> None:
         """Write code (.py or .h), the model (.json), the report (.html), or else a .mlgo file.
@@ -131,8 +135,9 @@ def _flattened(sources: Iterable[Source | Iterable[Source]]) -> Iterator[Source]
 def _as_files(sources: Sequence[Source], folder: Path) -> list[str]:
     """The sources as names. The problems among them go into a shape CSV."""
     files = [os.fspath(source) for source in sources if not isinstance(source, Problem)]
-    if rows := [f"{p.m},{p.n},{p.k},{p.b},{p.dtype},1\n" for p in sources if isinstance(p, Problem)]:
-        (path := folder / "the problems given").write_text("".join(("m,n,k,b,dtype,count\n", *rows)))
+    if problems := Counter(source for source in sources if isinstance(source, Problem)):
+        usage = {problem: Usage(count) for problem, count in problems.items()}
+        (path := folder / "the problems given").write_text(format_shapes(usage), encoding="utf-8")
         files.append(str(path))
     return files
 

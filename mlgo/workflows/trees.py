@@ -3,7 +3,7 @@
 The learner, the runtime and the page are slow to load, so each is imported by the command that needs it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from mlgo.errors import MlgoError
 from mlgo.files import Kind, StrPath, require_outputs
 from mlgo.gemm.config import ACL_DEFAULT
 from mlgo.gemm.ip import Reader
-from mlgo.gemm.problem import DTYPES, Problem, dtypes_of
+from mlgo.gemm.problem import DTYPES, Problem, dtypes_of, keys_of
 from mlgo.learn import evaluation
 from mlgo.options import MODEL, REPORT, STORE
 from mlgo.outputs import Output
@@ -23,9 +23,11 @@ from mlgo.store.store import Store
 from mlgo.store.workload import Workload
 from mlgo.tables.timings import read_table
 from mlgo.trees.entry import Entry, in_order
-from mlgo.trees.load import load_trees
+from mlgo.trees.load import TreeFile, load_trees
 from mlgo.trees.model import read_model, write_model
 from mlgo.workflows.data import choose_setup
+
+_NO_ANSWER = "none is known to be valid"
 
 
 class Answer(NamedTuple):
@@ -52,6 +54,7 @@ def train(
     images: bool = True,
     max_leaves: int | None = None,
     seed: int = 0,
+    keys: Sequence[str] = (),
 ) -> list[Entry]:
     """Learn from timing tables, or else from a store, and write the model.
 
@@ -59,11 +62,13 @@ def train(
     """
     if tables and (store != STORE or setup is not None):
         raise MlgoError("--store and --setup choose timings from a store: leave them out, or the TABLE")
+    if keys and not tables:
+        raise MlgoError("--keys names the columns of a TABLE: a store has the keys of its bench file")
     require_outputs((model, Kind.MODEL), inputs=tables or [store], remedy="give --model another name")
     chosen: dict[Problem, Chosen] = {}
     networks: list[Workload] = []
     if tables:
-        table = _read_tables(tables, listener)
+        table = _read_tables(tables, keys, listener)
     else:
         with Store(store) as opened:
             number = choose_setup(opened, setup, listener)
@@ -86,12 +91,18 @@ def _with_other_devices(entries: list[Entry], model: Path) -> list[Entry]:
     except MlgoError:  # there is none, or nothing can be saved of it
         return entries
     bench = entries[0].setup and entries[0].setup.bench
-    kept = {(e.ip, e.dtype): e for e in old if e.networks and e.setup and e.setup.bench == bench}
+    kept = {
+        (e.ip, e.dtype): e
+        for e in old
+        if e.networks and e.setup and e.setup.bench == bench and e.keys == entries[0].keys
+    }
     return in_order(list((kept | {(entry.ip, entry.dtype): entry for entry in entries}).values()))
 
 
 def evaluate(path: Path, table: Path, listener: Listener = SILENT) -> list[evaluation.Evaluation]:
-    times, file = _read_tables([table], listener), load_trees(path)
+    file = load_trees(path)
+    times = _read_tables([table], file.keys.names, listener)
+    _require_keys(file, times.times)
     for warning in file.warnings:
         listener.warn(warning)
     return evaluation.evaluate(file, times)
@@ -108,6 +119,7 @@ def predict(path: StrPath, problems: Sequence[Problem], *, ip: str | None, tune:
     from mlgo.runtime.predictor import Predictor
 
     file = load_trees(path)  # whose warnings the Predictor gives
+    _require_keys(file, problems)
     if ip is None and not tune:
         if len(file.ips) != 1:
             held = f"trees for {', '.join(file.ips)}: choose with --ip" if file.ips else "no trees"
@@ -128,7 +140,7 @@ def predict(path: StrPath, problems: Sequence[Problem], *, ip: str | None, tune:
         for problem in problems:
             chooser = choosers.get(problem.dtype)
             if chooser and not chooser.forest:
-                answers.append(Answer(problem, str(chooser.choose(problem)), "tree", opaque=True))
+                answers.append(Answer(problem, chooser.choose(problem) or _NO_ANSWER, "tree", opaque=True))
             elif chooser and chooser.forest and not tune and chooser.forest.defers(problem):
                 answers.append(Answer(problem, ACL_DEFAULT, "tree"))
             else:
@@ -156,8 +168,15 @@ def report(
     return Report(sentences, list(dict.fromkeys(warnings)))
 
 
-def _read_tables(paths: Sequence[Path], listener: Listener) -> Table:
-    table, remarks = read_table(paths)
+def _require_keys(file: TreeFile, problems: Iterable[Problem]) -> None:
+    keys = keys_of(problems)
+    for name, wanted, found in zip(keys.names, file.keys.kinds, keys.kinds, strict=True):
+        if found is not wanted:
+            raise MlgoError(f"the key {name} is a {wanted} in {file.path}, and here a {found}")
+
+
+def _read_tables(paths: Sequence[Path], keys: Sequence[str], listener: Listener) -> Table:
+    table, remarks = read_table(paths, keys)
     for remark in remarks:
         listener.warn(remark)
     return table

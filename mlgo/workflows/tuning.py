@@ -28,7 +28,7 @@ from mlgo.trees.entry import Entry
 from mlgo.trees.load import Chooser
 from mlgo.workflows.agenda import Agenda, agenda_for
 from mlgo.workflows.challenge import Challenger, Decision
-from mlgo.workflows.collect import collect_on, require_a_success, seconds_left
+from mlgo.workflows.collect import collect_on, drop_stale_timings, require_a_success, seconds_left
 from mlgo.workflows.measuring import deployed_work_groups, keep_failures, on_each_bench
 
 # Collection leaves training and the race the usual time of a race, within these shares of the budget.
@@ -62,6 +62,8 @@ def train_and_race(
 
         def work(bench: Bench, started: float) -> SetupResult:
             agenda = agenda_for(bench, options, output, incumbent, listener)
+            if drop_stale_timings(bench, options, started, listener):
+                agenda = replace(agenda, tuned=agenda.networks)
             return _Tuning(bench, trainer, options, agenda, listener).run(output, started, fresh=fresh)
 
         results = on_each_bench(options, work, listener, bench=bench, meanwhile=_load_ahead)

@@ -9,13 +9,14 @@ from mlgo.benches.base import Bench
 from mlgo.collect.progress import SILENT, Listener
 from mlgo.collect.referee import Contest, Entrant, Referee, Window
 from mlgo.errors import MlgoError
+from mlgo.gemm.problem import keys_of
 from mlgo.options import VerifyOptions
 from mlgo.outputs import DotMlgoFile
 from mlgo.store.records import Table, Usage
 from mlgo.store.setup import Setup
 from mlgo.store.store import Store
 from mlgo.store.verdicts import Stop, Verdict
-from mlgo.store.workload import NAMED, Workload, each_by_type, names_of
+from mlgo.store.workload import NAMED, Workload, each_by_type, names_of, problems_of
 from mlgo.text import first_few
 from mlgo.trees.load import Chooser, TreeFile
 from mlgo.workflows.agenda import file_networks, say_what_changed, with_networks
@@ -51,9 +52,12 @@ def verify(
         description = bench.describe()
         setup_id, table, earlier = _stored(options.store, setup := description.setup)
         ip = file.ips[0] if not setup.ip and len(file.ips) == 1 else setup.ip  # a table names no device
+        if other := next((x.keys for x in facts if x and x.keys.names != description.keys), None):
+            raise MlgoError(f"{path} has the keys {other}, but the bench has {','.join(description.keys)}")
         networks = [] if options.sources else file_networks(entries, ip, options)
         if not networks:
             networks = each_by_type(_workloads(options, bench, file.choosers, table, earlier, listener))
+        keys_of([*problems_of(networks), *(problem for x in facts if x for problem in x.problems[:1])])
         listener.say(f"Racing {path} on {names_of(networks)}, on {setup}.")
         say_what_changed([x for x in facts if x and x.ip == ip], setup, path, listener)
         introduce(description, listener)

@@ -34,11 +34,12 @@ from mlgo.benches.replay import Replay, open_replay
 from mlgo.cli.terminal import print_table
 from mlgo.collect.collect import collect
 from mlgo.gemm.config import ACL_DEFAULT, from_label
-from mlgo.gemm.problem import Problem, features
+from mlgo.gemm.problem import Problem
 from mlgo.learn.dataset import dataset
 from mlgo.learn.distil import folds
 from mlgo.learn.forest import fit_within, project, strategies
 from mlgo.learn.policy import fit
+from mlgo.learn.shapes import Shapes
 from mlgo.options import BenchOptions
 from mlgo.store.records import Cell, Table, Timing, Usage
 from mlgo.store.store import Store
@@ -79,8 +80,8 @@ def ours(table: Table, reader: str, seed: int) -> tuple[Chooser, int]:
 
 def classifier(table: Table, reader: str, seed: int) -> tuple[Chooser, int]:
     winners = [min(row, key=row.__getitem__) for row in table.times.values()]
-    tree = DecisionTreeClassifier(random_state=seed).fit([features(p) for p in table.times], winners)
-    return lambda problem: str(tree.predict([features(problem)])[0]), tree.get_n_leaves()
+    tree = DecisionTreeClassifier(random_state=seed).fit(Shapes.of(list(table.times)).feature_matrix, winners)
+    return lambda problem: str(tree.predict(Shapes.of([problem]).feature_matrix)[0]), tree.get_n_leaves()
 
 
 def regressor(table: Table, reader: str, seed: int) -> tuple[Chooser, int]:
@@ -88,8 +89,10 @@ def regressor(table: Table, reader: str, seed: int) -> tuple[Chooser, int]:
     times = pd.DataFrame(list(table.times.values())).sort_index(axis=1)
     regret = np.log(times.div(times.min(axis=1), axis=0)).clip(upper=1).fillna(1)
     tree = DecisionTreeRegressor(min_samples_leaf=5, random_state=seed)
-    tree.fit([features(p) for p in table.times], regret.to_numpy())
-    return lambda problem: times.columns[tree.predict([features(problem)]).argmin()], tree.get_n_leaves()
+    tree.fit(Shapes.of(list(table.times)).feature_matrix, regret.to_numpy())
+    return lambda problem: times.columns[
+        tree.predict(Shapes.of([problem]).feature_matrix).argmin()
+    ], tree.get_n_leaves()
 
 
 def single(table: Table, reader: str, seed: int) -> tuple[Chooser, int]:

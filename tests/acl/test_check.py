@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from mlgo import Problem, Strategy
 from mlgo.acl.rules import obeyed
 from mlgo.gemm.config import from_label
-from mlgo.gemm.problem import features
+from mlgo.gemm.features import features
 from mlgo.trees.dotmlgo import read_forests, render
 from mlgo.trees.forest import Forest
 from mlgo.trees.tree import Branch, Leaf, answer, assemble, leaves, nodes

@@ -81,7 +81,10 @@ def test_invalid_cells_are_stored_but_never_run_nor_counted(run):
     assert invalid() == stored().keys() - allowed == {(n, w) for n in SIZES for w in (8, 16) if n % w}
     assert "warning" not in printed
     again = run("mlgo collect shapes.csv --bench kernels.py --retry-failed")
-    assert (calls(), "Left unmeasured: 0 of 18 cells" in again) == (set(), True)
+    assert "Measured 0 cells" in again
+    assert "Left unmeasured: 0 of 18 cells" in again
+    assert len(rechecked := calls()) == 3 * 3
+    assert rechecked <= allowed
 
 
 def test_each_edit_times_what_it_must(run, write):
@@ -105,7 +108,7 @@ def test_each_edit_times_what_it_must(run, write):
     run(command)
     assert "1 candidate that the bench no longer lists" in run("mlgo train")
     write(more.replace("10 +", "20 +"))
-    assert "This is a new setup" in run(command)
+    assert "candidates no longer reproduce" in run(command)
     assert stored()[7, 1].time_us == 27
 
 

@@ -5,6 +5,7 @@ import re
 import runpy
 import shutil
 import subprocess
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -22,15 +23,16 @@ def shell(command):
 
 
 @needs_cc
-def test_the_c_kernel_gets_a_pick_whose_every_choice_runs(write):
-    tuned = mlgo.tune(EXAMPLES / "shapes.csv", bench=EXAMPLES / "blocked.py", budget=2, output="pick.h")
+def test_the_c_kernel_is_dispatched_through_the_struct_and_every_choice_runs():
+    tuned = mlgo.tune(EXAMPLES / "shapes.csv", bench=EXAMPLES / "blocked.py", budget=8, output="pick.h")
     assert set(tuned.timings.status) == {"ok", "invalid"}
-    shapes = tuned.timings[["m", "n", "k"]].drop_duplicates().to_numpy().tolist()
-    calls = "".join(f"puts(pick_labels[pick({m}, {n}, {k}, 1)]);" for m, n, k in shapes)
-    write(f'#include <stdio.h>\n#include "pick.h"\nint main(void) {{ {calls} }}', "main.c")
-    labels = shell("cc -std=c99 -Wall -Werror main.c -o main && ./main").splitlines()
-    for (_, n, _), label in zip(shapes, labels, strict=True):
-        assert n % int(re.search(r"'columns': (\d+)", label)[1]) == 0
+    shell(f"cc -std=c99 -Wall -Werror -I. {EXAMPLES / 'blocked_main.c'} -o product")
+    widths = set()
+    for m, n, transposed in product((3, 50, 77), (33, 40, 48, 64), (0, 1)):
+        _, columns, last = map(int, re.findall(r"\d+", shell(f"./product {m} {n} 128 {transposed}")))
+        assert (n % columns, last) == (0, 2 * 128)
+        widths.add((columns, transposed))
+    assert max(widths) > (4, 1)
 
 
 @pytest.mark.skipif(not ctypes.util.find_library("clblast"), reason="CLBlast (libclblast1) is not installed")

@@ -11,6 +11,7 @@ from mlgo import KernelSelector, Problem
 from mlgo.learn.completion import best_single
 from mlgo.learn.dataset import apparent_noise, dataset
 from mlgo.learn.policy import fit
+from mlgo.learn.shapes import Shapes
 from mlgo.learn.train import train
 from mlgo.store.records import Table, Usage
 from mlgo.tables.timings import read_table
@@ -83,8 +84,8 @@ def test_a_tree_that_only_memorises_becomes_one_leaf():
 @pytest.mark.parametrize("noise", [0, 0.02, 0.06])
 def test_the_apparent_noise_is_not_the_structure(noise):
     table = noisy(lambda p: {"thin": 1 + (p.m > 64), "wide": 1.5, "slow": 3}, noise, problems=250)
-    shapes, times = [p.shape for p in table.times], [list(row.values()) for row in table.times.values()]
-    assert apparent_noise(np.array(shapes), np.array(times)) == pytest.approx(noise, rel=0.2, abs=1e-5)
+    shapes, times = Shapes.of(list(table.times)), [list(row.values()) for row in table.times.values()]
+    assert apparent_noise(shapes, np.array(times)) == pytest.approx(noise, rel=0.2, abs=1e-5)
 
 
 def test_the_rough_but_steady_timings_of_a_real_gpu_are_not_taken_for_noise():

@@ -123,3 +123,24 @@ def test_importing_the_package_or_reading_a_model_loads_no_numpy():
 def test_collecting_and_tuning_start_without_scikit_learn():
     code = "import sys, mlgo.workflows.collect, mlgo.workflows.tune; sys.exit('sklearn' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_it_takes_keys_from_a_frame_or_by_name():
+    rows = [
+        (q, k, causal, "nt")
+        for q in (8, 32, 128, 512)
+        for k in (16, 64, 256, 1024)
+        for causal in (False, True)
+    ]
+    frame = pd.DataFrame(rows, columns=["q", "k", "causal", "layout"])
+    times = [(3, 1 if q * k > 10_000 else 9, 0.5 if causal and q < 20 else 9) for q, k, causal, _ in rows]
+    new = [(400, 900, False, "nt"), (10, 20, False, "nt"), (9, 20, True, "nt"), (400, 900, False, "tt")]
+    by_frame = KernelSelector().fit(frame, times)
+    assert by_frame.predict(pd.DataFrame(new, columns=frame.columns).iloc[:, ::-1]).tolist() == [1, 0, 2, 1]
+    assert "q * k <=" in by_frame.describe()
+    by_name = KernelSelector(keys=list(frame.columns)).fit(rows, times)
+    assert by_name.describe() == by_frame.describe()
+    with pytest.raises(ValueError, match="causal, a flag"):
+        by_name.predict([(8, 8, 3, "nt")])
+    with pytest.raises(ValueError, match="q is a whole number in some problems, and a word in others"):
+        by_name.fit([*rows[:-1], ("many", 8, True, "nt")], times)

@@ -7,9 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlgo.gemm.problem import MAX_DIMENSION, Problem, features
-from mlgo.learn.gaussian_process import feature_matrix
+from mlgo.gemm.features import features
+from mlgo.gemm.keys import MAX_DIMENSION
+from mlgo.gemm.problem import Problem
 from mlgo.learn.grow import best_split, between, grow, prune, regions
+from mlgo.learn.shapes import Shapes
 
 
 def cheapest(rows):
@@ -81,4 +83,5 @@ def test_a_threshold_separates_its_neighbours_in_float32(low, factor):
 
 @given(st.tuples(*[st.integers(1, MAX_DIMENSION)] * 4))
 def test_the_learner_sees_the_features_that_the_reader_does(shape):
-    assert feature_matrix(np.array([shape]))[0].tolist() == list(features(Problem(*shape[:3], b=shape[3])))
+    problem = Problem(*shape[:3], b=shape[3])
+    assert Shapes.of([problem]).feature_matrix[0].tolist() == list(features(problem).values())

@@ -6,7 +6,7 @@ import pytest
 
 from mlgo import Heuristics, MlgoError, Problem
 from mlgo.acl.advice import export_warnings
-from mlgo.gemm.problem import features
+from mlgo.gemm.features import features
 from mlgo.learn.pins import room_for_pins, with_pins
 from mlgo.learn.train import train
 from mlgo.outputs import output_at

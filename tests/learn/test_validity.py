@@ -61,10 +61,36 @@ def test_a_rule_is_learnt_from_the_failures(runs):
     assert not entry.pins
 
 
-def test_scant_evidence_gives_the_narrowest_rule():
-    entry = trained(lambda p: p.n % 16 == 0, [Problem(64, n, 64) for n in (96, 100, 128)])
-    chosen = [entry.choose(Problem(64, n, 64)) for n in (104, 108, 160)]
-    assert chosen == ["generic", "generic", "fast"]
+@pytest.mark.parametrize(
+    ("ran", "failed", "guard"),
+    [
+        ([(49, 96), (196, 128), (784, 160)], [(100, 100), (50, 130), (49, 99)], "n % 8 == 0"),
+        ([(49, 96), (196, 128), (784, 160)], [(98, 104), (147, 120), (49, 144)], "n % 32 == 0"),
+        ([(8, 12), (9, 24), (10, 48)], [(8, 16), (9, 32)], "n % 3 == 0"),
+    ],
+)
+def test_a_guard_covers_the_failures_and_claims_nothing_more(ran, failed, guard):
+    shapes = [Problem(m, n, 64) for m, n in ran + failed]
+    entry = trained(lambda p: (p.m, p.n) in ran, shapes)
+    assert entry.guards["fast"].condition == guard
+
+
+def test_a_step_that_the_label_names_is_preferred():
+    rows = {
+        Problem(64, n, 64): {"any": 2.0, "vec16": math.inf if n % 16 else 1.0} for n in (32, 33, 64, 65, 96)
+    }
+    assert train(Table(rows, noise=0))[0].guards["vec16"].condition == "n % 16 == 0"
+
+
+def test_a_guard_may_exclude_a_flag_or_a_word():
+    shapes = [
+        Problem.of(seq=seq, causal=causal, layout=layout)
+        for seq in (10, 20, 30)
+        for causal in (False, True)
+        for layout in ("nn", "nt", "tn")
+    ]
+    entry = trained(lambda p: not p.causal and p.layout != "tn", shapes)
+    assert entry.guards["fast"].condition == "not causal and layout != 'tn'"
 
 
 def test_a_failure_that_is_both_odd_and_the_largest_is_taken_both_ways():
@@ -97,13 +123,14 @@ def test_a_kernel_whose_failures_follow_no_rule_is_offered_only_to_valid(tmp_pat
         )
 
 
-def test_a_kernel_that_was_tried_only_on_multiples_is_not_trusted_beyond_them():
+def test_a_kernel_that_never_failed_gets_no_guard():
     rows = {p: {"generic": 3.0, "tried": 2.0 if p.n % 16 == 0 else math.inf} for p in problems(60, 0)}
     for problem, row in rows.items():
         if problem.n % 16 == 0:
             row["lucky"] = 1.0
     (entry,) = train(Table(rows))
-    assert [entry.choose(Problem(50, n, 50)) for n in (96, 100)] == ["lucky", "generic"]
+    assert "lucky" in entry.answers
+    assert "lucky" not in entry.guards
 
 
 @pytest.mark.parametrize("cap", [None, 1])

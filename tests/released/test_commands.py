@@ -237,11 +237,11 @@ def test_a_bench_file_a_sample_and_code(run, tmp_path):
     np.savez(tmp_path / sample, x=np.zeros((1, 8, 32), np.float32))
     (problem,) = run(f"mlgo shapes {model} --input {sample} --dim seq=1..4 --json")
     assert (problem["m"], problem["n"], problem["k"]) == (8, 4, 32)
-    run(f"mlgo collect {model} --input {sample} --bench kernels.py")
+    run(f"mlgo collect {model} --input {sample} --bench kernels.py --verbose")
     assert len(cells(run("mlgo dump"))) == 2
     for (verdict,) in (
         run(f"mlgo tune {model} --input {sample} --bench kernels.py -o best.py --name best --json"),
-        run(f"mlgo verify best.py.model.json {model} --input {sample} --bench kernels.py --json"),
+        run(f"mlgo verify best.py.model.json {model} --input {sample} --bench kernels.py --verbose --json"),
     ):
         assert (verdict["verdict"], verdict["gain"]) == ("faster", 2)
     assert runpy.run_path(tmp_path / "best.py")["best"](8, 4, 32, b=1, dtype="f32", valid=None) == {
@@ -249,3 +249,19 @@ def test_a_bench_file_a_sample_and_code(run, tmp_path):
     }
     run("mlgo export best.h --model best.py.model.json --name best")
     assert "best_labels[]" in (tmp_path / "best.h").read_text()
+
+
+def test_a_table_with_keys_of_its_own(run, tmp_path):
+    rows = (
+        f"8,8,8,{threads},{c},{threads if c == 'serial' else 3}\n"
+        for threads in (1, 8)
+        for c in ("serial", "pool")
+    )
+    (tmp_path / "threads.csv").write_text("m,n,k,threads,candidate,time_us\n" + "".join(rows))
+    run("mlgo train threads.csv --keys m,n,k,threads")
+    assert [run(f"mlgo predict model.json 8 8 8 {t} --json")[0]["candidate"] for t in (1, 8)] == [
+        "serial",
+        "pool",
+    ]
+    run("mlgo import threads.csv --keys m,n,k,threads")
+    assert run("mlgo dump").startswith("m,n,k,threads,dtype,candidate,time_us,status\n")

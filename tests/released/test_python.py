@@ -79,7 +79,7 @@ def test_kernel_selector():
     assert selector.score(X=shapes, y=times) == 1
     assert (selector.candidates_.tolist(), selector.n_leaves_, selector.pins_) == ([0, 1], 2, {})
     assert selector.describe().splitlines()[-1] == "else: 1"
-    assert selector.get_params() == {"max_leaves": 4, "random_state": 1}
+    assert selector.get_params() == {"keys": None, "max_leaves": 4, "random_state": 1}
 
 
 def test_predicting():

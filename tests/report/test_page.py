@@ -144,7 +144,7 @@ def test_names_and_labels_stay_text_and_fit_a_phone(browser, tmp_path):
 
 
 def test_a_leaf_shows_its_guarded_kernels_and_what_stands_in(browser, tmp_path):
-    ranked = {"tree": Leaf((THIRD, FAST, DEFAULT)), "guards": {THIRD: Guard({"n": 16})}, "forest": None}
+    ranked = {"tree": Leaf((THIRD, FAST, DEFAULT)), "guards": {THIRD: Guard("n % 16 == 0")}, "forest": None}
     report(tmp_path, TIMES, [entry(TIMES, **ranked)])
     browser.open(tmp_path / "report.html")
     assert texts(browser, ".tree td")[1] == f"{THIRD} if n % 16 == 0, else\n{FAST}"

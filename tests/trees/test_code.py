@@ -3,9 +3,8 @@
 import ast
 import random
 import runpy
-import shutil
-import subprocess
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -13,14 +12,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlgo.errors import MlgoError
-from mlgo.gemm.problem import FEATURES, MAX_DIMENSION, Problem, features, float32
+from mlgo.gemm.features import FEATURES, features, float32
+from mlgo.gemm.keys import MAX_DIMENSION
+from mlgo.gemm.problem import Problem
 from mlgo.outputs import output_at
+from mlgo.store.records import Rule
 from mlgo.store.setup import Setup
 from mlgo.trees.entry import Entry, Guard
 from mlgo.trees.formula import Cost
 from mlgo.trees.labels import label_of
 from mlgo.trees.scores import summarise
-from mlgo.trees.tree import COMPARISONS, Branch, Leaf
+from mlgo.trees.tree import Branch, Leaf
+from tests.trees.compilers import COMPILERS, c_output
 
 LABELS = tuple("abcdefgh")
 TIMES = {Problem(1, 1, 1): {"a": 1.0, "b": 1.25}}
@@ -38,8 +41,6 @@ ENTRY = Entry(
     problems=(),
 )
 HOSTILE = ["*/ x /*", "a??/", 'q"\\', "nul\0" + "1", "\n#error\rx", "é\u202e😀", "coding: rot13", "{m}", "%s"]
-STRICT = ["-Wall", "-Wextra", "-pedantic", "-Wconversion", "-Wshadow", "-Wdouble-promotion", "-Werror"]
-COMPILERS = {"C99": ["cc", "-std=c99", "-O1"], "C++": ["c++", "-x", "c++", "-std=c++11"]}
 
 
 def size(rng):
@@ -62,18 +63,17 @@ def made_up(rng, dtype="f32"):
         if len(reaching) < 3 or depth == 7:
             by_formula = formula and rng.random() < 0.7
             return Leaf(tuple(formula if by_formula else rng.sample(LABELS, rng.randint(1, 3))))
-        column, op = rng.randrange(9), rng.choice(("<=", "<=", "<=", *COMPARISONS))
-        value = np.float32(rng.choice(reaching)[column])
+        feature = rng.choice(FEATURES)
+        value = np.float32(rng.choice(reaching)[feature])
         threshold = float(rng.choice((value, np.nextafter(value, np.float32(0)))))
-        low, high = COMPARISONS[op](threshold)
-        holds = [low <= values[column] <= high for values in reaching]
+        holds = [values[feature] <= threshold for values in reaching]
         yes, no = ([x for x, held in zip(reaching, holds, strict=True) if held == side] for side in (1, 0))
-        return Branch(FEATURES[column], op, threshold, tree(yes, depth + 1), tree(no, depth + 1))
+        return Branch(feature, "<=", threshold, tree(yes, depth + 1), tree(no, depth + 1))
 
     guards = {
-        "a": Guard({"n": 2}),
-        "b": Guard({"k": 3}, {"m": 7}, {"n": 2**24 + 1}),
-        "c": Guard(most={"mn": 2**40, "mnkb": 2**53 - 1}),
+        "a": Guard("n % 2 == 0"),
+        "b": Guard(f"k % 3 == 0 and m >= 7 and n <= {2**24 + 1}"),
+        "c": Guard(f"m * n <= {2**40} and m * n * k * b <= {9 * 10**15}"),
         "d": Guard(erratic=True),
     }
     pins = {problem: rng.choice(LABELS) for problem in problems[: rng.choice((0, 1, 20))]}
@@ -84,16 +84,6 @@ def made_up(rng, dtype="f32"):
 def python_pick(folder, entries, name="pick"):
     output_at(folder / "pick.py", name).write(entries)
     return runpy.run_path(folder / "pick.py")[name]
-
-
-def c_output(folder, language, body, given=""):
-    compiler = COMPILERS[language]
-    if not shutil.which(compiler[0]):
-        pytest.skip(f"there is no {compiler[0]} to compile {language}")
-    includes = '#include "pick.h"\n#include "pick.h"\n#include <stdio.h>\n'
-    (folder / "main.c").write_text(f"{includes}int main(void) {{ {body} return 0; }}\n")
-    subprocess.run([*compiler, *STRICT, "main.c", "-o", "main"], cwd=folder, check=True)
-    return subprocess.run([folder / "main"], input=given.encode(), capture_output=True, check=True).stdout
 
 
 @settings(max_examples=25, derandomize=True, deadline=None)
@@ -117,6 +107,61 @@ def test_c_gives_the_models_answers(tmp_path, language):
     asked = " ".join(str(x) for t, (_, some) in enumerate(made) for p in some for x in (t, *p.shape))
     wanted = [entry.choose(problem) for entry, problems in made for problem in problems]
     assert c_output(tmp_path, language, body, asked).decode().split() == wanted
+
+
+def test_python_and_c_agree_on_sizes_of_zero(tmp_path):
+    made = [made_up(random.Random(seed), f"t{seed}") for seed in range(8)]
+    entries = [entry for entry, _ in made]
+    pick = python_pick(tmp_path, entries)
+    output_at(tmp_path / "pick.h").write(entries)
+    asked = [
+        (entry.dtype, [size * kept for size, kept in zip(problem.shape, mask, strict=True)])
+        for entry, problems in made
+        for problem in problems[:3]
+        for mask in product((0, 1), repeat=4)
+    ]
+    body = "".join(f"puts(pick_labels[pick_{dtype}({str(shape)[1:-1]})]);" for dtype, shape in asked)
+    assert c_output(tmp_path, "C99", body).decode().split() == [pick(*shape, dtype) for dtype, shape in asked]
+
+
+@pytest.mark.parametrize("language", COMPILERS)
+def test_c_has_each_dicts_fields_at_its_place_and_nothing_that_cannot_be_chosen(tmp_path, language):
+    listed = [{"block m": number, "tile": (2, 0.5), "int": "plain"} for number in range(10_000)]
+    listed[7], listed[8765] = "library", {"block m": 2**40, "int": '*/"', "on": True}
+    labels = list(map(label_of, listed))
+    tree = Branch("m", "<=", 8.0, Leaf((labels[123],)), Leaf((labels[8765],)))
+    pins = {Problem(1, 1, 1): labels[7]}
+    entry = replace(ENTRY, tree=tree, pins=pins, candidates=tuple(labels), rules=tuple(map(Rule, labels)))
+    for file in "pick.h", "pick.py":
+        output_at(tmp_path / file).write([entry])
+        assert (tmp_path / file).stat().st_size < 4000
+    body = """for (int m = 1; m < 99; m *= 4) {
+        const struct pick_config *c = &pick_configs[pick(m, 1, 1, 1)];
+        printf("%d %lld %d %g %s %d|", pick(m, 1, 1, 1), c->block_m, c->tile_0, c->tile_1, c->int_, c->on);
+    } puts(pick_labels[7]);"""
+    wanted = "7 0 0 0  0|123 123 2 0.5 plain 0|" + f'8765 {2**40} 0 0 */" 1|' * 2 + "library\n"
+    assert c_output(tmp_path, language, body).decode() == wanted
+
+
+@pytest.mark.parametrize("by_formula", [False, True])
+def test_torch_compile_makes_a_graph_for_each_leaf_and_not_each_shape(tmp_path, by_formula):
+    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+    formula = {"a": Cost(4, 4, (9, 1, 2, 0, 1, 1)), "b": Cost(8, 3, (0, 1, 1, 0, 1, 1))} if by_formula else {}
+    tree = Branch("r_mn", "<=", 125.5, Leaf(("c",)), Leaf(tuple(formula) or ("b",)))
+    pins = {Problem(m, 32, 40): "h" for m in range(3000, 3020)} | {Problem(3005, 24, 40): "d"}
+    pick = python_pick(tmp_path, [replace(ENTRY, tree=tree, pins=pins, formula=formula)])
+    graphs = []
+
+    @torch.compile(
+        backend=lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=True, dynamic=True
+    )
+    def scaled(a, b):
+        return (a @ b) * ord(pick(a.shape[0], b.shape[1], a.shape[1]))
+
+    torch.compiler.reset()
+    found = [int(scaled(torch.ones(m, 40), torch.ones(40, 24))[0, 0]) // 40 for m in range(3000, 3030)]
+    assert "".join(map(chr, found)) == "c" * 5 + "d" + "c" * 7 + "b" * 17
+    assert len(graphs) == 3
 
 
 def test_python_rounds_a_tie_to_even_as_float32_does(tmp_path):
@@ -163,11 +208,11 @@ def test_python_returns_each_candidate_as_it_was_listed_and_imports_nothing(tmp_
     assert not any(isinstance(node, ast.Import | ast.ImportFrom) for node in ast.walk(module))
 
 
-def test_valid_gets_the_pin_then_the_ranking_then_all_the_rest(tmp_path):
+def test_valid_gets_the_pin_then_the_ranking_then_the_fallback(tmp_path):
     pick, taken = python_pick(tmp_path, [replace(ENTRY, pins={Problem(2, 2, 2): "g"})]), []
-    for _ in LABELS:
+    for _ in range(4):
         taken.append(pick(2, 2, 2, valid=lambda candidate: candidate not in taken))
-    assert "".join(taken) == "gcbadefh"
+    assert "".join(taken) == "gcba"
     with pytest.raises(ValueError, match="every candidate was turned down for 2,2,2,1 f32"):
         pick(2, 2, 2, valid=lambda _: False)
 
@@ -209,6 +254,8 @@ def test_code_is_for_one_device_which_ip_can_choose(tmp_path):
         ("pick.py", "", "cannot name a function"),
         ("pick.py", "_f32", "cannot name a function"),
         ("pick.py", "lambda", "reserves it"),
+        ("pick.h", "linux", "reserves it"),
+        ("pick.py", "max", "reserves it"),
         ("pick.h", "template", "reserves it"),
         ("pick.mlgo", "pick", "is not code"),
     ],

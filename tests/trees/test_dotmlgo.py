@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mlgo
-from mlgo.gemm.problem import FEATURES
+from mlgo.gemm.features import FEATURES
 from mlgo.trees.dotmlgo import parse, render
 from mlgo.trees.forest import Forest
 from mlgo.trees.tree import COMPARISONS, Branch, Leaf, answer
@@ -79,4 +79,6 @@ def test_each_comparison_is_that_of_float32_to_the_last_bit(threshold):
     for x in values:
         expected = {"<": x < threshold, "<=": x <= threshold, ">=": x >= threshold, ">": x > threshold}
         for op, holds in (expected | {"==": abs(x - threshold) < epsilon}).items():
-            assert answer(Branch("m", op, float(threshold), Leaf(True), Leaf(False)), [float(x)]) == holds
+            assert (
+                answer(Branch("m", op, float(threshold), Leaf(True), Leaf(False)), {"m": float(x)}) == holds
+            )

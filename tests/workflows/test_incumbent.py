@@ -516,7 +516,7 @@ def test_a_picker_keeps_its_name_its_device_its_edits_and_a_neighbours_model(mlg
 
 def test_a_model_of_version_2_is_an_incumbent(mlgo_cli):
     shutil.copy(RELEASED / "2" / "model.json", "model.json")
-    mlgo_cli("export", "pick.py")
+    shutil.copy(RELEASED / "2" / "pick.py.txt", "pick.py")  # as that release exported it
     (entry,) = read_model("model.json")
     device = entry.setup.device if entry.setup else "any"
     Path("kernels.py").write_text(
@@ -524,11 +524,11 @@ def test_a_model_of_version_2_is_an_incumbent(mlgo_cli):
         "def valid(problem, candidate): return isinstance(candidate, str) or problem.n % 16 == 0\n"
         "def measure(problem, candidate): return {'generic': 2, 'slow': 3}.get(str(candidate), 1)"
     )
-    before = Path("pick.py").read_bytes()
     (verdict,) = json.loads(mlgo_cli("tune", "--bench", "kernels.py", "--json").stdout)
     assert (verdict["network"], verdict["verdict"]) == ("the shapes tuned earlier", "faster")
     assert read_model("model.json")[0].choices(entry.problems) == entry.choices(entry.problems)
-    assert Path("pick.py").read_bytes().partition(b"def ")[2][:-80] == before.partition(b"def ")[2][:-80]
+    assert [rule.condition for rule in read_model("model.json")[0].rules] == ["True", "n % 16 == 0", "True"]
+    assert "Fingerprint" in Path("pick.py").read_text()
 
 
 class Patchy(Board):

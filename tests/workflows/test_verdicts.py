@@ -137,7 +137,7 @@ def test_a_mlgo_file_is_named_in_plain_words_and_offered(mlgo_cli):
 
 def test_verbose_adds_the_scores_and_the_rest_of_the_verdict_and_offers_only_a_gain(mlgo_cli):
     printed = mlgo_cli("tune", "first.csv", "--bench", "kernels.py", "--verbose").stdout
-    for words in "cells a second", "share of best", "On 8 shapes that training never saw", "To call it":
+    for words in "cells a second", "share of best", "On 4 shapes that training never saw", "To call it":
         assert words in printed
     assert "over default" not in printed  # the scores claim no second gain
     printed = mlgo_cli("tune", "second.csv", "--bench", "kernels.py", "--verbose", "--fresh").stdout

@@ -1,9 +1,11 @@
 """A bench file as a Bench. The file is not trusted, so it runs in a worker process."""
 
+import ast
 import math
 import os
 import platform
 import re
+import sys
 import tempfile
 import time
 from collections import defaultdict, deque
@@ -28,15 +30,16 @@ from mlgo.benches.base import (
     Request,
     Timeouts,
 )
-from mlgo.benches.bench_file.source import needed_files, version
 from mlgo.benches.worker import ProcessLostError, Worker
-from mlgo.errors import MlgoError
+from mlgo.errors import FormatError, MlgoError
 from mlgo.files import read_file
 from mlgo.gemm.config import LEVELS, Candidate
+from mlgo.gemm.expression import NEVER
 from mlgo.gemm.ip import device_ip
+from mlgo.gemm.keys import SIZES
 from mlgo.gemm.problem import Problem
 from mlgo.options import BUDGET_S, BenchOptions
-from mlgo.store.records import Cell, Failure, Fault, Skip, Timing
+from mlgo.store.records import Cell, Failure, Fault, Rule, Rules, Skip, Timing
 from mlgo.store.setup import BENCH_FILE, Setup
 from mlgo.text import printable
 
@@ -50,7 +53,7 @@ _MOST_CALLS, _QUICK_S = 3, 0.002  # a cell that is quicker than this gets them a
 _REPEATS = 3  # a call that lasts this many times its answer has repeated the run by itself
 _REMEMBERED = 32  # cells, by which the next are priced
 _CELLS_A_CALL = 20_000  # that `valid` is asked about at once
-_MOST_BYTES = 64 << 20  # of one file in a parcel
+_MOST_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +61,7 @@ class Declarations:
     """What a bench file declares."""
 
     labels: Sequence[str]
+    keys: tuple[str, ...]
     device: str | None
     has_valid: bool
 
@@ -77,12 +81,18 @@ class FileBench(Bench):
         self._path = Path(os.path.abspath(path))  # since the file may change its folder
         self._timeouts = timeouts
         self._import_s = max(getattr(options, "budget", None) or BUDGET_S, timeouts.import_s)
-        self._version = version(self._path)
+        self._text = read_file(self._path, limit=_MOST_BYTES)
         self._stack = tempfile.NamedTemporaryFile(prefix="mlgo-")  # noqa: SIM115
-        self._worker = Worker("mlgo.benches.bench_file.service", "your code")
+        self._worker = Worker(
+            "mlgo.benches.bench_file.service",
+            "your code",
+            {"PYTHONUNBUFFERED": "1"},
+            on_output=_echo if options.verbose else None,
+        )
         self._declared = declared = self._import()
         self._columns = {Candidate(label): column for column, label in enumerate(declared.labels)}
         self._validity: dict[Problem, bytes] = {}
+        self._rules: dict[frozenset[Problem], Rules] = {}
         self._warm: set[str] = set()  # the candidates that this process has been asked for
         self._worked: set[str] = set()
         self._hangs: dict[str, list[float]] = defaultdict(list)  # how long each was waited for
@@ -95,11 +105,13 @@ class FileBench(Bench):
         device = declared.device or _processor()
         ip = options.ip or device_ip(device.lower())  # in lower case, so that no Mali gets ACL's name
         unnamed = f"{path.name} sets no `device`, so its timings are filed under this CPU's name."
+        own_keys = "" if declared.keys == SIZES else f", by {','.join(declared.keys)}"
         self._description = Description(
-            Setup(BENCH_FILE, self._version, "", device, "", ip),
+            Setup(BENCH_FILE, printable(path.name + own_keys), "", device, "", ip),
+            keys=declared.keys,
             remarks=[] if declared.device else [unnamed],
             ranked=False,
-            rules_out=True,
+            is_users=True,
             samples_are_runs=False,  # since `measure` may run any number of times
         )
         self._offer = Offer(next(iter(self._columns)), dict.fromkeys(LEVELS, tuple(self._columns)))
@@ -110,6 +122,19 @@ class FileBench(Bench):
     def inspect(self, cells: Cells) -> dict[Problem, Inspection]:
         self._ask_valid(cells)
         return {problem: self._inspect(problem, candidates) for problem, candidates in cells.items()}
+
+    def rules(self, problems: Sequence[Problem]) -> Rules:
+        labels, asked = self._declared.labels, frozenset(problems)
+        if not self._declared.has_valid:
+            return tuple(map(Rule, labels))
+        if asked not in self._rules:
+            self._import_again_if_lost()
+            try:
+                self._rules[asked] = self._ask("rules", sorted(asked), labels, timeout=self._import_s)
+            except ProcessLostError as lost:
+                gap = f"on values that were not measured, {lost}"
+                self._rules[asked] = tuple(Rule(label, NEVER, gap) for label in labels)
+        return self._rules[asked]
 
     def measure(self, requests: Sequence[Request], deadline: float) -> Generator[Cell, None, None]:
         self._ask_valid(dict.fromkeys(request.problem for request in requests))
@@ -167,15 +192,15 @@ class FileBench(Bench):
         return declared
 
     def _import_again_if_lost(self) -> None:
-        """Replace a process that was lost, unless the file is no longer the one of this setup."""
+        """Replace a process that was lost, unless the file has been edited meanwhile."""
         if self._worker.running:
             return
         try:
-            current, declared = version(self._path), self._import()
+            text, declared = self._path.read_bytes(), self._import()
         except (MlgoError, OSError) as error:
             raise DeviceLostError(f"{self._path.name} could not be imported again: {error}") from None
         self._warm.clear()
-        if current != self._version or set(self._columns) - set(declared.labels):
+        if text != self._text or set(self._columns) - set(declared.labels):
             self._end_process()
             raise DeviceLostError(
                 f"{self._path.name} has changed since this run began, so its times would not be "
@@ -262,7 +287,7 @@ class FileBench(Bench):
         return min(patience_s, left_s + _GRACE_S)
 
     def _patience_s(self, request: Request) -> float:
-        run_s = min(request.slowest_s, _LONGEST_RUN_S + request.problem.flops / SLOWEST_FLOPS)
+        run_s = min(request.slowest_s, _LONGEST_RUN_S + request.problem.work / SLOWEST_FLOPS)
         return max(self._timeouts.overdue_s, _PATIENCE * self._longest_s) + run_s
 
     def _stall(self, request: Request, waited_s: float, failure: Failure) -> Failure | None:
@@ -285,45 +310,25 @@ class FileBench(Bench):
         self._cell_s = median(self._cells_s)
 
 
+def parse(path: Path) -> ast.Module:
+    try:
+        content = read_file(path, limit=_MOST_BYTES)
+        compile(content, path, "exec", dont_inherit=True)  # which finds more mistakes than parsing does
+        return ast.parse(content, path)
+    except SyntaxError as error:
+        place = f"{path.name}, line {error.lineno}" if error.lineno else path.name
+        raise FormatError(f"{place}: {type(error).__name__}: {error.msg}") from None
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise FormatError(f"{path.name} cannot be read as Python: {error or 'it nests too deep'}") from None
+
+
+def _echo(printed: str) -> None:
+    sys.stderr.write(printable(printed.expandtabs()))
+
+
 def _processor() -> str:
     """The CPU's name. The host's would change with every start of a container, and across a farm."""
     with suppress(OSError):
         if model := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
             return " ".join(model[1].split())
     return f"{platform.system()} {platform.machine()}"
-
-
-class Parcel:
-    """A bench file on its way to a farm's workers, with the files beside it that it imports or names."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path = Path(os.path.abspath(path))
-        self._version = version(path)
-        self._files = {
-            file.relative_to(path.parent): (read_file(file, limit=_MOST_BYTES), file.stat().st_mode)
-            for file in needed_files(path)
-        }
-
-    def open(self, options: BenchOptions) -> FileBench:
-        """Open the file where it is, if this worker has the same one there. Otherwise unpack it."""
-        with suppress(OSError, MlgoError):
-            same_text = self._path.read_bytes() == self._files[Path(self._path.name)][0]
-            if same_text and version(self._path) == self._version:
-                return FileBench(self._path, options)
-        folder = tempfile.TemporaryDirectory(prefix="mlgo-")
-        for name, (content, mode) in self._files.items():
-            copy = Path(folder.name, name)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_bytes(content)
-            copy.chmod(mode)
-        return _UnpackedBench(folder, self._path.name, options)
-
-
-class _UnpackedBench(FileBench):
-    def __init__(self, folder: tempfile.TemporaryDirectory[str], name: str, options: BenchOptions) -> None:
-        self._folder = folder
-        super().__init__(Path(folder.name, name), options)
-
-    def close(self) -> None:
-        super().close()
-        self._folder.cleanup()

@@ -8,22 +8,26 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from copy import deepcopy
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
-from mlgo.benches.bench_file.bench import Declarations, Raised
-from mlgo.benches.bench_file.source import parse
+from mlgo.benches.bench_file.bench import Declarations, Raised, parse
+from mlgo.benches.bench_file.symbols import Untraceable
+from mlgo.benches.bench_file.tracing import Valid, rules_of
 from mlgo.errors import MlgoError
+from mlgo.gemm.keys import SIZES, require_key_names
 from mlgo.gemm.problem import Problem
-from mlgo.store.records import Failure, Fault
+from mlgo.store.records import Failure, Fault, Rules
 from mlgo.text import printable
 from mlgo.trees.labels import label_of
 
+T = TypeVar("T")
+
 _MOST_CANDIDATES = 10_000
-_LEAST_US, _MOST_US = 1e-6, 1e12
+_LEAST_US, _MOST_US = 1e-12, 1e12  # wide enough for a time in seconds, which gets a warning
 _SLIPS = NameError, AttributeError, TypeError, LookupError, ImportError  # of Python, and not of a device
 _NEEDED = {
     "candidates": "a list of the ways to run a product, such as dicts or strings",
@@ -38,12 +42,12 @@ class Service:
 
     def open(self, path: Path, stack_file: str, limit_s: float) -> Declarations:
         """Import the file. If the process dies, or that takes `limit_s`, `stack_file` says where it was."""
-        self._places = Places(path)
+        self._places, self._pid = Places(path), os.getpid()
         stack = os.open(stack_file, os.O_WRONLY | os.O_TRUNC)
         faulthandler.enable(stack)
         faulthandler.dump_traceback_later(limit_s, file=stack)
         try:
-            self._names = _run(path)
+            self._names = self._call(_run, path)
         except BaseException as error:
             raise MlgoError(self._places.explained(error, "")) from None
         faulthandler.cancel_dump_traceback_later()
@@ -53,15 +57,31 @@ class Service:
         self._candidates = self._labelled(self._names["candidates"])
         self._measure = self._function("measure")
         self._valid = None if self._names.get("valid") is None else self._function("valid")
-        return Declarations(list(self._candidates), self._device(), has_valid=bool(self._valid))
+        return Declarations(list(self._candidates), self._keys(), self._device(), has_valid=bool(self._valid))
 
     def valid(self, problems: Sequence[Problem], labels: Sequence[str]) -> list[bytes]:
         """A mask for each problem: a 1 or a 0 for each label."""
         return [bytes(self._is_valid(problem, label) for label in labels) for problem in problems]
 
+    def rules(self, problems: Sequence[Problem], labels: Sequence[str]) -> Rules:
+        """What `valid` comes to for each label. What it prints on so many probes would only be noise."""
+
+        def explain(error: BaseException) -> str:
+            return self._places.explained(
+                error, "valid", str(error) if isinstance(error, Untraceable) else ""
+            )
+
+        def valid_for(label: str) -> Valid:
+            function, candidate = self._valid, self._candidates[label]
+            assert function
+            return lambda problem: self._call(function, problem, deepcopy(candidate))
+
+        with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
+            return rules_of({label: valid_for(label) for label in labels}, problems, explain)
+
     def measure(self, problem: Problem, label: str) -> float | Raised | Failure:
         try:
-            returned = self._measure(problem, deepcopy(self._candidates[label]))
+            returned = self._call(self._measure, problem, deepcopy(self._candidates[label]))
         except BaseException as error:  # `sys.exit` too
             fault = Fault.WRONG if _is_a_wrong_product(error) else Fault.RUN
             failure = Failure(fault, self._places.explained(error, "measure"))
@@ -79,10 +99,18 @@ class Service:
         """Let the file remove its temporary folders, since the process is about to be killed."""
         atexit._run_exitfuncs()
 
+    def _call(self, function: Callable[..., T], *arguments: object) -> T:
+        """Call the user's code. A child that it forks must end there, and not go on to serve calls."""
+        try:
+            return function(*arguments)
+        finally:
+            if os.getpid() != self._pid:
+                _exit_as_python_would(sys.exception())
+
     def _is_valid(self, problem: Problem, label: str) -> bool:
         assert self._valid
         try:
-            return bool(self._valid(problem, deepcopy(self._candidates[label])))
+            return bool(self._call(self._valid, problem, deepcopy(self._candidates[label])))
         except BaseException as error:
             explained = self._places.explained(error, "valid")
             raise MlgoError(f"{explained} (`valid` was asked about {label} on {problem})") from None
@@ -125,6 +153,19 @@ class Service:
             ) from None
         return function
 
+    def _keys(self) -> tuple[str, ...]:
+        keys, place = self._names.get("keys", SIZES), self._places.of("keys")
+        if not isinstance(keys, list | tuple):
+            raise MlgoError(
+                f'{place}: `keys` is {keys!r:.60}, but must be a list of names, such as ["seq", "causal"]. '
+                "If it is for something else, rename it"
+            )
+        try:
+            require_key_names(keys)
+        except ValueError as error:
+            raise MlgoError(f"{place}: {error}") from None
+        return tuple(keys)
+
     def _device(self) -> str | None:
         device = self._names.get("device")
         if device is not None and not (isinstance(device, str) and device.strip()):
@@ -133,6 +174,13 @@ class Service:
                 'must be text such as "RTX 4090". If it is for something else, rename it'
             )
         return device and printable(" ".join(device.split()))
+
+
+def _exit_as_python_would(error: BaseException | None) -> NoReturn:
+    code = error.code if isinstance(error, SystemExit) else error
+    if not isinstance(code, int | None):
+        print(code, file=sys.stderr)
+    os._exit(code if isinstance(code, int) else int(code is not None))
 
 
 def _run(path: Path) -> dict[str, Any]:
@@ -154,15 +202,15 @@ class Places:
     def __init__(self, path: Path) -> None:
         self._path, self._tree = path, parse(path)
 
-    def explained(self, error: BaseException, function: str) -> str:
-        """The user's own error, after the last line of the bench file that led to it."""
+    def explained(self, error: BaseException, function: str, message: str = "") -> str:
+        """The user's own error, or else `message`, after the last line of the bench file that led to it."""
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(self._path)]
         place = f"{self._path.name}, line {lines[-1]}" if lines else self.of(function)
         beside = [frame for frame in frames if Path(frame.filename).parent == self._path.parent]
         if beside and beside[-1].filename != str(self._path):
             place += f", then {Path(beside[-1].filename).name}, line {beside[-1].lineno}"
-        message = "".join(traceback.format_exception_only(error)).strip()
+        message = message or "".join(traceback.format_exception_only(error)).strip()
         return printable(f"{place}: {message[:_MOST_CHARACTERS]}")
 
     def of(self, name: str) -> str:

@@ -240,7 +240,7 @@ def _harms(result: Result) -> bool:
 
 
 def _elements(problem: Problem) -> int:
-    m, n, k, b = problem.shape
+    m, n, k, b = problem.sizes
     return (m * k + k * n + m * n) * b
 
 
