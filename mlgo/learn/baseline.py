@@ -12,7 +12,7 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from mlgo.gemm.features import float32
+from mlgo.gemm.features import features, float32, indicated
 from mlgo.gemm.keys import GEMM, Keys
 from mlgo.gemm.problem import Problem
 from mlgo.learn.completion import STEPS
@@ -88,9 +88,16 @@ def kept_to_wins(tree: Tree[T], baseline: T, matrix: TimeMatrix, chosen: Callabl
 
 def fenced_off(tree: Tree[T], losses: Iterable[Problem], baseline: T) -> Tree[T]:
     """The tree, with `baseline` around each shape on which it lost."""
+
+    def around(problem: Problem, leaf: Leaf[T], bounds: _Bounds) -> Tree[T]:
+        values = features(problem)
+        indicators = (name for name in bounds if indicated(name, is_set=True))
+        if not all(bounds[name][0] < values[name] <= bounds[name][1] for name in indicators):
+            return leaf  # which is for other flags or words
+        return _boxed(_box(Shapes.of([problem]), REACH), lambda _: Leaf(baseline), leaf, bounds)
+
     for problem in losses:
-        box = _box(Shapes.of([problem]), REACH)
-        tree = _with_leaves(tree, partial(_boxed, box, lambda _: Leaf(baseline)), _any_shape(problem.keys))
+        tree = _with_leaves(tree, partial(around, problem), _any_shape(problem.keys))
     return tree
 
 

@@ -4,6 +4,7 @@ A problem gets a new choice if that won its heats, held up in the race, and made
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 
@@ -147,12 +148,21 @@ class Challenger:
         stand_in = races[0].lineups[0].baseline if races else self._trained.candidates[0]
         choices = self._what_stays(self._problems, stand_in) | dict(beaten)
         incumbent, wrong = self._incumbent, self._table.wrong - set(self._trained.last_resorts)
-        gone = self._table.unlisted
+        gone = self._table.unlisted | self._broken()
         if not incumbent or wrong & set(incumbent.last_resorts) or gone & set(incumbent.candidates):
             return with_choices(self._trained, self._table, choices)
         return overruled(
             incumbent, {p: label for p, label in choices.items() if label != incumbent.choose(p)}
         )
+
+    def _broken(self) -> set[str]:
+        """The user's kernels that now fail on several shapes for which the incumbent's tree has them."""
+        if not (self._incumbent and self._incumbent.rules):
+            return set()
+        unpinned = (p for p in self._incumbent.problems if p not in self._incumbent.pins)
+        choices = self._incumbent.choices(unpinned).items()
+        failures = Counter(c for p, c in choices if self._table.times.get(p, {}).get(c) == math.inf)
+        return {label for label, number in failures.items() if number > 1}
 
     def _what_stays(self, problems: Sequence[Problem], stand_in: str | None = None) -> dict[Problem, str]:
         """The choices if nothing wins: the incumbent's, or else the baseline, or else whatever runs.

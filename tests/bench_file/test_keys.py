@@ -25,7 +25,7 @@ def measure(problem, candidate):
     if problem.causal and problem.layout == "bshd":
         best = 128
     else:
-        best = 64 if problem.seq_k > 3 * problem.seq_q else 32
+        best = 64 if problem.seq_k > 2.85 * problem.seq_q else 32
     return problem.seq_q * (1 if candidate["block"] == best else 4)
 """
 SEQUENCES = 16, 32, 64, 128, 256, 512, 1024

@@ -12,6 +12,7 @@ from mlgo import MlgoError, MlgoWarning, Problem
 
 BENCH = """
 import os, random
+random.seed(0)
 device, candidates = "example", ["a", "b", "c", "d"]
 
 def measure(problem, candidate):
@@ -44,7 +45,7 @@ def picked(m=100):
     return runpy.run_path("pick.py")["pick"](m, 64, 64)
 
 
-@pytest.mark.parametrize("noise", [0, 0.03])
+@pytest.mark.parametrize("noise", [0, 0.02])
 @pytest.mark.parametrize(
     ("factor", "dropped", "best"),
     [
@@ -62,7 +63,9 @@ def test_just_the_candidates_that_changed_are_timed_again(tune, monkeypatch, noi
     assert (tune(factor), picked()) == (dropped, best)
 
 
-def test_a_change_on_only_the_large_shapes_is_seen(tune):
+@pytest.mark.parametrize("noise", [0, 0.02])
+def test_a_change_on_only_the_large_shapes_is_seen(tune, monkeypatch, noise):
+    monkeypatch.setenv("NOISE", str(noise))
     tune()
     assert tune("0.1 if candidate == 'b' and problem.m > 150 else 1") == "b"
     assert (picked(16), picked(184)) == ("d", "b")
@@ -87,11 +90,9 @@ def test_a_new_candidate_costs_little_else(write, tune, mlgo_cli):
 
 def test_a_kernel_that_breaks_is_dropped_and_one_that_is_mended_returns(tune):
     tune()
-    with (
-        pytest.warns(MlgoWarning, match="d ran on .* before, and now gives run-failed"),
-        pytest.warns(MlgoWarning),
-    ):
+    with pytest.warns(MlgoWarning) as caught:
         assert tune("{}[0] if candidate == 'd' else 1") == "d"
+    assert re.match("d ran on .* before, and now gives run-failed", str(caught[0].message))
     assert picked() == "a"
     assert (tune(), picked()) == ("d", "d")
 

@@ -67,7 +67,7 @@ def condition(rng, depth):
 
 
 def write_bench(conditions):
-    """Each candidate is far faster than those before it, so the trees want the one that is least often valid."""
+    """Each candidate is far faster than those before it, so the trees want the last that is valid."""
     Path("kernels.py").write_text(
         f"""import math
 keys, device, candidates = ["m", "n", "k", "fused", "layout"], "example", list(range({len(conditions)}))
@@ -149,7 +149,7 @@ def test_random_rules_give_no_forbidden_pick_in_either_language(tmp_path, seed):
         ("not p.n % 1 and isinstance(p.m, int)", "True"),
         (
             "(p.m % 4 == 0 or p.fused) and p.k <= 4096",
-            "fused and k <= 4096 or (not fused and m % 4 == 0 and k <= 4096)",
+            "(fused or m % 4 == 0) and k <= 4096",
         ),
         ("(p.m % 4 == 0 or p.n < 9) and p.m * p.k <= 2**31", "(m % 4 == 0 or n < 9) and m * k <= 2147483648"),
         ("p.layout in ('nn', 'tn') and p.dtype == 'f32'", "layout == 'nn' or layout == 'tn'"),
@@ -158,9 +158,7 @@ def test_random_rules_give_no_forbidden_pick_in_either_language(tmp_path, seed):
 def test_a_plain_rule_is_exported_as_it_reads(rule, exported):
     write_bench(["True", rule])
     assert tune() == ""
-    assert read_model("model.json")[0].rules[1].condition.replace("(", "").replace(
-        ")", ""
-    ) == exported.replace("(", "").replace(")", "")
+    assert read_model("model.json")[0].rules[1].condition == exported
 
 
 @pytest.mark.parametrize(

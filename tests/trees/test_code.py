@@ -4,6 +4,7 @@ import ast
 import random
 import runpy
 from dataclasses import replace
+from importlib import import_module
 from itertools import product
 
 import numpy as np
@@ -144,12 +145,16 @@ def test_c_has_each_dicts_fields_at_its_place_and_nothing_that_cannot_be_chosen(
 
 
 @pytest.mark.parametrize("by_formula", [False, True])
-def test_torch_compile_makes_a_graph_for_each_leaf_and_not_each_shape(tmp_path, by_formula):
+def test_torch_compile_makes_a_graph_for_each_leaf_and_not_each_shape(tmp_path, monkeypatch, by_formula):
     torch = pytest.importorskip("torch", reason="PyTorch is not installed")
     formula = {"a": Cost(4, 4, (9, 1, 2, 0, 1, 1)), "b": Cost(8, 3, (0, 1, 1, 0, 1, 1))} if by_formula else {}
     tree = Branch("r_mn", "<=", 125.5, Leaf(("c",)), Leaf(tuple(formula) or ("b",)))
     pins = {Problem(m, 32, 40): "h" for m in range(3000, 3020)} | {Problem(3005, 24, 40): "d"}
-    pick = python_pick(tmp_path, [replace(ENTRY, tree=tree, pins=pins, formula=formula)])
+    output_at(tmp_path / f"pick_{by_formula}.py").write(
+        [replace(ENTRY, tree=tree, pins=pins, formula=formula)]
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    pick = import_module(f"pick_{by_formula}").pick
     graphs = []
 
     @torch.compile(

@@ -114,6 +114,8 @@ def _operators(operation: Callable[["_Number", "_Number"], Any]) -> tuple[Callab
 
 def _comparison(symbol: str) -> Callable[..., Any]:
     def compare(left: "_Number", right: "_Number") -> bool:
+        if left.text == right.text:
+            return "=" in symbol and symbol != "!="
         if min(left.most, right.most) > EXACT:  # otherwise, rounding the larger cannot change the outcome
             left = left.exact()
         return left.path.decide(f"({left.text}) {symbol} ({right.text})")

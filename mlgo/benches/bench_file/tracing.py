@@ -7,7 +7,7 @@ import random
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from itertools import chain, islice
 
 from mlgo.benches.bench_file.symbols import OutOfRangeError, Path, symbolic_problem
@@ -50,8 +50,8 @@ def rules_of(
 class _NeedsValuesError(Exception):
     """`valid` can be followed only if this key has a real value."""
 
-    def __init__(self, key: str, reason: str) -> None:
-        self.key, self.reason = key, reason
+    def __init__(self, key: str) -> None:
+        self.key = key
 
 
 class _Tracer:
@@ -73,30 +73,31 @@ class _Tracer:
             return Rule(label, NEVER, "it has too many branches")
         return Rule(label, condition, self._gap)
 
-    def _condition(self, fixed: Mapping[str, Value]) -> str:
-        """Where `valid` holds, given the values of some keys."""
+    def _condition(self, fixed: Mapping[str, Value], unknown: Set[str] = frozenset()) -> str:
+        """Where `valid` holds, given the values of some keys. A path that needs an `unknown` one is false."""
         try:
-            return self._after([], fixed)
+            return self._after([], fixed, unknown)
         except _NeedsValuesError as need:
-            key, values = need.key, self._seen[need.key]
-            if key in self._keys.of_kind(KeyKind.FLAG):
-                return _choice(key, *(self._condition({**fixed, key: value}) for value in (True, False)))
-            self._gap = self._gap or need.reason
-        by_condition = defaultdict(list)
-        for value in values:
-            by_condition[self._condition({**fixed, key: value})].append(equality(key, value))
-        return any_of(all_of((any_of(tests), condition)) for condition, tests in by_condition.items())
+            key = need.key
+        if key in self._keys.of_kind(KeyKind.FLAG):
+            return _choice(key, *(self._condition({**fixed, key: value}, unknown) for value in (True, False)))
+        on_any_value, by_condition = self._condition(fixed, unknown | {key}), defaultdict(list)
+        for value in self._seen[key]:
+            if (condition := self._condition({**fixed, key: value}, unknown)) != on_any_value:
+                by_condition[condition].append(equality(key, value))
+        on_seen_values = (all_of((any_of(tests), condition)) for condition, tests in by_condition.items())
+        return any_of((on_any_value, *on_seen_values))
 
-    def _after(self, outcomes: list[bool], fixed: Mapping[str, Value]) -> str:
+    def _after(self, outcomes: list[bool], fixed: Mapping[str, Value], unknown: Set[str]) -> str:
         """Where `valid` holds, given the outcomes of its first tests."""
         path = Path(outcomes)
-        condition = ALWAYS if self._follow(path, fixed) else NEVER
+        condition = ALWAYS if self._follow(path, fixed, unknown) else NEVER
         for place in reversed(range(len(outcomes), len(path.tests))):
-            otherwise = self._after([*outcomes, *[True] * (place - len(outcomes)), False], fixed)
+            otherwise = self._after([*outcomes, *[True] * (place - len(outcomes)), False], fixed, unknown)
             condition = _choice(path.tests[place], condition, otherwise)
         return condition
 
-    def _follow(self, path: Path, fixed: Mapping[str, Value]) -> bool:
+    def _follow(self, path: Path, fixed: Mapping[str, Value], unknown: Set[str]) -> bool:
         self._paths_left -= 1
         if self._paths_left < 0:
             raise ValueError("there are too many paths")
@@ -109,8 +110,8 @@ class _Tracer:
             if not path.ending:
                 self._gap = self._gap or f"with symbols for the keys, {self._explain(error)}"
         if ending := path.ending:
-            if ending.key and len(self._seen[ending.key]) <= _MOST_VALUES:
-                raise _NeedsValuesError(ending.key, self._explain(ending))
+            if ending.key and ending.key not in unknown and len(self._seen[ending.key]) <= _MOST_VALUES:
+                raise _NeedsValuesError(ending.key)
             self._gap = self._gap or self._explain(ending)
         return is_valid and not ending
 
