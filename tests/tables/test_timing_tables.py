@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import math
+import re
 
 import pytest
 from hypothesis import given
@@ -114,3 +115,30 @@ def test_dump_writes_what_the_store_holds(mlgo_cli, tmp_path):
         gzip.decompress((tmp_path / "old.csv.gz").read_bytes()).decode() == header + "1,2,3,1,f32,x,9.0,ok\n"
     )
     assert "not a timing table" in mlgo_cli("dump", "-o", "timings.db", fails=True).stderr
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "keys", "shape"),
+    [
+        ("Seq;causal;dtype;kernel;us;tflops", "1 024;TRUE;f16;a;1,5;3,5", (), {"Seq": 1024, "causal": True}),
+        ("layout,n,candidate,time_us", "nt,0,a,1.5", (), {"layout": "nt", "n": 0}),
+        ("m,n,k,pad,candidate,time_us", "1,2,3,4,a,1.5", (), {"m": 1, "n": 2, "k": 3, "b": 1}),
+        ("m,n,k,batch,candidate,time_us", "1,2,3,-4,a,1.5", ("k", "batch"), {"k": 3, "batch": -4}),
+        (
+            "m,n,k,pad,dtype,candidate,time_us,status",
+            "1,2,3,4,f32,a,1.5,ok",
+            (),
+            {"m": 1, "n": 2, "k": 3, "pad": 4},
+        ),
+    ],
+)
+def test_a_tables_keys_are_named_or_stand_before_the_candidate(tmp_path, header, row, keys, shape):
+    (tmp_path / "t.csv").write_text(f"A title\n\n{header}\n{row}\n")
+    (cell,), _ = read_timings(tmp_path / "t.csv", keys)
+    assert (cell.problem.values, cell.candidate, cell.time_us) == (shape, "a", 1.5)
+
+
+def test_repeats_that_an_ignored_column_tells_apart_get_a_remark(tmp_path):
+    (tmp_path / "t.csv").write_text("m,n,k,threads,host,candidate,time_us\n8,8,8,1,x,a,2\n8,8,8,2,x,a,3\n")
+    _, remarks = read_timings(tmp_path / "t.csv")
+    assert re.search("rows that differ in threads were taken for repeats.*--keys", " ".join(remarks))
