@@ -49,7 +49,7 @@ def test_a_picker_for_your_own_kernels(folder):
     page = read("docs/own-kernels.md")
     printed = follow(blocks(page))
     assert set(wording(sample(page))) <= set(wording(printed))
-    assert shell("./main") == "py:" + shell("python use.py")
+    assert shell("python use.py") == f"{{'rows': {shell('./main').split()[0]}}}\n"
     assert "int choose(" in Path("choose.h").read_text()
 
 
