@@ -19,6 +19,7 @@ STORE = Path("timings.db")
 MODEL = Path("model.json")
 HEURISTICS = Path("heuristics.mlgo")
 CODE = Path("pick.py")  # in its place, for a bench file
+PICKS = Path("picks.py")  # and for a Triton program
 REPORT = Path("report.html")
 WORK_GROUPS = "acl_tuner.csv"  # beside the .mlgo file
 BUDGET_S, RACE_S = 90.0, 20.0  # where no budget is given, unless the bench needs longer
@@ -71,7 +72,7 @@ KeyNames = Annotated[
     str | None,
     Flag(
         "--keys A,B",
-        "A table's columns that the choice may depend on, such as m,n,k,threads.",
+        "The keys: a table's columns that the choice may depend on, or the `key` of a Triton kernel.",
         parse=_key_list,
     ),
 ]
@@ -130,6 +131,13 @@ class BenchOptions(ReaderOptions):
     bench: Annotated[
         Path | None, Flag("--bench FILE.py", "Time your own kernels: a file with `candidates` and `measure`.")
     ] = None
+    triton: Annotated[
+        str | None,
+        Flag(
+            "--triton COMMAND",
+            'Time the autotuned Triton kernels that a command launches: "python train.py".',
+        ),
+    ] = None
     acl: Annotated[
         str | None,
         Flag("--acl DIR", "Time ACL: an installation such as /usr, or a folder with mlgo-agent."),
@@ -144,19 +152,20 @@ class BenchOptions(ReaderOptions):
         bool,
         Flag(
             "--verbose",
-            "Show what a bench file prints. With tune, also the measuring, the scores and the whole verdict.",
+            "Show what a bench file or a program prints. With tune, also the scores and the whole verdict.",
         ),
     ] = False
 
     def require_one_bench(self) -> None:
-        for one, other in (*combinations(("bench", "replay", "acl", "device"), 2), ("ssh", "adb")):
+        for one, other in (*combinations(("bench", "triton", "replay", "acl", "device"), 2), ("ssh", "adb")):
             if getattr(self, one) and getattr(self, other):
                 raise MlgoError(f"--{one} and --{other} each say what to measure on: give one of them")
         if (self.ssh or self.adb) and not self.acl:
             flag = "--ssh" if self.ssh else "--adb"
             raise MlgoError(f"{flag} runs ACL on another device: name its folder there with --acl DIR")
-        if self.bench and self.reader == "acl":
-            raise MlgoError("--bench times your own kernels, which ACL cannot run: leave out --for acl")
+        if (self.bench or self.triton) and self.reader == "acl":
+            flag = "--bench" if self.bench else "--triton"
+            raise MlgoError(f"{flag} times your own kernels, which ACL cannot run: leave out --for acl")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,16 +17,19 @@ from mlgo.files import Kind, OutputFile, StrPath, read_file, require_outputs, to
 from mlgo.gemm.config import Candidate, from_label
 from mlgo.gemm.keys import GEMM
 from mlgo.gemm.problem import DTYPES
-from mlgo.options import CODE, HEURISTICS, MODEL, REPORT, WORK_GROUPS
+from mlgo.options import CODE, HEURISTICS, MODEL, PICKS, REPORT, WORK_GROUPS
 from mlgo.trees.card import Card, card_path, digest, format_card, read_card
 from mlgo.trees.code.c import function_names, render_c, struct_fields
 from mlgo.trees.code.c_expression import c_name
 from mlgo.trees.code.common import NAME, require_name, same_trees
 from mlgo.trees.code.python import render_python
+from mlgo.trees.code.triton import render_picks
 from mlgo.trees.dotmlgo import parse, read_forests, render, require_ip
 from mlgo.trees.entry import Entry
 from mlgo.trees.forest import Forest
 from mlgo.trees.tree import leaves
+
+DEFAULT_OUTPUTS = HEURISTICS, CODE, PICKS
 
 _USE_CODE = "Write code instead: name the output pick.py for Python, or pick.h for C"
 _CHECKSUM = "SHA-256 of the lines above: "  # the last comment in code
@@ -49,7 +52,7 @@ class Output(ABC):
         self.path, self.name, self._by_default = path, name, by_default
         self.is_renamed = False  # `made_from` found code whose function has another name than `name`
         # A file of another name keeps its own model and report, so that several can share a folder.
-        self.model = MODEL if path in (HEURISTICS, CODE) else self.own_model
+        self.model = MODEL if path in DEFAULT_OUTPUTS else self.own_model
 
     @property
     def own_model(self) -> Path:
@@ -294,6 +297,15 @@ class _Code(Output):
     def write(self, entries: Sequence[Entry], ip: str | None = None) -> list[Entry]:
         """Write the code. If some entries already have `ip`, it picks those out."""
         named = _named([entry for entry in entries if entry.ip == ip] or entries, ip)
+        self._require_one_file(named)
+        code = self._render(named) + "\n"
+        self.require_replaceable()
+        write_file(self.path, Kind.CODE, f"{code}{self._comment} {_CHECKSUM}{digest(code.encode())}\n")
+        return named
+
+    def _require_one_file(self, named: Sequence[Entry]) -> None:
+        if len({entry.kernel for entry in named}) > 1:
+            raise MlgoError(f"cannot write {self.path}: Triton's kernels are exported alone, as in {PICKS}")
         for dtype, number in Counter(entry.dtype for entry in named).items():
             if number > 1:
                 ips = sorted({entry.ip for entry in named if entry.dtype == dtype} - {""})
@@ -310,13 +322,18 @@ class _Code(Output):
                 f"code has one list of keys, but those of these trees differ in name or kind "
                 f"({named[0].keys} and {other}): export the models apart"
             )
-        code = self._render(named) + "\n"
-        self.require_replaceable()
-        write_file(self.path, Kind.CODE, f"{code}{self._comment} {_CHECKSUM}{digest(code.encode())}\n")
-        return named
 
     def contents(self, entries: Sequence[Entry]) -> Contents:
-        rows = [(e.dtype, len(e.problems), len(leaves(e.tree)), len(e.pins), len(e.answers)) for e in entries]
+        rows = [
+            (
+                f"{e.kernel} {e.dtype}".strip(),
+                len(e.problems),
+                len(leaves(e.tree)),
+                len(e.pins),
+                len(e.answers),
+            )
+            for e in entries
+        ]
         return Contents(
             f"Wrote {self.path}.", ("dtype", "problems", "leaves", "pins", "candidates"), rows, "<>>>>"
         )
@@ -343,10 +360,33 @@ class _Code(Output):
 
 
 class _PythonModule(_Code):
+    """One function or, for Triton's kernels, their picks on any number of GPUs."""
+
     _comment = "#"
+
+    def share_of(self, entries: Sequence[Entry]) -> list[Entry]:
+        return list(entries) if for_triton(entries) else super().share_of(entries)
+
+    def purpose(self, entries: Sequence[Entry]) -> str:
+        return (
+            "gives each kernel its config, with no tuning"
+            if for_triton(entries)
+            else super().purpose(entries)
+        )
+
+    def how_to_check(self, entries: Sequence[Entry], model: Path) -> str:
+        if for_triton(entries):
+            return f"mlgo verify {shlex.quote(str(model))} --triton COMMAND, to race these choices"
+        return super().how_to_check(entries, model)
+
+    def _require_one_file(self, named: Sequence[Entry]) -> None:
+        if not for_triton(named):
+            super()._require_one_file(named)
 
     def call(self, entries: Sequence[Entry]) -> str:
         name, module, dtype = self._function, self.path.stem, entries[0].dtype
+        if for_triton(entries):
+            return f"import {module}\n{module}.install()"
         load = f"from {module} import {name}"
         if not module.isidentifier():
             load = f"{name} = runpy.run_path({str(self.path)!r})[{name!r}]"
@@ -354,7 +394,7 @@ class _PythonModule(_Code):
         return f"{load}\ncandidate = {name}({shape}{'' if dtype == 'f32' else f', dtype={dtype!r}'})"
 
     def _render(self, entries: Sequence[Entry]) -> str:
-        return render_python(entries, self._function)
+        return render_picks(entries) if for_triton(entries) else render_python(entries, self._function)
 
 
 class _CHeader(_Code):
@@ -373,6 +413,10 @@ class _CHeader(_Code):
 
 def for_acl(entries: Sequence[Entry]) -> bool:
     return any(entry.for_acl for entry in entries)
+
+
+def for_triton(entries: Sequence[Entry]) -> bool:
+    return bool(entries) and all(entry.kernel for entry in entries)
 
 
 def warnings_of(entries: Sequence[Entry]) -> list[str]:

@@ -19,7 +19,7 @@ from mlgo.gemm.keys import SIZES
 from mlgo.gemm.layers import LeftOut, Lowered
 from mlgo.gemm.problem import Problem
 from mlgo.options import BUDGET_S, RACE_S
-from mlgo.store.records import Cell, Failure, Fault, Rules, Timing
+from mlgo.store.records import Cell, Failure, Fault, Rules, Timing, Usage
 from mlgo.store.setup import Setup
 
 # A search sets each request's limits from the best time that it has seen, or expects, of the problem.
@@ -112,6 +112,8 @@ class Description:
     warnings: Sequence[str] = ()  # what is amiss on this machine
     cautions: Sequence[str] = ()  # warnings that must also reach whoever deploys the trees
     recorded: Sequence[Problem] | None = None  # the problems of a bench that only repeats a table's times
+    usage: Mapping[Problem, Usage] | None = None  # the only problems of a bench that finds them by itself
+    failures: Sequence[Cell] = ()  # that it has found with no timing
     ranked: bool = True  # the most promising candidates come first
     # The user's own code, which may have changed since the last run. It has `rules`: a cell with no form is
     # known not to run, and no unlisted candidate can.
@@ -120,6 +122,7 @@ class Description:
     samples_are_runs: bool = True  # so their sum is the time for which the device was busy
     remote: bool = False  # each call is a trip, so one large one is better than many small ones
     budget_s: float = BUDGET_S  # for a collection, where the user gives none
+    allowance_s: float | None = None  # in place of that, its part of a budget that several benches share
     race_s: float = RACE_S  # and for a race
     devices: int = 1  # that measure side by side
     costs: Costs = Costs()

@@ -111,7 +111,7 @@ def import_(
         list[Path],
         Argument(
             metavar="PATH...",
-            help="A folder of ACL's benchmark files, a timing table or another store.",
+            help="A folder of ACL's benchmark files, Triton's cache, a timing table or another store.",
             show_default=False,
         ),
     ],

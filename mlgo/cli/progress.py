@@ -137,7 +137,7 @@ def _print_warnings(summary: Summary) -> None:
     for warning in summary.warnings():
         warn(warning)
     failures = [cell.result for cell in summary.failures if isinstance(cell.result, Failure)]
-    if failures:
+    if failures and not summary.setup.kernel:
         note(
             "A cell is one candidate on one shape. One that failed never wins, and is skipped next time "
             "unless you give --retry-failed."

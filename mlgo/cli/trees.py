@@ -17,7 +17,7 @@ from mlgo.gemm.expression import ALWAYS, NEVER
 from mlgo.gemm.keys import GEMM, MAX_DIMENSION, Keys
 from mlgo.gemm.problem import Problem
 from mlgo.learn.evaluation import Evaluation
-from mlgo.outputs import Output, output_at, warnings_of
+from mlgo.outputs import Output, for_triton, output_at, warnings_of
 from mlgo.tables.dtypes import parse_dtype
 from mlgo.tables.reader import parse_value, read_content
 from mlgo.tables.shapes import parse_shapes
@@ -261,7 +261,8 @@ def print_contents(output: Output, entries: Sequence[Entry]) -> None:
 def print_training(entries: Sequence[Entry], *, gains: bool = True) -> None:
     for entry in entries:
         scores, sizes = entry.scores, _sizes(entry)
-        print_text(f"{entry.ip} {entry.dtype}, for {entry.reader}: {_table_size(scores)}".lstrip())
+        title = f"{entry.ip} {entry.dtype}, for {entry.kernel or entry.reader}"
+        print_text(f"{title}: {_table_size(scores)}".lstrip())
         for reason, number in entry.left_out.items():
             print_text(f"Left out, also of the best times: {count(number, 'candidate')} that {reason}.")
         leaves, chosen = count(sizes["leaves"], "leaf", "leaves"), count(sizes["chosen"], "candidate")
@@ -299,6 +300,8 @@ def _sizes(entry: Entry) -> dict[str, int]:
 
 def _export_command(entries: Sequence[Entry], model: Path) -> str:
     named = "" if model == options.MODEL else f" --model {shlex.quote(str(model))}"
+    if for_triton(entries):
+        return f"mlgo export {options.PICKS}{named}{'' if entries[0].ip else ' --ip NAME'}"
     if not all(entry.forest for entry in entries):
         return f"mlgo export pick.py{named}, or pick.h for C"
     return f"mlgo export {options.HEURISTICS}{named}{'' if entries[0].ip else ' --ip NAME'}"

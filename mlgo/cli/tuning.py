@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from mlgo.cli.terminal import next_step, note, print_json, print_table, print_text
 from mlgo.cli.trees import print_contents, print_training
-from mlgo.options import CODE, HEURISTICS, STORE, CollectOptions, FunctionName, Json, VerifyOptions
+from mlgo.options import CODE, HEURISTICS, PICKS, STORE, CollectOptions, FunctionName, Json, VerifyOptions
 from mlgo.report.verdict import KEEP, plain_verdict, state, worth_installing
 from mlgo.store.setup import Setup
 from mlgo.store.verdicts import Stop, Verdict
@@ -28,7 +28,8 @@ def tune(
             "-o",
             "--output",
             metavar="FILE",
-            help=f"A .mlgo file, or code: .py or .h. By default {HEURISTICS}, or {CODE} with --bench.",
+            help=f"A .mlgo file, or code: .py or .h. By default {HEURISTICS}, or {CODE} with --bench, or "
+            f"{PICKS} with --triton.",
         ),
     ] = None,
     name: FunctionName = None,
@@ -41,7 +42,8 @@ def tune(
 
     A file that is already there is added to, and changes only where a new choice won. With no SOURCE, it
     takes the file's networks, or with no file the built-in suite `general`. With --bench, it times your own
-    kernels, and writes a function that picks among them. The same command again resumes.
+    kernels, and writes a function that picks among them. With --triton, it runs your program, and
+    writes the picks for its autotuned kernels. The same command again resumes.
 
     Example: mlgo tune network.tflite --budget 5m
     """
@@ -60,6 +62,8 @@ def tune(
             _print_details(tuned)
         _print_files(tuned, options.store)
     next_step(_advice(tuned))
+    if stopped := tuned.results[0].stopped:
+        raise stopped
 
 
 def collect(options: CollectOptions) -> None:
@@ -78,7 +82,7 @@ def collect(options: CollectOptions) -> None:
         return
     train = ["mlgo", "train"]
     train += ["--store", str(options.store)] if options.store != STORE else []
-    train += ["--setup", str(summaries[0].setup_id)] if len(summaries) > 1 else []
+    train += ["--setup", str(summaries[0].setup_id)] if len(summaries) > 1 and not options.triton else []
     train += (
         ["--for", options.reader] if options.reader and options.reader != summaries[0].setup.reader else []
     )
@@ -105,14 +109,16 @@ def verify(
     if json:
         print_json([plain_verdict(*pair) for pair in verdicts])
     else:
-        _print_verdicts(verdicts, "" if _is_worth_installing(verdicts) else KEEP, verbose=True)
+        _print_verdicts(
+            verdicts, "" if options.triton or _is_worth_installing(verdicts) else KEEP, verbose=True
+        )
     if _ran_out_of_time(verdicts):
         next_step("the same command with a larger --budget")
     require_a_pass(file, [verdict for _, verdict in verdicts])
 
 
 def _print_verdicts(verdicts: Sequence[tuple[Setup, Verdict]], conclusion: str, *, verbose: bool) -> None:
-    several = len({setup for setup, _ in verdicts}) > 1
+    several = len({setup.device if setup.kernel else setup for setup, _ in verdicts}) > 1
     paragraphs = []
     for setup, verdict in verdicts:
         statement = state(verdict, setup)
@@ -172,7 +178,7 @@ def _advice(tuned: Tuned) -> str:
 
 
 def _ran_out_of_time(verdicts: Sequence[tuple[Setup, Verdict]]) -> bool:
-    return any(verdict.race.stop is Stop.OUT_OF_TIME for _, verdict in verdicts)
+    return any((x.autotune or x).race.stop is Stop.OUT_OF_TIME for _, x in verdicts)
 
 
 def _is_worth_installing(verdicts: Sequence[tuple[Setup, Verdict]]) -> bool:

@@ -76,6 +76,8 @@ def collect(
     defaults = {dtype: offer.default for dtype, offer in offers.items() if offer.default}
     summary = Summary(description.setup, store.register(description.setup, defaults), skipped=skipped)
     store.set_cautions(summary.setup_id, description.cautions)
+    store.add(summary.setup_id, description.failures)
+    summary.failures += description.failures
     fill = level == "exhaustive" and not budget.limited
     reporter = _ProgressReporter(summary, budget, progress)
     with (
@@ -304,9 +306,13 @@ def _record_rules(bench: Bench, store: Store, summary: Summary) -> None:
     times = store.heats(setup, store.tallies(setup))
     listed = {p: x.offer.levels["exhaustive"] for p, x in bench.inspect(dict.fromkeys(times, ())).items()}
     inspected = bench.inspect(listed)
+    if (
+        usage := bench.describe().usage
+    ) is not None:  # it cannot say what runs on a problem that it has not met
+        times = {p: row for p, row in times.items() if p in usage and not inspected[p].obstacle}
     cells = [Cell(p, c, _RULED_OUT) for p in times for c in listed[p] if c not in inspected[p].forms]
     with store.together(write=True):
-        store.set_ruled_out(setup, cells)
+        store.set_ruled_out(setup, times, cells)
         store.set_unlisted(setup, {label for p, row in times.items() for label in row.keys() - listed[p]})
         store.set_baselines(setup, {p: x.baseline for p, x in inspected.items() if x.baseline})
     summary.ruled_out = len(cells)

@@ -13,7 +13,7 @@ Shape = tuple[Value, ...]
 
 SIZES = ("m", "n", "k", "b")
 MAX_DIMENSION = 2**32 - 1
-MAX_KEYS = 16
+MAX_KEYS = 32
 MAX_WORD = 200  # characters
 
 _TAKEN = {

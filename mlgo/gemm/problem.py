@@ -120,7 +120,7 @@ class Problem:
     @property
     def work(self) -> int:
         """What tells long problems from short ones with no timing: the flops, or the numbers' product."""
-        return self.flops or math.prod(max(abs(getattr(self, name)), 1) for name in self.keys.numbers)
+        return max(self.flops, 0) or math.prod(max(abs(getattr(self, name)), 1) for name in self.keys.numbers)
 
     def to_plain(self) -> dict[str, Value]:
         return self.values | {"dtype": self.dtype}

@@ -23,7 +23,7 @@ from mlgo.gemm.features import features
 from mlgo.gemm.ip import device_ip
 from mlgo.gemm.keys import GEMM
 from mlgo.gemm.problem import Problem
-from mlgo.options import CODE, HEURISTICS, MODEL, STORE, WORK_GROUPS
+from mlgo.options import CODE, HEURISTICS, MODEL, PICKS, STORE, WORK_GROUPS
 from mlgo.outputs import Output, for_acl, output_at
 from mlgo.report import plots
 from mlgo.report.verdict import (
@@ -100,6 +100,10 @@ class _TypeSection:
     tree: Listing
     written: dict[str, Listing]
 
+    @property
+    def title(self) -> str:
+        return f"{self.entry.kernel} {self.entry.dtype}".strip()
+
 
 def write_report(
     path: StrPath,
@@ -114,16 +118,19 @@ def write_report(
 
     `model` and `output` are the files that the instructions name, which need not exist yet.
     """
-    table, origin = store.table(setup), store.setups()[setup]
-    matched = _matching(entries, store, setup, table)
+    origin, parts, remarks = store.setups()[setup], [], list[str]()
     flags = ["--store", str(store.path)] if store.path.resolve() != STORE.resolve() else []
-    command, races = verify_command(os.fspath(model), origin, flags), store.verdicts(setup)
-    parts = [_part(entry, store, setup, table, _verdicts_on(entry, races), command) for entry in matched]
+    command, matched = verify_command(os.fspath(model), origin, flags), list[Entry]()
+    for number, own in _by_setup(entries, store, setup).items():
+        table, races = store.table(number), store.verdicts(number)
+        matched += (found := _matching(own, store, number, table))
+        parts += [_part(entry, store, number, table, _verdicts_on(entry, races), command) for entry in found]
+        remarks += _notices(own, found, table, store.choices(number))
     networks = [network for part in parts for network in part.networks]
     raced = [network.verdict for network in networks if network.verdict]
     keep = KEEP if raced and not worth_installing(raced) else None
-    remarks = list(_notices(entries, matched, table, store.choices(setup)))
-    output = output or output_at(HEURISTICS if origin.readers and all(e.forest for e in matched) else CODE)
+    is_file = origin.readers and all(entry.forest for entry in matched)
+    output = output or output_at(HEURISTICS if is_file else PICKS if origin.kernel else CODE)
     page = _TEMPLATES.get_template("page.html").render(
         parts=parts,
         keep=keep,
@@ -153,6 +160,15 @@ def load_templates() -> None:
     """Compile the templates ahead of the first page, which takes longer than filling them."""
     for name in _TEMPLATES.list_templates(["html"]):
         _TEMPLATES.get_template(name)
+
+
+def _by_setup(entries: Sequence[Entry], store: Store, setup: int) -> dict[int, list[Entry]]:
+    """The setups on the page, with their entries. Each of Triton's kernels on that GPU has one of its own."""
+    origin, found = store.setups()[setup], defaultdict(list)
+    for entry in entries if origin.kernel else ():
+        if entry.setup and entry.setup.device == origin.device and (number := store.find(entry.setup)):
+            found[number].append(entry)
+    return found or {setup: list(entries)}
 
 
 def _part(

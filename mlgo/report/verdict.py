@@ -8,13 +8,24 @@ from typing import NamedTuple
 
 from mlgo.gemm.config import ACL_DEFAULT, from_label
 from mlgo.gemm.layers import LeftOut, Omission
-from mlgo.store.setup import ACL_AGENT, ACL_BENCHMARKS, BENCH_FILE, OUR_KERNELS, TABLE, Setup
-from mlgo.store.verdicts import Challenge, Gain, RacedProblem, RaceResult, Search, Verdict, WholeNetwork
-from mlgo.text import OWN_CHOICE, count, describe_config, duration, first_few, ratio, shape
+from mlgo.store.setup import ACL_AGENT, ACL_BENCHMARKS, BENCH_FILE, OUR_KERNELS, TABLE, TRITON, Setup
+from mlgo.store.verdicts import (
+    FEWEST_KEYS,
+    AgainstAutotune,
+    Challenge,
+    Gain,
+    RacedProblem,
+    RaceResult,
+    Search,
+    Verdict,
+    WholeNetwork,
+)
+from mlgo.text import OWN_CHOICE, count, describe_config, duration, elapsed, first_few, ratio, shape
 
 KEEP = "Keep what you have: this file is not shown to be faster."
 _NAMED = 3  # layers, for each reason
 _FEW = 0.5  # of the candidates; with fewer, the best may well be among the rest
+_AUTOTUNE_S = 0.125  # that Triton's own timer spends on each config
 _SLIGHT = 0.03  # as noise, or as a gain
 
 
@@ -48,6 +59,12 @@ _TERMS = {
         default_is="the first valid candidate of the bench file",
         more="other candidates",
     ),
+    TRITON: Terms(
+        "your program's Triton kernels",
+        lambda _: ["--triton", "COMMAND"],
+        file="the picker",
+        more="other configs",
+    ),
 }
 
 
@@ -80,12 +97,15 @@ def terms_of(setup: Setup) -> Terms:
 
 
 def worth_installing(verdicts: Iterable[Verdict]) -> bool:
-    outcomes = {verdict.race.outcome for verdict in verdicts}
+    """Picks for Triton are, if they work: they save its pauses at any speed."""
+    outcomes = {"faster" if x.autotune and x.autotune.race.gain else x.race.outcome for x in verdicts}
     return "faster" in outcomes and "slower" not in outcomes
 
 
 def state(verdict: Verdict, setup: Setup) -> Statement:
     sides = _Sides(terms_of(setup).file, _baseline_name(verdict, setup))
+    if verdict.autotune:
+        return _against_autotune(verdict, verdict.autotune, sides)
     return Statement(
         f"For {verdict.network} in {verdict.dtype}, {_claim(verdict.race, sides)}.{_coverage(verdict)}",
         _times(verdict, sides),
@@ -104,6 +124,31 @@ def not_raced(dtype: str, command: str) -> Statement:
 
 def verify_command(file: str, setup: Setup, flags: Sequence[str] = ()) -> str:
     return shlex.join(["mlgo", "verify", file, *terms_of(setup).flags(setup), *flags])
+
+
+def _against_autotune(verdict: Verdict, found: AgainstAutotune, sides: _Sides) -> Statement:
+    race, keys = found.race, count(len(found.race.problems), "key")
+    if not race.gain:
+        claim = (
+            f"the picks {'do not work' if race.outcome == 'slower' else 'are not verified'}: {race.reason}"
+        )
+    else:
+        low, high = (round(100 * (end or race.gain.ratio)) for end in (race.gain.low, race.gain.high))
+        where = f"{keys} left out of training" if found.left_out else f"{keys} that they were tuned on"
+        share = f"{100 * race.gain.ratio:.0f} % of the speed of autotune's winners"
+        claim = f"the picks have {share} ({low} to {high} %), on {where}"
+    saved = (
+        f"They save {count(found.keys, 'pause')}, in which Triton would time "
+        f"{count(found.configs, 'config')} (about {elapsed(found.configs * _AUTOTUNE_S)}), and they compile "
+        f"{found.picked} in place of {found.compiled}."
+    )
+    cautions = list(_left_out_lines(verdict, "key"))
+    if not found.left_out and found.keys < FEWEST_KEYS:
+        cautions.append(
+            f"Too few keys were met to learn a tree: {found.keys}. Those are served; others get a guess."
+        )
+    details = [] if verdict.race == race else [f"On the keys that were met, {_claim(verdict.race, sides)}."]
+    return Statement(f"For {verdict.network} in {verdict.dtype}, {claim}.", "", cautions, [saved], details)
 
 
 def _baseline_name(verdict: Verdict, setup: Setup) -> str:
@@ -180,13 +225,17 @@ def _coverage(verdict: Verdict) -> str:
     return f" That is only part of the network: it leaves out {count(gemms, 'layer')} with a GEMM{others}."
 
 
-def _cautions(verdict: Verdict, sides: _Sides) -> Iterator[str]:
-    race, file = verdict.race, sides.file.capitalize()
+def _left_out_lines(verdict: Verdict, noun: str) -> Iterator[str]:
     by_reason = defaultdict(list)
     for layer in _left_out(verdict):
         by_reason[layer.reason].append(layer.name)
     for reason, names in by_reason.items():
-        yield f"Left out: {count(len(names), 'layer')} ({first_few(names, _NAMED)}): {reason}."
+        yield f"Left out: {count(len(names), noun)} ({first_few(names, _NAMED)}): {reason}."
+
+
+def _cautions(verdict: Verdict, sides: _Sides) -> Iterator[str]:
+    race, file = verdict.race, sides.file.capitalize()
+    yield from _left_out_lines(verdict, "layer")
     if surprises := verdict.surprises:
         yield (
             f"On {count(len(surprises), 'layer')} ({first_few(surprises, _NAMED)}), ACL runs other kernels "
@@ -340,7 +389,12 @@ def plain_verdict(setup: Setup, verdict: Verdict) -> dict[str, object]:
         "surprises": list(verdict.surprises),
         "left_out": [{"name": layer.name, "reason": layer.reason} for layer in verdict.left_out],
         "unseen": verdict.unseen and _race(verdict.unseen) | {"mended": verdict.mended},
-    }
+    } | ({"kernel": setup.kernel, "autotune": _autotune(verdict.autotune)} if verdict.autotune else {})
+
+
+def _autotune(found: AgainstAutotune) -> dict[str, object]:
+    counts = {name: getattr(found, name) for name in ("left_out", "keys", "configs", "compiled", "picked")}
+    return _race(found.race) | counts | {"saved_s": found.configs * _AUTOTUNE_S}
 
 
 def _race(race: RaceResult) -> dict[str, object]:

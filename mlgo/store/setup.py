@@ -6,9 +6,12 @@ from mlgo.gemm.ip import Reader
 
 # The benches, as a setup names them.
 OUR_KERNELS, BENCH_FILE, TABLE, ACL_AGENT, ACL_BENCHMARKS = "mlgo", "file", "table", "acl-agent", "acl"
+TRITON = (
+    "triton"  # its setup has a kernel's name as `kernels`, its version as `launch`, and its keys as `driver`
+)
 
 # Our kernels' times say little of ACL's, and neither ACL nor `Predictor` can run a user's own kernels.
-_READERS: dict[str, tuple[Reader, ...]] = {OUR_KERNELS: ("mlgo",), BENCH_FILE: ()}
+_READERS: dict[str, tuple[Reader, ...]] = {OUR_KERNELS: ("mlgo",), BENCH_FILE: (), TRITON: ()}
 
 
 @dataclass(frozen=True)
@@ -23,9 +26,16 @@ class Setup:
     ip: str = field(default="", compare=False)  # only a name for the device, and empty if unknown
 
     def __str__(self) -> str:
+        if self.bench == TRITON:
+            return f"{self.device} (Triton's {self.kernels}, version {self.launch})"
         bench = "your kernels:" if self.bench == BENCH_FILE else self.bench
         parts = f"{bench} {self.kernels}".strip(), self.launch and f"{self.launch} launch", self.driver
         return f"{self.device} ({'; '.join(filter(None, parts))})"
+
+    @property
+    def kernel(self) -> str:
+        """The name of a Triton kernel, after its file's. It is empty for any other bench."""
+        return self.kernels if self.bench == TRITON else ""
 
     @property
     def readers(self) -> tuple[Reader, ...]:
@@ -46,6 +56,8 @@ class Setup:
             return f"the bench has changed from {old} to {self}"
         kernels = {BENCH_FILE: "the bench file", TABLE: "the table", OUR_KERNELS: "the kernels' version"}
         words = {"kernels": kernels.get(self.bench, "ACL's release")}
+        if self.bench == TRITON:
+            words |= {"launch": "the kernel's version", "driver": "the list of its keys"}
         return "; ".join(
             f"{words.get(name, f'the {name}')} has changed from {was!r} to {now!r}"
             for name, now, was in self._differing(old)

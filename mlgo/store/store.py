@@ -155,13 +155,11 @@ class Store:
             verb = "REPLACE" if replace else "IGNORE"
             sql.executemany(f"INSERT OR {verb} INTO cells VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
 
-    def set_ruled_out(self, setup: int, cells: Iterable[Cell]) -> None:
-        """Replace the failures that are `Skip.RULED_OUT`. Those not among `cells` become unmeasured."""
+    def set_ruled_out(self, setup: int, problems: Iterable[Problem], cells: Iterable[Cell]) -> None:
+        """Replace the `Skip.RULED_OUT` failures of `problems`. Those not among `cells` become unmeasured."""
         with self._transaction(write=True) as sql:
-            sql.execute(
-                "DELETE FROM cells WHERE skip = ? AND problem IN (SELECT id FROM problems WHERE setup = ?)",
-                (Skip.RULED_OUT, setup),
-            )
+            rows = [(Skip.RULED_OUT, _problem_id(sql, setup, problem)) for problem in problems]
+            sql.executemany("DELETE FROM cells WHERE skip = ? AND problem = ?", rows)
             self.add(setup, cells)
 
     def set_unlisted(self, setup: int, candidates: Iterable[str]) -> None:

@@ -11,6 +11,7 @@ from mlgo.gemm.problem import Problem
 Outcome = Literal["faster", "same", "slower"]
 
 LEAST_CHANGE = 0.01  # a smaller one is not worth acting on, however sure it is
+FEWEST_KEYS = 10  # of a Triton kernel, to learn a tree and leave some out
 CLEAR_LOSS = 0.9  # on one problem of a table, whose noise is not known
 
 
@@ -114,6 +115,23 @@ class WholeNetwork:
 
 
 @dataclass(frozen=True, kw_only=True)
+class AgainstAutotune:
+    """How a Triton kernel's picks did against the configs that its own tuning would choose."""
+
+    race: RaceResult  # in which those are the baseline
+    left_out: bool  # its keys were left out of the training of the picks that it raced
+    keys: int  # that the program met
+    configs: int  # that Triton would time, over all those keys
+    compiled: int  # the different configs among those
+    picked: int  # the different configs that the picks give those keys
+
+    @property
+    def passes(self) -> bool:
+        gain = self.race.gain
+        return gain is not None and (gain.high or gain.ratio) >= CLEAR_LOSS
+
+
+@dataclass(frozen=True, kw_only=True)
 class Verdict:
     """The races of one file, for one network and data type."""
 
@@ -131,6 +149,7 @@ class Verdict:
     surprises: tuple[str, ...] = ()  # the layers for which the file does not do what its trees say
     challenge: Challenge | None = None  # None where the trees were only verified
     whole: WholeNetwork | None = None  # None unless layers with no GEMM were timed
+    autotune: AgainstAutotune | None = field(default=None, metadata=ADDED)  # for a Triton kernel
 
     @property
     def raced(self) -> tuple[RacedProblem, ...]:
@@ -140,5 +159,7 @@ class Verdict:
     @property
     def passes(self) -> bool:
         """Whether the file was raced, worked on every shape, and is no slower than none."""
+        if self.autotune:
+            return self.autotune.passes
         failed = any(problem.loses and problem.file_failure for problem in self.raced)
         return self.race.gain is not None and self.race.outcome != "slower" and not failed

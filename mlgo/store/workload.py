@@ -159,4 +159,4 @@ class StoredWorkload:
         *shape, count, names = row
         values = problem_of(self.keys, shape, "f32").values
         has_usage = type(count) is int and count > 0 and isinstance(names, tuple)
-        return has_usage and all(values[name] > 0 for name in self.keys.sizes)
+        return has_usage and (self.keys != GEMM or min(values.values()) > 0)

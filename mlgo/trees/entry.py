@@ -80,6 +80,11 @@ class Origin:
             raise ValueError(f"ranges should have {', '.join(self.keys.numbers)}")
 
     @property
+    def kernel(self) -> str:
+        """The Triton kernel that the trees are for, if any. An ip and data type may have several."""
+        return self.setup.kernel if self.setup else ""
+
+    @property
     def for_acl(self) -> bool:
         """Whether the trees were trained for ACL or have a Mali's ip, and their timings can serve it."""
         return (self.reader == "acl" or self.ip in ACL_IPS) and (
@@ -224,4 +229,4 @@ def in_order(entries: Sequence[Entry]) -> list[Entry]:
     """Entries as a model lists them: the devices as they came, and each one's data types as always."""
     ips = list(dict.fromkeys(entry.ip for entry in entries))
     dtypes = [*DTYPES, *sorted({entry.dtype for entry in entries})]
-    return sorted(entries, key=lambda entry: (ips.index(entry.ip), dtypes.index(entry.dtype)))
+    return sorted(entries, key=lambda entry: (ips.index(entry.ip), entry.kernel, dtypes.index(entry.dtype)))

@@ -59,7 +59,11 @@ class TreeFile:
 
     @property
     def keys(self) -> Keys:
-        """Those of its first trees. A model that mlgo wrote has no others."""
+        """Those of its trees. It is an error if they are for several Triton kernels."""
+        if len(kernels := {chooser.facts.kernel for chooser in self.choosers if chooser.facts}) > 1:
+            raise MlgoError(
+                f"{self.path} has {len(kernels)} kernels: make a model of one with `mlgo train --setup NAME`"
+            )
         return next((chooser.facts.keys for chooser in self.choosers if chooser.facts), GEMM)
 
     @property

@@ -45,11 +45,17 @@ def agenda_for(
 ) -> Agenda:
     description = bench.describe()
     setup = description.setup
+    if output and any(bool(entry.kernel) != bool(setup.kernel) for entry in entries):
+        raise MlgoError(
+            f"cannot add to {output.path}: its trees are for other kernels. Instead, {START_ANEW}"
+        )
+    if setup.kernel:  # the file's other kernels, and its other versions of this one, have no part in it
+        entries = [entry for entry in entries if entry.setup == setup]
     own = {entry.dtype: entry for entry in entries if entry.ip in (setup.ip, "")}
     if output:
         _require_room(output, entries, description, options)
     named = []
-    if options.sources or not description.on_device or not entries:
+    if options.sources or description.usage or not description.on_device or not entries:
         named = each_by_type(named_workloads(options, bench, listener))
     keys_of([*problems_of(named), *(problem for entry in own.values() for problem in entry.problems[:1])])
     entries = with_networks(entries, named, options.store)
@@ -64,7 +70,7 @@ def agenda_for(
     is_upgrade = bool(output and say_what_changed(list(own.values()), setup, output.path, listener))
     if is_upgrade or any(_has_other_rules(entry, bench) for entry in own.values()):
         tuned = networks
-    if output and entries:
+    if output and entries and not setup.kernel:
         listener.say(f"Adding to {output.path}: tuning {names_of(tuned)}.")
     return Agenda(own, networks, [network for network in networks if network in tuned], is_upgrade)
 

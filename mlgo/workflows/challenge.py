@@ -242,9 +242,11 @@ def with_decision(
     keep the choices that it gave them, but for those that this run has beaten.
     """
     ours = decision.entry
+    if ours.kernel:  # whose other versions on this GPU are of no more use
+        entries = [x for x in entries if (x.kernel, x.ip) != (ours.kernel, ours.ip) or x.setup == ours.setup]
 
     def is_rival(entry: Entry) -> bool:
-        return entry.dtype == ours.dtype and entry.ip in (ours.ip, "")
+        return (entry.kernel, entry.dtype) == (ours.kernel, ours.dtype) and entry.ip in (ours.ip, "")
 
     if not (theirs := next(filter(is_rival, entries), None)):
         return [*entries, ours], ours

@@ -49,7 +49,7 @@ def seconds_left(bench: Bench, options: CollectOptions, started: float) -> float
     """What is left of the budget of a command that `started` then; None if it has no limit in time."""
     if options.budget is None and (options.level == "exhaustive" or options.max_measurements is not None):
         return None
-    budget = options.budget or bench.describe().budget_s
+    budget = bench.describe().allowance_s or options.budget or bench.describe().budget_s
     return max(budget - (bench.clock() - started), min(budget, _LEAST_BUDGET_S))
 
 
@@ -97,7 +97,10 @@ def collect_on(
     grows = by_time_alone and description.on_device and not workload.is_network
     with Store(options.store, write=True) as store:
         noun = "distinct GEMM" if description.keys == SIZES else "distinct problem"
-        listener.say(f"Timing {count(len(workload.problems), noun)} on {description.setup.device}.")
+        if kernel := description.setup.kernel:
+            noun = "key"
+        subject = count(len(workload.problems), noun) + (kernel and f" of {kernel}")
+        listener.say(f"Timing {subject} on {description.setup.device}.")
         listener.detail(f"The timings are kept under the setup {description.setup}.")
         introduce(description, listener)
         _remark_on_a_new_setup(description.setup, store, options, listener)
@@ -180,7 +183,7 @@ def _further_problems(dtype: str, flops_per_us: float) -> dict[Problem, Usage]:
 
 
 def _remark_on_a_new_setup(setup: Setup, store: Store, options: CollectOptions, listener: Listener) -> None:
-    others = store.setups()
+    others = {number: other for number, other in store.setups().items() if other.kernel == setup.kernel}
     if not others or setup in others.values():
         return
     number, nearest = min(reversed(others.items()), key=lambda other: len(setup.differences(other[1])))

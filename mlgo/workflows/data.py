@@ -19,6 +19,7 @@ from mlgo.store.setup import ACL_BENCHMARKS, Setup
 from mlgo.store.store import Store
 from mlgo.tables.reader import write_content
 from mlgo.tables.timings import format_timings, read_timings, table_defaults, table_setup
+from mlgo.tables.triton import cache_files, read_cache
 from mlgo.trees.dotmlgo import require_ip
 
 
@@ -46,9 +47,12 @@ def import_paths(
     runs: list[BenchmarkRun] = []
     cells: dict[Setup, list[Cell]] = {}
     with ExitStack() as stack:
-        stores = []
+        stores, triton_files, remarks = [], [], list[str]()
         for path in {path.resolve(): path for path in paths}.values():
-            if path.is_dir() or path.suffix.lower() in SUFFIXES:
+            if of_triton := cache_files(path):
+                triton_files += of_triton
+                remarks = []
+            elif path.is_dir() or path.suffix.lower() in SUFFIXES:
                 found, remarks = read_runs(path)
                 runs += found
             elif kind_of_file(str(path)) is Kind.STORE:
@@ -59,6 +63,10 @@ def import_paths(
                 cells[table_setup(path, ip, rows)] = rows
             imported.remarks += remarks
         cells |= _pooled(runs, ip)
+        if triton_files:
+            of_kernels, remarks = read_cache(triton_files, keys, ip or "")
+            cells |= of_kernels
+            imported.remarks += remarks
         setups = {*cells, *(setup for other in stores for setup in other.setups().values())}
         store = stack.enter_context(Store(store_path, write=True))
         with store.together(write=True):
@@ -110,10 +118,14 @@ def choose_setup(store: Store, wanted: str | None, listener: Listener) -> int:
 
 
 def _named(setups: dict[int, Setup], word: str) -> dict[int, Setup]:
-    """The setups that have `word` as their number, or else as their ip, or else in their device's name."""
+    """The setups that have `word` as their number, or else their kernel or ip, or in their device's name."""
     by_number = {number: setup for number, setup in setups.items() if word == str(number)}
     if by_number or re.fullmatch(r"\d{1,2}", word):  # a slip in a number must not match a name, as 4090 does
         return by_number
+    if by_kernel := {
+        n: setup for n, setup in setups.items() if word == setup.kernel.rpartition(".")[2].casefold()
+    }:
+        return by_kernel
     by_ip = {number: setup for number, setup in setups.items() if word == setup.ip.casefold()}
     return by_ip or {number: setup for number, setup in setups.items() if word in setup.device.casefold()}
 

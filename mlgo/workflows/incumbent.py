@@ -4,8 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from mlgo.errors import MlgoError
-from mlgo.options import CODE, HEURISTICS, MODEL
-from mlgo.outputs import DotMlgoFile, Output, output_at
+from mlgo.options import MODEL
+from mlgo.outputs import DEFAULT_OUTPUTS, DotMlgoFile, Output, output_at
 from mlgo.trees.entry import Entry
 from mlgo.trees.load import Chooser, TreeFile, load_trees
 from mlgo.trees.model import read_model
@@ -29,7 +29,7 @@ def read_incumbent(output: Output) -> list[Entry]:
             f"cannot add to {output.path}: {error}. Restore both, or make them again with `mlgo train` and "
             f"`mlgo export`. Otherwise, {START_ANEW}"
         ) from None
-    if output.path.name in (HEURISTICS.name, CODE.name):
+    if output.path.name in (path.name for path in DEFAULT_OUTPUTS):
         output.model = model
     return entries
 
@@ -78,8 +78,9 @@ def _model_of(output: Output) -> tuple[Path, list[Entry]]:
 
 
 def _is_the_other_defaults(output: Output) -> bool:
-    """Whether `model.json` is taken: `heuristics.mlgo` and `pick.py` both use it, if they can."""
-    other = output_at(CODE if output.path == HEURISTICS else HEURISTICS)
-    with suppress(MlgoError, OSError):
-        return bool(other.made_from(read_model(MODEL)))
+    """Whether `model.json` is taken: each output that has its default name uses it, if it can."""
+    for other in set(DEFAULT_OUTPUTS) - {output.path}:
+        with suppress(MlgoError, OSError):
+            if other.exists() and output_at(other).made_from(read_model(MODEL)):
+                return True
     return False

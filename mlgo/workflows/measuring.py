@@ -27,6 +27,7 @@ from mlgo.store.store import Store
 from mlgo.store.workload import Workload
 from mlgo.tables.dtypes import parse_dtype
 from mlgo.text import count, printable
+from mlgo.workflows.triton import kernels_of
 
 T = TypeVar("T")
 
@@ -39,7 +40,7 @@ def on_each_bench(
     bench: Bench | None = None,
     meanwhile: Callable[[], object] = lambda: None,
 ) -> list[T]:
-    """Call `work` on one device or on each setup of a farm, with the time at which the command started.
+    """Call `work` on one device, each setup of a farm or each Triton kernel, with the time of its start.
 
     An open `bench` takes the place of the flags. Opening a device leaves this process idle for a second, and
     `meanwhile` may use that to load what `work` will need.
@@ -48,6 +49,9 @@ def on_each_bench(
         return [work(bench, bench.clock())]
     started = time.monotonic()
     options.require_one_bench()
+    if options.triton is not None:
+        with closing(kernels_of(options, listener)) as kernels:
+            return [work(kernel, time.monotonic()) for kernel in kernels]
     if options.acl:
         listener.say(f"Opening ACL in {options.acl}. A first run may compile a small program there.")
     devices = [] if options.scheduler else local_devices(options)
@@ -75,6 +79,8 @@ def introduce(description: Description, listener: Listener) -> None:
 def named_workloads(options: ShapeOptions, bench: Bench, listener: Listener) -> list[Workload]:
     """The problems of each SOURCE, lowered for `bench`. With none: the bench's own list, or `general`."""
     setup, recorded = (description := bench.describe()).setup, description.recorded
+    if description.usage is not None:
+        return [Workload(setup.kernel.rpartition(".")[2], dict(description.usage))]
     if not options.sources and recorded is not None:
         dtypes = set(map(parse_dtype, options.dtypes))
         if not (problems := {p: Usage() for p in recorded if not dtypes or p.dtype in dtypes}):

@@ -21,6 +21,7 @@ from mlgo.outputs import output_at
 from mlgo.report.page import write_report
 from mlgo.report.verdict import plain_verdict
 from mlgo.store.records import Cell, Timing, Usage
+from mlgo.store.setup import Setup
 from mlgo.store.store import Store
 from mlgo.tables.shapes import format_shapes
 from mlgo.trees.entry import Entry
@@ -33,8 +34,6 @@ if TYPE_CHECKING:
 
 Source = StrPath | Problem
 
-_COLUMNS = "dtype", "candidate", "time_us", "status", "device"
-
 
 class Tuning:
     """What `mlgo.tune` found. `verdicts` is the list that `mlgo tune --json` prints."""
@@ -42,21 +41,21 @@ class Tuning:
     def __init__(self, options: CollectOptions, results: list[SetupResult], entries: list[Entry]) -> None:
         self._options, self._results, self._store = options, results, options.store.absolute()
         self._entries = entries
-        self.verdicts: list[dict[str, Any]] = [
-            plain_verdict(result.summary.setup, verdict) for result in results for verdict in result.verdicts
-        ]
+        self.verdicts: list[dict[str, Any]] = [plain_verdict(*pair) for pair in command.verdicts_of(results)]
+        if stopped := results[0].stopped:
+            warn(str(stopped))
         with Store(self._store) as store:
-            summaries = [result.summary for result in results]
-            self._rows = [_row(cell, s.setup.device) for s in summaries for cell in store.cells(s.setup_id)]
+            setups = {result.summary.setup_id: result.summary.setup for result in results}
+            self._rows = [
+                _row(cell, setup) for number, setup in setups.items() for cell in store.cells(number)
+            ]
 
     @cached_property
     def timings(self) -> "pd.DataFrame":
         """A row for each stored cell, as `mlgo dump` has them. A failure has no time, and its `status`."""
         import pandas as pd
 
-        return pd.DataFrame(self._rows, columns=[*self._entries[0].keys.names, *_COLUMNS]).astype(
-            {"time_us": float}
-        )
+        return pd.DataFrame(self._rows).astype({"time_us": float})
 
     def export(self, path: StrPath, *, name: str | None = None) -> None:
         """Write code (.py or .h), the model (.json), the report (.html), or else a .mlgo file.
@@ -100,9 +99,8 @@ def tune(
             raise TypeError("`name` names the function in `output`: give both, or give it to `export`")
         require_outputs((options.store, Kind.STORE))
         results = train_and_race(options, None, [], _Logger(), fresh=fresh)
-        return Tuning(
-            options, results, [decision.entry for result in results for decision in result.decisions]
-        )
+        decided = [decision.entry for result in results for decision in result.decisions]
+        return Tuning(options, results, list({(x.setup, x.dtype): x for x in decided}.values()))
 
 
 class _Logger(Listener):
@@ -142,10 +140,11 @@ def _as_files(sources: Sequence[Source], folder: Path) -> list[str]:
     return files
 
 
-def _row(cell: Cell, device: str) -> tuple[object, ...]:
+def _row(cell: Cell, setup: Setup) -> dict[str, object]:
     result = cell.result
-    outcome = (result.time_us, "ok") if isinstance(result, Timing) else (None, str(result.fault))
-    return *cell.problem.shape, cell.problem.dtype, cell.candidate, *outcome, device
+    time_us, status = (result.time_us, "ok") if isinstance(result, Timing) else (None, str(result.fault))
+    row = {"candidate": cell.candidate, "time_us": time_us, "status": status, "device": setup.device}
+    return {**({"kernel": setup.kernel} if setup.kernel else {}), **cell.problem.to_plain(), **row}
 
 
 def _collect_options(sources: Sequence[str], keywords: Mapping[str, object]) -> CollectOptions:

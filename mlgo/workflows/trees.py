@@ -65,23 +65,36 @@ def train(
     if keys and not tables:
         raise MlgoError("--keys names the columns of a TABLE: a store has the keys of its bench file")
     require_outputs((model, Kind.MODEL), inputs=tables or [store], remedy="give --model another name")
-    chosen: dict[Problem, Chosen] = {}
-    networks: list[Workload] = []
+    sources: list[tuple[Table, dict[Problem, Chosen], list[Workload]]] = []
     if tables:
-        table = _read_tables(tables, keys, listener)
+        sources.append((_read_tables(tables, keys, listener), {}, []))
     else:
         with Store(store) as opened:
-            number = choose_setup(opened, setup, listener)
-            table, chosen, networks = opened.table(number), opened.choices(number), opened.networks(number)
+            for number in _setups_to_train(opened, setup, listener):
+                sources.append((opened.table(number), opened.choices(number), opened.networks(number)))
     from mlgo.learn.overrule import as_last_tuned
     from mlgo.learn.train import train
 
-    entries = train(table, reader=reader, images=images, max_leaves=max_leaves, seed=seed)
-    if max_leaves is None:  # a cap leaves no room for every choice that was raced
-        entries = [as_last_tuned(entry, table, chosen, images=images) for entry in entries]
-    entries = [replace(e, networks=tuple(x for x in networks if x.dtype == e.dtype)) for e in entries]
+    entries = []
+    for table, chosen, networks in sources:
+        for entry in train(table, reader=reader, images=images, max_leaves=max_leaves, seed=seed):
+            if max_leaves is None:  # a cap leaves no room for every choice that was raced
+                entry = as_last_tuned(entry, table, chosen, images=images)
+            entries.append(replace(entry, networks=tuple(x for x in networks if x.dtype == entry.dtype)))
     write_model(model, _with_other_devices(entries, model))
     return entries
+
+
+def _setups_to_train(store: Store, wanted: str | None, listener: Listener) -> list[int]:
+    """One setup. After a Triton program, it is the latest version of each kernel on each GPU."""
+    setups = store.setups()
+    if wanted is None and setups and list(setups.values())[-1].kernel:
+        timed = {
+            n: x for n, x in setups.items() if x.kernel and any(t.timings for t in store.tallies(n).values())
+        }
+        if latest := {(setup.kernel, setup.ip): number for number, setup in timed.items()}:
+            return list(latest.values())
+    return [choose_setup(store, wanted, listener)]
 
 
 def _with_other_devices(entries: list[Entry], model: Path) -> list[Entry]:
@@ -90,13 +103,10 @@ def _with_other_devices(entries: list[Entry], model: Path) -> list[Entry]:
         old = read_model(model)
     except MlgoError:  # there is none, or nothing can be saved of it
         return entries
-    bench = entries[0].setup and entries[0].setup.bench
-    kept = {
-        (e.ip, e.dtype): e
-        for e in old
-        if e.networks and e.setup and e.setup.bench == bench and e.keys == entries[0].keys
-    }
-    return in_order(list((kept | {(entry.ip, entry.dtype): entry for entry in entries}).values()))
+    first = entries[0]
+    alike = (e for e in old if e.setup and first.setup and e.setup.bench == first.setup.bench)
+    kept = [entry for entry in alike if entry.networks and (entry.kernel or entry.keys == first.keys)]
+    return in_order(list({(e.ip, e.kernel, e.dtype): e for e in (*kept, *entries)}.values()))
 
 
 def evaluate(path: Path, table: Path, listener: Listener = SILENT) -> list[evaluation.Evaluation]:

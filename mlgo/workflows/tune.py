@@ -10,7 +10,7 @@ from mlgo.benches.base import Bench
 from mlgo.collect.progress import SILENT, Listener
 from mlgo.errors import MlgoError
 from mlgo.files import Kind, StrPath, locked, require_outputs, together
-from mlgo.options import CODE, HEURISTICS, CollectOptions
+from mlgo.options import CODE, HEURISTICS, PICKS, CollectOptions
 from mlgo.outputs import Output, output_at, warnings_of
 from mlgo.report.page import write_report
 from mlgo.shapes.suites import SUITES
@@ -44,7 +44,7 @@ class Tuned:
 
     @property
     def verdicts(self) -> list[tuple[Setup, Verdict]]:
-        return [(result.summary.setup, verdict) for result in self.results for verdict in result.verdicts]
+        return verdicts_of(self.results)
 
 
 def tune(
@@ -61,7 +61,9 @@ def tune(
     A .mlgo file also gets its card and, where real layers are raced, ACL's work-group table. `name` is that
     of the function in code.
     """
-    output = checked_output(options, path or (CODE if options.bench else HEURISTICS), name)
+    output = checked_output(
+        options, path or (PICKS if options.triton else CODE if options.bench else HEURISTICS), name
+    )
     _require_files(output, options)
     with locked(output.path):
         earlier = _entries_now(output, fresh=fresh)
@@ -81,9 +83,21 @@ def tune(
             write_model(output.model, entries)
             written.append(output.model)
         summary = results[0].summary
-        raced = [replace(e, setup=summary.setup) for e in entries if e.ip in (summary.setup.ip, "")]
+        raced = [
+            e if e.kernel else replace(e, setup=summary.setup)
+            for e in entries
+            if e.ip in (summary.setup.ip, "")
+        ]
         write_report(output.report, store, summary.setup_id, raced, model=output.model, output=output)
     return Tuned(output, entries, results, written, is_new=not before)
+
+
+def verdicts_of(results: Sequence[SetupResult]) -> list[tuple[Setup, Verdict]]:
+    """Of two verdicts on the same network, as from two processes of a Triton program, the later."""
+    pairs = ((result.summary.setup, verdict) for result in results for verdict in result.verdicts)
+    return list(
+        {(setup, verdict.network, verdict.dtype): (setup, verdict) for setup, verdict in pairs}.values()
+    )
 
 
 def checked_output(options: CollectOptions, path: Path, name: str | None) -> Output:
@@ -93,6 +107,10 @@ def checked_output(options: CollectOptions, path: Path, name: str | None) -> Out
     require_outputs(*output.files, inputs=_inputs(options), remedy=remedy)
     if options.bench:
         output.require_any_candidate(options.bench.name)
+    if options.triton and (path.suffix != ".py" or not path.stem.isidentifier() or name):
+        raise MlgoError(
+            f"Triton's picks are a module with the function `install`: give no --name, and -o such as {PICKS}"
+        )
     return output
 
 

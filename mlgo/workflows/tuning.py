@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from importlib import import_module
@@ -30,11 +30,13 @@ from mlgo.workflows.agenda import Agenda, agenda_for
 from mlgo.workflows.challenge import Challenger, Decision
 from mlgo.workflows.collect import collect_on, drop_stale_timings, require_a_success, seconds_left
 from mlgo.workflows.measuring import deployed_work_groups, keep_failures, on_each_bench
+from mlgo.workflows.triton import OutlastedError, against_autotune, keys_to_leave_out
 
 # Collection leaves training and the race the usual time of a race, within these shares of the budget.
 _RACE_SHARE, _MOST_RACE_SHARE = 1 / 5, 1 / 3
 _RACE_S_A_PROBLEM = 0.05  # a long list needs more, since a problem that is not raced gets no new choice
 _FEWEST_TRAINING_CORES = 4  # with fewer, a process for training would only take them from the builds
+_AUTOTUNE_SHARE = 1 / 6  # for a Triton kernel's race against its own tuning
 _MOST_RACES = 3  # each after the first follows a failure
 _LEAST_RACE_S = 2.0  # even if training has used up a short budget
 
@@ -46,6 +48,7 @@ class SetupResult:
     verdicts: Sequence[Verdict] = ()  # for every network and type that the file has for this device
     work_groups: WorkGroups = field(default_factory=dict)
     is_upgrade: bool = False  # so those sizes take the place of the ones that were deployed
+    stopped: OutlastedError | None = None  # if a Triton program did not end in time, and may have other keys
 
 
 def train_and_race(
@@ -58,21 +61,37 @@ def train_and_race(
     bench: Bench | None = None,
 ) -> list[SetupResult]:
     """One result for each model of device. Only the store is written. `output` is where the trees will go."""
+    results: list[SetupResult] = []
     with closing(Trainer(own_process=usable_cores() >= _FEWEST_TRAINING_CORES)) as trainer:
 
-        def work(bench: Bench, started: float) -> SetupResult:
-            agenda = agenda_for(bench, options, output, incumbent, listener)
-            if drop_stale_timings(bench, options, started, listener):
+        def work(bench: Bench, started: float) -> None:
+            # A kernel that another of the program's processes has just had tuned goes on from there.
+            decided = [
+                decision.entry for result in results for decision in result.decisions if decision.entry.kernel
+            ]
+            entries = {(entry.setup, entry.ip, entry.dtype): entry for entry in (*incumbent, *decided)}
+            agenda = agenda_for(bench, options, output, list(entries.values()), listener)
+            if drop_stale_timings(bench, options, started, listener) and not bench.describe().usage:
                 agenda = replace(agenda, tuned=agenda.networks)
-            return _Tuning(bench, trainer, options, agenda, listener).run(output, started, fresh=fresh)
+            results.append(
+                _Tuning(bench, trainer, options, agenda, listener).run(output, started, fresh=fresh)
+            )
 
-        results = on_each_bench(options, work, listener, bench=bench, meanwhile=_load_ahead)
+        stopped = None
+        try:
+            on_each_bench(options, work, listener, bench=bench, meanwhile=_load_ahead)
+        except OutlastedError as error:
+            stopped = error
+            if not any(result.decisions for result in results):
+                raise
     require_a_success([result.summary for result in results], options)
-    # A farm has a setup for each model of GPU. If one comes with two drivers, the first has its say.
-    trained = {result.summary.setup.ip: result for result in reversed(results) if result.decisions}
-    if not trained:
+    if not (trained := [replace(result, stopped=stopped) for result in results if result.decisions]):
         raise MlgoError("no problem has a time, so there is nothing to train on")
-    return list(reversed(trained.values()))
+    if options.triton:
+        return trained
+    # A farm has a setup for each model of GPU. If one comes with two drivers, the first has its say.
+    by_setup = sorted(trained, key=lambda result: result.summary.setup_id)
+    return list(reversed({result.summary.setup.ip: result for result in reversed(by_setup)}.values()))
 
 
 class Trainer:
@@ -116,6 +135,9 @@ class _Tuning:
         deployed = self._prepare(output, workload) if output else {}
         seconds = seconds_left(bench, options, started)
         end = math.inf if seconds is None else bench.clock() + seconds
+        if seconds and description.usage:
+            seconds -= (autotune_s := _AUTOTUNE_SHARE * seconds)
+            end -= autotune_s
         if seconds and description.on_device:
             race_s = max(description.race_s, _RACE_S_A_PROBLEM * len(workload.problems))
             seconds -= min(max(race_s, _RACE_SHARE * seconds), _MOST_RACE_SHARE * seconds)
@@ -138,6 +160,8 @@ class _Tuning:
             challengers, contests = self._race(referee, store, setup, end)
             decisions = [challenger.decide(contests) for challenger in challengers]
             verdicts, work_groups = self._deployed(referee, decisions, contests)
+            if description.usage:
+                verdicts = list(self._against_autotune(verdicts, decisions, store.table(setup)))
             with store.together(write=True):
                 for decision in decisions:
                     store.add_losses(setup, decision.losses)
@@ -164,7 +188,8 @@ class _Tuning:
         table = store.table(setup)
         challengers = self._train(table)
         halfway = (self._bench.clock() + end) / 2
-        self._listener.say("Checking the result on fresh timings.")
+        if not self._options.triton:  # which has many kernels
+            self._listener.say("Checking the result on fresh timings.")
         for _ in range(_MOST_RACES):
             contests = referee.hold(self._entrants(challengers), table, _race_window(self._bench, end))
             if not keep_failures(contests, store, setup, self._listener):
@@ -181,6 +206,29 @@ class _Tuning:
         images = not options.no_images
         entries = self._trainer.train(tuned, reader=options.reader, images=images, seed=options.seed)
         return [Challenger(entry, table, self._agenda, self._bench, images=images) for entry in entries]
+
+    def _against_autotune(
+        self, verdicts: Sequence[Verdict], decisions: Sequence[Decision], table: Table
+    ) -> Iterator[Verdict]:
+        """The verdicts on the keys that the program met, each with a race of trees that lack some of them."""
+        description, seed = self._bench.describe(), self._options.seed
+        seconds = _AUTOTUNE_SHARE * (description.allowance_s or description.race_s) / len(decisions)
+        for entry in (decision.entry for decision in decisions):
+            met = {problem for problem in description.usage or () if problem.dtype == entry.dtype}
+            if not (network := next((x for x in self._agenda.tuned if x.problems.keys() == met), None)):
+                continue
+            enough, trees = self._bench.clock() + seconds, entry
+            if left_out := keys_to_leave_out([p for p in entry.problems if p in network.problems], seed):
+                rest = {
+                    p: row for p, row in table.times.items() if p.dtype == entry.dtype and p not in left_out
+                }
+                (trees,) = self._trainer.train(replace(table, times=rest), seed=seed)
+            raced = trees.choices(left_out or network.problems)
+            found = against_autotune(
+                self._bench, entry, raced, left_out=bool(left_out), enough=enough, seed=seed
+            )
+            verdict = next(x for x in verdicts if (x.network, x.dtype) == (network.name, entry.dtype))
+            yield replace(verdict, autotune=found)
 
     def _entrants(self, challengers: Sequence[Challenger]) -> list[Entrant]:
         """All the file's networks, those that were tuned first. The other types race as they are."""

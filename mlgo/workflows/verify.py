@@ -1,7 +1,7 @@
 """`mlgo verify`: race a file against no file."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,15 +9,19 @@ from mlgo.benches.base import Bench
 from mlgo.collect.progress import SILENT, Listener
 from mlgo.collect.referee import Contest, Entrant, Referee, Window
 from mlgo.errors import MlgoError
+from mlgo.gemm.expression import holds
+from mlgo.gemm.layers import LeftOut
 from mlgo.gemm.problem import keys_of
 from mlgo.options import VerifyOptions
-from mlgo.outputs import DotMlgoFile
+from mlgo.outputs import DotMlgoFile, for_triton
 from mlgo.store.records import Table, Usage
 from mlgo.store.setup import Setup
 from mlgo.store.store import Store
-from mlgo.store.verdicts import Stop, Verdict
+from mlgo.store.verdicts import RaceResult, Stop, Verdict
 from mlgo.store.workload import NAMED, Workload, each_by_type, names_of, problems_of
-from mlgo.text import first_few
+from mlgo.tables.triton import ANY_VERSION
+from mlgo.text import first_few, shape
+from mlgo.trees.entry import Entry
 from mlgo.trees.load import Chooser, TreeFile
 from mlgo.workflows.agenda import file_networks, say_what_changed, with_networks
 from mlgo.workflows.incumbent import trees_at
@@ -28,6 +32,10 @@ from mlgo.workflows.measuring import (
     named_workloads,
     on_each_bench,
 )
+from mlgo.workflows.triton import against_autotune
+
+_NO_PICKS = "the file has no tree for this version of it on this GPU"
+_UNSEEN = "a flag or word that was not tuned for, so Triton tunes by itself"
 
 
 def verify(
@@ -37,6 +45,8 @@ def verify(
     file, entries = trees_at(path)
     for warning in file.warnings:
         listener.warn(warning)
+    if options.triton is not None or for_triton(entries):
+        return _verify_picks(path, entries, options, listener)
     facts = [chooser.facts for chooser in file.choosers]
     if not (options.bench or options.replay) and any(x and x.setup and not x.setup.readers for x in facts):
         raise MlgoError(f"{path} chooses among your own kernels: name their file with --bench FILE.py")
@@ -89,9 +99,51 @@ def require_a_pass(path: Path, found: Sequence[Verdict]) -> None:
     raise MlgoError(f"{path} does not pass: {first_few(list(map(_fault, failed)), NAMED, '; ')}")
 
 
+def _verify_picks(
+    path: Path, entries: Sequence[Entry], options: VerifyOptions, listener: Listener
+) -> list[tuple[Setup, Verdict]]:
+    """Race each Triton kernel's picks against its own tuning, on the keys that the program meets."""
+    if options.triton is None:
+        raise MlgoError(f'{path} has picks for Triton: name the program with --triton "COMMAND"')
+    if not for_triton(entries):
+        raise MlgoError(f"{path} has no picks for Triton: make them with `mlgo tune --triton`")
+
+    def work(bench: Bench, started: float) -> Iterator[tuple[Setup, Verdict]]:
+        description = bench.describe()
+        setup, networks = description.setup, each_by_type(named_workloads(options, bench, listener))
+        seconds = min(description.allowance_s or math.inf, description.race_s) / len(networks)
+        for network in networks:
+            verdict = Verdict(network=network.name, dtype=network.dtype, race=RaceResult(reason=_NO_PICKS))
+            if picks := next((x for x in entries if _serves(x, setup, network)), None):
+                served = [problem for problem in network.problems if holds(picks.familiar, problem.values)]
+                new = [problem for problem in served if problem not in picks.measured]
+                choices, enough = picks.choices(new or served), bench.clock() + seconds
+                found = against_autotune(
+                    bench, picks, choices, left_out=bool(new), enough=enough, seed=options.seed
+                )
+                wrong = {(x.problem, x.candidate): x for x in description.failures}
+                if failed := next(filter(None, map(wrong.get, picks.choices(served).items())), None):
+                    reason = f"{failed.candidate} on {failed.problem} gave {failed.result}"
+                    found = replace(found, race=RaceResult(reason=reason))
+                unserved = (LeftOut(shape(p), _UNSEEN) for p in network.problems.keys() - served)
+                verdict = replace(verdict, race=found.race, autotune=found, left_out=tuple(unserved))
+            yield setup, verdict
+
+    return [x for some in on_each_bench(options, lambda *given: list(work(*given)), listener) for x in some]
+
+
+def _serves(entry: Entry, setup: Setup, network: Workload) -> bool:
+    """Whether picks.py would give a kernel this entry's tree."""
+    is_kernel = entry.kernel.rpartition(".")[2] == network.name and entry.keys == keys_of(network.problems)
+    is_version = entry.setup is not None and entry.setup.launch in (setup.launch, ANY_VERSION)
+    return is_kernel and is_version and (entry.ip, entry.dtype) == (setup.ip, network.dtype)
+
+
 def _fault(verdict: Verdict) -> str:
     race = verdict.race
-    if race.gain:
+    if race.gain and verdict.autotune:
+        fault = "has under 90 % of the speed of autotune's winners"
+    elif race.gain:
         fault = "is slower" if race.outcome == "slower" else "fails on a new shape"
     else:
         fault = "fails" if race.outcome == "slower" else "could not be raced"

@@ -5,7 +5,7 @@ only compares them. A pin's tests are joined by `&`, which ties the graph to non
 """
 
 import ast
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import ROUND_CEILING, Context
 
 from mlgo.gemm.expression import ALWAYS, NEVER, all_of, equality, negation, parse
@@ -97,7 +97,9 @@ def _by_cost(formula, m, n, k, b):
 def render_python(entries: Sequence[Entry], name: str) -> str:
     keys, suffixes = entries[0].keys, identifiers([entry.dtype for entry in entries])
     index = numbering(entries, (label for entry in entries for label in _offered(entry)))
-    trees = "\n".join(line for entry in entries for line in _function(entry, index, suffixes[entry.dtype]))
+    trees = "\n".join(
+        line for entry in entries for line in rank_function(entry, index, suffixes[entry.dtype])
+    )
     functions = _FUNCTIONS.format(
         name=name,
         parameters=", ".join(keys.names) + ("=1" if keys.sizes and keys.names[-1] == "b" else ""),
@@ -105,13 +107,28 @@ def render_python(entries: Sequence[Entry], name: str) -> str:
         shape=", ".join(keys.names) + ("," if len(keys.names) == 1 else ""),
     )
     lines = [f"# {line}".rstrip() for line in heading(entries, ascii)]
-    lines += "", functions, trees, *(helper for call, helper in _HELPERS.items() if call in trees)
+    lines += "", functions, trees, *helpers_of(trees)
     lines += "", "_CANDIDATES = {", *(f"    {number}: {listed(c)!a}," for c, number in index.items()), "}"
     lines += "", "_TYPES = {"
     for entry in entries:
         tables = (f"        {line}" for line in _tables(entry, index, suffixes[entry.dtype]))
         lines += f"    {entry.dtype!a}: (", *tables, "    ),"
     return "\n".join((*lines, "}", ""))
+
+
+def helpers_of(code: str) -> list[str]:
+    """The functions that `code` calls."""
+    return [helper for call, helper in _HELPERS.items() if call in code]
+
+
+def guard_lines(entry: Entry, index: Mapping[str, int], labels: Iterable[str]) -> Iterator[str]:
+    yield "{  # guards: where a candidate that cannot run everywhere is offered"
+    for label in labels:
+        guard = entry.guards.get(label, Guard())
+        condition = all_of([entry.rule(label), guard.condition, *["valid is not None"] * guard.erratic])
+        if condition != ALWAYS:
+            yield f"    {index[label]}: lambda {', '.join(entry.keys.names)}, valid: {_ascii(condition)},"
+    yield "},"
 
 
 def _offered(entry: Entry) -> list[str]:
@@ -122,7 +139,7 @@ def _offered(entry: Entry) -> list[str]:
     return list(dict.fromkeys((*(option.candidate for option in entry.fallbacks), *others)))
 
 
-def _function(entry: Entry, index: Mapping[str, int], suffix: str) -> Iterator[str]:
+def rank_function(entry: Entry, index: Mapping[str, int], suffix: str) -> Iterator[str]:
     if entry.formula:
         yield f"\n_FORMULA_{suffix} = {{  # a tile's sides, and the weights"
         yield from (f"    {index[c]}: ({listed_cost(x)})," for c, x in entry.formula.items() if c in index)
@@ -180,13 +197,7 @@ def _not_below(threshold: float) -> float:
 def _tables(entry: Entry, index: Mapping[str, int], suffix: str) -> Iterator[str]:
     shape, offered = ", ".join(entry.keys.names), _offered(entry)
     yield f"_rank_{suffix},"
-    yield "{  # guards: where a candidate that cannot run everywhere is offered"
-    for label in offered:
-        guard = entry.guards.get(label, Guard())
-        condition = all_of([entry.rule(label), guard.condition, *["valid is not None"] * guard.erratic])
-        if condition != ALWAYS:
-            yield f"    {index[label]}: lambda {shape}, valid: {_ascii(condition)},"
-    yield "},"
+    yield from guard_lines(entry, index, offered)
     yield "(  # last resorts, if the whole ranking is out"
     others = [(label, entry.rule(label)) for label in offered if label not in entry.pins_only]
     for label, condition in dict.fromkeys([*entry.fallbacks, *others]):
