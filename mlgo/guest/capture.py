@@ -90,13 +90,13 @@ def install(autotuner: Any) -> None:
 
 
 def _adopt(kernel: Any) -> None:
-    own_run, own_prune, current = kernel.run, kernel.prune_configs, threading.local()
+    own_prune, current = kernel.prune_configs, threading.local()
 
     def run(*args: Any, **kwargs: Any) -> Any:
         _process.may_go_on.wait()
         current.key = picks.cache_key(kernel, args, kwargs)
         _process.calls[id(kernel), current.key] += 1
-        return own_run(*args, **kwargs)
+        return type(kernel).run(kernel, *args, **kwargs)
 
     def prune(kwargs: dict[str, Any]) -> Sequence[Any]:
         if id(kernel) not in _process.versions:  # before a pruner can change the configs

@@ -21,7 +21,7 @@ CANNOT_RUN = OutOfResources, CompileTimeAssertionFailure, PTXASError  # which Tr
 
 _RUNS = 5
 _FLUSH_BYTES = 256 << 20  # more than any GPU's L2, as in Triton's own timer
-_HEAD_START, _MOST_HEAD_START = 2, 128  # flushes before each run
+_HEAD_START, _MOST_HEAD_START = 2**21, 2**25  # cycles of the GPU, for which it waits before the runs
 
 
 @dataclass
@@ -90,10 +90,10 @@ class Launch:
         return self._operands.fresh(self._written)
 
     def time_us(self, index: int, memories: Sequence[Memory]) -> float:
-        """One config's time: by the kernel's own `do_bench` if it was given one, and else on the device."""
+        """One config's time. With no GPU, as in the interpreter, the kernel's `do_bench` is the timer."""
         kernel, config = self._kernel, self.configs[index]
         self._operands.restore(memories, self._written)
-        if not _has_own_timer(kernel):
+        if self._gpu or kernel._do_bench is None:
             timer = _device_us if self._gpu else _host_us
             return float(self._in_context(lambda: timer(lambda: self._hooked(index, memories))))
         args, kwargs = self._operands.arguments(memories)
@@ -182,12 +182,6 @@ class Launch:
             return self._context.copy().run(work)
 
 
-def _has_own_timer(kernel: Any) -> bool:
-    """The deprecated arguments only set up Triton's usual timers, which are slow."""
-    is_usual = kernel.num_warmups is not None or kernel.num_reps is not None or kernel.use_cuda_graph
-    return kernel._do_bench is not None and not is_usual
-
-
 def _host_us(hooked: Callable[[], Any]) -> float:
     with hooked() as run:
         started = time.perf_counter()
@@ -199,25 +193,20 @@ def _device_us(hooked: Callable[[], Any], head_start: int = _HEAD_START) -> floa
     """The median of some runs, each from a cold cache, as Triton's own timer has them. Hooks do not count."""
     flush = _flush_buffer(torch.cuda.current_device())
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_RUNS)]
-    late = []
+    on_time = []
+    torch.cuda._sleep(head_start)  # the GPU must stay behind the host, or a time would include the launch
     for start, end in events:
         with hooked() as run:
-            # The GPU must stay behind the host, or a time would include the launch.
-            for _ in range(head_start):
-                flush.zero_()
+            flush.zero_()
             start.record()
             run()
             end.record()
-            late.append(start.query())
+            if not start.query():
+                on_time.append((start, end))
     torch.cuda.synchronize()
-    times_us = [
-        1000 * start.elapsed_time(end)
-        for (start, end), is_late in zip(events, late, strict=True)
-        if not is_late
-    ]
-    if len(times_us) <= _RUNS // 2 and head_start < _MOST_HEAD_START:
+    if len(on_time) <= _RUNS // 2 and head_start < _MOST_HEAD_START:
         return _device_us(hooked, 4 * head_start)
-    return float(statistics.median(times_us or [1000 * start.elapsed_time(end) for start, end in events]))
+    return float(statistics.median(1000 * start.elapsed_time(end) for start, end in on_time or events))
 
 
 @cache

@@ -148,12 +148,7 @@ def _adopt(kernel: Any) -> None:
     from triton.runtime.errors import OutOfResources
 
     _kernels[identity] = kernel
-    own_pruner, own_run, keys, arg_names = (
-        kernel.early_config_prune,
-        kernel.run,
-        key_names(kernel),
-        kernel.arg_names,
-    )
+    own_pruner, keys, arg_names = kernel.early_config_prune, key_names(kernel), kernel.arg_names
     too_large: list[Any] = []  # the configs that this call has found the GPU unable to hold
 
     def prune(configs: Sequence[Any], named_args: Mapping[str, Any], **kwargs: Any) -> Sequence[Any]:
@@ -174,7 +169,7 @@ def _adopt(kernel: Any) -> None:
         try:
             while True:
                 try:
-                    return own_run(*args, **kwargs)
+                    return type(kernel).run(kernel, *args, **kwargs)
                 except OutOfResources:  # which comes before anything has run
                     if any(kernel.best_config is other for other in too_large):
                         raise

@@ -1,198 +1,202 @@
-"""The exported pick against `triton.autotune`, with examples/triton_matmul.py on an NVIDIA GPU.
+"""Picks against `triton.autotune`, on flash-linear-attention unedited. It needs a GPU and `fla-core`.
 
-    python scripts/benchmarks/bench_triton.py [--out FOLDER]
+    python scripts/benchmarks/bench_triton.py [--out FOLDER] [STEP...]
 
-`mlgo tune` gets a fifth of the grid of some shapes. On others, its pick, autotune's winner and the best
-single config are then timed afresh, side by side. m is anything up to 8,192, and n and k are the widths of
-transformers' layers. By default autotune spends 125 ms on each config, which would make 100 shapes take ten
-minutes. So it finds the winners with the example's timer, and has its own on a few shapes to show its pause.
+Each step is a process with an empty Triton cache, and keeps what it found in the folder.
+
+  tune      `mlgo tune --triton` on a program: `chunk_gla` forward and backward, and `matmul` on 300 shapes
+  autotune  the same program as Triton runs it, and then `matmul` on 24 new shapes
+  picks     `chunk_gla` and the new shapes after `picks.install()`; then both sides' configs, timed afresh
+
+m is anything up to 8,192, and n and k are the widths of transformers' layers.
 """
 
 import argparse
-import csv
-import math
-import multiprocessing
+import json
 import os
 import random
-import runpy
+import shlex
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 
 ROOT = Path(__file__).resolve().parents[2]
-sys.path[:0] = str(ROOT), str(ROOT / "examples")
-
-import torch  # noqa: E402
-import triton  # noqa: E402
-import triton_matmul as example  # noqa: E402
-
-from mlgo import Problem  # noqa: E402
-from mlgo.host import usable_cores  # noqa: E402
-from mlgo.store.store import Store  # noqa: E402
-
+STEPS = "tune", "autotune", "picks"
 WIDTHS = 256, 384, 512, 768, 1024, 1536, 2048, 2560, 3072, 4096, 5120, 5632, 8192, 11008, 14336
 MOST_ROWS, MOST_FLOPS = 8192, 2**37
-OPTIONS = "num_warps", "num_stages"
-STARTED = time.monotonic()
+TUNED, NEW, ROUNDS = 300, 24, 5
+ATTENTION = 1, 1024, 4, 64  # batch, length, heads, head size
 
 
-def say(text: str) -> None:
-    print(f"[{time.monotonic() - STARTED:3.0f} s] {text}", flush=True)
+def shapes(seed):
+    """Those to tune on, and the new ones."""
+    draw, found = random.Random(seed), {}
+    while len(found) < TUNED + NEW:
+        m, (n, k) = round(MOST_ROWS ** draw.random()), draw.choices(WIDTHS, k=2)
+        if 2 * m * n * k <= MOST_FLOPS:
+            found[m, n, k] = None
+    mixed = draw.sample(list(found), len(found))
+    return mixed[:TUNED], mixed[TUNED:]
 
 
-def draw(number: int, dtype: str, seed: int) -> list[Problem]:
-    rng, problems = random.Random(seed), dict[Problem, None]()
-    while len(problems) < number:
-        problem = Problem(round(MOST_ROWS ** rng.random()), *rng.choices(WIDTHS, k=2), dtype=dtype)
-        if problem.flops <= MOST_FLOPS:
-            problems[problem] = None
-    return rng.sample(list(problems), number)  # small m's run out, so the last drawn are unlike the first
+def seconds_of(work):
+    import torch
 
-
-def build(dtype: str, config: dict[str, int]) -> str:
-    """Compile a config, or load it from Triton's disk cache. Returns its error, if any."""
-    try:
-        example.measure(Problem(100, 256, 256, dtype=dtype), config)
-    except Exception as error:
-        return f"{config}: {error}"
-    return ""
-
-
-def compile_all(dtype: str) -> None:
-    with ProcessPoolExecutor(usable_cores(), multiprocessing.get_context("spawn")) as pool:
-        errors = list(filter(None, pool.map(partial(build, dtype), example.candidates)))
-    say(f"Compiled {len(example.candidates)} configs for {example.device}; {len(errors)} failed.")
-    for error in errors[:3]:
-        say(error)
-
-
-def tune(problems: list[Problem], folder: Path, arguments: argparse.Namespace) -> None:
-    rows = "".join(f"{p.m},{p.n},{p.k},{p.dtype}\n" for p in problems)
-    (folder / "shapes.csv").write_text(f"m,n,k,dtype\n{rows}")
-    grid = len(problems) * len(example.candidates)
-    command = ["mlgo", "tune", "shapes.csv", "--bench", example.__file__, "--budget", arguments.budget]
-    command += ["--max-measurements", str(math.floor(grid * arguments.share))]
-    say(" ".join(command))
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "-m", *command], cwd=folder, env=environment, check=True)
-    with Store(folder / "timings.db") as store:
-        cells = sum(map(len, store.table(list(store.setups())[-1]).times.values()))
-    say(f"CELLS TIMED: {cells:,} of {grid:,}, {cells / grid:.1%} of the grid (target: a fifth or fewer).")
-
-
-def autotuned(**options: object) -> triton.runtime.Autotuner:
-    configs = [
-        triton.Config({k: v for k, v in c.items() if k not in OPTIONS}, **{k: c[k] for k in OPTIONS})
-        for c in example.candidates
-    ]
-    return triton.autotune(configs, key=["m", "n", "k"], **options)(example.kernel)
-
-
-def first_call_ms(problem: Problem, multiply) -> float:
-    a, b, *_ = example.operands(problem)
     torch.cuda.synchronize()
     started = time.perf_counter()
-    multiply(a, b)
+    work()
     torch.cuda.synchronize()
-    return 1000 * (time.perf_counter() - started)
+    return time.perf_counter() - started
 
 
-def show_pauses(problems: list[Problem], pick, default_shapes: int) -> None:
-    def picked(dtype, a, b):
-        example.matmul(a, b, pick(a.shape[1], b.shape[2], a.shape[2], dtype=dtype))
+def attention(results_file):
+    """The seconds of one pass, forward and backward. It saves the output and the gradients."""
+    import torch
+    from fla.ops.gla import chunk_gla
 
-    ours = [first_call_ms(p, partial(picked, p.dtype)) for p in problems]
-    say(f"FIRST CALL with pick, the product included: median {median(ours):.2f} ms, most {max(ours):.2f} ms.")
-    multiply = partial(example.matmul, config={}, kernel=autotuned())
-    theirs = ", ".join(f"{first_call_ms(p, multiply):,.0f}" for p in problems[:default_shapes])
-    say(f"FIRST CALL with triton.autotune as it comes, on {default_shapes} of those shapes: {theirs} ms.")
+    torch.manual_seed(0)
+    q, k, v, gate, slope = (torch.randn(ATTENTION, device="cuda", dtype=torch.bfloat16) for _ in range(5))
+    inputs = [x.requires_grad_() for x in (q, k, v, torch.nn.functional.logsigmoid(gate))]
+    results = []
 
+    def one_pass():
+        output, _ = chunk_gla(*inputs)
+        results.extend([output.detach(), *torch.autograd.grad(output, inputs, slope)])
 
-def autotune_times(problems: list[Problem]) -> dict[Problem, list[float]]:
-    """The time that autotune saw for each config, in microseconds. Its winner has the least."""
-
-    def do_bench(run, quantiles) -> list[float]:
-        run()
-        return [example.device_time(run) / 1000] * len(quantiles)
-
-    tuner = autotuned(do_bench=do_bench)
-    times = {}
-    for problem in problems:
-        example.matmul(*example.operands(problem)[:2], {}, kernel=tuner)
-        times[problem] = [1000 * tuner.configs_timings[config][0] for config in tuner.configs]
-        assert tuner.configs[least(times[problem])] is tuner.best_config
-        if len(times) % 25 == 0:
-            say(f"autotune has done {len(times)} shapes.")
-    return times
+    seconds = seconds_of(one_pass)
+    torch.save(results, results_file)
+    return seconds
 
 
-def least(values: list[float]) -> int:
-    return values.index(min(values))
+def product(m, n, k):
+    """A function that launches fla's matmul on operands of this shape."""
+    import torch
+    from fla.ops.utils.matmul import matmul
+
+    a, b = (torch.randn(size, device="cuda", dtype=torch.float16) for size in ((m, k), (k, n)))
+    return lambda: matmul(a, b)
 
 
-def retime(problem: Problem, rivals: dict[str, int], rounds: int, rng: random.Random) -> dict[str, float]:
-    """In shuffled rounds. Rivals that are the same config share their timings."""
-    times: dict[int, list[float]] = {index: [] for index in rivals.values()}
-    for _ in range(rounds):
-        for index in rng.sample(list(times), len(times)):
-            times[index].append(example.measure(problem, example.candidates[index]))
-    return {name: median(times[index]) for name, index in rivals.items()}
+def autotuner():
+    from fla.ops.utils.matmul import matmul_kernel
+
+    return matmul_kernel.fn  # under its heuristics
 
 
-def compare(problems: list[Problem], pick, folder: Path, arguments: argparse.Namespace) -> None:
-    seen = autotune_times(problems)
-    with open(folder / "autotune.csv", "w", newline="") as file:
-        cells = ((*p.shape, p.dtype, i, time_us) for p, row in seen.items() for i, time_us in enumerate(row))
-        csv.writer(file).writerows([(*"mnkb", "dtype", "candidate", "time_us"), *cells])
-    single = least([geometric_mean(column) for column in zip(*seen.values(), strict=True)])
-    rng, rows = random.Random(arguments.seed), []
-    for p in problems:
-        picked = example.candidates.index(pick(p.m, p.n, p.k, dtype=p.dtype))
-        rivals = {"autotune": least(seen[p]), "pick": picked, "single": single}
-        rows.append(retime(p, rivals, arguments.rounds, rng))
-    say(f"On {len(problems)} unseen shapes, re-timed, as a share of the speed of autotune's winner:")
-    for name, title in ("pick", "PICK (target: 97 %)"), ("single", "BEST SINGLE CONFIG, in hindsight"):
-        shares = sorted(row["autotune"] / row[name] for row in rows)
-        total = sum(row["autotune"] for row in rows) / sum(row[name] for row in rows)
-        say(
-            f"{title}: geometric mean {geometric_mean(shares):.1%}, by total time {total:.1%}, "
-            f"median {median(shares):.1%}, worst {shares[0]:.1%}."
+def first_calls(sizes):
+    """The seconds of each shape's first call, and the place of the config that it took."""
+    kernel = autotuner()
+    return [(seconds_of(product(*size)), kernel.configs.index(kernel.best_config)) for size in sizes]
+
+
+def retimed(size, draw):
+    """Each config's median time. A CUDA graph keeps the host out of it, and `do_bench` clears the cache."""
+    import torch
+    from triton.testing import do_bench
+
+    kernel, launch, graphs = autotuner(), product(*size), {}
+    (key,) = (key for key in kernel.cache if key[:3] == size)
+    for place, config in enumerate(kernel.configs):
+        kernel.cache[key] = config
+        launch()
+        with torch.cuda.graph(graphs.setdefault(place, torch.cuda.CUDAGraph())):
+            launch()
+    times = {place: [] for place in graphs}
+    for _ in range(ROUNDS):
+        for place in draw.sample(list(graphs), len(graphs)):
+            times[place].append(do_bench(graphs[place].replay, warmup=1, rep=5, return_mode="median"))
+    return [median(times[place]) for place in graphs]
+
+
+def program(step, seed):
+    """What a step's process does."""
+    import torch
+    import triton.testing
+
+    (tuned, new), found = shapes(seed), {"device": torch.cuda.get_device_name()}
+    if step == "picks":
+        sys.path.insert(0, ".")
+        import picks
+
+        picks.install()
+    timed, do_bench = [], triton.testing.do_bench
+    triton.testing.do_bench = lambda *args, **kwargs: timed.append(1) or do_bench(*args, **kwargs)
+    found["attention_s"] = attention(f"{step}.pt")
+    if step != "picks":
+        first_calls(tuned)
+        found["ended"] = time.time()
+    if step != "tune":
+        found["new"] = first_calls(new)
+    found["timed"] = len(timed)
+    if step == "picks":
+        found["times"] = [retimed(size, random.Random(seed)) for size in new]
+    Path(f"{step}.json").write_text(json.dumps(found))
+
+
+def run(step, folder, seed):
+    command = [sys.executable, __file__, "--program", step, "--seed", str(seed)]
+    if step == "tune":
+        command = [sys.executable, "-m", "mlgo", "tune", "--triton", shlex.join(command)]
+    with tempfile.TemporaryDirectory() as cache:
+        paths = os.pathsep.join([str(ROOT), os.getenv("PYTHONPATH", "")])
+        started, variables = time.time(), {"TRITON_CACHE_DIR": cache, "PYTHONPATH": paths}
+        subprocess.run(command, cwd=folder, env=os.environ | variables, check=True)
+    found = json.loads((file := folder / f"{step}.json").read_text())
+    found["seconds"] = (found["ended"] if step == "autotune" else time.time()) - started
+    file.write_text(json.dumps(found))
+    print(f"{step} on {found['device']}: {found['seconds']:.0f} s; chunk_gla {found['attention_s']:.1f} s")
+
+
+def compare(folder):
+    import torch
+
+    tune, theirs, ours = (json.loads((folder / f"{step}.json").read_text()) for step in STEPS)
+    pauses = [1000 * median(seconds for seconds, _ in side["new"]) for side in (theirs, ours)]
+    print("A new shape's first call, median: autotune {:.0f} ms, picks {:.1f} ms.".format(*pauses))
+    print(f"Configs timed: autotune {theirs['timed']:,}, picks {ours['timed']} (target: none).")
+
+    winners, picked = (
+        [row[place] for row, (_, place) in zip(ours["times"], side["new"], strict=True)]
+        for side in (theirs, ours)
+    )
+    single = min(zip(*ours["times"], strict=True), key=geometric_mean)
+    for name, times in ("The picks (target: 97 %)", picked), ("The best single config, in hindsight", single):
+        shares = [winner / time for winner, time in zip(winners, times, strict=True)]
+        print(
+            f"{name}: {geometric_mean(shares):.1%} of the speed of autotune's winners; "
+            f"by total time {sum(winners) / sum(times):.1%}; at worst {min(shares):.1%}."
         )
-    say(f"That single config is {example.candidates[single]}.")
+
+    passes = theirs["attention_s"], ours["attention_s"]
+    print("chunk_gla's first pass: autotune {:.0f} s, picks {:.1f} s (target: 25 s).".format(*passes))
+    for step in "tune", "picks":
+        pairs = zip(torch.load(folder / f"{step}.pt"), torch.load(folder / "autotune.pt"), strict=True)
+        gap = max(float((a.float() - b.float()).norm() / b.float().norm()) for a, b in pairs)
+        print(f"Its output and gradients under {step} differ from autotune's by {gap:.2g}, relatively.")
+    share = tune["seconds"] / theirs["seconds"]
+    print(
+        f"Tuning: Triton {theirs['seconds']:.0f} s, mlgo {tune['seconds']:.0f} s, {share:.0%} (target: 33 %)."
+    )
 
 
-def main() -> None:
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--out", type=Path, help="keep the store, pick.py and the report here")
-    parser.add_argument("--train", type=int, default=800, help="shapes to tune on")
-    parser.add_argument("--unseen", type=int, default=100, help="shapes to compare on")
-    parser.add_argument("--share", type=float, default=0.2, help="of the grid, that tune may measure")
-    parser.add_argument("--budget", default="110s", help="for tune")
-    parser.add_argument("--pauses", type=int, default=2, help="shapes on which autotune has its default")
-    parser.add_argument("--rounds", type=int, default=7, help="of the final timing")
-    parser.add_argument("--dtype", default="f16")
+    parser.add_argument("steps", nargs="*", metavar="STEP", help="by default, all")
+    parser.add_argument("--out", type=Path, default=Path("triton-benchmark"))
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--tuned", action="store_true", help="skip tune, and take the pick.py in --out")
+    parser.add_argument("--program", choices=STEPS, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-
-    problems = draw(arguments.train + arguments.unseen, arguments.dtype, arguments.seed)
-    unseen, train = problems[: arguments.unseen], problems[arguments.unseen :]
-    compile_all(arguments.dtype)
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = arguments.out or Path(scratch)
-        folder.mkdir(parents=True, exist_ok=True)
-        if not arguments.tuned:
-            tune(train, folder, arguments)
-        pick = runpy.run_path(str(folder / "pick.py"))["pick"]
-        for config in example.candidates:
-            build(arguments.dtype, config)
-        show_pauses(unseen, pick, arguments.pauses)
-        compare(unseen, pick, folder, arguments)
+    if arguments.program:
+        program(arguments.program, arguments.seed)
+        return
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    for step in arguments.steps or STEPS:
+        run(step, arguments.out, arguments.seed)
+    if all((arguments.out / f"{step}.json").exists() for step in STEPS):
+        compare(arguments.out)
 
 
 if __name__ == "__main__":
