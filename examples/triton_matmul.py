@@ -1,61 +1,43 @@
-"""A Triton matmul with 48 configs, as a bench file. It needs PyTorch, Triton and a GPU.
+"""An ordinary Triton program: a matmul under `triton.autotune`, on many shapes. It knows nothing of mlgo.
 
-    mlgo tune bert-base --dtype f16 --bench examples/triton_matmul.py
-
-An application then calls `matmul(a, b, pick(m, n, k, dtype="f16"))`, in place of `triton.autotune`.
-The data types are f16 and bf16. With -nt after either, the right operand is stored transposed.
+mlgo tune --triton "python examples/triton_matmul.py"
 """
 
-import functools
-import statistics
+import argparse
+import random
 
 import torch
 import triton
 import triton.language as tl
 
-TYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
-RUNS = 5
-CACHE_BYTES = 256 << 20  # more than any GPU's L2
+WIDTHS = 256, 512, 768, 1024, 2048, 3072, 4096  # of transformers' layers
 ROWS_A_GROUP = tl.constexpr(8)
 
-device = torch.cuda.get_device_name()
-
-candidates = [
-    {"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k, "num_warps": warps, "num_stages": stages}
+CONFIGS = [
+    triton.Config({"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k}, num_warps=warps, num_stages=stages)
     for m, n, warps, steps in (  # each step is a depth of K, and how many of those are in flight
-        (128, 128, 8, ((64, 3), (64, 4), (32, 4), (128, 3))),
-        (128, 128, 4, ((64, 3), (64, 4), (32, 4))),
-        (128, 256, 8, ((64, 3), (64, 4), (32, 4))),
-        (256, 128, 8, ((64, 3), (64, 4))),
-        (64, 256, 4, ((64, 4), (32, 4))),
-        (256, 64, 8, ((64, 4), (32, 4))),
-        (128, 64, 4, ((64, 3), (64, 5), (128, 4), (32, 4))),
-        (64, 128, 4, ((64, 3), (64, 5), (128, 4), (32, 4))),
-        (64, 64, 4, ((64, 3), (64, 5), (128, 4), (32, 4))),
-        (128, 32, 4, ((64, 4), (128, 4))),
-        (64, 32, 4, ((64, 5), (128, 5), (256, 4))),
-        (32, 128, 4, ((64, 4), (128, 4))),
-        (32, 64, 4, ((64, 5), (128, 5))),
-        (32, 32, 2, ((64, 5), (128, 5))),
+        (128, 256, 8, ((64, 3), (64, 4))),
+        (128, 128, 8, ((64, 3), (64, 4), (128, 3))),
+        (128, 64, 4, ((64, 5), (128, 4))),
+        (64, 128, 4, ((64, 5), (128, 4))),
+        (64, 64, 4, ((64, 5), (128, 4))),
+        (64, 32, 4, ((128, 5), (256, 4))),
         (32, 32, 4, ((256, 4),)),
-        (16, 128, 4, ((64, 4), (128, 4))),
-        (16, 64, 4, ((64, 5), (128, 5), (256, 4))),
-        (16, 32, 2, ((64, 5), (128, 5), (256, 5))),
+        (16, 64, 4, ((128, 5), (256, 4))),
+        (16, 32, 2, ((128, 5), (256, 5))),
     )
     for k, stages in steps
 ]
 
 
 # Triton compiles again for a size of 1 or a multiple of 16. That pays only where it aligns a row.
+@triton.autotune(CONFIGS, key=["m", "n", "k"])
 @triton.jit(do_not_specialize=["m"])
-def kernel(
-    a, b, c, m, n, k, b_stride_k, b_stride_n,
+def matmul_kernel(
+    a, b, c, m, n, k,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,  # noqa: N803
 ):  # fmt: skip
-    """c[i] = a[i] @ b[i], with a and c row-major. A program sums one BLOCK_M x BLOCK_N tile in float32."""
-    batch = tl.program_id(1).to(tl.int64)
-    a, b, c = a + batch * m * k, b + batch * k * n, c + batch * m * n
-
+    """c = a @ b, all row-major. A program sums one BLOCK_M x BLOCK_N tile in float32."""
     # Programs go down a few rows of tiles before they go across, so neighbours share operands in L2.
     tiles_a_group = ROWS_A_GROUP * tl.cdiv(n, BLOCK_N)
     top = tl.program_id(0) // tiles_a_group * ROWS_A_GROUP
@@ -69,63 +51,36 @@ def kernel(
         depths = start + tl.arange(0, BLOCK_K)
         across, down = depths[None, :], depths[:, None]
         left = tl.load(a + rows * k + across, (rows < m) & (across < k), 0.0)
-        right = tl.load(b + down * b_stride_k + columns * b_stride_n, (down < k) & (columns < n), 0.0)
+        right = tl.load(b + down * n + columns, (down < k) & (columns < n), 0.0)
         total = tl.dot(left, right, total)
     tl.store(c + rows * n + columns, total.to(c.dtype.element_ty), (rows < m) & (columns < n))
 
 
-def matmul(a, b, config, *, out=None, kernel=kernel):
-    """(batch, m, k) by (batch, k, n), each matrix of under 2**31 elements. `b` may be transposed."""
-    (batch, m, k), n = a.shape, b.shape[2]
-    c = a.new_empty((batch, m, n)) if out is None else out
+def matmul(a, b):
+    (m, k), n = a.shape, b.shape[1]
+    c = a.new_empty((m, n))
 
     def grid(sizes):
-        return triton.cdiv(m, sizes["BLOCK_M"]) * triton.cdiv(n, sizes["BLOCK_N"]), batch
+        return (triton.cdiv(m, sizes["BLOCK_M"]) * triton.cdiv(n, sizes["BLOCK_N"]),)
 
-    kernel[grid](a, b, c, m, n, k, b.stride(1), b.stride(2), **config)
+    matmul_kernel[grid](a, b, c, m, n, k)
     return c
 
 
-@functools.lru_cache(maxsize=1)  # a problem's candidates come together
-def operands(problem):
-    """The two operands, room for their product, and that product as PyTorch has it."""
-    m, n, k, batch = problem.shape
-    name = problem.dtype.removesuffix("-nt")
-    if name not in TYPES:
-        raise TypeError(f"this kernel has no {problem.dtype}: give --dtype f16, bf16, f16-nt or bf16-nt")
-    random = functools.partial(torch.randn, device="cuda", dtype=TYPES[name])
-    a = random(batch, m, k) / k**0.5  # so that the product's elements are near 1
-    b = random(batch, k, n) if name == problem.dtype else random(batch, n, k).transpose(1, 2)
-    expected = a @ b
-    return a, b, torch.empty_like(expected), expected
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--shapes", type=int, default=200)
+    parser.add_argument("--largest", type=int, default=4096, help="of any size")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    draw, device = random.Random(arguments.seed), "cuda" if torch.cuda.is_available() else "cpu"
+    for _ in range(arguments.shapes):
+        m = round(arguments.largest ** draw.random())
+        n, k = (min(width, arguments.largest) for width in draw.choices(WIDTHS, k=2))
+        a, b = torch.randn(m, k, device=device).div(k**0.5).half(), torch.randn(k, n, device=device).half()
+        torch.testing.assert_close(matmul(a, b).float(), a.float() @ b.float(), atol=0.01, rtol=0.01)
+    print(f"{arguments.shapes} products are right.")
 
 
-@functools.cache
-def scratch():
-    return torch.empty(CACHE_BYTES // 4, dtype=torch.int32, device="cuda")
-
-
-def device_time(run, head_start=24):
-    """The median microseconds of some runs, each from a cold cache, as `triton.autotune` has them."""
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(RUNS)]
-    for _ in range(head_start):  # the GPU must stay behind the host, or a time would include the launch
-        scratch().zero_()
-    for start, end in events:
-        scratch().zero_()
-        start.record()
-        run()
-        end.record()
-    caught_up = events[0][0].query()
-    torch.cuda.synchronize()
-    if caught_up and head_start < 500:
-        return device_time(run, 2 * head_start)
-    return statistics.median(1000 * start.elapsed_time(end) for start, end in events)
-
-
-def measure(problem, candidate):
-    a, b, c, expected = operands(problem)
-    matmul(a, b, candidate, out=c.fill_(float("nan")))
-    error = (c - expected).abs_().max().item()
-    if not error <= 16 * torch.finfo(c.dtype).eps:  # a few roundings of the largest element, which is near 6
-        raise ArithmeticError(f"the product is wrong by {error}")
-    return device_time(lambda: matmul(a, b, candidate, out=c))
+if __name__ == "__main__":
+    main()

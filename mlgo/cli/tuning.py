@@ -12,7 +12,9 @@ from typer import Argument, Option
 from mlgo.cli.terminal import next_step, note, print_json, print_table, print_text
 from mlgo.cli.trees import print_contents, print_training
 from mlgo.options import CODE, HEURISTICS, PICKS, STORE, CollectOptions, FunctionName, Json, VerifyOptions
-from mlgo.report.verdict import KEEP, plain_verdict, state, worth_installing
+from mlgo.outputs import for_triton
+from mlgo.report import autotune
+from mlgo.report.verdict import KEEP, autotune_remarks, plain_verdict, state, worth_installing
 from mlgo.store.setup import Setup
 from mlgo.store.verdicts import Stop, Verdict
 
@@ -118,7 +120,11 @@ def verify(
 
 
 def _print_verdicts(verdicts: Sequence[tuple[Setup, Verdict]], conclusion: str, *, verbose: bool) -> None:
-    several = len({setup.device if setup.kernel else setup for setup, _ in verdicts}) > 1
+    if any(setup.kernel for setup, _ in verdicts):
+        print_table(autotune.HEADER, autotune.rows(verdicts), align="<<>")
+        print_text("\n".join(["", *autotune_remarks(verdicts), *filter(None, [conclusion])]))
+        return
+    several = len({setup for setup, _ in verdicts}) > 1
     paragraphs = []
     for setup, verdict in verdicts:
         statement = state(verdict, setup)
@@ -155,7 +161,8 @@ def _print_files(tuned: Tuned, store: Path) -> None:
         output.work_groups: "has the work-group sizes that those times assume",
     }
     files = {str(path): purpose for path, purpose in purposes.items() if path in tuned.written}
-    files[str(output.report)] = "shows each layer's gain, and how to use the result"
+    shown = "key's config" if for_triton(tuned.entries) else "layer's gain"
+    files[str(output.report)] = f"shows each {shown}, and how to use the result"
     if output.model in tuned.written:
         files[f"{output.model}, {store}"] = "keep the trees and timings, for later commands"
     else:

@@ -121,7 +121,9 @@ def dtype_word(dtypes: Sequence[str]) -> str:
 
 
 def dtype_of(arg_names: Sequence[str], given: Mapping[str, Any]) -> str:
-    return dtype_word([str(given[x].dtype) for x in arg_names if x in given and hasattr(given[x], "dtype")])
+    values = [given[name] for name in arg_names if name in given]
+    others = [x for x in values if not isinstance(x, (int, float))]  # a traced size has no `hasattr`
+    return dtype_word([str(value.dtype) for value in others if hasattr(value, "dtype")])
 
 
 def plain(value: Any) -> Any:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from mlgo.gemm.config import ACL_DEFAULT, from_label
 from mlgo.gemm.layers import LeftOut, Omission
+from mlgo.report import autotune
 from mlgo.store.setup import ACL_AGENT, ACL_BENCHMARKS, BENCH_FILE, OUR_KERNELS, TABLE, TRITON, Setup
 from mlgo.store.verdicts import (
-    FEWEST_KEYS,
     AgainstAutotune,
     Challenge,
     Gain,
@@ -20,12 +20,11 @@ from mlgo.store.verdicts import (
     Verdict,
     WholeNetwork,
 )
-from mlgo.text import OWN_CHOICE, count, describe_config, duration, elapsed, first_few, ratio, shape
+from mlgo.text import OWN_CHOICE, count, describe_config, duration, first_few, ratio, shape
 
 KEEP = "Keep what you have: this file is not shown to be faster."
 _NAMED = 3  # layers, for each reason
 _FEW = 0.5  # of the candidates; with fewer, the best may well be among the rest
-_AUTOTUNE_S = 0.125  # that Triton's own timer spends on each config
 _SLIGHT = 0.03  # as noise, or as a gain
 
 
@@ -126,29 +125,31 @@ def verify_command(file: str, setup: Setup, flags: Sequence[str] = ()) -> str:
     return shlex.join(["mlgo", "verify", file, *terms_of(setup).flags(setup), *flags])
 
 
+def autotune_remarks(verdicts: Sequence[tuple[Setup, Verdict]]) -> Iterator[str]:
+    """What goes under the table of a Triton program's kernels."""
+    for setup, verdict in verdicts:
+        if not (verdict.autotune and verdict.autotune.race.gain):
+            yield state(verdict, setup).headline
+        yield from (f"{verdict.network}: {line}" for line in _left_out_lines(verdict, "key"))
+    yield from autotune.too_few_keys([verdict for _, verdict in verdicts])
+    if races := [verdict.autotune for _, verdict in verdicts if verdict.autotune]:
+        yield autotune.savings(races)
+
+
 def _against_autotune(verdict: Verdict, found: AgainstAutotune, sides: _Sides) -> Statement:
-    race, keys = found.race, count(len(found.race.problems), "key")
-    if not race.gain:
-        claim = (
-            f"the picks {'do not work' if race.outcome == 'slower' else 'are not verified'}: {race.reason}"
-        )
+    race = found.race
+    if race.gain:
+        speed = f"{autotune.share(race.gain)} of the speed of autotune's winners"
+        claim = f"have {speed}, on {autotune.raced_on(found)}"
     else:
-        low, high = (round(100 * (end or race.gain.ratio)) for end in (race.gain.low, race.gain.high))
-        where = f"{keys} left out of training" if found.left_out else f"{keys} that they were tuned on"
-        share = f"{100 * race.gain.ratio:.0f} % of the speed of autotune's winners"
-        claim = f"the picks have {share} ({low} to {high} %), on {where}"
-    saved = (
-        f"They save {count(found.keys, 'pause')}, in which Triton would time "
-        f"{count(found.configs, 'config')} (about {elapsed(found.configs * _AUTOTUNE_S)}), and they compile "
-        f"{found.picked} in place of {found.compiled}."
+        claim = f"{'do not work' if race.outcome == 'slower' else 'are not verified'}: {race.reason}"
+    return Statement(
+        f"For {verdict.network} in {verdict.dtype}, the picks {claim}.",
+        "",
+        [*_left_out_lines(verdict, "key"), *autotune.too_few_keys([verdict])],
+        [autotune.savings([found])],
+        [] if verdict.race == race else [f"On the keys that were met, {_claim(verdict.race, sides)}."],
     )
-    cautions = list(_left_out_lines(verdict, "key"))
-    if not found.left_out and found.keys < FEWEST_KEYS:
-        cautions.append(
-            f"Too few keys were met to learn a tree: {found.keys}. Those are served; others get a guess."
-        )
-    details = [] if verdict.race == race else [f"On the keys that were met, {_claim(verdict.race, sides)}."]
-    return Statement(f"For {verdict.network} in {verdict.dtype}, {claim}.", "", cautions, [saved], details)
 
 
 def _baseline_name(verdict: Verdict, setup: Setup) -> str:
@@ -394,7 +395,7 @@ def plain_verdict(setup: Setup, verdict: Verdict) -> dict[str, object]:
 
 def _autotune(found: AgainstAutotune) -> dict[str, object]:
     counts = {name: getattr(found, name) for name in ("left_out", "keys", "configs", "compiled", "picked")}
-    return _race(found.race) | counts | {"saved_s": found.configs * _AUTOTUNE_S}
+    return _race(found.race) | counts | {"saved_s": found.configs * autotune.CONFIG_S}
 
 
 def _race(race: RaceResult) -> dict[str, object]:

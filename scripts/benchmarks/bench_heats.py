@@ -27,9 +27,11 @@ from mlgo.benches.base import Bench, Cells, Costs, Description, Inspection, Offe
 from mlgo.cli.terminal import print_table
 from mlgo.collect.progress import Listener, Summary
 from mlgo.gemm.config import Candidate
+from mlgo.gemm.keys import GEMM
 from mlgo.gemm.problem import Problem
 from mlgo.learn.completion import complete
-from mlgo.learn.gaussian_process import Array, coordinates
+from mlgo.learn.gaussian_process import Array
+from mlgo.learn.shapes import Shapes
 from mlgo.opencl import space
 from mlgo.opencl.device import Device
 from mlgo.options import HEURISTICS, CollectOptions, ShapeOptions
@@ -94,6 +96,10 @@ class Machine:
     builds_each_cell: bool = False
 
 
+def coordinates(sizes: Array) -> Array:
+    return Shapes.from_rows(GEMM, sizes.tolist()).coordinates
+
+
 def recorded(name: str, labels: Sequence[str] | None, *, pace: float = 1, smooth: bool = False) -> Truth:
     """A table's f32 times, with its gaps filled. With no `labels`, they are ACL's, its usual choice first."""
     rows = pd.read_csv(DATASETS / name)
@@ -104,10 +110,8 @@ def recorded(name: str, labels: Sequence[str] | None, *, pace: float = 1, smooth
         labels = [default, *(label for label in table if label != default and not label.startswith("native"))]
     table = table[[label for label in labels if label in table]].dropna(how="all")
     shapes, times = np.array(list(table.index)), table.to_numpy()
-    regret = complete(shapes, times)
-    if (
-        smooth
-    ):  # cell by cell such a table is mostly noise, so the truth is its trend and 4 % of each cell's own
+    regret = complete(Shapes.from_rows(GEMM, shapes.tolist()), times)
+    if smooth:  # cell by cell such a table is mostly noise, so the truth is its trend, and 4 % for each cell
         trend = ExtraTreesRegressor(40, min_samples_leaf=5, random_state=0).fit(coordinates(shapes), regret)
         regret = trend.predict(coordinates(shapes)) + np.random.default_rng(0).normal(0, 0.04, regret.shape)
     best_us = np.nanmin(times, axis=1, keepdims=True)

@@ -39,11 +39,11 @@ def test_no_other_page_has_an_example_that_is_never_run():
     with_examples = {
         page.name for page in PAGES if any(blocks(page.read_text(), kind) for kind in ("python", "console"))
     }
-    guides = {"README.md", "mali.md", "matmul.md", "own-kernels.md"}
+    guides = {"README.md", "mali.md", "matmul.md", "own-kernels.md", "triton.md"}
     assert with_examples == guides | {"acl-benchmarks.md", "performance.md", "python.md", "training.md"}
 
 
-@pytest.mark.parametrize("script", sorted(BENCHMARKS - {"bench_triton.py"}))  # which opens a GPU on import
+@pytest.mark.parametrize("script", sorted(BENCHMARKS))
 def test_a_benchmark_starts(script, clone):
     assert shell(f"python scripts/benchmarks/{script} --help").startswith(f"usage: {script}")
 

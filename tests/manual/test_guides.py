@@ -1,4 +1,4 @@
-"""The README and the three guides, word for word."""
+"""The README and the four guides, word for word."""
 
 import re
 import shutil
@@ -51,6 +51,13 @@ def test_a_picker_for_your_own_kernels(folder):
     assert set(wording(sample(page))) <= set(wording(printed))
     assert shell("python use.py") == f"{{'rows': {shell('./main').split()[0]}}}\n"
     assert "int choose(" in Path("choose.h").read_text()
+
+
+def test_picks_for_a_triton_program(folder, interpreter):
+    page = read("docs/triton.md")
+    printed = follow(blocks(page))
+    assert set(wording(sample(page))) <= set(wording(printed))
+    assert "1 key left out of training" in printed
 
 
 def test_a_file_for_acl(folder, acl, ssh, compile_with_acl):

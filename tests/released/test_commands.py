@@ -3,6 +3,7 @@
 import json
 import runpy
 import shlex
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -265,3 +266,15 @@ def test_a_table_with_keys_of_its_own(run, tmp_path):
     ]
     run("mlgo import threads.csv --keys m,n,k,threads")
     assert run("mlgo dump").startswith("m,n,k,threads,dtype,candidate,time_us,status\n")
+
+
+def test_a_triton_program(run, interpreter, tmp_path):
+    (tmp_path / "kernels.py").symlink_to(DATA.parent / "triton_programs/kernels.py")
+    command = shlex.quote(shlex.join([sys.executable, "-c", "import kernels; kernels.add(200)"]))
+    run(f"mlgo collect --triton {command}")
+    assert len(cells(run("mlgo dump"))) == 3
+    (tuned,) = run(f"mlgo tune --triton {command} --json")
+    (verified,) = run(f"mlgo verify picks.py --triton {command} --json")
+    for verdict in tuned, verified:
+        assert verdict.items() >= {"kernel": "kernels.add_kernel", "passes": True}.items()
+        assert verdict["autotune"].items() >= {"gain": 1, "keys": 1, "configs": 3, "left_out": False}.items()

@@ -48,7 +48,10 @@ def test_a_released_record_of_a_cut_short_search_resumes():
             """UPDATE searches SET level = 'exhaustive', complete = 0;
             ALTER TABLE searches DROP COLUMN budget;
             DROP TABLE choices; DROP TABLE losses; DROP TABLE networks; DROP TABLE unlisted;
-            DROP TABLE cells;
+            DROP TABLE cells; DROP TABLE rules;
+            CREATE TABLE old AS SELECT id, setup, dtype, count, names, json_extract(shape, '$.m') AS m,
+                json_extract(shape, '$.n') AS n, json_extract(shape, '$.k') AS k, 1 AS b FROM problems;
+            DROP TABLE problems; ALTER TABLE old RENAME TO problems;
             CREATE TABLE cells (problem, candidate, time_us, pack_us, samples_us, rounds, fault, detail);
             PRAGMA user_version = 2"""
         )

@@ -110,9 +110,10 @@ class TritonBench(Bench):
             }
 
     def _inspect(self, problem: Problem, candidates: Sequence[Candidate]) -> Inspection:
-        if not (places := self._places.get(problem)):
-            obstacle = "no config can run it" if places == {} else self._obstacles.get(problem, _NOT_LAUNCHED)
-            return Inspection(obstacle, self._offer)
+        if (places := self._places.get(problem)) is None:
+            return Inspection(self._obstacles.get(problem, _NOT_LAUNCHED), self._offer)
+        if all((problem, label) in self._failures for label in places):
+            return Inspection("no config can run it", self._offer)
         return Inspection(None, self._offer, None, {label: label for label in candidates if label in places})
 
     def _known_failure(self, request: Request) -> Failure | None:
