@@ -8,11 +8,13 @@ a line of JSON.
 import json
 import os
 import select
+import signal
 import socket
 import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -53,6 +55,9 @@ class _Process:
             self._link.connect(os.environ[picks.TUNING])
             # Python waits for this thread before it runs any exit handler, in multiprocessing's children too.
             threading.Thread(target=self._serve, args=(self._link,), name="mlgo", daemon=False).start()
+            with suppress(ValueError):  # only the main thread may set a handler
+                if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:  # which is how a pool ends its workers
+                    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
     def forget(self) -> None:
         """In a forked child, which has the parent's socket but not its thread."""

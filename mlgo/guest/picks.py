@@ -77,13 +77,12 @@ def skip_lone_configs(kernel: Any, prune: Callable[[dict[str, Any]], Sequence[An
 
 def version_of(kernel: Any) -> str:
     """A digest of a kernel's keys, its configs and its code, with the functions that it calls."""
-    functions, parts = (
-        [kernel.base_fn],
-        [key_names(kernel), [sorted(fields_of(c).items()) for c in kernel.configs]],
-    )
+    functions = [kernel.base_fn]
+    parts: list[Any] = [key_names(kernel), [sorted(fields_of(config).items()) for config in kernel.configs]]
     for function in functions:
         code = re.sub(r"#.*", "", inspect.getsource(function))
-        parts.append(re.sub(r"\s+", "", code[code.index("def ") :]).split())
+        lines = code[code.index("def ") :].splitlines()
+        parts.append([re.sub(r"(?<=\S)\s+", "", line) for line in lines if line.strip()])
         for name in dict.fromkeys(re.findall(r"(?<![\w.])\w+(?=\()", code)):
             called = getattr(function.__globals__.get(name), "fn", None)
             if inspect.isfunction(called) and called not in functions and called.__module__[:7] != "triton.":

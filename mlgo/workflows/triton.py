@@ -68,6 +68,13 @@ def kernels_of(
                 yield bench
             started, found = time.monotonic(), found + len(benches)
         fault, output = program.fault(), program.last_output()
+    if program.lost:
+        lost = f"{count(program.lost, 'process', 'processes')} ended too abruptly for any key to be timed"
+        if not found:
+            raise MlgoError(
+                f"{program.name} {fault or 'ended'}: {lost}, as by a kill or `os._exit`. {output}"
+            )
+        listener.warn(lost)
     if not found:
         cause = f"{fault}, and had launched" if fault else "launched"
         raise MlgoError(

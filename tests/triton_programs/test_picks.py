@@ -110,6 +110,12 @@ print(json.dumps(graphs))
     assert json.loads(done.stdout) == [[64], [128]]
     assert not warnings_in(done)
 
+    picks = tmp_path / "picks.py"
+    picks.write_text(picks.read_text().replace(" triton-interpreter ", " nvidia-h200 "))
+    done = python(INSTALLED + code)
+    assert json.loads(done.stdout) == [[32, 256, 128, 64, 16]]
+    assert len(warnings_in(done)) == 1
+
 
 def cache_file(folder, n, times_ms):
     """As Triton writes one."""

@@ -101,19 +101,22 @@ for dtype in torch.float32, torch.float16:
 
 
 def test_several_processes_lose_no_timing(program, mlgo_cli):
-    """Two ranks side by side, and then a forked child, which starts only when they have ended."""
+    """Two ranks side by side, then one that is sent SIGTERM as a pool's worker is, and one that is killed."""
     program("import sys\nfor n in 100, int(sys.argv[1]):\n    add(n)", "rank.py")
     command = program(
         """
-import multiprocessing, subprocess, sys
+import multiprocessing, subprocess, sys, time
 for rank in [subprocess.Popen([sys.executable, "rank.py", size]) for size in ("200", "700")]:
     assert rank.wait() == 0
-(child := multiprocessing.get_context("fork").Process(target=add, args=(300,))).start()
-child.join()
-assert child.exitcode == 0
+done = multiprocessing.Semaphore(0)
+for size, end in (300, "terminate"), (400, "kill"):
+    def work():
+        add(size), done.release(), time.sleep(99)
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start(), done.acquire(), getattr(child, end)(), child.join()
 """
     )
-    mlgo_cli("tune", "--triton", command)
+    assert "warning: 1 process ended too abruptly" in mlgo_cli("tune", "--triton", command).stderr
     timed = {row["n"] for row in dumped(mlgo_cli, "add_kernel") if row["status"] == "ok"}
     assert timed == {"100", "200", "300", "700"}
 

@@ -67,6 +67,7 @@ class Program:
         self._seconds, self._deadline = seconds, time.monotonic() + seconds
         self._guests: list[Guest] = []
         self.has_outlasted = False
+        self.lost = 0  # processes that launched a kernel, and were gone before they reported it
         self._paused = 0.0  # when its processes last began to wait for mlgo
         self._folder = folder = Path(tempfile.mkdtemp(prefix="mlgo-"))  # which no other user may enter
         self._listener = socket.socket(socket.AF_UNIX)
@@ -176,6 +177,7 @@ class Program:
             elif process.launches is None and process.is_lost:
                 process.link.close()
                 self._guests.remove(process)
+                self.lost += 1
         self._relay()
 
     def _stop(self) -> None:
