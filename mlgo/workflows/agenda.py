@@ -46,9 +46,8 @@ def agenda_for(
     description = bench.describe()
     setup = description.setup
     if output and any(bool(entry.kernel) != bool(setup.kernel) for entry in entries):
-        raise MlgoError(
-            f"cannot add to {output.path}: its trees are for other kernels. Instead, {START_ANEW}"
-        )
+        held = "no picks for Triton" if setup.kernel else "picks for Triton, whose program --triton names"
+        raise MlgoError(f"cannot add to {output.path}: it has {held}. Otherwise, {START_ANEW}")
     if setup.kernel:  # the file's other kernels, and its other versions of this one, have no part in it
         entries = [entry for entry in entries if entry.setup == setup]
     own = {entry.dtype: entry for entry in entries if entry.ip in (setup.ip, "")}

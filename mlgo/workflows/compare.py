@@ -1,6 +1,7 @@
 """`mlgo compare OLD NEW`: the layers for which two files of trees choose differently."""
 
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 from mlgo.collect.progress import SILENT, Listener
@@ -43,15 +44,24 @@ def compare(
     files, entries = (old_file, new_file), old_entries + new_entries
     for warning in (warning for file in files for warning in file.warnings):
         listener.warn(warning)
-    keys_of(problem for entry in entries for problem in entry.problems[:1])
     ips = sorted({ip for file in files for ip in file.ips if ip}) or [""]
     if options.ip and options.ip not in ips:
         raise MlgoError(f"--ip {options.ip}: the files have trees only for {', '.join(ips) or 'a table'}")
     found = []
-    for ip in [options.ip] if options.ip else ips:
+    kernels = dict.fromkeys(entry.kernel for entry in entries) or [""]
+    for ip, kernel in product([options.ip] if options.ip else ips, kernels):
+        own = [entry for entry in entries if entry.kernel == kernel]
+        keys_of(problem for entry in own for problem in entry.problems[:1])
         # A table's trees name no device, and so serve any.
-        sides = [{c.dtype: c for c in file.choosers if c.ip in (ip, "")} for file in files]
-        for network in _networks(ip, [c for side in sides for c in side.values()], entries, options):
+        sides = [
+            {
+                c.dtype: c
+                for c in file.choosers
+                if c.ip in (ip, "") and (c.facts.kernel if c.facts else "") == kernel
+            }
+            for file in files
+        ]
+        for network in _networks(ip, [c for side in sides for c in side.values()], own, options):
             before, after = (side.get(network.dtype) for side in sides)
             rows = (
                 Difference(problem, usage, _choice(before, problem), _choice(after, problem))

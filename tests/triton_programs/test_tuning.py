@@ -61,7 +61,10 @@ def test_another_program_adds_to_the_picks_and_verify_is_a_gate(program, mlgo_cl
     first, second = program("double(200); double(900)"), program("add(200); add(900)", "other.py")
     assert "Too few keys were met to learn a tree" in mlgo_cli("tune", "--triton", first).stdout
     assert "no tree for this version" in mlgo_cli("verify", "picks.py", "--triton", second, fails=True).stdout
+    (tmp_path / "old.json").write_bytes((tmp_path / "model.json").read_bytes())
     mlgo_cli("tune", "--triton", second)
+    compared = json.loads(mlgo_cli("compare", "old.json", "model.json", "--json").stdout)
+    assert {x["network"]: len(x["differences"]) for x in compared} == {"double_kernel": 0, "add_kernel": 2}
     use = "import picks; picks.install(); from kernels import *; print(double(900), add(200), TIMED)"
     assert python(use).stdout == "128 64 []\n"
 
