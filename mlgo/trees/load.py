@@ -62,7 +62,7 @@ class TreeFile:
         """Those of its trees. It is an error if they are for several Triton kernels."""
         if len(kernels := {chooser.facts.kernel for chooser in self.choosers if chooser.facts}) > 1:
             raise MlgoError(
-                f"{self.path} has {len(kernels)} kernels: take one with `mlgo train --setup NAME --model FILE`"
+                f"{self.path} has {len(kernels)} kernels: use `mlgo train --setup NAME --model FILE`"
             )
         return next((chooser.facts.keys for chooser in self.choosers if chooser.facts), GEMM)
 
