@@ -45,6 +45,7 @@ class Kind(StrEnum):
     WORK_GROUPS = "ACL's table of work-group sizes"
     ONNX = "an ONNX network"
     TFLITE = "a TFLite network"
+    TRANSFORMER = "a Hugging Face config.json"
     PROFILE = "an Arm NN profile"
     VOTES = "the results of gemm-tuner"
     CODE = "exported code"
@@ -76,7 +77,7 @@ _REPLACEABLE = {  # how a file of each kind that mlgo writes opens, in every rel
     Kind.CACHED: rb"",  # the folder is mlgo's own, so whatever is there is a damaged one
 }
 _NEAR_THE_START = {  # in lower case
-    r'tunableop_\S{1,200}?_[ntc]{2}[ "]*[,;\t][ "]*[ntc]{2}_\d': Kind.TUNABLEOP,
+    r'tunableop_\S{1,200}?_[ntc]{2}[ "]*[,;\t][ "]*[ntc]{2}_[\d*]': Kind.TUNABLEOP,
     r'\n"?validator\W{1,5}pt_version': Kind.TUNABLEOP,
     rf"\n(?=.*trans.?a\b).*{BLAS_SPEED}": Kind.BLAS_LOG,
     r"\n[\w./-]{0,200}blas(lt)?-bench +-": Kind.BLAS_LOG,
@@ -101,6 +102,8 @@ def kind_of(content: bytes) -> Kind | None:
     text = lenient_text(content)
     if re.search(PROFILE_OPENING, text):
         return Kind.PROFILE
+    if re.match(r'(?s)\s*\{.*"model_type"\s*:', text):
+        return Kind.TRANSFORMER
     return _kind_of_table(text[: _HEAD * _START]) or (Kind.OTHER_BINARY if "\0" in text[:_START] else None)
 
 

@@ -50,6 +50,10 @@ def _key_list(text: str) -> str:
     return ",".join(names)
 
 
+def names_in(flag: str | None) -> list[str]:
+    return [name.strip() for name in (flag or "").split(",") if name.strip()]
+
+
 Json = Annotated[bool, Flag("--json", "Print one JSON value and nothing else on standard output.")]
 StorePath = Annotated[Path, Flag("--store DB", "The store of timings.")]
 ModelPath = Annotated[Path, Flag("--model JSON", "The trained model.")]
@@ -75,6 +79,10 @@ KeyNames = Annotated[
         "The keys: a table's columns that the choice may depend on, or the `key` of a Triton kernel.",
         parse=_key_list,
     ),
+]
+CandidateColumns = Annotated[
+    str | None,
+    Flag("--candidate A,B", "A table's columns that make up a candidate, where they are not plain."),
 ]
 Seed = Annotated[int, Flag("--seed N", "Seeds every random choice.", least=0)]
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import hashlib
+import sys
 import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,6 +34,7 @@ def _digest() -> str:
 
 # A client and its workers exchange pickles, so they must run the same mlgo.
 VERSION = f"mlgo {mlgo.__version__} (sources {_digest()})"
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 @dataclass(slots=True)
@@ -68,6 +71,10 @@ class DaskCluster:
         except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise MlgoError(f"--scheduler {scheduler}: cannot reach a Dask scheduler: {error}") from None
         self._pulses: dict[str, _Pulse] = defaultdict(_Pulse)
+        self._misfits: dict[str | None, str] = {}
+        if misfit := self._misfit(None):
+            self.close()
+            raise MlgoError(f"--scheduler {scheduler}: {misfit}")
 
     def workers(self) -> set[str]:
         try:
@@ -83,6 +90,11 @@ class DaskCluster:
 
     def submit(self, worker: str, function: Callable[[], T]) -> Future[T]:
         from distributed.protocol import pickle
+
+        if misfit := self._misfit(worker):
+            refused: Future[T] = Future()
+            refused.set_exception(MlgoError(misfit))
+            return refused
 
         def run(packed: bytes, ours: str) -> object:
             """Run a task. It is nested so that Dask sends its code, whatever mlgo the worker has."""
@@ -103,3 +115,20 @@ class DaskCluster:
 
     def close(self) -> None:
         self._client.close()
+
+    def _misfit(self, worker: str | None) -> str:
+        """Why a worker, or the scheduler, must get no code: another Python's bytecode would crash it."""
+        if worker not in self._misfits:
+            try:
+                theirs = ".".join(self._versions(worker)["host"]["python"].split(".")[:2])
+                advice = f"it has Python {theirs}, and this is {_PYTHON}: run the same one there"
+                self._misfits[worker] = "" if theirs == _PYTHON else advice
+            except (OSError, LookupError, AttributeError, RuntimeError):
+                self._misfits[worker] = "it did not say which Python it has"
+        return self._misfits[worker]
+
+    def _versions(self, worker: str | None) -> Any:
+        ask, scheduler = partial(self._client.sync, callback_timeout=_CONNECT_S), self._client.scheduler
+        if worker is None:
+            return ask(scheduler.versions)
+        return ask(scheduler.broadcast, msg={"op": "versions"}, workers=[worker], on_error="ignore")[worker]

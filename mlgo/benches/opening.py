@@ -35,13 +35,14 @@ def open_bench(options: BenchOptions, *, timeouts: Timeouts = TIMEOUTS) -> Bench
     return KernelBench(options, timeouts=timeouts)
 
 
-def compile_agent(directory: str, output: Path) -> str:
-    """Compile the agent here, with $CXX. Returns the library of ACL's that it was linked with."""
+def compile_agent(directory: str, output: Path) -> list[str]:
+    """Compile the agent here, with $CXX. Returns the shared libraries of ACL's that it needs."""
     from mlgo.benches.acl.compiler import compile_to
     from mlgo.benches.acl.shell import Shell, transport
 
     with closing(Shell(transport(ssh=None, adb=None), directory)) as shell:
-        return os.path.normpath(os.path.join(directory, compile_to(shell, str(output.absolute()))))
+        libraries = compile_to(shell, str(output.absolute()))
+    return [os.path.normpath(os.path.join(directory, library)) for library in libraries]
 
 
 def local_devices(options: BenchOptions) -> list[str]:

@@ -121,14 +121,13 @@ def agent(
     """
     from mlgo.workflows.tools import agent
 
-    library = agent(acl, output)
-    needed = f", with {library}* beside it" if library.endswith(".so") else ""
+    libraries = [f"{shlex.quote(library)}*" for library in agent(acl, output)]
+    needed = f", with {' and '.join(libraries)} beside it" if libraries else ""
     print_text(f"Wrote {output}. Copy it to a folder on the device under the name mlgo-agent{needed}.")
     folder = "/data/local/tmp/mlgo"
-    next_step(
-        f"adb push {shlex.quote(str(output))} {folder}/mlgo-agent; mlgo tune NETWORK --acl {folder} --adb "
-        "SERIAL"
-    )
+    pushes = [f"adb push {shlex.quote(str(output))} {folder}/mlgo-agent"]
+    pushes += [f"adb push {' '.join(libraries)} {folder}"] if libraries else []
+    next_step("; ".join([*pushes, f"mlgo tune NETWORK --acl {folder} --adb SERIAL"]))
 
 
 def gemm_tuner(

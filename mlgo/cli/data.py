@@ -19,7 +19,17 @@ from typer import Argument, Option
 from mlgo.cli.terminal import Printer, next_step, note, print_json, print_table, print_text, warn
 from mlgo.gemm.ip import device_ip
 from mlgo.gemm.problem import DTYPES
-from mlgo.options import STORE, Ip, Json, KeyNames, SetupName, ShapeOptions, StorePath
+from mlgo.options import (
+    STORE,
+    CandidateColumns,
+    Ip,
+    Json,
+    KeyNames,
+    SetupName,
+    ShapeOptions,
+    StorePath,
+    names_in,
+)
 from mlgo.text import count
 
 if TYPE_CHECKING:
@@ -118,6 +128,7 @@ def import_(
     store: StorePath = STORE,
     ip: Ip = None,
     keys: KeyNames = None,
+    candidate: CandidateColumns = None,
 ) -> None:
     """Add timings made elsewhere to the store.
 
@@ -128,7 +139,7 @@ def import_(
     """
     from mlgo.workflows.data import import_paths
 
-    imported = import_paths(paths, store, ip=ip, keys=keys.split(",") if keys else ())
+    imported = import_paths(paths, store, ip=ip, keys=names_in(keys), candidate=names_in(candidate))
     for remark in imported.remarks:
         warn(remark)
     print_text(f"Added {count(imported.added, 'new cell')} to {store}.")

@@ -48,6 +48,7 @@ def train(
         int | None, Option("--max-leaves", metavar="N", min=1, help="Cap each tree, pins included.")
     ] = None,
     keys: options.KeyNames = None,
+    candidate: options.CandidateColumns = None,
     seed: options.Seed = 0,
     json: options.Json = False,
 ) -> None:
@@ -67,7 +68,8 @@ def train(
         images=not no_images,
         max_leaves=max_leaves,
         seed=seed,
-        keys=keys.split(",") if keys else (),
+        keys=options.names_in(keys),
+        candidate=options.names_in(candidate),
     )
     if json:
         summaries = [encode(fields_of(Origin, entry)) | _sizes(entry) for entry in entries]
@@ -84,6 +86,7 @@ def train(
 def evaluate(
     file: Annotated[Path, Argument(metavar="FILE", help="A .mlgo file or a model.")],
     table: Annotated[Path, Argument(metavar="TABLE", help="A timing table, as `mlgo dump` writes.")],
+    candidate: options.CandidateColumns = None,
     json: options.Json = False,
 ) -> None:
     """Score the choices of a .mlgo file or a model against the best times in a table.
@@ -92,7 +95,7 @@ def evaluate(
     """
     from mlgo.workflows.trees import evaluate
 
-    evaluations = evaluate(file, table, Printer())
+    evaluations = evaluate(file, table, Printer(), candidate=options.names_in(candidate))
     if json:
         print_json({"file": str(file), "table": str(table), "entries": encode(evaluations)})
     else:

@@ -42,7 +42,7 @@ _TYPE_LETTERS = {"h": "f16", "s": "f32", "d": "f64", "c": "f32_c", "z": "f64_c"}
 # A row starts with an operator and its key:
 #   GemmStridedBatchedTunableOp_Half_TN,tn_M_N_K_B_BATCH_ld_LDA_LDB_LDC
 _TUNABLEOP_ROW = re.compile(
-    r"(?i)\b(?P<kind>[a-z]+)TunableOp_(?P<types>\S{1,200}?)_[NTC]{2}\W{1,5}(?P<key>\w+)"
+    r"(?i)\b(?P<kind>[a-z]+)TunableOp_(?P<types>\S{1,200}?)_[NTC]{2}\W{1,5}(?P<key>[\w*]+)"
 )
 # A scaled GEMM's key goes on to its scaling and bias. Early keys have no leading dimensions.
 _TUNABLEOP_KEY = re.compile(r"(?i)[ntc]{2}_(\d+)_(\d+)_(\d+)(?:_B_(\d+))?(?:_(?!B_)[a-z]\w+)?")
@@ -129,6 +129,8 @@ def read_tunableop(path: str, content: bytes) -> Network:
             network.layers.append(
                 LeftOut(f"line {number}", f"{row['kind']}TunableOp, which mlgo does not know")
             )
+        elif row and "*" in row["key"]:
+            network.layers.append(LeftOut(f"line {number}", "of any size, since its key has a wildcard"))
         elif not row or not (key := _TUNABLEOP_KEY.fullmatch(row["key"])):
             raise FormatError(
                 f"{path}, line {number}: a truncated or damaged row; rows are `operator,key,...`"

@@ -2,9 +2,9 @@
 
 import math
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product, zip_longest
+from itertools import islice, product, zip_longest
 
 from mlgo.errors import MlgoError
 from mlgo.gemm.keys import MAX_DIMENSION
@@ -108,6 +108,20 @@ def bindings(sizes: Dims, axes: Iterable[str]) -> list[dict[str, int]]:
     """Every combination of the sizes given for `axes`; one, empty, if none is given."""
     bound = [axis for axis in axes if axis in sizes]
     return [dict(zip(bound, values, strict=True)) for values in product(*(sizes[axis] for axis in bound))]
+
+
+def built_network(
+    name: str, build: Callable[..., Iterable[Layer]], defaults: dict[str, int], dims: Dims
+) -> Network:
+    """The layers that `build` gives for each combination of sizes. It takes each axis by name."""
+    network = Network(axes=set(defaults))
+    for binding in bindings(dims, defaults):
+        network.layers += islice(build(**defaults | binding), MAX_LAYERS + 1)
+        if len(network.layers) > MAX_LAYERS:
+            raise MlgoError(f"{name} runs more than the limit of {MAX_LAYERS:,} layers: give fewer sizes")
+    if unbound := [f"{axis}={size}" for axis, size in defaults.items() if axis not in dims]:
+        network.assumed.append(f"{name} has {' and '.join(unbound)}; --dim gives other sizes.")
+    return network
 
 
 def unbound_axes(path: str, axes: Sequence[str]) -> MlgoError:

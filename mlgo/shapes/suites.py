@@ -6,13 +6,14 @@ same on every machine.
 
 import math
 import random
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import cycle
 
-from mlgo.gemm.layers import Conv, Dense, Layer, MatMul
+from mlgo.gemm.layers import Conv, Dense, Layer
 from mlgo.gemm.problem import Problem
-from mlgo.shapes.network import Dims, Network, bindings
+from mlgo.shapes.network import Dims, Network, built_network
+from mlgo.shapes.transformer import Transformer
 from mlgo.store.records import Usage
 
 GENERAL = "general"
@@ -41,13 +42,7 @@ def read_suite(name: str, dims: Dims) -> Network:
             for layer in build(**axes)
         ]
         return Network(list(layers), [(problem, RANDOM) for problem in _first_problems()])
-    build, defaults = _NETWORKS[name]
-    network = Network(axes=set(defaults))
-    for binding in bindings(dims, defaults):
-        network.layers += build(**defaults | binding)
-    if unbound := [f"{axis}={size}" for axis, size in defaults.items() if axis not in dims]:
-        network.assumed.append(f"{name} has {' and '.join(unbound)}; --dim gives other sizes.")
-    return network
+    return built_network(name, *_NETWORKS[name], dims)
 
 
 def further_problems(flops_per_us: float) -> list[Problem]:
@@ -174,25 +169,6 @@ def _mobilenet_v2(batch: int) -> Iterator[Layer]:
     yield Dense(name="classifier", rows=batch, inputs=1280, outputs=1000)
 
 
-def _bert_base(batch: int, seq: int) -> Iterator[Layer]:
-    dense = dict.fromkeys(("query", "key", "value", "output"), (768, 768))
-    dense |= {"up": (768, 3072), "down": (3072, 768)}
-    for layer in range(12):
-        yield from _transformer_block(f"layer{layer}", 12 * batch, seq, seq, batch * seq, dense, bias=True)
-    yield Dense(name="pooler", rows=batch, inputs=768, outputs=768, activation="tanh")
-
-
-def _decoder(batch: int, tokens: int, context: int) -> Iterator[Layer]:
-    """A decoder of TinyLlama 1.1B's sizes: 32 heads, whose keys and values are those of 4, repeated."""
-    dense = {"query": (2048, 2048), "key": (2048, 256), "value": (2048, 256), "output": (2048, 2048)}
-    dense |= {"gate": (2048, 5632), "up": (2048, 5632), "down": (5632, 2048)}
-    for layer in range(22):
-        yield from _transformer_block(
-            f"layer{layer}", 32 * batch, tokens, context, batch * tokens, dense, bias=False
-        )
-    yield Dense(name="logits", rows=batch, inputs=2048, outputs=32000, bias=False)  # of the last token alone
-
-
 def _conv(
     name: str,
     batch: int,
@@ -220,21 +196,18 @@ def _conv(
     )
 
 
-def _transformer_block(
-    name: str,
-    heads: int,
-    queries: int,
-    keys: int,
-    rows: int,
-    dense: Mapping[str, tuple[int, int]],
-    *,
-    bias: bool,
-) -> Iterator[Layer]:
-    """A transformer block with heads of 64. `dense` has each projection's inputs and outputs."""
-    for part, (inputs, outputs) in dense.items():
-        yield Dense(name=f"{name}.{part}", rows=rows, inputs=inputs, outputs=outputs, bias=bias)
-    yield MatMul(name=f"{name}.scores", m=queries, n=keys, k=64, batch=heads)
-    yield MatMul(name=f"{name}.context", m=queries, n=64, k=keys, batch=heads)
+_BERT_BASE = Transformer(layers=12, width=768, heads=12, inner=3072)
+_TINY_LLAMA = Transformer(layers=22, width=2048, heads=32, key_heads=4, inner=5632, is_gated=True, biased=())
+
+
+def _bert_base(batch: int, seq: int) -> Iterator[Layer]:
+    yield from _BERT_BASE.blocks(batch, seq, seq)
+    yield _BERT_BASE.pooler(batch)
+
+
+def _decoder(batch: int, tokens: int, context: int) -> Iterator[Layer]:
+    yield from _TINY_LLAMA.blocks(batch, tokens, context)
+    yield _TINY_LLAMA.logits(batch, 32000)
 
 
 # Each network, and the axes that --dim may change.

@@ -1,21 +1,22 @@
 """A TFLite file as a network, once for each combination of the sizes given to its free axes.
 
-Its tensors carry their shapes, but for one input size only. At any other, LiteRT runs it to find them.
+Its tensors carry their shapes, but the converter stores 1 for every free axis, of inner tensors too. So
+wherever a layer has a free axis, LiteRT runs the network to find its shapes.
 """
 
 import math
 import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import tflite
 
-from mlgo.errors import FormatError, MlgoError
+from mlgo.errors import FormatError
 from mlgo.gemm.layers import Conv, Dense, Layer, LeftOut, Sizes, TransposedConv
+from mlgo.shapes.litert import Found, Signature, shapes_from_runs
 from mlgo.shapes.network import (
     Dims,
     Network,
@@ -40,8 +41,12 @@ _ACTIVATIONS = {
     tflite.ActivationFunctionType.RELU6: "clip",
     tflite.ActivationFunctionType.TANH: "tanh",
 }
-_UNREAD = re.compile(r"CONV(?!ERT)|LSTM|RNN|SVDF|MATMUL|DOT_GENERAL|EINSUM", re.IGNORECASE)
+_UNREAD = re.compile(r"CONV(?!ERT)|LSTM|RNN|SVDF|DOT_GENERAL|CUSTOM")  # of the built-in operators
+_NO_PRODUCT = {name for name in _OPERATORS.values() if not _UNREAD.search(name)} | {
+    "TFLite_Detection_PostProcess"
+}
 _DEPTHWISE = "DEPTHWISE_CONV_2D"
+_LAYERS = "CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL", _DEPTHWISE
 # A flatbuffer is read where it lies, so damage shows as an offset that leads nowhere.
 _DAMAGE = struct.error, LookupError, TypeError, ValueError, AttributeError, ArithmeticError
 
@@ -63,48 +68,46 @@ class _Subgraph:
         self._padded: dict[int, Sizes] = {}  # what a PAD put around each image that it made
         self.widened = False  # whether some weights are converted to f32 before use
 
-    def free_inputs(self) -> dict[int, Any]:
-        """The inputs that have a free axis, by their index."""
-        inputs = {i: self._tensors[i] for i in _vector(self._graph, "Inputs")}
-        return {i: tensor for i, tensor in inputs.items() if -1 in _vector(tensor, "ShapeSignature")}
+    @property
+    def inputs(self) -> dict[int, Any]:
+        return {i: self._tensors[i] for i in _vector(self._graph, "Inputs")}
 
-    def stored_shapes_agree(self) -> bool:
-        """Whether every reshape keeps its number of values.
+    @property
+    def has_a_free_layer(self) -> bool:
+        return any(self._is_free(kind, operator) for kind, operator in self._operators if kind in _LAYERS)
 
-        The converter stores 1 for any free axis, even where a reshape merges the batch with others.
-        """
-        for kind, operator in self._operators:
-            if kind == "RESHAPE":
-                ends = (self._tensors[_vector(operator, side)[0]] for side in ("Inputs", "Outputs"))
-                before, after = (math.prod(_shape_of(tensor)) for tensor in ends)
-                if before != after:
-                    return False
-        return True
-
-    def layers(self, resized: Mapping[int, Sizes]) -> Iterator[Layer | LeftOut]:
-        """The layers, with the shapes in `resized` in place of the stored ones."""
+    def layers(self, found: Found, *, is_resized: bool) -> Iterator[Layer | LeftOut]:
+        """The layers, with the shapes that LiteRT `found`. Unless `is_resized`, fixed ones need none."""
         for kind, operator in self._operators:
             inputs, outputs = _vector(operator, "Inputs"), _vector(operator, "Outputs")
             if all(i in self._constant for i in inputs if i >= 0) and kind != "VAR_HANDLE":
                 self._constant.update(outputs)
                 self.widened |= kind == "DEQUANTIZE"
-            elif kind == "PAD" and inputs[1] in self._data:
+                continue
+            if kind == "PAD" and inputs[1] in self._data:
                 self._note_padding(inputs[1], outputs[0])
-            if kind in ("CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL"):
-                yield self._layer(kind, operator, inputs, outputs[0], resized)
-            elif kind == _DEPTHWISE:
-                yield self._depthwise(operator, inputs, outputs[0], resized)
-            elif _UNREAD.search(kind):
-                name = _name_of(self._tensors[outputs[0]]) or kind
-                yield LeftOut(name, f"{kind}, which mlgo does not read")
+            name = (_name_of(self._tensors[outputs[0]]) if outputs else "") or kind
+            if kind in _LAYERS:
+                is_free, indices = is_resized or self._is_free(kind, operator), _operands(kind, operator)
+                shapes = [found.shape(i) if is_free else _shape_of(self._tensors[i]) for i in indices]
+                why = found.why_not if is_free else "the file does not hold its shapes"
+                if kind == _DEPTHWISE:
+                    yield self._depthwise(name, operator, shapes)
+                elif all(shapes):
+                    yield self._layer(kind, name, operator, shapes)
+                else:
+                    yield LeftOut(name, f"of unknown shape ({why})")
+            elif kind not in _NO_PRODUCT:
+                yield LeftOut(name, f"{kind or 'a newer operator'}, which mlgo does not read")
 
-    def _depthwise(
-        self, operator: Any, inputs: Sizes, result: int, resized: Mapping[int, Sizes]
-    ) -> Conv | LeftOut:
+    def _is_free(self, kind: str, operator: Any) -> bool:
+        return any(-1 in _vector(self._tensors[i], "ShapeSignature") for i in _operands(kind, operator))
+
+    def _depthwise(self, name: str, operator: Any, shapes: list[Sizes]) -> Conv | LeftOut:
         with suppress(*_DAMAGE):  # it holds no GEMM, so the network can be tuned without its sizes
-            if isinstance(conv := self._layer(_DEPTHWISE, operator, inputs, result, resized), Conv):
+            if isinstance(conv := self._layer(_DEPTHWISE, name, operator, shapes), Conv):
                 return as_depthwise(conv)
-        return depthwise_layer(_name_of(self._tensors[result]) or _DEPTHWISE)
+        return depthwise_layer(name)
 
     def _note_padding(self, amounts: int, output: int) -> None:
         wide = self._tensors[amounts].Type() == tflite.TensorType.INT64
@@ -112,17 +115,10 @@ class _Subgraph:
             case [0, 0, top, bottom, left, right, 0, 0]:
                 self._padded[output] = top, left, bottom, right
 
-    def _layer(
-        self, kind: str, operator: Any, inputs: Sizes, result: int, resized: Mapping[int, Sizes]
-    ) -> Layer | LeftOut:
-        indices = inputs[2 if kind == "TRANSPOSE_CONV" else 0], inputs[1], result
-        source, weights, output = (self._tensors[i] for i in indices)
-        source_shape, weights_shape, output_shape = (
-            resized.get(i) or _shape_of(self._tensors[i]) for i in indices
-        )
-        name, dtype = _name_of(output) or kind, _dtype(source)
-        if not (source_shape and weights_shape and output_shape):
-            return LeftOut(name, "the file does not hold its shapes")
+    def _layer(self, kind: str, name: str, operator: Any, shapes: list[Sizes]) -> Layer:
+        source, weights, _ = (self._tensors[i] for i in _operands(kind, operator))
+        source_shape, weights_shape, output_shape = shapes
+        inputs, dtype = _vector(operator, "Inputs"), _dtype(source)
         self.widened |= kind != _DEPTHWISE and dtype == "f32" and _dtype(weights) != "f32"
         if kind == "BATCH_MATMUL":
             options = _options(operator, tflite.BatchMatMulOptions())
@@ -189,9 +185,9 @@ def read_tflite(path: str, content: bytes, dims: Dims) -> Network:
         buffers = [_buffer_bytes(model.Buffers(i), content) for i in range(model.BuffersLength())]
         operators = [_operator_name(model.OperatorCodes(i)) for i in range(model.OperatorCodesLength())]
         graphs = [_Subgraph(model.Subgraphs(i), buffers, operators) for i in range(model.SubgraphsLength())]
-        for resized in _sizings(path, content, graphs[0], dims, network):
-            for i, graph in enumerate(graphs):
-                network.layers += graph.layers(resized[i] if resized else {})
+        for found, is_resized in _sizings(path, content, graphs, _signatures(model, graphs), dims, network):
+            for number, graph in enumerate(graphs):
+                network.layers += graph.layers(found[number], is_resized=is_resized)
         if any(graph.widened for graph in graphs):
             network.assumed.append(
                 f"{path} stores narrower weights than it computes with, so its type is f32. "
@@ -205,49 +201,51 @@ def read_tflite(path: str, content: bytes, dims: Dims) -> Network:
     return network
 
 
+def _signatures(model: Any, graphs: list[_Subgraph]) -> list[Signature]:
+    """The ways to run the network. A file with no signature is run from its first subgraph."""
+    found = []
+    for signature in map(model.SignatureDefs, range(model.SignatureDefsLength())):
+        inputs = map(signature.Inputs, range(signature.InputsLength()))
+        names = {given.TensorIndex(): given.Name().decode() for given in inputs}
+        found.append(Signature(signature.SignatureKey().decode(), signature.SubgraphIndex(), names))
+    return found or [Signature(None, 0, dict.fromkeys(graphs[0].inputs, ""))]
+
+
 def _sizings(
-    path: str, content: bytes, graph: _Subgraph, dims: Dims, network: Network
-) -> Iterator[list[dict[int, Sizes]] | None]:
-    """The shapes in each subgraph, for each combination of sizes; None where the stored ones serve."""
-    inputs = graph.free_inputs()
-    stored = {index: _shape_of(tensor) for index, tensor in inputs.items()}
+    path: str,
+    content: bytes,
+    graphs: list[_Subgraph],
+    signatures: list[Signature],
+    dims: Dims,
+    network: Network,
+) -> Iterator[tuple[list[Found], bool]]:
+    """For each combination of sizes: the shapes in each subgraph, and whether any input was resized."""
+    inputs = {(x.subgraph, i): tensor for x in signatures for i, tensor in graphs[x.subgraph].inputs.items()}
+    stored = {place: _shape_of(tensor) for place, tensor in inputs.items()}
     axes = {
-        (index, axis): _axis_name(tensor, axis, dims)
-        for index, tensor in inputs.items()
+        (place, axis): _axis_name(tensor, axis, dims)
+        for place, tensor in inputs.items()
         for axis, size in enumerate(_vector(tensor, "ShapeSignature"))
         if size < 0
     }
     network.axes.update(axes.values())
-    unbound = {place: name for place, name in axes.items() if name not in dims}
+    unbound = [(name, axis, stored[place][axis]) for (place, axis), name in axes.items() if name not in dims]
     # The converter stores 1 for a free axis. That is a usual batch, but no usual height or length.
-    if needed := {name: None for (index, axis), name in unbound.items() if axis and stored[index][axis] == 1}:
+    if needed := {name: None for name, axis, size in unbound if axis and size == 1}:
         raise unbound_axes(path, list(needed))
     network.assumed += (
-        f"{path} has the free axis {name}, which is taken as {stored[index][axis]}; --dim gives other sizes."
-        for (index, axis), name in unbound.items()
+        f"{path} has the free axis {name}, which is taken as {size}; --dim gives other sizes."
+        for name, _, size in unbound
     )
-    as_stored = all(
-        name not in dims or (axis == 0 and dims[name] == [stored[index][0]])
-        for (index, axis), name in axes.items()
-    )
-    if not inputs or (as_stored and graph.stored_shapes_agree()):
-        yield None
-        return
     for binding in bindings(dims, dict.fromkeys(axes.values())):
-        sizes = {place: binding[name] for place, name in axes.items() if name in binding}
         shapes = {
-            index: tuple(sizes.get((index, axis), size) for axis, size in enumerate(shape))
-            for index, shape in stored.items()
+            place: tuple(binding.get(axes.get((place, axis), ""), size) for axis, size in enumerate(shape))
+            for place, shape in stored.items()
         }
-        try:
-            yield _shapes_from_run(path, content, shapes)
-        except MlgoError as error:
-            if not as_stored:
-                raise
-            network.assumed.append(
-                f"The shapes that {path} stores disagree, so some may be too small: {error}"
-            )
-            yield None
+        if shapes != stored or any(graph.has_a_free_layer for graph in graphs):
+            yield shapes_from_runs(content, signatures, shapes, len(graphs)), shapes != stored
+        else:
+            yield [Found()] * len(graphs), False
 
 
 def _axis_name(tensor: Any, axis: int, dims: Dims) -> str:
@@ -256,29 +254,10 @@ def _axis_name(tensor: Any, axis: int, dims: Dims) -> str:
     return own if own in dims or axis >= len(usual) else usual[axis]
 
 
-def _shapes_from_run(path: str, content: bytes, inputs: Mapping[int, Sizes]) -> list[dict[int, Sizes]]:
-    """The shapes in each subgraph after a run on zeros. They and `inputs` are keyed by tensor index."""
-    if not find_spec("ai_edge_litert"):
-        raise MlgoError(f'resizing {path} needs the litert extra: in the clone, run pip install ".[litert]"')
-    from ai_edge_litert import interpreter as litert  # type: ignore
-
-    try:
-        # A delegate would keep the tensors between its operators to itself.
-        resolver = litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        interpreter = litert.Interpreter(model_content=content, experimental_op_resolver_type=resolver)
-        for index, shape in inputs.items():
-            interpreter.resize_tensor_input(index, shape)
-        interpreter.allocate_tensors()
-        for given in interpreter.get_input_details():
-            interpreter.set_tensor(given["index"], np.zeros(given["shape"], given["dtype"]))
-        interpreter.invoke()  # a shape that the network computes is known only afterwards
-    except (RuntimeError, ValueError, MemoryError) as error:
-        sizes = " and ".join(str(list(shape)) for shape in inputs.values())
-        raise MlgoError(f"LiteRT cannot run {path} on inputs of {sizes}: {str(error).strip()}") from None
-    return [
-        {tensor["index"]: tuple(tensor["shape"].tolist()) for tensor in interpreter.get_tensor_details(i)}
-        for i in range(interpreter.num_subgraphs())
-    ]
+def _operands(kind: str, operator: Any) -> Sizes:
+    """The tensors of a layer's input, weights and output."""
+    inputs = _vector(operator, "Inputs")
+    return inputs[2 if kind == "TRANSPOSE_CONV" else 0], inputs[1], _vector(operator, "Outputs")[0]
 
 
 def _buffer_bytes(buffer: Any, content: bytes) -> Any:

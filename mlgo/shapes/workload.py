@@ -21,6 +21,7 @@ from mlgo.gemm.problem import DTYPES, Problem, keys_of
 from mlgo.options import ShapeOptions
 from mlgo.shapes.armnn.details import read_profile
 from mlgo.shapes.blas import read_bench_log, read_tunableop
+from mlgo.shapes.hugging_face import read_config
 from mlgo.shapes.lowering import Shape, Target, as_acl_runs_it, lower_for_acl, lower_plainly
 from mlgo.shapes.network import EMPTY, Dims, Network, is_depthwise, parse_dims
 from mlgo.shapes.suites import GENERAL, SUITES, read_suite
@@ -28,13 +29,18 @@ from mlgo.shapes.tuner_file import read_tuner_file
 from mlgo.store.records import Usage
 from mlgo.store.workload import Workload
 from mlgo.tables.dtypes import DtypeWordError, parse_dtype
-from mlgo.tables.reader import read_content
+from mlgo.tables.reader import is_meant_as_table, read_content
 from mlgo.tables.shapes import merge, parse_shapes
 
 _IM2COL_REMARK = "Each convolution is taken as one GEMM, as after im2col."
 _SIGNED_REMARK = (
     "Signed 8-bit layers are tuned as qasymm8. ACL takes their configs from the qasymm8 trees but keeps its "
     "built-in strategy, since DotMLGO has no name for the type."
+)
+
+_KINDS = (
+    "Give an ONNX or TFLite network, a Hugging Face config.json, a shape CSV, an Arm NN profile, an "
+    "acl_tuner.csv, or a file of CUTLASS's profiler, TunableOp, hipBLASLt or rocBLAS"
 )
 
 _NETWORK_LIMIT = 4 << 30
@@ -109,7 +115,7 @@ def load_workloads(options: ShapeOptions, keys: Sequence[str] = SIZES) -> list[W
         is_network = source != GENERAL
         workloads.append(
             Workload(
-                os.path.basename(source),
+                _name_of(source),
                 merge(uses),
                 left_out=list(dict.fromkeys(left_out)),
                 layers=list(_acl_layers(network, wanted, target)) if target and is_network else [],
@@ -136,6 +142,16 @@ def load_workloads(options: ShapeOptions, keys: Sequence[str] = SIZES) -> list[W
     return [replace(workload, assumed=list(dict.fromkeys(assumed))) for workload in workloads]
 
 
+def _name_of(source: str) -> str:
+    """Every transformer's file has the same name, so it goes by its folder's."""
+    folder, name = os.path.split(os.path.abspath(source))
+    if name == "config.json":
+        folder, name = os.path.split(folder)
+    if os.path.basename(folder) == "snapshots":  # in Hugging Face's cache, it is named after a commit
+        name = os.path.basename(os.path.dirname(folder)).rpartition("--")[2]
+    return name or source
+
+
 def _read_source(source: str, dims: Dims, sample: Path | None, keys: Sequence[str]) -> Network:
     network = _read_by_kind(source, dims, sample) if tuple(keys) == SIZES else _read_keyed(source, keys)
     if sample and not network.ran:
@@ -156,6 +172,10 @@ def _read_by_kind(source: str, dims: Dims, sample: Path | None) -> Network:
         raise MlgoError(
             f"{source} is neither a file nor a built-in suite. The suites are {', '.join(SUITES)}"
         )
+    if os.path.isdir(source):
+        if not os.path.isfile(config := os.path.join(source, "config.json")):
+            raise MlgoError(f"{source} is a folder with no config.json. {_KINDS}")
+        return read_config(config, read_content(config), dims)
     if (suffix := os.path.splitext(source)[1][1:].lower()) in _NETWORK_FORMATS.values():
         return _read_network(suffix, source, read_file(source, limit=_NETWORK_LIMIT), dims, sample)
     content = read_content(source)
@@ -164,22 +184,24 @@ def _read_by_kind(source: str, dims: Dims, sample: Path | None) -> Network:
         return _read_network(_NETWORK_FORMATS[kind], source, content, dims, sample)
     if kind is Kind.PROFILE:
         return read_profile(source, content)
+    if kind is Kind.TRANSFORMER or os.path.basename(source).lower() == "config.json":
+        return read_config(source, content, dims)
     if kind is Kind.WORK_GROUPS:
         return read_tuner_file(source, content)
     if kind is Kind.TUNABLEOP:
         return read_tunableop(source, content)
     if kind is Kind.BLAS_LOG:
         return read_bench_log(source, content)
-    if kind is Kind.OTHER_BINARY and not source.lower().endswith((".csv", ".tsv", ".txt", ".xlsx")):
-        raise MlgoError(
-            f"{source} is of no kind that mlgo reads: give an ONNX or TFLite network, a shape CSV, "
-            "an Arm NN profile, an acl_tuner.csv, or a file of TunableOp, hipBLASLt or rocBLAS"
-        )
-    return _read_shape_csv(source, content)
+    try:
+        return _read_shape_csv(source, content)
+    except FormatError as error:
+        if is_meant_as_table(source, kind, error):
+            raise
+    raise FormatError(f"{source} is of no kind that mlgo reads. {_KINDS}")
 
 
 def _read_keyed(source: str, keys: Sequence[str]) -> Network:
-    if source in SUITES or source.lower().endswith((".onnx", ".tflite")):
+    if source in SUITES or source.lower().endswith((".onnx", ".tflite", ".json")) or os.path.isdir(source):
         raise MlgoError(
             f"{source} gives only m, n, k and b: name a shape CSV with the keys {', '.join(keys)}"
         )
@@ -187,7 +209,7 @@ def _read_keyed(source: str, keys: Sequence[str]) -> Network:
 
 
 def _read_network(kind: str, path: str, content: bytes, dims: Dims, sample: Path | None) -> Network:
-    if not find_spec(kind):
+    if not find_spec(kind) or (kind == "onnx" and not find_spec("onnxruntime")):
         raise MlgoError(f'reading {path} needs the {kind} extra: in the clone, run pip install ".[{kind}]"')
     if kind == "onnx":
         from mlgo.shapes.onnx.reader import read_onnx
@@ -222,7 +244,7 @@ def _lower_layer(layer: Layer, rules: _Rules, wanted: Sequence[str] = ()) -> tup
     dtype = problem_dtype(layer)
     if isinstance(shape := rules(layer), LeftOut):
         return shape
-    if dtype not in (*DTYPES, *wanted):
+    if dtype not in (*DTYPES, "bf16", *wanted):
         return LeftOut(layer.name, f"of type {dtype}, which has no kernels (--dtype names another)")
     if min(shape) < 1:
         return LeftOut(layer.name, EMPTY)

@@ -58,7 +58,7 @@ _VERSION_2 = (
 )
 _VERSION_3 = (  # which has columns and words for what only a sentence had said
     "ALTER TABLE cells ADD COLUMN skip TEXT",  # why a failure was not even run
-    """UPDATE cells SET skip = iif(fault = 'invalid', 'ruled-out', 'would-time-out')
+    """UPDATE cells SET skip = CASE fault WHEN 'invalid' THEN 'ruled-out' ELSE 'would-time-out' END
         WHERE fault = 'invalid' AND detail = '`valid` turns it down, so it was not run'
         OR fault IN ('timed-out', 'stalled') AND detail GLOB 'not run*'""",
     "ALTER TABLE searches ADD COLUMN budget REAL",  # seconds; NULL for no limit
@@ -157,10 +157,10 @@ _SOUND = {
         "fault": _OPTIONAL + _one_of(Fault),
         "detail": "fault IS NULL OR " + _TEXT,
         "skip": _OPTIONAL + _one_of(Skip),
-        "time_us": f"iif(fault IS NULL, {_POSITIVE}, {{0}} IS NULL)",
+        "time_us": f"CASE WHEN fault IS NULL THEN {_POSITIVE} ELSE {{0}} IS NULL END",
         "pack_us": _OPTIONAL + _NUMBER,
         "samples_us": _IF_TIMED + _NUMBERS,
-        "rounds": f"iif(fault IS NULL, {_COUNT}, {{0}} IS NULL)",
+        "rounds": f"CASE WHEN fault IS NULL THEN {_COUNT} ELSE {{0}} IS NULL END",
         "heat": "typeof({0}) = 'integer'",
     },
     "work_groups": {"launch": _TEXT, "time_us": _OPTIONAL + _POSITIVE},

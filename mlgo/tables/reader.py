@@ -52,10 +52,30 @@ _OTHER_NAMES = {
     "count": "counts calls callcount numcalls ncalls invocations occurrences instances",
     "name": "names layername layer layers label opname nodename op operator",
     "candidate": "config configuration variant kernel kernelname",
-    "time_us": "us usec timeusec microseconds timemicroseconds latencyus durationus runtimeus",
+    "status": "outcome",
+    "correct": "iscorrect passed verified verification",
 }
+# The heading of a time is a unit after some of these words. Of several times, one with an earlier word leads.
+_MICROSECONDS = {
+    spelling: factor
+    for factor, spellings in {
+        1.0: "us usec usecs microsecond microseconds",
+        1e3: "ms msec msecs millisecond milliseconds",
+        1e-3: "ns nsec nsecs nanosecond nanoseconds",
+        1e6: "s sec secs second seconds",
+    }.items()
+    for spelling in spellings.split()
+}
+_STATISTICS = "median", "med", "p50", "mean", "avg", "average", "min", "best"
+_TIME_WORD = (
+    rf"(?:run|time|latency|duration|elapsed|kernel|gpu|device|cuda|execution|exec|in|{'|'.join(_STATISTICS)})"
+)
+_TIME = re.compile(rf"({_TIME_WORD}{{0,4}}?)({'|'.join(_MICROSECONDS)})({_TIME_WORD}?)")
 _VAGUE_HEADINGS = frozenset({"precision", "type"})  # may head data types, or such words as `conv` and `high`
 
+_TABLE_SUFFIXES = ".csv", ".tsv", ".xlsx", ".xls"
+_TEXT_SUFFIXES = "", ".txt", ".md", ".dat", ".log", ".out"
+_ODD_SPACES = str.maketrans("\xa0\u2007\u202f", "   ", "\u200b\u2060\ufeff")  # no-break, and of no width
 _SEPARATORS = ",;\t| "
 _COMMENT = re.compile(r"\s*(#(?!N/A|[A-Z/0]+[!?])|```)")  # but #N/A and #REF! are broken cells
 
@@ -65,10 +85,14 @@ _TOTAL = frozenset({"Total", "TOTAL", "total", "Grand Total"})
 _HEAD = 1000  # lines searched for the header, and rows searched for the decimal mark
 _HEAD_CHARACTERS = 1 << 19  # in which the header must start
 _MOST_KNOWN = 1 << 16
-_NUMERIC_COLUMNS = ("count", "time_us", "acl_default_us")
+_NUMERIC_COLUMNS = ("count", "time_us", "acl_default_us", "Runtime")
 _FLAGS: dict[str, Value] = {"true": True, "false": False, "yes": True, "no": False}
 _DEFAULTS = {"b": "1", "dtype": "f32", "count": "1"}
 _WORKBOOK_STARTS = b"PK\3\4", b"\xd0\xcf\x11\xe0"
+
+
+class NoHeaderError(FormatError):
+    """Nothing shows that the file is a table."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,9 +121,10 @@ class Columns:
     def name(self, headings: Sequence[str], ignoring: Collection[str] = ()) -> list[str]:
         """Our name for each heading that has one. The others stay as they are."""
         found = [heading_key(heading) for heading in headings]
-        ours = {heading_key(name): name for name in self.keys if heading_key(name) in found}
+        ours = {heading_key(name): name for name in (*self.keys, *self.needed) if heading_key(name) in found}
         for name in (*self.sizes, *self.others):
-            spellings = (heading_key(name), *_OTHER_NAMES.get(name, "").split())
+            others = _times_among(headings) if name == "time_us" else _OTHER_NAMES.get(name, "").split()
+            spellings = (heading_key(name), *others)
             free = (x for x in spellings if x in found and x not in ignoring and ours.get(x, name) == name)
             if spelling := next(free, None):
                 ours[spelling] = name
@@ -122,9 +147,11 @@ class Sheet:
     def __init__(self, path: StrPath, content: bytes, columns: Columns) -> None:
         if content.startswith(_WORKBOOK_STARTS):
             raise FormatError(f"{path} is a workbook or another archive: save the {columns.kind} as CSV")
-        self.path, self._content, self._columns = path, content, columns
+        self.path, self._content, self.columns = path, content, columns
         self._encoding = _encoding_of(path, content)
         self._separator, self._headings, self._skip, self._titles = _find_start(path, self._head(), columns)
+        self._is_indexed = self._separator == " " and self._headings[0] == ""  # as pandas prints its rows
+        self._unit_us = 1.0  # of the times under the present header
         self.line, self._line_count = 0, _count_lines(content)
         self._separator_count = content.count(self._separator.encode())
         self._not_dtypes: Collection[str] = ()
@@ -148,7 +175,7 @@ class Sheet:
         self._skipped = list(self._titles)
         self._new_headers: list[int] = []
         try:
-            yield self._rows((*self._columns.names, *extra))
+            yield self._rows((*self.columns.names, *extra))
         except MlgoError as error:
             raise type(error)(f"{self.path}, line {self.line}: {error}") from None
         except csv.Error as error:
@@ -157,7 +184,7 @@ class Sheet:
     @property
     def ignored(self) -> list[str]:
         """The headings of the file's other columns."""
-        return [heading for heading, name in self._names.items() if name not in self._columns.names]
+        return [heading for heading, name in self._names.items() if name not in self.columns.names]
 
     def remarks(self) -> list[str]:
         """How the columns were taken and which lines were skipped, once the rows have been read."""
@@ -180,7 +207,7 @@ class Sheet:
 
     def default_remarks(self, empty: Mapping[str, int]) -> list[str]:
         """The defaults that were taken. `empty` counts the rows that have no value, by column."""
-        optional = [name for name in _DEFAULTS if name in (*self._sizes, *self._columns.others)]
+        optional = [name for name in _DEFAULTS if name in (*self._sizes, *self.columns.others)]
         missing = [name for name in optional if name not in self._names.values()]
         taken = ", ".join(f"{name} = {_DEFAULTS[name]}" for name in missing)
         remarks = [f"{self.path}: took {taken}, since no column says otherwise."] if missing else []
@@ -194,7 +221,7 @@ class Sheet:
     def problem(self, *cells: str) -> Problem:
         """The problem of a row's first cells: one for each key, and then the data type's."""
         dtype, known = parse_dtype(cells[-1].strip() or "f32"), self._known.get
-        if self._columns.keys == SIZES:  # a list may have a million, so the cache is asked here
+        if self.columns.keys == SIZES:  # a list may have a million, so the cache is asked here
             m, n, k, b, _ = cells
             return Problem(
                 known(m) or self.whole("m", m),
@@ -203,7 +230,7 @@ class Sheet:
                 b=known(b) or self.whole("b", b.strip() or "1"),
                 dtype=dtype,
             )
-        values = {key: self._value(key, cell) for key, cell in zip(self._columns.keys, cells, strict=False)}
+        values = {key: self._value(key, cell) for key, cell in zip(self.columns.keys, cells, strict=False)}
         problem = Problem.of(**values, dtype=dtype)
         first, line = self._first = self._first or (problem.keys, self.line)
         for key, was, kind in zip(first.names, first.kinds, problem.keys.kinds, strict=True):
@@ -214,16 +241,10 @@ class Sheet:
                 )
         return problem
 
-    def telling_columns(self, identity: Callable[[Sequence[str]], object]) -> list[str]:
-        """The ignored columns that differ among rows of one `identity`, and so would have told them apart."""
-        first: dict[object, Sequence[str]] = {}
-        ignored, telling = self.ignored, set[str]()
-        with self.rows(*ignored) as rows:
-            for row in rows if ignored else ():
-                cells = [cell.strip() for cell in row[len(self._columns.names) :]]
-                if (others := first.setdefault(identity(row), cells)) != cells:
-                    telling.update(x for x, a, b in zip(ignored, cells, others, strict=True) if a != b)
-        return [name for name in ignored if name in telling]
+    def time_us(self, cell: str) -> float:
+        """The time in a cell of the present row, or NaN if it holds none."""
+        time = self.numbers.real("time_us", cell)
+        return time if self._unit_us == 1 else float(f"{time * self._unit_us:.12g}")
 
     def _value(self, key: str, cell: str) -> Value:
         if key in self._sizes:
@@ -253,16 +274,19 @@ class Sheet:
             if len(row) != width or not row[anchor].isdigit():
                 if _BLANK.fullmatch("".join(row)):
                     continue
-                if not any(map(_is_number, row[anchor : anchor + 1])):
+                if not any(map(is_number, row[anchor : anchor + 1])):
                     if (between_rows := between_rows + len(row)) > _MAX_CELLS_BETWEEN_ROWS:
                         raise FormatError(
                             f"the titles, comments and headers up to here pass the limit of "
                             f"{_MAX_CELLS_BETWEEN_ROWS:,} cells with no row among them: remove them"
                         )
+                    if self._separator == " ":
+                        _require_all_printed(row)
+                        row = [""] * self._is_indexed + _with_units_joined(row)
                     # Tables that were joined end to end each have a header.
                     if row == headings:
                         continue
-                    if set(self._columns.required) <= set(self._columns.name(row)):
+                    if set(self.columns.required) <= set(self.columns.name(row)):
                         previous, headings, header = header, row, self._header(row)
                         width, anchor, pick = _layout(header, names, self._anchor)
                         if header != previous:
@@ -288,17 +312,19 @@ class Sheet:
                 f"the table has {cells:,} cells, empty ones included, and the limit is {_MAX_CELLS:,}: "
                 "remove the columns that mlgo does not read"
             )
-        header = self._columns.name(headings, self._not_dtypes)
-        if twice := [name for name in self._columns.names if header.count(name) > 1]:
+        header = self.columns.name(headings, self._not_dtypes)
+        if twice := [name for name in self.columns.names if header.count(name) > 1]:
             raise FormatError(f"two columns are named {twice[0]}")
+        if "time_us" in header:
+            self._unit_us = _unit_of(headings[header.index("time_us")]) or 1.0
         self._names |= {old.strip(): new for old, new in zip(headings, header, strict=True) if new}
         return header
 
     def _is_caption(self, row: Sequence[str], header: Sequence[str]) -> bool:
         """Whether a row is a title between tables, or a layer that has no shape."""
-        needed = (cell for cell, name in zip(row, header, strict=False) if name in self._columns.required)
+        needed = (cell for cell, name in zip(row, header, strict=False) if name in self.columns.required)
         filled = [cell.strip() for cell in needed if cell.strip()]
-        return len(filled) < min(len(self._columns.required), 2) and not any(
+        return len(filled) < min(len(self.columns.required), 2) and not any(
             cell[0].isdigit() for cell in filled
         )
 
@@ -307,7 +333,7 @@ class Sheet:
         while line := text.readline(MAX_LINE):
             if len(line) == MAX_LINE:
                 raise FormatError(f"a line is longer than the limit of {MAX_LINE} characters")
-            yield line
+            yield line if line.isascii() else line.translate(_ODD_SPACES)
 
     def _head(self) -> list[str]:
         head, characters = [], 0
@@ -317,24 +343,47 @@ class Sheet:
                 if (characters := characters + len(line)) > _HEAD_CHARACTERS:
                     break
         except FormatError as error:
-            raise FormatError(f"{self.path} is not a {self._columns.kind}: {error}") from None
+            raise FormatError(f"{self.path} is not a {self.columns.kind}: {error}") from None
         return head
+
+
+def telling_columns(sheets: Sequence[Sheet], identity: Callable[[Sheet, Sequence[str]], object]) -> list[str]:
+    """The ignored columns that differ among rows of one `identity`, and so would have told them apart."""
+    first: dict[object, Sequence[str]] = {}
+    ignored, telling = list(dict.fromkeys(name for sheet in sheets for name in sheet.ignored)), set[str]()
+    for sheet in sheets if ignored else ():
+        with sheet.rows(*ignored) as rows:
+            for row in rows:
+                cells = [cell.strip() for cell in row[-len(ignored) :]]
+                if (others := first.setdefault(identity(sheet, row), cells)) != cells:
+                    telling.update(x for x, a, b in zip(ignored, cells, others, strict=True) if a != b)
+    return [name for name in ignored if name in telling]
 
 
 def headings_beside(content: bytes, columns: Columns) -> list[str]:
     """The header of a table that has the `needed` columns, with our names in it; or else nothing."""
     text = io.TextIOWrapper(io.BytesIO(content[:_HEAD_CHARACTERS]), json.detect_encoding(content), "replace")
     with suppress(csv.Error):
-        for *_, row in _splits(list(islice(text, _HEAD)), _SEPARATORS.strip(" ")):
-            if set(columns.needed) <= set(names := columns.name(row)):
+        for _, separator, row in _splits(list(islice(text, _HEAD)), _SEPARATORS):
+            names = columns.name(_with_units_joined(row) if separator == " " else row)
+            if set(columns.needed) <= set(names) and not (
+                separator == " " and re.search("[,;]", "".join(row))
+            ):
                 return names
     return []
+
+
+def is_meant_as_table(path: StrPath, kind: Kind | None, error: FormatError) -> bool:
+    """Whether a file that failed to read as a table should get that error, and not a list of kinds."""
+    suffix = os.path.splitext(os.fspath(path).lower().removesuffix(".gz"))[1]
+    is_text = suffix in _TEXT_SUFFIXES and kind is None
+    return suffix in _TABLE_SUFFIXES or (is_text and not isinstance(error, NoHeaderError))
 
 
 def parse_value(key: str, text: str, numbers: "_Numbers | None" = None) -> Value:
     """A key's value: a flag if it reads as true or false, a whole number, or else a word."""
     value: Value | float = _FLAGS.get(text.strip().lower(), parse_text(text))
-    if _is_number(text):
+    if is_number(text):
         value = (numbers or _Numbers(",", ())).read(key, text, whole=True)
         value = int(value) if value.is_integer() else value
     try:
@@ -425,9 +474,12 @@ def _find_start(path: StrPath, head: Sequence[str], columns: Columns) -> _TableS
     """The separator, the header and the titles above it, from `head`, the file's first lines."""
     nearest: tuple[int, list[str]] = 0, []  # the line with most of the required columns, and those
     for number, separator, row in _splits(head, _SEPARATORS):
+        row = _with_units_joined(row) if separator == " " else row
         names = columns.name(row)
-        # A title may well hold the words M, N and K, so spaces part only a line of nothing else.
-        if separator == " " and not all(name in columns.names for name in names if heading_key(name)):
+        if separator == " " and set(columns.required) <= set(names):
+            row = _printed_header(row, names, head[number - 1 :], columns)
+            names = columns.name(row)
+        elif separator == " " and not all(name in columns.names for name in names if heading_key(name)):
             continue
         found = [name for name in columns.required if name in names]
         if len(found) == len(columns.required):
@@ -441,14 +493,55 @@ def _find_start(path: StrPath, head: Sequence[str], columns: Columns) -> _TableS
     ):
         separator, skip = start
         return _TableStart(separator, SIZES, skip, _with_words(head[:skip]))
-    raise FormatError(f"{path} {_why_no_header(head, columns, *nearest)}")
+    raise (FormatError if nearest[1] else NoHeaderError)(f"{path} {_why_no_header(head, columns, *nearest)}")
+
+
+def _printed_header(row: list[str], names: list[str], lines: Sequence[str], columns: Columns) -> list[str]:
+    """The headings of a line that spaces part, with an empty one over pandas' row numbers. A title has none.
+
+    A title may well hold the words M, N and K. So a line with other words too needs a row that fits it.
+    """
+    below = next((cells for *_, cells in _splits(lines[1:], " ") if not _BLANK.fullmatch("".join(cells))), [])
+    is_indexed = len(below) == len(row) + 1 and lines[0][0].isspace() and below[0].isdecimal()
+    cells = dict(zip(names, below[is_indexed:], strict=False))
+    numeric = [cells.get(name, "") for name in (*columns.sizes, "time_us") if name in names]
+    fits = len(below) == len(row) + is_indexed and any(numeric) and all(map(is_number, numeric[:3]))
+    if fits or all(name in columns.names for name in names if heading_key(name)):
+        _require_all_printed(row)
+        return [""] * is_indexed + row
+    return []
+
+
+def _with_units_joined(words: Sequence[str]) -> list[str]:
+    """Headings that spaces part, such as `Time (ms)`."""
+    return re.split(r" (?![(\[])", " ".join(filter(None, words)))
+
+
+def _require_all_printed(row: Sequence[str]) -> None:
+    if "..." in row or ".." in row or row[-1] == "\\":
+        raise FormatError("pandas has cut this table short to print it: save it with to_csv, or to_string")
+
+
+def _unit_of(heading: str) -> float | None:
+    """The microseconds in a heading's unit, if it is that of a time. `times` and `s` are other words."""
+    match = _TIME.fullmatch(heading_key(heading))
+    if not match or (match[2] == "s" and not (match[1] and re.search(r"(?i:[\W_]s)\W*$|[a-z]S$", heading))):
+        return None
+    return _MICROSECONDS[match[2]]
+
+
+def _times_among(headings: Sequence[str]) -> list[str]:
+    def place(key: str) -> int:
+        return next((number for number, word in enumerate(_STATISTICS, 1) if word in key), 0)
+
+    return sorted((heading_key(x) for x in headings if len(x) < 60 and _unit_of(x)), key=place)
 
 
 def _headerless_start(head: Sequence[str]) -> tuple[str, int] | None:
     """The separator and the lines to skip, if numbers come before anything that could be a header."""
     for number, separator, row in _splits(head, _SEPARATORS):
         cells = [cell for cell in row if cell.strip()]
-        numbers = sum(map(_is_number, cells))
+        numbers = sum(map(is_number, cells))
         # A row with a bad cell is still a row, so that the error names it. A title has many words.
         if len(row) >= 3 and numbers >= (len(cells) if separator == " " else 2) and not _is_remark(row):
             above = _splits(head[: number - 1], separator.strip(" "))
@@ -466,6 +559,10 @@ def _why_no_header(head: Sequence[str], columns: Columns, line: int, found: list
         return f"is not UTF-8 text: save the {kind} as CSV UTF-8"
     if found:
         missing = ", ".join(name for name in required if name not in found)
+        if "time_us" in required and "time_us" not in found:
+            needs += ". A time may be in another unit, which its heading must give, as in time_ms"
+        elif "candidate" in required and "candidate" not in found:
+            needs += ". If several columns make up a candidate, name them with --candidate"
         return f"has no column {missing} in line {line}: {needs}"
     return f"has no header: {needs}"
 
@@ -539,7 +636,7 @@ class _Numbers:
             return math.nan
 
 
-def _is_number(cell: str) -> bool:
+def is_number(cell: str) -> bool:
     return any(map(str.isdigit, cell)) and bool(_decimal_marks(_without_gaps(cell)))
 
 

@@ -11,6 +11,7 @@ from mlgo.files import StrPath
 from mlgo.gemm.keys import SIZES
 from mlgo.gemm.problem import Problem, keys_of
 from mlgo.store.records import Usage
+from mlgo.tables import cutlass
 from mlgo.tables.reader import (
     MAX_BYTES,
     Columns,
@@ -20,6 +21,7 @@ from mlgo.tables.reader import (
     heading_key,
     parse_text,
     read_content,
+    telling_columns,
 )
 from mlgo.text import first_few
 
@@ -37,6 +39,8 @@ def parse_shapes(
     path: StrPath, content: bytes, keys: Sequence[str] = SIZES, *, typed: bool = True
 ) -> tuple[dict[Problem, Usage], list[str]]:
     """The problems, and what was assumed. Unless `typed`, the cells of `dtype` are not read."""
+    if cutlass.is_profile(content):
+        return dict.fromkeys((run.problem for run in cutlass.runs(path, content)), Usage()), []
     sheet = Sheet(path, content, Columns("shape CSV", tuple(keys), _OTHERS, may_lack_header=True))
     empty, row_count = Counter[str](), 0
     batch = keys.index("b") if "b" in keys else None
@@ -64,7 +68,9 @@ def parse_shapes(
         raise FormatError(f"{path} has a header but no shapes")
     assumed = [*sheet.remarks(), *sheet.default_remarks(empty)]
     if row_count > len(problems) and (
-        telling := sheet.telling_columns(lambda row: sheet.problem(*row[: len(keys)], row[len(keys)] * typed))
+        telling := telling_columns(
+            [sheet], lambda _, row: sheet.problem(*row[: len(keys)], row[len(keys)] * typed)
+        )
     ):
         assumed.append(
             f"{path}: rows that differ in {first_few(telling, 5)} were merged, since that is no key. If "

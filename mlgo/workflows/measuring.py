@@ -18,6 +18,7 @@ from mlgo.collect.progress import Listener
 from mlgo.collect.referee import Contest
 from mlgo.errors import MlgoError
 from mlgo.gemm.keys import SIZES
+from mlgo.gemm.problem import DTYPES
 from mlgo.options import CollectOptions, ShapeOptions, VerifyOptions
 from mlgo.outputs import Output
 from mlgo.shapes.suites import GENERAL
@@ -26,7 +27,7 @@ from mlgo.store.records import Failure, Usage
 from mlgo.store.store import Store
 from mlgo.store.workload import Workload
 from mlgo.tables.dtypes import parse_dtype
-from mlgo.text import count, printable
+from mlgo.text import count, first_few, printable
 from mlgo.workflows.triton import kernels_of
 
 T = TypeVar("T")
@@ -91,12 +92,27 @@ def named_workloads(options: ShapeOptions, bench: Bench, listener: Listener) -> 
         raise MlgoError(f"name a shape CSV with a column for each key: {', '.join(description.keys)}")
     options_here = replace(options, sources=options.sources or [GENERAL], reader=reader, ip=ip)
     workloads = load_workloads(options_here, description.keys)
+    if setup.readers and description.on_device:
+        workloads = [_of_types_that_run(workload, listener) for workload in workloads]
     if options.sources:
         for line in workloads[0].assumed:
             listener.say(line)
         if left_out := sum(len(workload.left_out) for workload in workloads):
             listener.say(f"Layers left out: {left_out} (`mlgo shapes` says which, and why).")
     return workloads
+
+
+def _of_types_that_run(workload: Workload, listener: Listener) -> Workload:
+    """Our kernels and ACL's have few types. Any other gets one message, and not one for each shape."""
+    if not (foreign := sorted({problem.dtype for problem in workload.problems} - set(DTYPES))):
+        return workload
+    types, near = first_few(foreign, 3), "f16" if "bf16" in foreign else "f32"
+    advice = f"which these kernels lack: add --dtype {near}, or name another of {', '.join(DTYPES)}"
+    if not (kept := {p: usage for p, usage in workload.problems.items() if p.dtype in DTYPES}):
+        raise MlgoError(f"{workload.name} is in {types}, {advice}")
+    skipped = count(len(workload.problems) - len(kept), "problem")
+    listener.warn(f"skipped {skipped} of {workload.name} in {types}, {advice}")
+    return replace(workload, problems=kept)
 
 
 def deployed_work_groups(bench: Bench, networks: Sequence[Workload], output: Output) -> WorkGroups | None:

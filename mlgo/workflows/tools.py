@@ -79,8 +79,8 @@ def compare(before: str, after: str | None = None) -> comparison.Breakdown | com
     return comparison.break_down(before) if after is None else comparison.compare(before, after)
 
 
-def agent(installation: str, output: Path) -> str:
-    """Compile the agent, and return the library of ACL's that it was linked with."""
+def agent(installation: str, output: Path) -> list[str]:
+    """Compile the agent, and return the shared libraries of ACL's that it needs."""
     with replacing((output, Kind.AGENT)) as (draft,):
         return compile_agent(installation, Path(draft))
 

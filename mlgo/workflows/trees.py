@@ -55,6 +55,7 @@ def train(
     max_leaves: int | None = None,
     seed: int = 0,
     keys: Sequence[str] = (),
+    candidate: Sequence[str] = (),
 ) -> list[Entry]:
     """Learn from timing tables, or else from a store, and write the model.
 
@@ -62,12 +63,13 @@ def train(
     """
     if tables and (store != STORE or setup is not None):
         raise MlgoError("--store and --setup choose timings from a store: leave them out, or the TABLE")
-    if keys and not tables:
-        raise MlgoError("--keys names the columns of a TABLE: a store has the keys of its bench file")
+    if (keys or candidate) and not tables:
+        flag = "--keys" if keys else "--candidate"
+        raise MlgoError(f"{flag} names the columns of a TABLE: a store has its own keys and candidates")
     require_outputs((model, Kind.MODEL), inputs=tables or [store], remedy="give --model another name")
     sources: list[tuple[Table, dict[Problem, Chosen], list[Workload]]] = []
     if tables:
-        sources.append((_read_tables(tables, keys, listener), {}, []))
+        sources.append((_read_tables(tables, keys, candidate, listener), {}, []))
     else:
         with Store(store) as opened:
             for number in _setups_to_train(opened, setup, listener):
@@ -109,9 +111,11 @@ def _with_other_devices(entries: list[Entry], model: Path) -> list[Entry]:
     return in_order(list({(e.ip, e.kernel, e.dtype): e for e in (*kept, *entries)}.values()))
 
 
-def evaluate(path: Path, table: Path, listener: Listener = SILENT) -> list[evaluation.Evaluation]:
+def evaluate(
+    path: Path, table: Path, listener: Listener = SILENT, *, candidate: Sequence[str] = ()
+) -> list[evaluation.Evaluation]:
     file = load_trees(path)
-    times = _read_tables([table], file.keys.names, listener)
+    times = _read_tables([table], file.keys.names, candidate, listener)
     _require_keys(file, times.times)
     for warning in file.warnings:
         listener.warn(warning)
@@ -185,8 +189,10 @@ def _require_keys(file: TreeFile, problems: Iterable[Problem]) -> None:
             raise MlgoError(f"the key {name} is a {wanted} in {file.path}, and here a {found}")
 
 
-def _read_tables(paths: Sequence[Path], keys: Sequence[str], listener: Listener) -> Table:
-    table, remarks = read_table(paths, keys)
+def _read_tables(
+    paths: Sequence[Path], keys: Sequence[str], candidate: Sequence[str], listener: Listener
+) -> Table:
+    table, remarks = read_table(paths, keys, candidate)
     for remark in remarks:
         listener.warn(remark)
     return table

@@ -4,8 +4,10 @@ import html
 import json
 import math
 import os
+import shlex
 import shutil
 import signal
+import sys
 import time
 from contextlib import closing
 
@@ -244,3 +246,47 @@ def test_from_a_board_to_a_file_that_acl_obeys(board, ssh, tmp_path, mlgo_cli):
     assert {finding["ip"] for finding in findings} == {"g610"}
     assert {finding["effect"] for finding in findings} <= {"clamped", "deferred"}
     board.assert_tidy()
+
+
+@pytest.fixture
+def phone(board, tmp_path):
+    """An old Android, with no TMPDIR. Its adb moves the folders that our scripts name to under this one."""
+    for folder in "data/local/tmp", "vendor/lib64/egl":
+        (tmp_path / folder).mkdir(parents=True)
+    moves = f"s,:-/tmp,:-/absent,g; s,/vendor,{tmp_path}&,g; s,/data/local/tmp,{tmp_path}&,g"
+    board.install("adb", f"sed -u {shlex.quote(moves)} | env -u TMPDIR sh")
+    board.install("getprop", "")
+    return tmp_path
+
+
+def test_an_old_phone_has_no_tmp_and_its_driver_lies_with_egl(board, phone):
+    agent = board.folder / "mlgo-agent"
+    first, rest = agent.read_text().split("\n", 1)
+    agent.write_text(f"{first}\nimport os; open('path', 'w').write(os.environ['LD_LIBRARY_PATH'])\n{rest}")
+    with opened(board, adb="PHONE") as bench:
+        assert results(bench, GOOD)[0].time_us == 100
+        assert list((phone / "data/local/tmp").glob("mlgo-*"))
+    assert (board.folder / "path").read_text().endswith(f":{phone}/vendor/lib64/egl")
+
+    agent.write_text("#!/bin/sh\nexit 3")
+    with pytest.raises(MlgoError, match=r"no libOpenCL.so.* on the phone") as raised:
+        opened(board, adb="PHONE")
+    assert "apt" not in str(raised.value)
+
+
+def test_a_daemon_that_always_gives_a_terminal_is_named(board):
+    board.install("adb", f"exec {sys.executable} -c 'import pty; pty.spawn(\"sh\")'")
+    with pytest.raises(MlgoError, match=r"gives a terminal.*before Android 7"):
+        opened(board, adb="PHONE")
+
+
+def test_an_agent_for_an_old_acl_needs_its_core_library_too(board, tmp_path, mlgo_cli):
+    headers = tmp_path / "acl/arm_compute/runtime/CL"
+    headers.mkdir(parents=True)
+    for name in "CLScheduler.h", "CLGEMMHeuristicsHandle.h":
+        (headers / name).touch()
+    for name in "libarm_compute.so", "libarm_compute_core.so":
+        (tmp_path / "acl" / name).write_text("CLScheduler")
+    board.install("cross++", 'for last; do :; done; touch "$last"')
+    done = mlgo_cli("agent", "--acl", "acl", env=os.environ | {"CXX": "cross++"})
+    assert "adb push acl/libarm_compute.so* acl/libarm_compute_core.so* /data/local/tmp/mlgo" in done.stderr

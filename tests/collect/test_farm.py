@@ -1,5 +1,7 @@
+import os
 import shutil
 import signal
+import sys
 import threading
 import time
 from collections import defaultdict
@@ -132,6 +134,29 @@ def test_a_worker_of_another_version_is_named(dask, store, tmp_path, change, the
         pytest.raises(MlgoError, match=f"device: it has {theirs}.*install the same"),
     ):
         farm(cluster, store.path, Devices())
+
+
+def test_a_worker_of_another_python_gets_no_code(dask, store, tmp_path):
+    address, start_worker = dask
+    (tmp_path / "other_python.py").write_text(
+        """
+import os, distributed.versions, distributed.worker
+own = distributed.versions.get_system_info
+distributed.versions.get_system_info = lambda: own() | {"python": "3.99.1.final.0"}
+distributed.worker.Worker.execute = lambda *_, **__: os.abort()  # as foreign bytecode would
+"""
+    )
+    worker = start_worker(
+        "Sim-1",
+        DASK_DISTRIBUTED__WORKER__PRELOAD="['other_python']",
+        PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]),
+    )
+    with (
+        closing(DaskCluster(address)) as cluster,
+        pytest.raises(MlgoError, match=r"device: it has Python 3\.99, and this is 3\.\d+: run the same"),
+    ):
+        farm(cluster, store.path, Devices())
+    assert worker.poll() is None
 
 
 def test_the_command_replays_on_a_farm_what_it_would_alone(dask, mlgo_cli, tmp_path):

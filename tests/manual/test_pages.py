@@ -17,7 +17,8 @@ def anchor(heading):
 
 @each_page
 def test_links_lead_somewhere(page):
-    for target, part in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", read(page)):
+    prose = re.sub(r"(?ms)^```.*?^```", "", read(page))
+    for target, part in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", prose):
         linked = page.parent / target if target else page
         assert linked.exists(), target
         if part:

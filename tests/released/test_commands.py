@@ -278,3 +278,11 @@ def test_a_triton_program(run, interpreter, tmp_path):
     for verdict in tuned, verified:
         assert verdict.items() >= {"kernel": "kernels.add_kernel", "passes": True}.items()
         assert verdict["autotune"].items() >= {"gain": 1, "keys": 1, "configs": 3, "left_out": False}.items()
+
+
+def test_a_candidate_in_several_columns(run, tmp_path):
+    (tmp_path / "sweep.csv").symlink_to(DATA / "tables/sweep_ms.csv")
+    run("mlgo import sweep.csv --candidate BLOCK_M,num_warps")
+    assert "\"py:{'BLOCK_M': 16, 'num_warps': 2}\",2.8,ok" in run("mlgo dump")
+    run("mlgo train sweep.csv --candidate BLOCK_M,num_warps")
+    assert "100.0" in run("mlgo evaluate model.json sweep.csv --candidate BLOCK_M,num_warps")

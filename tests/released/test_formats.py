@@ -55,6 +55,19 @@ def test_a_store_of_version_1(tmp_path):
     assert first.result.samples_us == (3, 3.5)
 
 
+def test_a_store_needs_no_function_that_an_older_boards_sqlite_lacks(tmp_path, monkeypatch):
+    connect, later = sqlite3.connect, {"iif", "format", "unixepoch", "concat", "sign", "->", "->>"}
+
+    def as_of_3_26(*arguments, **options):
+        sql = connect(*arguments, **options)
+        sql.set_authorizer(lambda _action, _table, name, *_: sqlite3.SQLITE_DENY * (name in later))
+        return sql
+
+    monkeypatch.setattr(sqlite3, "connect", as_of_3_26)
+    with Store(tmp_path / "timings.db", write=True) as store:
+        assert store.table(1).times[WIDE]["native[4 4 4]"] == 20
+
+
 @pytest.mark.parametrize("release", [FIRST, SECOND])
 def test_migration_keeps_every_value_and_makes_one_heat_of_a_problem(tmp_path, release):
     def rows():

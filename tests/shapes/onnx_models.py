@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 onnx = pytest.importorskip("onnx", reason="needs the onnx extra")
+pytest.importorskip("onnxruntime", reason="needs the onnx extra")
 
 
 def model(inputs, body, functions="", opset=17, outputs="", **weights):

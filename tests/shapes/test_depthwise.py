@@ -23,9 +23,9 @@ def depthwise_of(workload):
 
 def network(tensors, inputs, options, *before):
     """The depthwise operator writes `y`. A dense layer beside it gives the network a GEMM."""
-    dense = {"u": tensor(1, 4, data=bytes(16)), "v": tensor(4, 4, data=bytes(64)), "z": tensor(1, 4)}
+    dense = {"v": tensor(4, 1, data=bytes(16)), "z": tensor(1, 4)}
     depthwise = "DEPTHWISE_CONV_2D", inputs, "y", "DepthwiseConv2DOptions", options
-    return model(tensors | dense, ("FULLY_CONNECTED", "uv", "z"), *before, depthwise)
+    return model(tensors | dense, ("FULLY_CONNECTED", "xv", "z"), *before, depthwise)
 
 
 def computed(layer, image, kernel, bias):

@@ -1,5 +1,4 @@
 import math
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +10,6 @@ from tests.shapes.onnx_models import counts, model, onnx
 from tests.shapes.workloads import workload_of
 
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
-
-
-@pytest.fixture
-def no_runtime(monkeypatch):
-    monkeypatch.setitem(sys.modules, "onnxruntime", None)
 
 
 @pytest.mark.skipif(not LIGHT.is_dir(), reason="this onnx release has no light models")
@@ -110,10 +104,7 @@ def test_auto_pad_reaches_the_rules_of_acl(shapes):
         ),
     ],
 )
-@pytest.mark.parametrize("with_runtime", [False, True])
-def test_quantised_forms(load, request, body, problem, with_runtime):
-    if not with_runtime:
-        request.getfixturevalue("no_runtime")
+def test_quantised_forms(load, body, problem):
     weights = {"w": np.zeros((6, 4, 1, 1), np.uint8), "v": np.zeros((4, 5), np.uint8)}
     content = model("uint8[1,4,4,4] x", body, s=np.float32(1), z=np.uint8(0), **weights)
     assert list(map(str, load(content).problems)) == [problem]
@@ -179,7 +170,7 @@ def test_a_layer_that_cannot_be_sized_is_listed_with_the_cause(load):
     after = MatMul(f, w)"""
     workload = load(model("float[3,5] x, bool maybe", body, w=(5, 5)))
     left_out = {layer.name: layer.reason for layer in workload.left_out}
-    assert list(left_out) == ["d", "e", "p"]
+    assert list(left_out) == ["b", "d", "e", "p"]
     assert "MysteryPool b: not a standard operator" in left_out["d"]
     assert "depends on the data" in left_out["p"]
     assert counts(workload) == {(3, 5, 5, 1): 2}
@@ -193,31 +184,73 @@ def test_an_unknown_operator_keeps_the_layers_after_it_and_says_how(load):
     workload = load(content)
     assert counts(workload) == {(3, 7, 5, 1): 1}
     assert "Mystery is taken to keep the shape of its first input" in workload.assumed[-1]
-    assert [(x.name, "Mystery a" in x.reason) for x in workload.left_out] == [("narrower", True)]
+    assert [(x.name, "Mystery a" in x.reason) for x in workload.left_out] == [
+        ("a", False),
+        ("narrower", True),
+    ]
     for name, shape, found in [("a", ["rows", 4], (3, 7, 4, 1)), ("b", [9, 5], (9, 7, 5, 1))]:
         declared = onnx.ModelProto.FromString(content)
         declared.graph.value_info.append(onnx.helper.make_tensor_value_info(name, 1, shape))
         assert counts(load(declared.SerializeToString())) == {found: 1}
 
 
-def test_without_onnxruntime_the_extra_is_named(load, no_runtime):
-    content = (Path(__file__).parents[1] / "data/networks/four_bit.onnx").read_bytes()
-    workload = load(content)
-    assert (counts(workload), [x.name for x in workload.left_out]) == ({(8, 16, 32, 1): 1}, ["down"])
-    assert 'pip install ".[onnxruntime]"' in workload.assumed[-1]
-    guessed = model("float[3,5] x", "a = com.microsoft.BiasAdd(x, x, x) y = MatMul(a, w)", w=(5, 7))
-    assert 'pip install ".[onnxruntime]"' in load(guessed).assumed[-1]
-    unsized = model(
-        "float[3,5] x", "y = MatMul(x, w) a = com.microsoft.NhwcMaxPool(x) z = MatMul(a, w)", w=(5, 7)
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("greaterorequal_opset14", [(8, 32, 16, 1)]),
+        ("split_to_sequence", [(8, 32, 16, 1)]),
+        ("groupnorm18", [(64, 16, 8, 1)]),
+        ("function_other_opset", [(8, 16, 16, 1), (8, 32, 16, 1)]),
+        ("gqa_window", [(1, 64, 16, 2), (1, 16, 64, 2)]),
+        ("ceil_pool", [(9, 16, 8, 1)]),
+    ],
+)
+def test_shapes_are_those_of_a_run_where_inference_has_none_or_others(name, expected):
+    workload = workload_of([str(Path(__file__).parents[1] / f"data/networks/{name}.onnx")])
+    assert (list(counts(workload)), workload.left_out) == (expected, [])
+
+
+def test_a_value_that_only_a_run_gives_still_sets_a_shape(shapes):
+    body = """s = Shape(x) big = GreaterOrEqual(s, four) to = Where(big, four, minus)
+    r = Reshape(x, to) y = MatMul(r, w)"""
+    assert shapes(model("float[3,8] x", body, opset=14, four=[4, 4], minus=[-1, -1], w=(4, 7))) == [
+        (6, 7, 4, 1)
+    ]
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "i = NonZero(v) r = Gather(x, i)",
+        "u = Unique(v) i = Cast<to=7>(u) r = Gather(x, i)",
+        "r = Slice(x, start, end)",
+        "n = RandomUniform<shape=[1], high=6.0>() e = Cast<to=7>(n) r = Slice(x, zero, e)",
+        "i = NonMaxSuppression(boxes, scores, most, overlap) r = Gather(x, i)",
+    ],
+)
+def test_a_run_on_made_up_values_never_sizes_what_the_data_decides(load, node):
+    inputs = (
+        "float[6,5] x, float[6] v, int64[1] start, int64[1] end, float[1,50,4] boxes, float[1,1,50] scores"
     )
-    assert 'pip install ".[onnxruntime]"' in load(unsized).assumed[-1]
-    with pytest.raises(MlgoError, match="--input needs the onnxruntime extra"):
-        load(content, input=Path("sample.npz"))
+    weights = {"w": (5, 7), "zero": [0], "most": [5], "overlap": np.float32([0.5])}
+    with pytest.raises(MlgoError, match=r"no GEMM to tune:\n  1 left out: .* depends on the data"):
+        load(model(inputs, f"{node} y = MatMul(r, w)", **weights))
+
+
+def test_a_product_of_two_constants_is_no_layer_but_one_of_noise_is(load):
+    body = "w = MatMul(p, q) y = MatMul(x, w) noise = RandomNormalLike(p) z = MatMul(noise, q)"
+    workload = load(model("float[8,64] x", body, p=(64, 256), q=(256, 64)))
+    assert (counts(workload), workload.left_out) == ({(8, 64, 64, 1): 1, (64, 64, 256, 1): 1}, [])
+
+
+def test_an_operator_that_is_not_known_to_be_free_of_products_is_listed(load):
+    body = """y = MatMul(x, x) a = com.microsoft.CDist(x, x) b = own.Relu(x) c = Det(x)
+    d = com.microsoft.SkipSimplifiedLayerNormalization(x, x, v) e = Softmax(x)"""
+    assert [layer.name for layer in load(model("float[3,3] x", body, v=(3,))).left_out] == ["a", "b", "c"]
 
 
 def test_a_type_with_no_kernels_has_its_usual_word(load):
-    with pytest.raises(MlgoError, match="bf16"):
-        load(model("bfloat16[3,3] x", "y = Gemm(x, x)"), reader="acl")
+    assert list(map(str, load(model("bfloat16[3,3] x", "y = Gemm(x, x)")).problems)) == ["3,3,3,1 bf16"]
 
 
 @pytest.mark.parametrize(

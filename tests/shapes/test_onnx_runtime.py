@@ -1,6 +1,5 @@
 """ONNX Runtime's own operators, and `--input`."""
 
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,6 @@ from mlgo import MlgoError
 from tests.shapes.onnx_models import counts, model, onnx
 from tests.shapes.workloads import workload_of
 
-pytestmark = pytest.mark.skipif(not find_spec("onnxruntime"), reason="needs the onnxruntime extra")
 NETWORKS = Path(__file__).parents[1] / "data/networks"
 
 
@@ -40,7 +38,6 @@ def test_the_layer_after_a_fused_one_is_sized_with_no_guess(name, expected):
 # The input, x, is 2 sequences of 3 tokens of 32 values.
 WEIGHTS = {
     "one": np.float32(1),
-    "u": zeros(2, 3, 32, dtype=np.uint8),
     "q": zeros(32, 96, dtype=np.uint8),
     "w": zeros(32, 96),
     "bias": zeros(96),
@@ -54,7 +51,7 @@ WEIGHTS = {
     "total": np.int32(7),
     "short": np.int32([2, 2]),
     "three": np.int32(3),
-    "token": zeros(2, 1, 64),
+    "wide": zeros(2, 1, 64),
     "gates": zeros(1, 32, 20, dtype=np.uint8),
     "state": zeros(1, 5, 20, dtype=np.uint8),
     "scale": np.float32([1]),
@@ -68,7 +65,7 @@ WEIGHTS = {
     ("node", "width", "expected"),
     [
         ("y = FusedMatMul<transB=1>(x, other)", 5, ["3,5,32,2 f32"]),
-        ("y = FusedMatMul<transA=1>(other, narrow)", 16, ["32,16,5,2 f32"]),
+        ("y = FusedMatMul<transA=1>(x, kv)", 16, ["32,16,3,2 f32"]),
         ("y = FusedMatMul<transBatchA=1, transBatchB=1, transB=1>(x, x)", 2, ["2,2,32,3 f32"]),
         ("y = DynamicQuantizeMatMul(x, q, one)", 96, ["6,96,32,1 qasymm8"]),
         ("y = MatMulIntegerToFloat(u, q, one, one)", 96, ["6,96,32,1 qasymm8"]),
@@ -116,7 +113,8 @@ WEIGHTS = {
     ],
 )
 def test_an_operator_and_the_layer_after_it_from_the_file_and_from_a_run(load, run, node, width, expected):
-    body = node.replace("= ", "= com.microsoft.", 1) + " z = MatMul(y, last)"
+    body = "u = Cast<to=2>(x) top = ReduceMax(x) token = Add(wide, top) "
+    body += node.replace("= ", "= com.microsoft.", 1) + " z = MatMul(y, last)"
     content = model("float[2,3,32] x", body, outputs="z", last=zeros(width, 11), **WEIGHTS)
     workload = load(content)
     *found, last = workload.problems

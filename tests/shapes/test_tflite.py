@@ -1,4 +1,6 @@
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from tests.shapes.workloads import workload_of
 
 tflite = pytest.importorskip("tflite", reason="needs the tflite extra")
 flatbuffers = pytest.importorskip("flatbuffers")
+needs_litert = pytest.mark.skipif(not find_spec("ai_edge_litert"), reason="needs the tflite extra")
 
 
 def tensor(*shape, kind="FLOAT32", data=None, signature=None):
@@ -154,27 +157,39 @@ FREE_IMAGE = image_model(1, 1, 1, 3, signature=(-1, -1, -1, 3))
 FREE_BATCH = image_model(1, 8, 8, 3, signature=(-1, 8, 8, 3))
 
 
-def test_free_axes_are_named_and_only_other_sizes_need_litert(load, monkeypatch):
+def test_with_no_litert_only_the_layers_with_a_free_axis_are_left_out(load, monkeypatch):
     monkeypatch.setitem(sys.modules, "ai_edge_litert", None)
-    one_row = dense(tensor(1, 5, signature=(-1, 5)), weights(7, 5))
-    assert "free axis batch, which is taken as 1" in load(one_row).assumed[-1]
-    assert load(one_row, dims=["batch=1"]).problems == load(one_row).problems
-    with pytest.raises(MlgoError, match=r'pip install "\.\[litert\]"'):
-        load(one_row, dims=["batch=2"])
+    with pytest.raises(MlgoError, match=r'1 left out: .* pip install "\.\[tflite\]"'):
+        load(dense(tensor(1, 5, signature=(-1, 5)), weights(7, 5)))
     with pytest.raises(MlgoError, match=r"Bind them with --dim height=N --dim width=N$"):
         load(FREE_IMAGE)
-    assert "some may be too small" in load(FREE_BATCH).assumed[-1]
+    assert len(load(SIX_LAYERS).problems) == 5
 
 
+@needs_litert
 def test_dim_binds_free_axes(shapes):
-    pytest.importorskip("ai_edge_litert", reason="needs the litert extra")
     expected = [(5 * 3, 8, 27, 2), (30, 7, 8, 1), (5 * 10, 8, 27, 2), (100, 7, 8, 1)]
     assert shapes(FREE_IMAGE, dims=["batch=2", "height=9", "width=6,20"]) == expected
     assert shapes(FREE_IMAGE, dims=["batch=2", "x:1=9", "height=1", "width=6,20"]) == expected
     # The file stores one row for the dense layer, which is wrong even at the stored batch.
     assert shapes(FREE_BATCH) == [(16, 8, 27, 1), (16, 7, 8, 1)]
-    with pytest.raises(MlgoError, match=r"LiteRT cannot run .* on inputs of \[2, 5\]"):
+    with pytest.raises(MlgoError, match=r"left out: .*LiteRT cannot load the network"):
         shapes(dense(tensor(1, 5, signature=(-1, 5)), weights(7, 5)), dims=["batch=2"])
+    with pytest.raises(MlgoError, match=r"2 left out: .*LiteRT cannot run on \[1, 8, 8, 4\]"):
+        shapes(image_model(1, 8, 8, 3, signature=(1, 8, 8, -1)), dims=["x:3=4"])
+
+
+@needs_litert
+def test_files_from_the_converter(shapes):
+    dilated, two, by_data = (
+        (Path(__file__).parents[1] / f"data/networks/{name}.tflite").read_bytes()
+        for name in ("keras_dilated2d", "both_signatures_free", "rows_by_data")
+    )
+    assert shapes(dilated) == [(256, 16, 72, 4), (1024, 8, 16, 1)]
+    assert shapes(dilated, dims=["batch=3"]) == [(256, 16, 72, 12), (1024, 8, 16, 3)]
+    assert shapes(two, dims=["seq=128"]) == [(128, 32, 16, 1), (128, 48, 16, 1)]
+    with pytest.raises(MlgoError, match=r"1 left out: of unknown shape \(it depends on the data\)"):
+        shapes(by_data)
 
 
 def test_what_cannot_be_read_says_why(load):

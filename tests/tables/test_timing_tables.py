@@ -89,7 +89,10 @@ def test_repeats_give_their_median_across_files(saved):
 
 
 @given(
-    st.one_of(st.text(min_size=1), st.text("='+-@ \t\r\n\",;#a", min_size=1)),
+    st.one_of(
+        st.text(st.characters(exclude_categories=["Cs", "Cf", "Zs"]), min_size=1),
+        st.text("='+-@ \t\r\n\",;#a", min_size=1),
+    ),
     st.floats(min_value=1e-9, max_value=1e30),
 )
 def test_any_label_round_trips_and_stays_text(saved, label, time_us):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from mlgo.acl.files import format_work_groups, parse_work_groups
 from mlgo.benches.acl import compiler
 from mlgo.benches.acl.jobs import Job, as_word
-from mlgo.benches.acl.shell import LinkDroppedError, Reply, Shell, cache_folder, cores
+from mlgo.benches.acl.shell import LinkDroppedError, Reply, Shell, cache_folder, cores, is_android
 from mlgo.benches.base import SLOWEST_FLOPS, DeviceLostError, Request
 from mlgo.errors import MlgoError
 from mlgo.gemm.config import FIELDS, Config, Strategy, from_leaf
@@ -34,6 +34,12 @@ _NO_START = {
     "that name (apt install ocl-icd-opencl-dev)",
     4: "OpenCL has no device there. Install the GPU's driver, name it in /etc/OpenCL/vendors, and check that "
     "you may open /dev/mali0",
+}
+_NO_START_ON_ANDROID = {
+    3: "ACL finds no libOpenCL.so, libGLES_mali.so or libmali.so on the phone, in /vendor/lib64/egl either. "
+    "Look for its driver with `adb shell find /vendor /system -name 'lib*mali*' -o -name 'libOpenCL*'`, and "
+    "copy that beside the agent as libOpenCL.so",
+    4: "the phone's OpenCL driver has no device. Check that `adb shell` may open /dev/mali0",
 }
 
 LAUNCHES = 17  # of a job that is tuned: the tuner's trials, a warm-up and the samples
@@ -150,7 +156,8 @@ class Agent:
     def _start(self) -> Greeting:
         reply = self._shell.start(self._command, _START_S)
         if not reply.result:
-            raise MlgoError(_NO_START.get(reply.status) or _foreign(self._command[0], reply))
+            causes = _NO_START_ON_ANDROID if is_android(self._shell) else _NO_START
+            raise MlgoError(causes.get(reply.status) or _foreign(self._command[0], reply))
         said: Answer = json.loads(reply.result)
         if said.get("version") != compiler.version():
             raise MlgoError(

@@ -55,9 +55,12 @@ def compile_once(shell: Shell) -> str:
     return path
 
 
-def compile_to(shell: Shell, path: str) -> str:
-    """Compile the agent to `path`, and return the library that it was linked with."""
-    return _compile(shell, _find(shell), path)
+def compile_to(shell: Shell, path: str) -> list[str]:
+    """Compile the agent to `path`, and return the shared libraries of ACL's that it needs."""
+    if not (library := _compile(shell, _find(shell), path)).endswith(".so"):
+        return []
+    core = f"{library.rpartition('/')[0]}/libarm_compute_core.so"
+    return [library, core] if shell.ask(f"[ -f {shlex.quote(core)} ] && echo yes") else [library]
 
 
 def _find(shell: Shell) -> _Installation:
@@ -132,7 +135,7 @@ def _link(library: str, path: str) -> str:
     """The script that links the agent, which appears whole or not at all."""
     folder, target = shlex.quote(library.rpartition("/")[0]), shlex.quote(path)
     shared = library.endswith(".so")
-    # Before 24.08, part of ACL was in a second library.
+    # Up to 23.11, part of ACL was in a second library.
     core = f"{folder}/libarm_compute_core{'.so' if shared else '-static.a'}"
     inputs = (
         f'-L{folder} -larm_compute ${{core:+-larm_compute_core}} -Wl,-rpath,"$PWD"/{folder}'

@@ -30,6 +30,7 @@ _SSH_OPTIONS = ("-T", "-o", "ConnectTimeout=15", "-o", "ServerAliveInterval=5")
 
 # `halt` checks the pid's command line, since the pid may by now belong to another process.
 # The agent starts only once its pid is on file, and `tidy` moves the folder first, so none slips through.
+# A phone's Mali driver may lie only among its EGL libraries, where no search path leads.
 _PRELUDE = r"""
 exec 2>&1
 halt() {
@@ -37,13 +38,17 @@ halt() {
 } 2>/dev/null
 tidy() { mv "$1" "$1.old"; halt "$1.old"; rm -rf "$1.old"; } 2>/dev/null
 serve() {
-    LD_LIBRARY_PATH=.${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} \
+    for egl in /vendor/lib64/egl /vendor/lib/egl ""; do [ -d "$egl" ] && break; done
+    LD_LIBRARY_PATH=.${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}${egl:+:$egl} \
         sh -c 'echo $$ >"$0/pid" && exec "$@"' "$scratch" "$@" "$scratch" "$mark"
     echo "$mark $?"
 }
 trap 'tidy "$scratch"' EXIT
 trap exit HUP INT PIPE TERM
 """
+# Before Android 9, `adb shell` has no TMPDIR and no /tmp.
+_TEMPORARY = 'tmp=${TMPDIR:-/tmp}; [ ! -w "$tmp" ] && [ -d /data/local/tmp ] && tmp=/data/local/tmp'
+_TERMINAL = 99  # the status of a shell whose input is one
 
 _MAX_TENSOR_BYTES = 2**31  # ACL's kernels compute offsets in 32 bits
 
@@ -162,15 +167,21 @@ class Shell:
         old, mark = self._mark, f"mlgo-{os.urandom(8).hex()}"
         self._mark, self._heard = mark, b""
         # The device may not have noticed a dropped link, and a program left running would skew the times.
-        leftovers = f'tidy "${{TMPDIR:-/tmp}}/{old}"' if old else ""
+        leftovers = f'tidy "$tmp/{old}"' if old else ""
         path = self.directory.removeprefix("~/")
         home = "" if path == self.directory else "~/"
         try:
             self._send(
-                f'mark={mark}; scratch="${{TMPDIR:-/tmp}}/$mark"{_PRELUDE}{leftovers}\n'
+                f'mark={mark}; [ -t 0 ] && echo "$mark {_TERMINAL}" && exit\n'
+                f'{_TEMPORARY}; scratch="$tmp/$mark"{_PRELUDE}{leftovers}\n'
                 f'mkdir -m 700 "$scratch" && CDPATH= cd -- {home}{shlex.quote(path)}; echo "$mark $?"'
             )
             reply = self._await(_CONNECT_S)
+            if reply.status == _TERMINAL:
+                raise MlgoError(
+                    f"`{shlex.join(self._command)}` gives a terminal, which echoes and alters what is sent. "
+                    "So does every adb daemon before Android 7: use a later Android, or ssh with no terminal"
+                )
             if reply.status:
                 raise MlgoError(f"cannot work in {self.directory} on the device: {reply.output[-300:]}")
         except BaseException:
@@ -215,6 +226,10 @@ def memory_bytes(shell: Shell) -> int | None:
     """The system's memory, which a Mali shares."""
     match = re.search(r"MemTotal:\s*(\d+) kB", shell.ask("cat /proc/meminfo"))
     return int(match[1]) * 1024 if match else None
+
+
+def is_android(shell: Shell) -> bool:
+    return bool(shell.ask("command -v getprop"))
 
 
 def cores(shell: Shell) -> int:

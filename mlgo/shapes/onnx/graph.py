@@ -2,7 +2,8 @@
 
 Shapes come from ONNX's own inference. Over a whole network, that loses track at the first Div or Where in a
 computed shape, and exported transformers are full of them. So it is asked node by node, and the values of
-small tensors are computed here.
+small tensors are computed here. Where it has no answer for a node whose inputs are known, ONNX Runtime runs
+that node alone.
 """
 
 import math
@@ -10,20 +11,20 @@ import re
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper, shape_inference
 
 from mlgo.gemm.layers import Sizes
+from mlgo.shapes.onnx import runtime
 from mlgo.shapes.onnx.nodes import (
-    Cause,
     Doubt,
     Tensor,
     attributes,
     in_order,
     is_of_runtime,
+    is_random,
     is_standard,
     name_of,
     stored,
@@ -42,28 +43,10 @@ _ARITHMETIC = frozenset(
     Reciprocal ReduceMax ReduceMin ReduceProd ReduceSum Reshape Round ScatterND Slice Split Sqrt Squeeze
     Sub Tile Transpose Unsqueeze Where""".split()  # noqa: SIM905
 )
-# For use without ONNX Runtime: each of these has the shapes of a standard operator on some of its inputs.
-_FIRST, _QUANTIZED_PAIR = slice(1), slice(0, 4, 3)
-_STAND_INS = {
-    "FusedConv": ("Conv", slice(3)),
-    "FusedGemm": ("Gemm", slice(2)),
-    "QGemm": ("Gemm", _QUANTIZED_PAIR),
-    "QLinearAdd": ("Add", _QUANTIZED_PAIR),
-    "QLinearMul": ("Mul", _QUANTIZED_PAIR),
-    "QLinearConcat": ("Concat", slice(2, None, 3)),
-    "QLinearAveragePool": ("AveragePool", _FIRST),
-    "QLinearGlobalAveragePool": ("GlobalAveragePool", _FIRST),
-    **dict.fromkeys(("QLinearLeakyRelu", "QLinearSigmoid", "QLinearSoftmax"), ("Identity", _FIRST)),
-    **dict.fromkeys(("BiasGelu", "FastGelu", "Gelu", "QuickGelu"), ("Identity", _FIRST)),
-}
 
 
 class _UnknownOperatorError(ValueError):
     """Nothing here knows the shapes that an operator gives."""
-
-    def __init__(self, message: str, cause: Cause = Cause.OTHER) -> None:
-        super().__init__(message)
-        self.cause = cause
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,7 +124,7 @@ class Walk:
         return replace(step, outputs=outputs, unknown_operator=step.unknown_operator if guessed else None)
 
     def _control_flow(self, node: onnx.NodeProto, inputs: list[Tensor], scope: _Scope) -> _Walked:
-        why = Doubt(f"{node.op_type} {name_of(node)}: what it runs {_BY_DATA}", Cause.BY_DATA)
+        why = Doubt(f"{node.op_type} {name_of(node)}: what it runs {_BY_DATA}", by_data=True)
         if node.op_type == "If":
             return self._if(node, inputs[0], scope, why)
         if self.decides and node.op_type == "Loop":
@@ -196,10 +179,6 @@ class Walk:
         return _whole_loop(steps, state, outputs, turns, axes, why)
 
 
-def has_runtime() -> bool:
-    return find_spec("onnxruntime") is not None
-
-
 def _whole_loop(
     steps: list[Step],
     state: list[Tensor],
@@ -228,7 +207,7 @@ def _repeated(steps: list[Step], times: int | None, why: Doubt) -> list[Step]:
 
 
 def _varying(tensor: Tensor) -> Tensor:
-    return replace(tensor, value=None, constant=False)
+    return replace(tensor, value=None, constant=False, items=None)
 
 
 def _look_up(name: str, scope: _Scope) -> Tensor:
@@ -242,21 +221,21 @@ def _step(node: onnx.NodeProto, tensors: list[Tensor], opset: int) -> Step:
     outputs: Sequence[Tensor] = [Tensor()] * len(node.output)
     try:
         outputs = _outputs_of(node, inputs, opset)
-        why = Doubt(f"{subject}: its shape {_BY_DATA}", Cause.BY_DATA)
+        why = Doubt(f"{subject}: its shape {_BY_DATA}", by_data=True)
     except _UnknownOperatorError as error:
-        unknown_operator = Doubt(str(error), error.cause)
-        why = Doubt(f"{subject}: {error}", error.cause)
+        unknown_operator, why = Doubt(str(error)), Doubt(f"{subject}: {error}")
     except ValueError as error:
         why = guess or Doubt(f"{subject}: {error}")
-    lost = next((tensor.lost for tensor in inputs.values() if tensor.shape is None), why)
-    constant = all(tensor.constant for tensor in inputs.values())
+    lost = next((tensor.lost for tensor in inputs.values() if not tensor.is_sized), why)
+    constant = node.op_type in ("Shape", "Size") or all(tensor.constant for tensor in inputs.values())
+    constant &= not is_random(node)
     quantized, per_channel = None, False
     if node.op_type == "DequantizeLinear":
         quantized, per_channel = tensors[0].element, math.prod(tensors[1].shape or ()) > 1
     elif node.op_type in _REARRANGING:
         quantized, per_channel = tensors[0].quantized, tensors[0].per_channel
     outputs = [
-        Tensor(t.element, t.shape, t.value, t.constant or constant, quantized, per_channel, lost, guess)
+        Tensor(t.element, t.shape, t.value, constant, quantized, per_channel, lost, guess, t.items)
         for t in outputs
     ]
     return Step(node, tensors, outputs, unknown_operator=unknown_operator)
@@ -287,7 +266,15 @@ def _outputs_of(node: onnx.NodeProto, inputs: Mapping[str, Tensor], opset: int) 
             shape[limits.get("start") : limits.get("end")] if node.op_type == "Shape" else math.prod(shape)
         )
         return [stored(numpy_helper.from_array(np.array(value, np.int64)))]
-    outputs = _infer(node, inputs, opset)
+    try:
+        outputs = _infer(node, inputs, opset)
+    except ValueError:
+        if tried := runtime.trial(node, inputs, opset):
+            return tried
+        raise
+    # Before opset 22, inference counts a pool's last window even where it starts in the padding.
+    if _lacks_a_shape(node, outputs) or (node.op_type.endswith("Pool") and attributes(node).get("ceil_mode")):
+        return runtime.trial(node, inputs, opset) or outputs
     if (
         node.op_type in _ARITHMETIC
         and all(t.value for t in inputs.values())
@@ -299,18 +286,17 @@ def _outputs_of(node: onnx.NodeProto, inputs: Mapping[str, Tensor], opset: int) 
 
 def _nonstandard_outputs(node: onnx.NodeProto, inputs: Mapping[str, Tensor], opset: int) -> list[Tensor]:
     # ONNX Runtime's optimiser also writes a few operators into the standard domain.
-    if is_standard(node) or is_of_runtime(node):
-        if not has_runtime():
-            if node.domain == "com.microsoft" and node.op_type in _STAND_INS:
-                return _stand_in(node, inputs, opset)
-            raise _UnknownOperatorError("its shapes need the onnxruntime extra", Cause.NEEDS_RUNTIME)
-        from mlgo.shapes.onnx import runtime
+    if not (is_standard(node) or is_of_runtime(node)):
+        raise _UnknownOperatorError("not a standard operator")
+    try:
+        outputs = runtime.infer(node, inputs, opset)
+    except ValueError:
+        raise _UnknownOperatorError("the installed onnxruntime does not take it") from None
+    return (_lacks_a_shape(node, outputs) and runtime.trial(node, inputs, opset)) or outputs
 
-        try:
-            return runtime.infer(node, inputs, opset)
-        except ValueError:
-            raise _UnknownOperatorError("the installed onnxruntime does not take it") from None
-    raise _UnknownOperatorError("not a standard operator")
+
+def _lacks_a_shape(node: onnx.NodeProto, outputs: Sequence[Tensor]) -> bool:
+    return any(name and not tensor.is_sized for name, tensor in zip(node.output, outputs, strict=True))
 
 
 def _infer(node: onnx.NodeProto, inputs: Mapping[str, Tensor], opset: int) -> list[Tensor]:
@@ -340,14 +326,3 @@ def _compute(node: onnx.NodeProto, inputs: Mapping[str, Tensor], opset: int) -> 
             ]
     except Exception:  # it raises whatever numpy does. The shapes stand, and a value matters only if used
         return None
-
-
-def _stand_in(node: onnx.NodeProto, inputs: Mapping[str, Tensor], opset: int) -> list[Tensor]:
-    operator, which = _STAND_INS[node.op_type]
-    standard = helper.make_node(operator, names := node.input[which], node.output)
-    known = onnx.defs.get_schema(operator, opset).attributes
-    standard.attribute.extend(attribute for attribute in node.attribute if attribute.name in known)
-    floats = {name: Tensor(onnx.TensorProto.FLOAT, inputs[name].shape) for name in names if name}
-    # QGemm gives floats unless it has a scale for its output.
-    source = inputs[names[0]] if node.op_type != "QGemm" or any(node.input[7:]) else floats[names[0]]
-    return [replace(tensor, element=source.element) for tensor in _infer(standard, floats, opset)]

@@ -1,7 +1,6 @@
 """The ONNX operators that multiply matrices, as layers."""
 
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,8 +11,8 @@ from mlgo.gemm.layers import Conv, Dense, Layer, LeftOut, MatMul, Sizes, Transpo
 from mlgo.shapes.network import MAX_LAYERS, matmul, same_padding
 from mlgo.shapes.onnx.graph import Step
 from mlgo.shapes.onnx.nodes import Doubt, attributes, dtype_of, is_of_runtime, is_standard, name_of
+from mlgo.shapes.onnx.operators import has_no_product
 
-_UNREAD = re.compile("Conv(?!ert)|Gemm|MatMul|Einsum|Attention|LSTM|GRU|RNN|MoE")
 _ACTIVATIONS = {
     "Relu": "relu",
     "Clip": "clip",
@@ -55,8 +54,9 @@ def _layers_of(step: Step) -> Sequence[Layer | LeftOut | Unsized]:
     node, name = step.node, name_of(step.node)
     readers = _STANDARD if is_standard(node) else _OF_ONNX_RUNTIME if is_of_runtime(node) else {}
     if not (read := readers.get(node.op_type)):
-        unread = _UNREAD.search(node.op_type)
-        return [LeftOut(name, f"{node.op_type}, which mlgo does not read")] if unread else []
+        return [] if has_no_product(node) else [LeftOut(name, f"{node.op_type}, which mlgo does not read")]
+    if all(tensor.constant for given, tensor in zip(node.input, step.inputs, strict=True) if given):
+        return []  # a runtime works it out once, as it loads
     tensors = zip((*node.input, *node.output), (*step.inputs, *step.outputs), strict=True)
     doubts = [tensor.lost for given, tensor in tensors if given and tensor.shape is None]
     doubts += (tensor.guess for tensor in step.inputs if tensor.guess)
@@ -264,6 +264,8 @@ def _group_query_attention(step: Step) -> list[Layer]:
     size = width // (heads + packed_heads)
     # The cache may be a buffer that is longer than its content, so the stated length comes first.
     keys = step.inputs[6].number or length + _cached_keys(step, 3)
+    if options.get("sliding_window_cache"):  # which has dropped the older keys
+        keys = min(keys, max(_cached_keys(step, 3), length))
     return _attention_products(step, (batch, heads, length, size), keys, size)
 
 

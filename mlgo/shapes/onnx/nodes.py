@@ -1,9 +1,9 @@
 """Plain questions about the nodes of an ONNX graph, and what is known of a tensor before it runs."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
 from graphlib import TopologicalSorter
 from typing import Any
 
@@ -16,20 +16,12 @@ from mlgo.shapes.network import layer_dtype
 MAX_VALUES = 1024  # a larger tensor holds weights or activations, and no shape depends on its values
 
 
-class Cause(Enum):
-    """Why something is not known, told apart by what the user can do about it."""
-
-    BY_DATA = auto()  # a run on a sample would tell
-    NEEDS_RUNTIME = auto()  # the onnxruntime extra would tell
-    OTHER = auto()
-
-
 @dataclass(frozen=True, slots=True)
 class Doubt:
     """Why a shape, or how often a node runs, is not known."""
 
     text: str = ""  # for the user
-    cause: Cause = Cause.OTHER
+    by_data: bool = False  # so a run on a sample would tell
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +34,11 @@ class Tensor:
     per_channel: bool = False
     lost: Doubt = Doubt()  # why there is no shape, if there is none
     guess: Doubt | None = None  # why the shape is only a guess, if it is
+    items: "tuple[Tensor, ...] | None" = None  # of a sequence, which has no shape
+
+    @property
+    def is_sized(self) -> bool:
+        return self.shape is not None or self.items is not None
 
     @property
     def is_small(self) -> bool:
@@ -49,7 +46,8 @@ class Tensor:
 
     @property
     def type(self) -> onnx.TypeProto:
-        return helper.make_tensor_type_proto(self.element, self.shape)
+        own = helper.make_tensor_type_proto(self.element, self.shape)
+        return own if self.items is None else helper.make_sequence_type_proto(own)
 
     @property
     def number(self) -> int | None:
@@ -118,6 +116,10 @@ def is_standard(node: onnx.NodeProto) -> bool:
 
 def is_of_runtime(node: onnx.NodeProto) -> bool:
     return node.domain in ("com.microsoft", "com.microsoft.nchwc")
+
+
+def is_random(node: onnx.NodeProto) -> bool:
+    return bool(re.match("Random|Bernoulli|Multinomial", node.op_type))
 
 
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:

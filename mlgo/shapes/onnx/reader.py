@@ -11,13 +11,13 @@ from onnx import inliner
 from mlgo.errors import FormatError, MlgoError
 from mlgo.gemm.layers import Conv, LeftOut
 from mlgo.shapes.network import MAX_LAYERS, Dims, Network, bindings, unbound_axes
-from mlgo.shapes.onnx.graph import Step, Walk, has_runtime
+from mlgo.shapes.onnx.graph import Step, Walk
 from mlgo.shapes.onnx.layers import Unsized, fused_layers
-from mlgo.shapes.onnx.nodes import MAX_VALUES, Cause, Doubt, fed_inputs, nodes_within
+from mlgo.shapes.onnx.nodes import MAX_VALUES, fed_inputs, nodes_within
+from mlgo.shapes.onnx.sample import check_sample, read_sample, steps_on
 from mlgo.text import count
 
 _MAX_NODES = 2_000_000  # once its functions are written out
-_INSTALL = 'in the clone, run pip install ".[onnxruntime]"'
 
 
 def read_onnx(path: str, content: bytes, dims: Dims, sample: Path | None) -> Network:
@@ -26,6 +26,7 @@ def read_onnx(path: str, content: bytes, dims: Dims, sample: Path | None) -> Net
         model = onnx.ModelProto.FromString(content)
     except DecodeError:
         raise FormatError(f"{path} is truncated, damaged or not an ONNX network") from None
+    _share_opsets(model)
     opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
     if not model.HasField("graph") or not model.opset_import:
         raise FormatError(f"{path} is truncated or not an ONNX network: it has no graph or no operator set")
@@ -57,17 +58,13 @@ def _from_file(path: str, graph: onnx.GraphProto, opset: int, dims: Dims) -> Net
     axes = [*free, *sorted(set(declared) - {*free, ""})]
     network = Network(axes=set(axes))
     unsized: list[Unsized] = []
-    guesses: list[Doubt] = []
     for binding in bindings(dims, axes):
         steps = Walk(opset, binding).steps(graph, {})
         unsized += _add_layers(network, path, steps)
-        guesses += _note_guesses(network, path, steps)
+        _note_guesses(network, path, steps)
     if unsized and (unbound := [axis for axis in free if axis not in dims]):
         raise unbound_axes(path, unbound)
-    doubts = guesses + [layer.doubt for layer in unsized]
-    if any(doubt.cause is Cause.NEEDS_RUNTIME for doubt in doubts):
-        network.assumed.append(f"{path} has operators of ONNX Runtime's own. To read them, {_INSTALL}")
-    if by_data := {layer.name for layer in unsized if layer.doubt.cause is Cause.BY_DATA}:
+    if by_data := {layer.name for layer in unsized if layer.doubt.by_data}:
         arrays = ", ".join(given.name for given in fed_inputs(graph))
         network.assumed.append(
             f"{path} has {count(len(by_data), 'layer')} that only a run can size, so much of its work may be "
@@ -77,10 +74,6 @@ def _from_file(path: str, graph: onnx.GraphProto, opset: int, dims: Dims) -> Net
 
 
 def _from_run(path: str, model: onnx.ModelProto, opset: int, source: Path) -> Network:
-    if not has_runtime():
-        raise MlgoError(f"--input needs the onnxruntime extra to run {path}: {_INSTALL}")
-    from mlgo.shapes.onnx.sample import check_sample, read_sample, steps_on
-
     check_sample(sample := read_sample(source), source, path, model.graph)
     network = Network(assumed=[f"{path} has the shapes of one run on {source}."], ran=True)
     whole = _inlined(path, model, keep_weights=True)
@@ -109,14 +102,12 @@ def _add_layers(network: Network, path: str, steps: list[Step]) -> list[Unsized]
     return unsized
 
 
-def _note_guesses(network: Network, path: str, steps: list[Step]) -> list[Doubt]:
-    """Add a remark for each operator whose shapes were guessed, and return why they were."""
+def _note_guesses(network: Network, path: str, steps: list[Step]) -> None:
     guessed = {step.node.op_type: step.unknown_operator for step in steps if step.unknown_operator}
     for operator, why in guessed.items():
         network.assumed.append(
             f"{path}: {operator} is taken to keep the shape of its first input ({why.text})."
         )
-    return list(guessed.values())
 
 
 def _name_free_axes(graph: onnx.GraphProto) -> list[str]:
@@ -128,6 +119,16 @@ def _name_free_axes(graph: onnx.GraphProto) -> list[str]:
                 axis.dim_param = axis.dim_param.strip("?") or (f"{given.name}:{i}" if i else "batch")
                 names.append(axis.dim_param)
     return list(dict.fromkeys(names))
+
+
+def _share_opsets(model: onnx.ModelProto) -> None:
+    """Give functions the model's operator sets, with which ONNX has them agree. The inliner skips others."""
+    versions = {opset.domain: opset.version for opset in model.opset_import}
+    for opset in (opset for function in model.functions for opset in function.opset_import):
+        if opset.domain not in versions:
+            versions[opset.domain] = opset.version
+            model.opset_import.append(opset)
+        opset.version = versions[opset.domain]
 
 
 def _inlined(path: str, model: onnx.ModelProto, *, keep_weights: bool) -> onnx.ModelProto:
