@@ -36,7 +36,7 @@ def label_from(columns: Sequence[str], cells: Sequence[str], sheet: Sheet) -> st
 def parameters_in(sheet: Sheet) -> list[str]:
     """The columns that make up the candidates of a table that names none.
 
-    Those hold no fractions, and are constant or else vary among the rows of one problem.
+    Those hold no fractions, and vary among the rows of one problem or else are one number throughout.
     """
     names = [name for name in sheet.ignored if not _NO_PARAMETER.search(name)]
     seen: dict[str, set[str]] = defaultdict(set)
@@ -51,7 +51,7 @@ def parameters_in(sheet: Sheet) -> list[str]:
                 seen[name].add(cell)
     if not varied:
         return []
-    kept = [name for name in names if name in varied or len(seen[name]) == 1]
+    kept = [x for x in names if x in varied or (len(seen[x]) == 1 and all(map(is_number, seen[x])))]
     kept = [
         name for name in kept if not any(isinstance(_field(name, x, sheet), float) for x in seen[name] if x)
     ]

@@ -49,7 +49,7 @@ def runs(path: StrPath, content: bytes) -> Iterator[Run]:
         for row in map(_by_name, rows):
             dtype = _operands_of(row) if len(operands[_type_of(row["A"])]) > 1 else _type_of(row["A"])
             m, n, k, b = *(sheet.whole(x, row[x]) for x in "mnk"), sheet.whole("b", row["batch_count"] or "1")
-            kernel = row["Operation"] if row["Provider"].lower() == "cutlass" else row["Provider"]
+            kernel = "cuBLAS" if row["Provider"].lower() == "cublas" else row["Operation"]
             label = label_from(("kernel", *varied), (kernel, *(row[knob] for knob in varied)), sheet)
             failure = failure_of(row["Status"], row["Disposition"])
             time_us = (

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from itertools import islice
 from operator import itemgetter
 from typing import NamedTuple
+from unicodedata import normalize
 
 from mlgo.errors import FormatError, MlgoError
 from mlgo.files import Kind, StrPath, read_file, write_file
@@ -333,7 +334,7 @@ class Sheet:
         while line := text.readline(MAX_LINE):
             if len(line) == MAX_LINE:
                 raise FormatError(f"a line is longer than the limit of {MAX_LINE} characters")
-            yield line if line.isascii() else line.translate(_ODD_SPACES)
+            yield line if line.isascii() else normalize("NFC", line.translate(_ODD_SPACES))
 
     def _head(self) -> list[str]:
         head, characters = [], 0
@@ -444,7 +445,7 @@ def parse_text(cell: str) -> str:
 
 def heading_key(heading: str) -> str:
     """A heading in lower case and with no punctuation: `Time (µs)` is `timeus`."""
-    return re.sub(r"[\W_]", "", re.sub("[µμ]", "u", heading.lower()))
+    return re.sub(r"[\W_]", "", normalize("NFKC", heading).lower().replace("μ", "u"))
 
 
 def line_numbers(lines: Sequence[int]) -> str:
@@ -641,7 +642,7 @@ def is_number(cell: str) -> bool:
 
 
 def _without_gaps(cell: str) -> str:
-    return _DIGIT_GAP.sub("", cell.strip())
+    return _DIGIT_GAP.sub("", cell.strip()).replace("\uff0e", ".")  # a full-width point
 
 
 def _decimal_marks(text: str) -> list[str]:

@@ -21,11 +21,11 @@ def depthwise_of(workload):
     return next((x for x, problem in workload.layers if x.name == left_out.name and not problem), None)
 
 
-def network(tensors, inputs, options, *before):
+def network(tensors, inputs, options, *before, dense_inputs="xv"):
     """The depthwise operator writes `y`. A dense layer beside it gives the network a GEMM."""
     dense = {"v": tensor(4, 1, data=bytes(16)), "z": tensor(1, 4)}
     depthwise = "DEPTHWISE_CONV_2D", inputs, "y", "DepthwiseConv2DOptions", options
-    return model(tensors | dense, ("FULLY_CONNECTED", "xv", "z"), *before, depthwise)
+    return model(tensors | dense, ("FULLY_CONNECTED", dense_inputs, "z"), *before, depthwise)
 
 
 def computed(layer, image, kernel, bias):
@@ -104,7 +104,7 @@ def test_a_tflite_layer_has_its_type_and_no_bias_unless_given(load):
 def test_a_tflite_layer_that_cannot_be_sized_fails_no_network(load, changed, stride):
     tensors = {"x": tensor(1, 8, 8, 4), "w": weights(1, 3, 3, 4), "y": tensor(1, 6, 6, 4)} | changed
     options = strides(stride, stride, Padding=tflite.Padding.VALID)
-    assert depthwise_of(load(network(tensors, "xw", options), reader="acl")) is None
+    assert depthwise_of(load(network(tensors, "xw", options, dense_inputs="yv"), reader="acl")) is None
 
 
 def test_one_with_no_options_or_no_details_fails_no_network(load):

@@ -142,10 +142,10 @@ def test_a_candidates_columns_are_found_among_results_and_repeats(saved):
     header = "run,m,n,k,part,BLOCK,split,layout,gpu,score,GFLOPS,time_us\n"
     table, remarks = read_table([saved(header + "".join(rows))])
     assert [listed(label) for label in table.times[P]] == [
-        {"BLOCK": 16, "split": False, "layout": "nt"},
-        {"BLOCK": 64, "split": True, "layout": "nt"},
+        {"BLOCK": 16, "split": False},
+        {"BLOCK": 64, "split": True},
     ]
-    assert "took BLOCK, split, layout for the candidate" in " ".join(remarks)
+    assert "took BLOCK, split for the candidate" in " ".join(remarks)
 
 
 def test_where_the_columns_are_not_plain_the_flag_names_them(saved):

@@ -3,6 +3,7 @@ import gzip
 import io
 import math
 import re
+import unicodedata
 
 import pytest
 from hypothesis import given
@@ -96,6 +97,7 @@ def test_repeats_give_their_median_across_files(saved):
     st.floats(min_value=1e-9, max_value=1e30),
 )
 def test_any_label_round_trips_and_stays_text(saved, label, time_us):
+    label = unicodedata.normalize("NFC", label)
     cells = [
         Cell(P, label, Timing(time_us)),
         Cell(Problem(4, 5, 6, b=7, dtype="f16"), label, Failure(Fault.BUILD)),
