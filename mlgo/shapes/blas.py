@@ -18,7 +18,8 @@ from mlgo.gemm.problem import Problem
 from mlgo.shapes.network import EMPTY, Network
 from mlgo.store.records import Usage
 from mlgo.tables.dtypes import parse_dtype
-from mlgo.tables.reader import MAX_LINE, heading_key, line_numbers
+from mlgo.tables.headings import heading_key
+from mlgo.tables.reader import MAX_LINE, line_numbers
 from mlgo.tables.shapes import merge
 
 _RESULTS_HEADER = re.compile(BLAS_SPEED)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from mlgo.errors import FormatError
 from mlgo.gemm.config import ACL_DEFAULT
-from mlgo.tables.reader import Sheet, is_number, parse_text, parse_value
+from mlgo.tables.numbers import is_number
+from mlgo.tables.reader import Sheet, parse_text, parse_value
 from mlgo.text import first_few
 from mlgo.trees.labels import label_of
 

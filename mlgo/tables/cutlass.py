@@ -11,8 +11,9 @@ from mlgo.gemm.problem import Problem
 from mlgo.store.records import Failure
 from mlgo.tables.candidates import label_from
 from mlgo.tables.dtypes import parse_dtype
+from mlgo.tables.headings import Columns
 from mlgo.tables.outcomes import failure_of
-from mlgo.tables.reader import Columns, Sheet, headings_beside
+from mlgo.tables.reader import Sheet, headings_beside
 
 _MARKS = "Provider", "Operation", "Disposition", "Runtime"
 _KNOBS = "split_k_mode", "split_k_slices", "raster_order", "swizzle_size"  # which a kernel takes as it runs

@@ -1,7 +1,7 @@
 """The words in which tools say how a run ended."""
 
 from mlgo.store.records import Failure, Fault
-from mlgo.tables.reader import heading_key
+from mlgo.tables.headings import heading_key
 
 UNKNOWN = Failure(Fault.RUN, "its status is no word that mlgo knows for success, such as ok")
 WRONG = Failure(Fault.WRONG)

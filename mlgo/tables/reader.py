@@ -8,13 +8,11 @@ import csv
 import gzip
 import io
 import json
-import math
 import os
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from itertools import islice
 from operator import itemgetter
 from typing import NamedTuple
@@ -22,9 +20,11 @@ from unicodedata import normalize
 
 from mlgo.errors import FormatError, MlgoError
 from mlgo.files import Kind, StrPath, read_file, write_file
-from mlgo.gemm.keys import MAX_DIMENSION, SIZES, Keys, Value, kind_of_value
+from mlgo.gemm.keys import SIZES, Keys, Value, kind_of_value
 from mlgo.gemm.problem import Problem
 from mlgo.tables.dtypes import holds_usual_dtype, parse_dtype
+from mlgo.tables.headings import Columns, heading_key, unit_of
+from mlgo.tables.numbers import Numbers, is_number
 from mlgo.text import count, first_few
 
 # A usual table reaches these three at about the same size. Each is checked before any row is read.
@@ -36,42 +36,6 @@ _MAX_CELLS_BETWEEN_ROWS = 100_000  # of titles, comments and headers, which are 
 # A spreadsheet runs what starts with one of =+-@, and a reader trims spaces. An apostrophe stops both.
 _FRAGILE = re.compile(r"\A'*[=+\-@\s]|\s\Z")
 
-_DIGIT_GAP = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
-_TWO_WAY = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")  # 1,024 is about one or about a thousand
-_NUMBER_BY_MARK = {
-    mark: re.compile(rf"[+-]?(\d*|[1-9]\d?\d?(\{group}\d{{3}})+)(\{mark}\d*)?([eE][+-]?\d+)?")
-    for mark, group in (".,", ",.")
-}
-
-# In lower case and with no punctuation. Of several in one header, the earliest here is taken.
-_OTHER_NAMES = {
-    "m": "sizem msize dimm mdim gemmm mrows",
-    "n": "sizen nsize dimn ndim gemmn ncols ncolumns",
-    "k": "sizek ksize dimk kdim gemmk kdepth kinner",
-    "b": "batchcount batches numbatches nbatches nbatch batch batchsize bsz bbatch",
-    "dtype": "datatype atype adtype dtypea inputdtype inputtype indtype intype elementtype precision type",
-    "count": "counts calls callcount numcalls ncalls invocations occurrences instances",
-    "name": "names layername layer layers label opname nodename op operator",
-    "candidate": "config configuration variant kernel kernelname",
-    "status": "outcome",
-    "correct": "iscorrect passed verified verification",
-}
-# The heading of a time is a unit after some of these words. Of several times, one with an earlier word leads.
-_MICROSECONDS = {
-    spelling: factor
-    for factor, spellings in {
-        1.0: "us usec usecs microsecond microseconds",
-        1e3: "ms msec msecs millisecond milliseconds",
-        1e-3: "ns nsec nsecs nanosecond nanoseconds",
-        1e6: "s sec secs second seconds",
-    }.items()
-    for spelling in spellings.split()
-}
-_STATISTICS = "median", "med", "p50", "mean", "avg", "average", "min", "best"
-_TIME_WORD = (
-    rf"(?:run|time|latency|duration|elapsed|kernel|gpu|device|cuda|execution|exec|in|{'|'.join(_STATISTICS)})"
-)
-_TIME = re.compile(rf"({_TIME_WORD}{{0,4}}?)({'|'.join(_MICROSECONDS)})({_TIME_WORD}?)")
 _VAGUE_HEADINGS = frozenset({"precision", "type"})  # may head data types, or such words as `conv` and `high`
 
 _TABLE_SUFFIXES = ".csv", ".tsv", ".xlsx", ".xls"
@@ -94,42 +58,6 @@ _WORKBOOK_STARTS = b"PK\3\4", b"\xd0\xcf\x11\xe0"
 
 class NoHeaderError(FormatError):
     """Nothing shows that the file is a table."""
-
-
-@dataclass(frozen=True, slots=True)
-class Columns:
-    """The columns of one kind of table."""
-
-    kind: str  # what to call the table in a message
-    keys: tuple[str, ...]
-    others: tuple[str, ...]  # starting with dtype
-    needed: tuple[str, ...] = ()  # of the others
-    may_lack_header: bool = False  # and then has just a GEMM's keys
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return *self.keys, *self.others
-
-    @property
-    def sizes(self) -> tuple[str, ...]:
-        """The keys that are the sizes of a matrix product."""
-        return tuple(name for name in SIZES if name in self.keys) if set("mnk") <= set(self.keys) else ()
-
-    @property
-    def required(self) -> tuple[str, ...]:
-        return *(name for name in self.keys if name != "b" or not self.sizes), *self.needed
-
-    def name(self, headings: Sequence[str], ignoring: Collection[str] = ()) -> list[str]:
-        """Our name for each heading that has one. The others stay as they are."""
-        found = [heading_key(heading) for heading in headings]
-        ours = {heading_key(name): name for name in (*self.keys, *self.needed) if heading_key(name) in found}
-        for name in (*self.sizes, *self.others):
-            others = _times_among(headings) if name == "time_us" else _OTHER_NAMES.get(name, "").split()
-            spellings = (heading_key(name), *others)
-            free = (x for x in spellings if x in found and x not in ignoring and ours.get(x, name) == name)
-            if spelling := next(free, None):
-                ours[spelling] = name
-        return [ours.get(key, heading.strip()) for key, heading in zip(found, headings, strict=True)]
 
 
 class _TableStart(NamedTuple):
@@ -163,7 +91,7 @@ class Sheet:
         if not any(holds_usual_dtype(row["dtype"]) for row in sample):
             self._not_dtypes = _VAGUE_HEADINGS
         numeric = {*columns.keys, *_NUMERIC_COLUMNS}
-        self.numbers = _Numbers(self._separator, (row.get(name, "") for row in sample for name in numeric))
+        self.numbers = Numbers(self._separator, (row.get(name, "") for row in sample for name in numeric))
         # A line is surely a row if it has digits in this column, which is quick to see.
         self._anchor = next((x for x in columns.required if sample and sample[0][x].isdigit()), self._anchor)
         self._first: tuple[Keys, int] | None = None  # the first row's keys, and its line
@@ -317,7 +245,7 @@ class Sheet:
         if twice := [name for name in self.columns.names if header.count(name) > 1]:
             raise FormatError(f"two columns are named {twice[0]}")
         if "time_us" in header:
-            self._unit_us = _unit_of(headings[header.index("time_us")]) or 1.0
+            self._unit_us = unit_of(headings[header.index("time_us")]) or 1.0
         self._names |= {old.strip(): new for old, new in zip(headings, header, strict=True) if new}
         return header
 
@@ -381,11 +309,11 @@ def is_meant_as_table(path: StrPath, kind: Kind | None, error: FormatError) -> b
     return suffix in _TABLE_SUFFIXES or (is_text and not isinstance(error, NoHeaderError))
 
 
-def parse_value(key: str, text: str, numbers: "_Numbers | None" = None) -> Value:
+def parse_value(key: str, text: str, numbers: Numbers | None = None) -> Value:
     """A key's value: a flag if it reads as true or false, a whole number, or else a word."""
     value: Value | float = _FLAGS.get(text.strip().lower(), parse_text(text))
     if is_number(text):
-        value = (numbers or _Numbers(",", ())).read(key, text, whole=True)
+        value = (numbers or Numbers(",", ())).read(key, text, whole=True)
         value = int(value) if value.is_integer() else value
     try:
         kind_of_value(value)
@@ -441,11 +369,6 @@ def format_text(text: str) -> str:
 
 def parse_text(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _FRAGILE.search(cell[1:]) else cell.strip()
-
-
-def heading_key(heading: str) -> str:
-    """A heading in lower case and with no punctuation: `Time (µs)` is `timeus`."""
-    return re.sub(r"[\W_]", "", normalize("NFKC", heading).lower().replace("μ", "u"))
 
 
 def line_numbers(lines: Sequence[int]) -> str:
@@ -523,21 +446,6 @@ def _require_all_printed(row: Sequence[str]) -> None:
         raise FormatError("pandas has cut this table short to print it: save it with to_csv, or to_string")
 
 
-def _unit_of(heading: str) -> float | None:
-    """The microseconds in a heading's unit, if it is that of a time. `times` and `s` are other words."""
-    match = _TIME.fullmatch(heading_key(heading))
-    if not match or (match[2] == "s" and not (match[1] and re.search(r"(?i:[\W_]s)\W*$|[a-z]S$", heading))):
-        return None
-    return _MICROSECONDS[match[2]]
-
-
-def _times_among(headings: Sequence[str]) -> list[str]:
-    def place(key: str) -> int:
-        return next((number for number, word in enumerate(_STATISTICS, 1) if word in key), 0)
-
-    return sorted((heading_key(x) for x in headings if len(x) < 60 and _unit_of(x)), key=place)
-
-
 def _headerless_start(head: Sequence[str]) -> tuple[str, int] | None:
     """The separator and the lines to skip, if numbers come before anything that could be a header."""
     for number, separator, row in _splits(head, _SEPARATORS):
@@ -590,61 +498,3 @@ def _layout(
     """The width, the place of `anchor`, and what picks `names` from a row that ends in a spare empty cell."""
     places = (header.index(name) if name in header else -1 for name in names)
     return len(header), header.index(anchor), itemgetter(*places)
-
-
-class _Numbers:
-    """The reader of one table's numbers, which may have either decimal mark and grouped digits.
-
-    A cell that could mean two things is settled by the others.
-    """
-
-    def __init__(self, separator: str, sample: Iterable[str]) -> None:
-        self._separator = separator
-        shown = {marks[0] for cell in sample if len(marks := _decimal_marks(_without_gaps(cell))) == 1}
-        self._shown = shown.pop() if len(shown) == 1 else None
-        self._mark = self._shown or ("," if separator == ";" else ".")
-
-    def real(self, column: str, cell: str) -> float:
-        """The number in a cell, or NaN if it holds none."""
-        if self._mark == ".":
-            try:
-                return float(cell)
-            except ValueError:
-                pass
-        return self.read(column, cell, whole=False)
-
-    def whole(self, column: str, cell: str) -> int:
-        value = float(cell) if cell.isdecimal() else self.read(column, cell, whole=True)
-        if not (value.is_integer() and 1 <= value <= MAX_DIMENSION):
-            found = repr(cell.strip()[:40]) if cell.strip() else "empty"
-            raise FormatError(f"{column} is {found}, but must be a whole number from 1 to {MAX_DIMENSION}")
-        return int(value)
-
-    def read(self, column: str, cell: str, *, whole: bool) -> float:
-        if not (marks := _decimal_marks(text := _without_gaps(cell))):
-            return math.nan
-        if (two_way := _TWO_WAY.fullmatch(text)) and two_way[1] != self._mark and not self._shown:
-            only_thousands = whole and (self._separator == "," or not text.endswith("000"))
-            if not only_thousands:
-                raise FormatError(
-                    f"{column} is {text!r}, and no other cell shows whether {two_way[1]!r} marks decimals "
-                    "or thousands: save the numbers with no thousands separator"
-                )
-        mark = self._mark if self._mark in marks else marks[0]
-        try:
-            return float(text.replace("," if mark == "." else ".", "").replace(",", "."))
-        except ValueError:
-            return math.nan
-
-
-def is_number(cell: str) -> bool:
-    return any(map(str.isdigit, cell)) and bool(_decimal_marks(_without_gaps(cell)))
-
-
-def _without_gaps(cell: str) -> str:
-    return _DIGIT_GAP.sub("", cell.strip()).replace("\uff0e", ".")  # a full-width point
-
-
-def _decimal_marks(text: str) -> list[str]:
-    """The decimal marks under which `text` is a number."""
-    return [mark for mark, pattern in _NUMBER_BY_MARK.items() if pattern.fullmatch(text)]

@@ -12,13 +12,12 @@ from mlgo.gemm.keys import SIZES
 from mlgo.gemm.problem import Problem, keys_of
 from mlgo.store.records import Usage
 from mlgo.tables import cutlass
+from mlgo.tables.headings import Columns, heading_key
 from mlgo.tables.reader import (
     MAX_BYTES,
-    Columns,
     Sheet,
     format_shape,
     format_text,
-    heading_key,
     parse_text,
     read_content,
     telling_columns,

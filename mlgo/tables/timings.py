@@ -19,14 +19,13 @@ from mlgo.store.records import Cell, Failure, Fault, Table, Timing
 from mlgo.store.setup import TABLE, Setup
 from mlgo.tables import cutlass
 from mlgo.tables.candidates import label_from, parameters_in
+from mlgo.tables.headings import Columns, heading_key
 from mlgo.tables.limits import require_countable
 from mlgo.tables.outcomes import UNKNOWN, WRONG, failure_of
 from mlgo.tables.reader import (
-    Columns,
     Sheet,
     format_shape,
     format_text,
-    heading_key,
     headings_beside,
     line_numbers,
     read_content,
