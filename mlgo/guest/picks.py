@@ -135,7 +135,8 @@ def plain(value: Any) -> Any:
 
 
 def word_of(value: Any) -> str:
-    return str(value)[:200] or "empty"
+    """A key's value as a word, with whatever cannot be printed as an escape."""
+    return str(value).encode("unicode_escape").decode()[:200].strip() or "empty"
 
 
 def fields_of(config: Any) -> dict[str, Any]:

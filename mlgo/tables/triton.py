@@ -46,10 +46,7 @@ def kernel_problems(launches: Sequence[tuple[Mapping[str, Any], str]]) -> list[P
     names = _free_names(list(rows[0]))
     return [
         Problem.of(
-            **{
-                names[key]: printable(word_of(x)).replace("\n", " ") if key in words else x
-                for key, x in row.items()
-            },
+            **{names[key]: word_of(x) if key in words else x for key, x in row.items()},
             dtype=dtype if is_dtype(dtype) else "other",
         )
         for row, (_, dtype) in zip(rows, launches, strict=True)

@@ -187,7 +187,10 @@ def _remark_on_a_new_setup(setup: Setup, store: Store, options: CollectOptions, 
     if not others or setup in others.values():
         return
     number, nearest = min(reversed(others.items()), key=lambda other: len(setup.differences(other[1])))
-    listener.say(f"The timings in {options.store} are of other kernels, drivers or devices: none is used.")
+    others_are = (
+        "another version of it, or another GPU" if setup.kernel else "other kernels, drivers or devices"
+    )
+    listener.say(f"The timings in {options.store} are of {others_are}: none is used.")
     listener.detail(
         f"This is a new setup, and shares no timing with setup {number}: "
         f"{setup.news_since(nearest)}. Other commands choose with --setup."

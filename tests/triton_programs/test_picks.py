@@ -6,6 +6,20 @@ import re
 import pytest
 
 INSTALLED = "import picks\npicks.install()\nfrom kernels import *\n"
+CAPTURE = """
+import torch.utils._triton
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+torch.utils._triton.has_triton = lambda: True
+graphs = []  # the blocks of the configs in each
+
+def backend(graph, inputs):
+    (node,) = (x for x in graph.graph.nodes if "kernel_idx" in x.kwargs)
+    kernel = kernel_side_table.get_kernel(node.kwargs["kernel_idx"])
+    graphs.append([config.kwargs["BLOCK"] for config in kernel.configs])
+    return lambda *inputs: []
+
+captured = torch.compile(backend=backend, dynamic=True, fullgraph=True)
+"""
 
 
 @pytest.fixture
@@ -85,27 +99,19 @@ except OutOfResources:
 
 def test_torch_compile_captures_one_config_and_one_graph_for_each_leaf(tuned, python, tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")  # Dynamo knows only compiled kernels; nothing is launched
-    code = """
-import json, torch.utils._triton
-torch.utils._triton.has_triton = lambda: True
-from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
-graphs = []
-
-def backend(graph, inputs):
-    (node,) = (x for x in graph.graph.nodes if "kernel_idx" in x.kwargs)
-    kernel = kernel_side_table.get_kernel(node.kwargs["kernel_idx"])
-    graphs.append([config.kwargs["BLOCK"] for config in kernel.configs])
-    return lambda *inputs: []
-
-@torch.compile(backend=backend, dynamic=True, fullgraph=True)
+    code = (
+        CAPTURE
+        + """
+@captured
 def compiled(x, y, total):
     n = x.shape[0]
     double_kernel[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, y, total, n)
 
 for n in 301, 333, 377, 401, 444, 651, 702, 777, 808, 888, 901, 999:
     compiled(torch.ones(n), torch.ones(n), torch.ones(1))
-print(json.dumps(graphs))
+print(graphs)
 """
+    )
     done = python(INSTALLED + code)
     assert json.loads(done.stdout) == [[64], [128]]
     assert not warnings_in(done)
@@ -115,6 +121,26 @@ print(json.dumps(graphs))
     done = python(INSTALLED + code)
     assert json.loads(done.stdout) == [[32, 256, 128, 64, 16]]
     assert len(warnings_in(done)) == 1
+
+
+def test_flags_words_and_absent_keys_eagerly_and_under_torch_compile(program, python, mlgo_cli, monkeypatch):
+    kernel = """
+CONFIGS = [triton.Config({"BLOCK": size}) for size in (128, 64)]
+
+@triton.autotune(CONFIGS, key=["n", "on", "mode", "scale", "absent"], do_bench=made_up_time)
+@triton.jit
+def fill(x, n, scale, on: tl.constexpr, mode: tl.constexpr, BLOCK: tl.constexpr, absent: tl.constexpr = 0):
+    tl.store(x, scale)
+
+def launch(x):
+    fill[(1,)](x, x.shape[0], 0.5, on=True, mode="two\\nlines ")
+"""
+    mlgo_cli("tune", "--triton", program(kernel + "launch(torch.ones(200))"))
+    done = python(INSTALLED + kernel + "launch(torch.ones(222))\nprint(fill.best_config.kwargs, TIMED)")
+    assert (done.stdout, done.stderr) == ("{'BLOCK': 64} []\n", "")
+    monkeypatch.delenv("TRITON_INTERPRET")
+    done = python(INSTALLED + kernel + CAPTURE + "captured(launch)(torch.ones(222))\nprint(graphs)")
+    assert (done.stdout, warnings_in(done)) == ("[[64]]\n", [])
 
 
 def cache_file(folder, n, times_ms):
