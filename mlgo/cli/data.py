@@ -105,6 +105,7 @@ def shapes(
             "your own with --bench FILE.py, or name another type with --dtype."
         )
     flags = ["--acl", "DIR"] if options.reader == "acl" else []
+    flags += ["--dtype", "f16"] if foreign == ["bf16"] and not options.dtypes else []
     if output:
         note(f"Wrote {output}.")
     else:

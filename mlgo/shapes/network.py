@@ -120,7 +120,7 @@ def built_network(
         if len(network.layers) > MAX_LAYERS:
             raise MlgoError(f"{name} runs more than the limit of {MAX_LAYERS:,} layers: give fewer sizes")
     if unbound := [f"{axis}={size}" for axis, size in defaults.items() if axis not in dims]:
-        network.assumed.append(f"{name} has {' and '.join(unbound)}; --dim gives other sizes.")
+        network.assumed.append(f"{name} has {', '.join(unbound)}; --dim gives other sizes.")
     return network
 
 

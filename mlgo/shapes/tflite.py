@@ -42,9 +42,7 @@ _ACTIVATIONS = {
     tflite.ActivationFunctionType.TANH: "tanh",
 }
 _UNREAD = re.compile(r"CONV(?!ERT)|LSTM|RNN|SVDF|DOT_GENERAL|CUSTOM")  # of the built-in operators
-_NO_PRODUCT = {name for name in _OPERATORS.values() if not _UNREAD.search(name)} | {
-    "TFLite_Detection_PostProcess"
-}
+_NO_PRODUCT = {"TFLite_Detection_PostProcess", *(x for x in _OPERATORS.values() if not _UNREAD.search(x))}
 _DEPTHWISE = "DEPTHWISE_CONV_2D"
 _LAYERS = "CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL", _DEPTHWISE
 # A flatbuffer is read where it lies, so damage shows as an offset that leads nowhere.

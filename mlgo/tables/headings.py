@@ -20,7 +20,6 @@ _OTHER_NAMES = {
     "status": "outcome",
     "correct": "iscorrect passed verified verification",
 }
-# The heading of a time is a unit after some of these words. Of several times, one with an earlier word leads.
 _MICROSECONDS = {
     spelling: factor
     for factor, spellings in {
@@ -32,6 +31,7 @@ _MICROSECONDS = {
     for spelling in spellings.split()
 }
 _STATISTICS = "median", "med", "p50", "mean", "avg", "average", "min", "best"
+# The heading of a time is a unit, with some of these words.
 _TIME_WORD = (
     rf"(?:run|time|latency|duration|elapsed|kernel|gpu|device|cuda|execution|exec|in|{'|'.join(_STATISTICS)})"
 )
@@ -88,7 +88,9 @@ def unit_of(heading: str) -> float | None:
 
 
 def _times_among(headings: Sequence[str]) -> list[str]:
-    def place(key: str) -> int:
-        return next((number for number, word in enumerate(_STATISTICS, 1) if word in key), 0)
+    """The likeliest first. A bare unit comes last, since `NS` may as well be a number of stages."""
+
+    def place(key: str) -> tuple[bool, int]:
+        return key in _MICROSECONDS, next((i for i, word in enumerate(_STATISTICS, 1) if word in key), 0)
 
     return sorted((heading_key(x) for x in headings if len(x) < 60 and unit_of(x)), key=place)

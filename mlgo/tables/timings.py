@@ -11,7 +11,7 @@ from itertools import islice, pairwise
 from statistics import median
 
 from mlgo.errors import FormatError
-from mlgo.files import StrPath
+from mlgo.files import StrPath, kind_of
 from mlgo.gemm.config import ACL_DEFAULT
 from mlgo.gemm.keys import SIZES, require_key_names
 from mlgo.gemm.problem import Problem, keys_of
@@ -27,6 +27,7 @@ from mlgo.tables.reader import (
     format_shape,
     format_text,
     headings_beside,
+    is_meant_as_table,
     line_numbers,
     read_content,
     telling_columns,
@@ -135,7 +136,7 @@ def _read(
             )
             remarks += _doubts(path, _add_runs(runs)[0])
             continue
-        sheets.append(sheet := Sheet(path, content, _columns_of(path, content, keys, candidate)))
+        sheets.append(sheet := _sheet(path, content, keys, candidate))
         doubts, repeats = _add_runs(_runs_of(sheet, read))
         keys_of(read.entries)
         spreads = {cell: max(times) / min(times) for cell, times in repeats.items()}
@@ -154,6 +155,18 @@ def _read(
             remarks += sheet.default_remarks({})
     keys_of(read.entries)
     return read.entries, remarks
+
+
+def _sheet(path: StrPath, content: bytes, keys: Sequence[str], candidate: Sequence[str]) -> Sheet:
+    try:
+        return Sheet(path, content, _columns_of(path, content, keys, candidate))
+    except FormatError as error:
+        if is_meant_as_table(path, kind_of(content), error):
+            raise
+    raise FormatError(
+        f"{path} is of no kind that holds timings. Give a timing table, or the CSV of CUTLASS's profiler. "
+        "`mlgo import` also takes a store, or a folder of ACL's benchmark files or of Triton's cache"
+    )
 
 
 def _columns(keys: Sequence[str], candidate: Sequence[str]) -> Columns:

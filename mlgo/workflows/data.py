@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from mlgo.acl.files import SUFFIXES, BenchmarkRun, read_runs
 from mlgo.collect.progress import SILENT, Listener
-from mlgo.errors import FormatError, MlgoError
+from mlgo.errors import MlgoError
 from mlgo.files import Kind, kind_of_file, require_outputs
 from mlgo.gemm.problem import Problem
 from mlgo.store.records import Cell, Failure, Timing
 from mlgo.store.setup import ACL_BENCHMARKS, Setup
 from mlgo.store.store import Store
-from mlgo.tables.reader import is_meant_as_table, write_content
+from mlgo.tables.reader import write_content
 from mlgo.tables.timings import format_timings, read_timings, table_defaults, table_setup
 from mlgo.tables.triton import cache_files, read_cache
 from mlgo.trees.dotmlgo import require_ip
@@ -64,7 +64,7 @@ def import_paths(
                 stores.append(stack.enter_context(Store(path)))
                 remarks = [f"{path} names its own devices, so --ip does not apply to it"] if ip else []
             else:
-                rows, remarks = _read_table(path, keys, candidate)
+                rows, remarks = read_timings(path, keys, candidate)
                 cells[table_setup(path, ip, rows)] = rows
             imported.remarks += remarks
         cells |= _pooled(runs, ip)
@@ -99,18 +99,6 @@ def dump(store: Path, setup: str | None, output: Path | None, listener: Listener
     if output:
         write_content(output, Kind.TIMINGS, table)
     return Dump(table, len(cells), described)
-
-
-def _read_table(path: Path, keys: Sequence[str], candidate: Sequence[str]) -> tuple[list[Cell], list[str]]:
-    try:
-        return read_timings(path, keys, candidate)
-    except FormatError as error:
-        if is_meant_as_table(path, kind_of_file(str(path)), error):
-            raise
-    raise MlgoError(
-        f"{path} is of no kind that mlgo imports. Give a timing table, the CSV of CUTLASS's profiler, "
-        "a store, or a folder of ACL's benchmark files or of Triton's cache"
-    )
 
 
 def choose_setup(store: Store, wanted: str | None, listener: Listener) -> int:

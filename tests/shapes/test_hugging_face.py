@@ -140,7 +140,9 @@ def test_what_cannot_be_read_says_why(load, text, message):
 
 def test_a_bf16_network_on_our_kernels_gets_one_message(mlgo_cli, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"torch_dtype": "bfloat16"}))
-    assert {x["dtype"] for x in json.loads(mlgo_cli("shapes", "config.json", "--json").stdout)} == {"bf16"}
+    listed = mlgo_cli("shapes", "config.json", "--json")
+    assert {problem["dtype"] for problem in json.loads(listed.stdout)} == {"bf16"}
+    assert "Next: mlgo tune config.json --dtype f16" in listed.stderr
     printed = mlgo_cli("tune", "config.json", fails=True).stderr
     assert re.findall(".*bf16.*", printed) == [
         f"error: {tmp_path.name} is in bf16, which these kernels lack: add --dtype f16, or name another of "

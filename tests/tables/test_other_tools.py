@@ -65,7 +65,7 @@ def test_a_file_of_no_known_kind_gets_the_list_of_kinds(saved, mlgo_cli):
     for path in TABLES / "op_shapes.yaml", saved("Dear all,\nsee you.\n", "letter.txt"):
         with pytest.raises(MlgoError, match=r"is of no kind that mlgo reads. Give an ONNX .* a shape CSV"):
             workload_of([str(path)])
-        assert "Give a timing table, " in mlgo_cli("import", path, fails=True).stderr
+        assert "Give a timing table, " in mlgo_cli("train", path, fails=True).stderr
     with pytest.raises(FormatError, match="has no column k"):
         workload_of([str(saved("m,n\n1,2\n", "shapes.txt"))])
 
@@ -97,6 +97,7 @@ def test_cutlass_has_milliseconds_and_an_incorrect_kernel_is_wrong(saved):
         ("Time (s)", "2.8e-6"),
         ("latency [ns]", "2800"),
         ("ms", "0.0028"),
+        ("NS,mean_ms", "4,0.0028"),
         ("runtimeMs", "0.0028"),
         ("Seconds", "0.0000028"),
         ("compile_time_s,min_ms,std_ms,median_ms", "9,0.001,0.5,0.0028"),
