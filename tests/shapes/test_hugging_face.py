@@ -1,16 +1,19 @@
 """config.json, against a trace of the model that the library `transformers` builds from it."""
 
 import json
+import multiprocessing
+import os
 import re
-from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from mlgo import MlgoError
+from tests.shapes.traces import trace
 from tests.shapes.workloads import workload_of
-
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 SMALL = {
     "num_hidden_layers": 2,
@@ -30,34 +33,13 @@ def found(source, **sizes):
     return {problem.shape: usage.count for problem, usage in workload.problems.items()}
 
 
-def traced(folder, architecture, batch, seq, past=0):
-    """The products of one forward pass, which follows one over `past` tokens."""
-    transformers = pytest.importorskip("transformers")
-    import torch
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    products = Counter()
-
-    class Trace(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            if re.fullmatch("(add|b|baddb)?mm", function.overloadpacket.__name__):
-                (*b, m, k), n = args[-2].shape, args[-1].shape[-1]
-                products[m, n, k, *(b or [1])] += k > 1  # rotary angles are an outer product
-            return function(*args, **kwargs or {})
-
-    config = transformers.AutoConfig.from_pretrained(folder, attn_implementation="eager")
-    with torch.device("meta"):
-        model = getattr(transformers, architecture)(config)
-    model = model.to_empty(device="cpu").eval()  # whose values do not matter
-    for buffer in model.buffers():
-        buffer.zero_()
-    options = {"logits_to_keep": 1} if re.search("CausalLM|LMHead", architecture) else {}
-    with torch.no_grad():
-        if past:
-            options["past_key_values"] = model(torch.ones(batch, past, dtype=int)).past_key_values
-        with Trace():
-            model(torch.ones(batch, seq, dtype=int), **options)
-    return +products
+@pytest.fixture(scope="module")
+def traced():
+    if not (os.getenv("MLGO_TRANSFORMERS") and find_spec("torch")):
+        pytest.skip("needs PyTorch, and MLGO_TRANSFORMERS to name a folder with the library transformers")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        submit = partial(process.submit, trace, os.environ["MLGO_TRANSFORMERS"])
+        yield lambda *arguments, **sizes: submit(*arguments, **sizes).result()
 
 
 @pytest.mark.parametrize(
@@ -68,7 +50,7 @@ def traced(folder, architecture, batch, seq, past=0):
         ("google-bert/bert-base-uncased", "BertModel", {}),
     ],
 )
-def test_a_published_model(tmp_path, name, architecture, sizes):
+def test_a_published_model(traced, tmp_path, name, architecture, sizes):
     hub = pytest.importorskip("huggingface_hub")
     try:
         text = Path(hub.hf_hub_download(name, "config.json")).read_text()
@@ -100,7 +82,7 @@ def test_a_published_model(tmp_path, name, architecture, sizes):
         ("distilbert", "DistilBertForSequenceClassification", DISTILLED),
     ],
 )
-def test_each_model_type(tmp_path, kind, architecture, fields):
+def test_each_model_type(traced, tmp_path, kind, architecture, fields):
     config = fields | {"model_type": kind, "architectures": [architecture]}
     (tmp_path / "config.json").write_text(json.dumps(config))
     sizes = {"past": 7} if re.search("CausalLM|LMHead", architecture) else {}
