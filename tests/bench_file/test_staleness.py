@@ -11,15 +11,18 @@ import mlgo
 from mlgo import MlgoError, MlgoWarning, Problem
 
 BENCH = """
-import os, random
-random.seed(0)
+import collections, os, random
+calls = collections.Counter()
 device, candidates = "example", ["a", "b", "c", "d"]
 
 def measure(problem, candidate):
     with open("calls.log", "a") as log:
         print(problem.m, candidate, file=log)
     time = problem.m * {"a": 10, "b": 20, "c": 30, "d": 8}.get(candidate, 40)
-    return time * eval(os.getenv("FACTOR", "1")) * random.lognormvariate(0, float(os.getenv("NOISE", 0)))
+    factor = os.getenv("FACTOR", "1")
+    calls[problem.m, candidate] += 1  # noise is drawn by cell, since the order of calls follows the clock
+    draw = random.Random(f"{problem.m} {candidate} {calls[problem.m, candidate]} {factor}")
+    return time * eval(factor) * draw.lognormvariate(0, float(os.getenv("NOISE", 0)))
 """
 PROBLEMS = [Problem(m, 64, 64) for m in range(8, 200, 8)]
 
