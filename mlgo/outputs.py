@@ -324,16 +324,7 @@ class _Code(Output):
             )
 
     def contents(self, entries: Sequence[Entry]) -> Contents:
-        rows = [
-            (
-                f"{e.kernel} {e.dtype}".strip(),
-                len(e.problems),
-                len(leaves(e.tree)),
-                len(e.pins),
-                len(e.answers),
-            )
-            for e in entries
-        ]
+        rows = [(e.title, len(e.problems), len(leaves(e.tree)), len(e.pins), len(e.answers)) for e in entries]
         return Contents(
             f"Wrote {self.path}.", ("dtype", "problems", "leaves", "pins", "candidates"), rows, "<>>>>"
         )

@@ -95,16 +95,15 @@ def evaluate(
     """
     from mlgo.workflows.trees import evaluate
 
-    evaluations = evaluate(file, table, Printer(), candidate=options.names_in(candidate))
+    trees = load_trees(file)
+    evaluations = evaluate(trees, table, Printer(), candidate=options.names_in(candidate))
     if json:
         print_json({"file": str(file), "table": str(table), "entries": encode(evaluations)})
     else:
         for evaluation in evaluations:
             _print_evaluation(evaluation)
-    keys = load_trees(file).keys
-    next_step(
-        f"mlgo predict {shlex.quote(str(file))} {'M N K' if keys == GEMM else ' '.join(keys.names).upper()}"
-    )
+    shape = "M N K" if trees.keys == GEMM else " ".join(trees.keys.names).upper()
+    next_step(f"mlgo predict {shlex.quote(str(file))} {shape}")
 
 
 def export(
@@ -162,10 +161,11 @@ def predict(
     """
     from mlgo.workflows.trees import predict
 
-    problems = _problems(load_trees(file).keys, sizes or [], shapes, dtype)
+    trees = load_trees(file)  # whose warnings the Predictor gives
+    problems = _problems(trees.keys, sizes or [], shapes, dtype)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: warn(str(message))
-        answers = predict(file, problems, ip=ip, tune=tune)
+        answers = predict(trees, problems, ip=ip, tune=tune)
     rows = [
         {**p.to_plain(), "candidate": candidate, "source": source} for p, candidate, source, *_ in answers
     ]
@@ -372,7 +372,7 @@ def _table_size(scores: Scores) -> str:
 
 
 def _problems(keys: Keys, sizes: list[str], shapes: Path | None, dtype: str | None) -> list[Problem]:
-    if keys.sizes and keys.names[-1] == "b" and len(sizes) == len(keys.names) - 1:
+    if keys.ends_with_batch and len(sizes) == len(keys.names) - 1:
         sizes = [*sizes, "1"]
     if bool(sizes) == bool(shapes) or len(sizes) not in (0, len(keys.names)):
         if keys != GEMM:

@@ -306,9 +306,8 @@ def _record_rules(bench: Bench, store: Store, summary: Summary) -> None:
     times = store.heats(setup, store.tallies(setup))
     listed = {p: x.offer.levels["exhaustive"] for p, x in bench.inspect(dict.fromkeys(times, ())).items()}
     inspected = bench.inspect(listed)
-    if (
-        usage := bench.describe().usage
-    ) is not None:  # it cannot say what runs on a problem that it has not met
+    usage = bench.describe().usage
+    if usage is not None:  # it cannot say what runs on a problem that it has not met
         times = {p: row for p, row in times.items() if p in usage and not inspected[p].obstacle}
     cells = [Cell(p, c, _RULED_OUT) for p in times for c in listed[p] if c not in inspected[p].forms]
     with store.together(write=True):

@@ -49,12 +49,21 @@ class Keys:
 
     @cached_property
     def sizes(self) -> tuple[str, ...]:
-        """The keys that are the sizes of a matrix product. There are none unless m, n and k all are."""
-        sizes = tuple(name for name in SIZES if name in self.numbers)
-        return sizes if sizes[:3] == SIZES[:3] else ()
+        return sizes_among(self.numbers)
+
+    @property
+    def ends_with_batch(self) -> bool:
+        """Whether the last key is a product's b, which a caller may then leave out."""
+        return bool(self.sizes) and self.names[-1] == "b"
 
     def of_kind(self, wanted: KeyKind) -> tuple[str, ...]:
         return tuple(name for name, kind in zip(self.names, self.kinds, strict=True) if kind is wanted)
+
+
+def sizes_among(names: Sequence[str]) -> tuple[str, ...]:
+    """The names that are the sizes of a matrix product. There are none unless m, n and k all are."""
+    sizes = tuple(name for name in SIZES if name in names)
+    return sizes if sizes[:3] == SIZES[:3] else ()
 
 
 def kind_of_value(value: object) -> KeyKind:

@@ -142,7 +142,7 @@ class Shapes:
     def _met(self) -> dict[str, Array]:
         return {}
 
-    @property
+    @cached_property
     def _for_expressions(self) -> dict[str, Any]:
         numbers = {name: self.columns[name].astype(float) for name in self.keys.numbers}
         return {**self.columns, **numbers, "max": np.maximum, "bool": np.asarray}

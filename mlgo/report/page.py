@@ -100,10 +100,6 @@ class _TypeSection:
     tree: Listing
     written: dict[str, Listing]
 
-    @property
-    def title(self) -> str:
-        return f"{self.entry.kernel} {self.entry.dtype}".strip()
-
 
 def write_report(
     path: StrPath,

@@ -91,14 +91,12 @@ def variations(
     draw, most = random.Random(seed), max(problem.work for problem in problems)
     columns = {name: {getattr(problem, name) for problem in problems} for name in problems[0].keys.numbers}
     varying = {name: sorted(values) for name, values in columns.items() if len(values) > 1}
-
     units = {name: math.gcd(*values, 1 << 32) for name, values in varying.items()}
 
     def near(origin: Problem, name: str) -> int:
         size, values = getattr(origin, name), varying[name]
-        unit = max(
-            units[name], math.gcd(size, draw.choice((1, 4 * _ALIGNMENT)))
-        )  # tiles need their multiples
+        aligned = math.gcd(size, draw.choice((1, 4 * _ALIGNMENT)))  # tiles need their multiples
+        unit = max(units[name], aligned)
         moved = unit * round(size / unit * _NEIGHBOUR_FACTOR ** draw.uniform(-1, 1))
         return int(min(max(moved, values[0]), values[-1]))
 
@@ -108,7 +106,9 @@ def variations(
         problem = origin.changed(**{name: near(origin, name) for name in varying})
         if problem.work <= most and problem not in known:
             found[problem] = None
-    return list(found)[:count]
+        if len(found) == count:
+            break
+    return list(found)
 
 
 def _first_problems() -> list[Problem]:

@@ -6,9 +6,8 @@ from mlgo.gemm.ip import Reader
 
 # The benches, as a setup names them.
 OUR_KERNELS, BENCH_FILE, TABLE, ACL_AGENT, ACL_BENCHMARKS = "mlgo", "file", "table", "acl-agent", "acl"
-TRITON = (
-    "triton"  # its setup has a kernel's name as `kernels`, its version as `launch`, and its keys as `driver`
-)
+# Its setup has a kernel's name as `kernels`, its version as `launch`, and its keys as `driver`.
+TRITON = "triton"
 
 # Our kernels' times say little of ACL's, and neither ACL nor `Predictor` can run a user's own kernels.
 _READERS: dict[str, tuple[Reader, ...]] = {OUR_KERNELS: ("mlgo",), BENCH_FILE: (), TRITON: ()}
@@ -36,6 +35,11 @@ class Setup:
     def kernel(self) -> str:
         """The name of a Triton kernel, after its file's. It is empty for any other bench."""
         return self.kernels if self.bench == TRITON else ""
+
+    @property
+    def function(self) -> str:
+        """That name less its file's, which is how picks.py and the user know the kernel."""
+        return self.kernel.rpartition(".")[2]
 
     @property
     def readers(self) -> tuple[Reader, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from unicodedata import normalize
 
-from mlgo.gemm.keys import SIZES
+from mlgo.gemm.keys import sizes_among
 
 # In lower case and with no punctuation. Of several in one header, the earliest here is taken.
 _OTHER_NAMES = {
@@ -54,8 +54,7 @@ class Columns:
 
     @property
     def sizes(self) -> tuple[str, ...]:
-        """The keys that are the sizes of a matrix product."""
-        return tuple(name for name in SIZES if name in self.keys) if set("mnk") <= set(self.keys) else ()
+        return sizes_among(self.keys)
 
     @property
     def required(self) -> tuple[str, ...]:

@@ -85,6 +85,11 @@ class Origin:
         return self.setup.kernel if self.setup else ""
 
     @property
+    def title(self) -> str:
+        """What tells the entries of one ip apart: the data type, after any kernel."""
+        return f"{self.kernel} {self.dtype}".strip()
+
+    @property
     def for_acl(self) -> bool:
         """Whether the trees were trained for ACL or have a Mali's ip, and their timings can serve it."""
         return (self.reader == "acl" or self.ip in ACL_IPS) and (

@@ -52,12 +52,12 @@ def import_paths(
     runs: list[BenchmarkRun] = []
     cells: dict[Setup, list[Cell]] = {}
     with ExitStack() as stack:
-        stores, triton_files, remarks = [], [], list[str]()
+        stores, triton_files = [], []
         for path in {path.resolve(): path for path in paths}.values():
             if of_triton := cache_files(path):
                 triton_files += of_triton
-                remarks = []
-            elif path.is_dir() or path.suffix.lower() in SUFFIXES:
+                continue
+            if path.is_dir() or path.suffix.lower() in SUFFIXES:
                 found, remarks = read_runs(path)
                 runs += found
             elif kind_of_file(str(path)) is Kind.STORE:
@@ -127,9 +127,7 @@ def _named(setups: dict[int, Setup], word: str) -> dict[int, Setup]:
     by_number = {number: setup for number, setup in setups.items() if word == str(number)}
     if by_number or re.fullmatch(r"\d{1,2}", word):  # a slip in a number must not match a name, as 4090 does
         return by_number
-    if by_kernel := {
-        n: setup for n, setup in setups.items() if word == setup.kernel.rpartition(".")[2].casefold()
-    }:
+    if by_kernel := {number: setup for number, setup in setups.items() if word == setup.function.casefold()}:
         return by_kernel
     by_ip = {number: setup for number, setup in setups.items() if word == setup.ip.casefold()}
     return by_ip or {number: setup for number, setup in setups.items() if word in setup.device.casefold()}

@@ -81,7 +81,7 @@ def named_workloads(options: ShapeOptions, bench: Bench, listener: Listener) -> 
     """The problems of each SOURCE, lowered for `bench`. With none: the bench's own list, or `general`."""
     setup, recorded = (description := bench.describe()).setup, description.recorded
     if description.usage is not None:
-        return [Workload(setup.kernel.rpartition(".")[2], dict(description.usage))]
+        return [Workload(setup.function, dict(description.usage))]
     if not options.sources and recorded is not None:
         dtypes = set(map(parse_dtype, options.dtypes))
         if not (problems := {p: Usage() for p in recorded if not dtypes or p.dtype in dtypes}):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from mlgo.acl.advice import export_warnings
 from mlgo.collect.progress import SILENT, Listener
 from mlgo.errors import MlgoError
-from mlgo.files import Kind, StrPath, require_outputs
+from mlgo.files import Kind, require_outputs
 from mlgo.gemm.config import ACL_DEFAULT
 from mlgo.gemm.ip import Reader
 from mlgo.gemm.problem import DTYPES, Problem, dtypes_of, keys_of
@@ -23,7 +23,7 @@ from mlgo.store.store import Store
 from mlgo.store.workload import Workload
 from mlgo.tables.timings import read_table
 from mlgo.trees.entry import Entry, in_order
-from mlgo.trees.load import TreeFile, load_trees
+from mlgo.trees.load import TreeFile
 from mlgo.trees.model import read_model, write_model
 from mlgo.workflows.data import choose_setup
 
@@ -112,9 +112,8 @@ def _with_other_devices(entries: list[Entry], model: Path) -> list[Entry]:
 
 
 def evaluate(
-    path: Path, table: Path, listener: Listener = SILENT, *, candidate: Sequence[str] = ()
+    file: TreeFile, table: Path, listener: Listener = SILENT, *, candidate: Sequence[str] = ()
 ) -> list[evaluation.Evaluation]:
-    file = load_trees(path)
     times = _read_tables([table], file.keys.names, candidate, listener)
     _require_keys(file, times.times)
     for warning in file.warnings:
@@ -128,11 +127,11 @@ def export(output: Output, models: Sequence[Path], ip: str | None = None) -> lis
     return output.write([entry for model in models for entry in read_model(model)], ip)
 
 
-def predict(path: StrPath, problems: Sequence[Problem], *, ip: str | None, tune: bool) -> list[Answer]:
+def predict(file: TreeFile, problems: Sequence[Problem], *, ip: str | None, tune: bool) -> list[Answer]:
     """What a file chooses. Unless it may `tune`, no device is touched, and the ip is the file's only one."""
     from mlgo.runtime.predictor import Predictor
 
-    file = load_trees(path)  # whose warnings the Predictor gives
+    path = file.path
     _require_keys(file, problems)
     if ip is None and not tune:
         if len(file.ips) != 1:

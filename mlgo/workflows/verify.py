@@ -134,8 +134,9 @@ def _verify_picks(
 
 def _serves(entry: Entry, setup: Setup, network: Workload) -> bool:
     """Whether picks.py would give a kernel this entry's tree."""
-    is_kernel = entry.kernel.rpartition(".")[2] == network.name and entry.keys == keys_of(network.problems)
-    is_version = entry.setup is not None and entry.setup.launch in (setup.launch, ANY_VERSION)
+    assert entry.setup
+    is_kernel = entry.setup.function == setup.function and entry.keys == keys_of(network.problems)
+    is_version = entry.setup.launch in (setup.launch, ANY_VERSION)
     return is_kernel and is_version and (entry.ip, entry.dtype) == (setup.ip, network.dtype)
 
 

@@ -14,6 +14,7 @@ from mlgo.errors import MlgoError
 from mlgo.store.records import Cell, Timing
 from mlgo.store.setup import Setup
 from mlgo.store.store import Store
+from mlgo.trees.load import load_trees
 from mlgo.workflows.trees import predict
 
 THIN, WIDE = "reshaped-only-rhs[1 4 4 8 1 1 0]", "reshaped[4 4 4 2 2 1 1 1 0]"
@@ -122,13 +123,13 @@ def test_a_table_of_other_types_and_labels_becomes_code(mlgo_cli, tmp_path):
     assert [choose(9, 9, 9, dtype=dtype) for dtype in ("bf16", "f16-nt")] == ["a", "b"]
 
     problem = Problem(9, 9, 9, dtype="f16-nt")
-    assert predict(tmp_path / "model.json", [problem], ip=None, tune=False)[0].candidate == "b"
+    assert predict(load_trees(tmp_path / "model.json"), [problem], ip=None, tune=False)[0].candidate == "b"
     for file, message in (
         ("model.json", "no f32 trees: name one of bf16, f16-nt"),
         ("pick.py", "give the model"),
     ):
         with pytest.raises(MlgoError, match=message):
-            predict(tmp_path / file, [Problem(9, 9, 9)], ip=None, tune=False)
+            predict(load_trees(tmp_path / file), [Problem(9, 9, 9)], ip=None, tune=False)
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,14 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from copy import deepcopy
+from functools import partial
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from mlgo.benches.bench_file.bench import Declarations, Raised, parse
 from mlgo.benches.bench_file.symbols import Untraceable
-from mlgo.benches.bench_file.tracing import Valid, rules_of
+from mlgo.benches.bench_file.tracing import rules_of
 from mlgo.errors import MlgoError
 from mlgo.gemm.keys import SIZES, require_key_names
 from mlgo.gemm.problem import Problem
@@ -71,13 +72,8 @@ class Service:
                 error, "valid", str(error) if isinstance(error, Untraceable) else ""
             )
 
-        def valid_for(label: str) -> Valid:
-            function, candidate = self._valid, self._candidates[label]
-            assert function
-            return lambda problem: self._call(function, problem, deepcopy(candidate))
-
         with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
-            return rules_of({label: valid_for(label) for label in labels}, problems, explain)
+            return rules_of({label: partial(self._call_valid, label) for label in labels}, problems, explain)
 
     def measure(self, problem: Problem, label: str) -> float | Raised | Failure:
         try:
@@ -107,10 +103,13 @@ class Service:
             if os.getpid() != self._pid:
                 _exit_as_python_would(sys.exception())
 
-    def _is_valid(self, problem: Problem, label: str) -> bool:
+    def _call_valid(self, label: str, problem: Problem) -> object:
         assert self._valid
+        return self._call(self._valid, problem, deepcopy(self._candidates[label]))
+
+    def _is_valid(self, problem: Problem, label: str) -> bool:
         try:
-            return bool(self._call(self._valid, problem, deepcopy(self._candidates[label])))
+            return bool(self._call_valid(label, problem))
         except BaseException as error:
             explained = self._places.explained(error, "valid")
             raise MlgoError(f"{explained} (`valid` was asked about {label} on {problem})") from None

@@ -102,7 +102,7 @@ def render_python(entries: Sequence[Entry], name: str) -> str:
     )
     functions = _FUNCTIONS.format(
         name=name,
-        parameters=", ".join(keys.names) + ("=1" if keys.sizes and keys.names[-1] == "b" else ""),
+        parameters=", ".join(keys.names) + ("=1" if keys.ends_with_batch else ""),
         subject="`b` products of an m x k and a k x n matrix" if keys == GEMM else "one problem",
         shape=", ".join(keys.names) + ("," if len(keys.names) == 1 else ""),
     )

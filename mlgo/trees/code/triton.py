@@ -30,7 +30,7 @@ def render_picks(entries: Sequence[Entry]) -> str:
 
 def _key(entry: Entry) -> str:
     assert entry.setup
-    words = entry.kernel.rpartition(".")[2], entry.setup.launch, entry.ip, entry.dtype
+    words = entry.setup.function, entry.setup.launch, entry.ip, entry.dtype
     return " ".join("_".join(word.split()) or "_" for word in words)
 
 
