@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from mlgo.gemm.problem import Problem
 from mlgo.opencl.commands import INPUT_TYPES, OUTPUT_TYPES, enqueue
 from mlgo.opencl.context import Context
-from mlgo.opencl.gemm import Destination, Gemm, Packed
+from mlgo.opencl.gemm import Destination, Gemm, Packed, Workspace
 from mlgo.opencl.layout import KernelJob, Quantization
 
 _TEST_JOB = KernelJob(quantization=Quantization(lhs_zero=119, rhs_zero=131))
@@ -52,6 +52,7 @@ class TestOperands:
 
     def __init__(self, context: Context) -> None:
         self._context = context
+        self.workspace = Workspace(context)
         self._buffers: dict[str, cl.Buffer] = {}
         self._filled: dict[str, str] = {}  # the data type in each operand
 
@@ -116,7 +117,8 @@ class PlanRunner:
     def call(self, weights: Packed) -> Call:
         """A function that enqueues one run."""
         allocate = partial(self._operands.scratch, "packed lhs")
-        commands = self.gemm.multiply(self._lhs, weights, Destination(self.out), _TEST_JOB, allocate)
+        target = Destination(self.out, self._operands.workspace)
+        commands = self.gemm.multiply(self._lhs, weights, target, _TEST_JOB, allocate)
         return partial(enqueue, self._queue, commands)
 
 

@@ -19,7 +19,7 @@ INPUT_TYPES: dict[str, np.dtype[Any]] = {
 }
 OUTPUT_TYPES = INPUT_TYPES | {"qasymm8": np.dtype("int32")}
 
-_MULTIPLY_BUFFERS, _COPY_BUFFERS = 5, 2
+_MULTIPLY_BUFFERS, _COPY_BUFFERS = 6, 2
 _NULL = ctypes.c_void_p.from_param(0)
 
 WorkSizes = tuple[tuple[int, ...], tuple[int, ...]]

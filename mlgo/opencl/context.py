@@ -18,6 +18,7 @@ from pyopencl import characterize
 from mlgo.opencl.commands import INPUT_TYPES, SharedKernel
 from mlgo.opencl.device import Device, cache_folder, keep_binary, kept_binary
 from mlgo.opencl.discovery import describe
+from mlgo.opencl.families import warp_group
 from mlgo.opencl.families.launch import Launch
 from mlgo.opencl.plan import Variant, kernel_file, source
 
@@ -52,6 +53,26 @@ kernel void probe(global uint *words) {
     c[0] = sums.x, c[1] = sums.y, c[64] = sums.z, c[65] = sums.w;
 }"""
 
+# B lies at the far end of the local memory that the family takes.
+_WGMMA_PROBE = """
+kernel void probe(global uint *words) {
+    ENABLE_WGMMA();
+    local uint memory[LOCAL_BYTES / 4] __attribute__((aligned(1024)));
+    local uint *b = memory + LOCAL_BYTES / 4 - 8 * 32;
+    int item = get_local_id(0), line = item / 8, row = item / 32 * 16 + item % 32 / 4, t = item % 4;
+    if (line < 8) b[line * 32 + (item % 8 / 4 ^ line) * 4 + t] = words[64 * 8 + item];
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    barrier(CLK_LOCAL_MEM_FENCE);
+    global uint *a = words + row * 8 + t, *c = words + 72 * 8 + row * 8 + 2 * t;
+    uint4 fragment = pinned((uint4)(a[0], a[64], a[4], a[68]));
+    Sum sums[4] = {1, 1, 1, 1};
+    begin_products(sums);
+    wgmma(sums, fragment, describe(ADDRESS(b), 1024), 1);
+    finish_products(sums);
+    c[0] = sums[0], c[1] = sums[1], c[64] = sums[2], c[65] = sums[3];
+}"""
+_HOPPER = 9  # NVIDIA's compute capability
+
 
 class Context:
     def __init__(
@@ -61,6 +82,7 @@ class Context:
         self.cl, self.cl_device, self._clock_ns = context, device, clock_ns
         self.queue = self.new_queue(profiling=True)
         self.rehearsed: set[tuple[Variant, Launch]] = set()
+        self.audited: dict[Variant, bool] = {}  # whether each was sound
         self.device = replace(describe(device), image_pitch=self._find_image_pitch())
         self.binaries: dict[Variant, bytes] = {}  # from other processes
         self._zeros: dict[tuple[int, int], cl.Buffer] = {}
@@ -180,23 +202,33 @@ class Prober:
     def device_for(self, dtype: str) -> Device:
         """The device with what the probes find. Where they find no spelling, it keeps any that it had."""
         likely = (name for name, extension in _MATRIX_UNITS.items() if extension in self._extensions)
+        matrix = next((name for name in likely if self.multiplies_matrices(name, dtype)), self._device.matrix)
+        on_hopper = matrix == "PTX" and self._queue.device.compute_capability_major_nv == _HOPPER
         return replace(
             self._device,
             dot=(self._find_dot() or self._device.dot) if dtype == "qasymm8" else None,
-            matrix=next(
-                (name for name in likely if self.multiplies_matrices(name, dtype)), self._device.matrix
-            ),
+            matrix=matrix,
+            warp_groups=on_hopper and self.has_warp_groups(dtype),
         )
 
     def multiplies_matrices(self, spelling: str, dtype: str) -> bool:
         """Whether one warp's `mma` gives the product that mma.cl promises, in the places that it promises."""
-        rows = np.random.default_rng(0).integers(0, 200, (16 + 8, 32 // INPUT_TYPES[dtype].itemsize))
-        expected = (rows[:16] @ rows[16:].T + 1).ravel()
+        macros = (dtype.upper(), True), ("N0", 2), (f"MATRIX_{spelling}", True)
+        return self._multiplies(source(Variant(("types", "mma"), macros)) + _MMA_PROBE, dtype, height=16)
+
+    def has_warp_groups(self, dtype: str) -> bool:
+        """The same for `wgmma`, from far past the local memory that the device reports."""
+        instruction = warp_group.instruction(4 // INPUT_TYPES[dtype].itemsize, width=8)
+        macros = {dtype.upper(): True, "N0": 2, "LOCAL_BYTES": warp_group.LOCAL_BYTES, **instruction}
+        prelude = source(Variant(("types", "wgmma"), tuple(macros.items())))
+        return self._multiplies(prelude + _WGMMA_PROBE, dtype, height=64)
+
+    def _multiplies(self, code: str, dtype: str, height: int) -> bool:
+        """Whether a probe gives A B + 1, for `height` rows and 8 columns of 8 words each."""
+        rows = np.random.default_rng(0).integers(0, 200, (height + 8, 32 // INPUT_TYPES[dtype].itemsize))
+        expected = (rows[:height] @ rows[height:].T + 1).ravel()
         operands = rows.astype(INPUT_TYPES[dtype]).view(np.uint32).ravel()
-        prelude = source(
-            Variant(("types", "mma"), ((dtype.upper(), True), ("N0", 2), (f"MATRIX_{spelling}", True)))
-        )
-        words = self._run(prelude + _MMA_PROBE, np.append(operands, np.zeros(16 * 8, np.uint32)), items=32)
+        words = self._run(code, np.append(operands, np.zeros(height * 8, np.uint32)), items=2 * height)
         return words is not None and np.array_equal(words[operands.size :], expected)
 
     def _find_dot(self) -> str | None:

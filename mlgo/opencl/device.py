@@ -40,6 +40,7 @@ class Device:
     image_pitch: int | None = None  # the alignment in pixels of an image that views a buffer, if one can
     dot: str | None = None  # which spelling in dot.cl
     matrix: str | None = None  # which spelling in mma.cl, if it has matrix units
+    warp_groups: bool = False  # whether it runs wgmma, with as much local memory as that family takes
 
     @property
     def is_mali(self) -> bool:

@@ -10,13 +10,11 @@ import pyopencl as cl
 from mlgo.gemm.problem import ITEM_SIZE, Problem
 from mlgo.opencl.commands import Command, ImageCopy, KernelRun, WorkSizes, enqueue
 from mlgo.opencl.context import Context
-from mlgo.opencl.layout import KernelJob, round_up
+from mlgo.opencl.layout import AlignedLayout, KernelJob, OperandLayout, View, power_of_two, round_up
 from mlgo.opencl.plan import Plan, Variant, make_plan, variant_of
 
 Allocator = Callable[[int], cl.Buffer]
 
-# Fixed, because PoCL compiles a kernel again for each work-group size that it meets.
-_PACK_GROUP = (16, 4, 1)
 _TILE_BYTES = 64  # enough for a column of any tile
 _JOBS = 64  # that an operator keeps ready for the driver
 
@@ -29,10 +27,28 @@ class Packed(NamedTuple):
     backing: cl.Buffer | None = None  # the buffer that an image views, kept alive with it
 
 
+class Workspace:
+    """Memory in which work-groups add up their shares of K. Each queue needs one of its own.
+
+    It starts with counts, which are zero before and after every launch.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._buffer: cl.Buffer | None = None
+
+    def at_least(self, size: int) -> cl.Buffer:
+        if self._buffer is None or self._buffer.size < size:
+            zeros = bytes(power_of_two(size))
+            self._buffer = cl.Buffer(self._context.cl, cl.mem_flags.COPY_HOST_PTR, hostbuf=zeros)
+        return self._buffer
+
+
 class Destination(NamedTuple):
-    """The output, and what the job may ask to be applied on the way there."""
+    """The output, and what the job may need on the way there."""
 
     out: cl.Buffer
+    workspace: Workspace
     bias: cl.Buffer | None = None
     scales: cl.Buffer | None = None
 
@@ -45,12 +61,13 @@ class Gemm:
         self._item = ITEM_SIZE[plan.problem.dtype]
         self._lhs_bytes = plan.lhs.values * plan.problem.b * self._item
         self.rhs_bytes = plan.rhs.values * plan.rhs_batches * self._item
+        self._workspace_bytes = plan.launch.workspace_bytes(plan.tiling)
         self._encode = lru_cache(_JOBS)(plan.encode)
         multiply, group = self.kernels["multiply"], plan.launch.group
         self._scratch = (cl.LocalMemory(plan.local_bytes),) if multiply.takes_scratch else ()
         self.sizes: dict[str, WorkSizes] = {
-            "pack_lhs": _pack_sizes(*plan.lhs.packers[::-1], plan.problem.b),
-            "pack_rhs": _pack_sizes(*plan.rhs.packers, plan.rhs_batches),
+            "pack_lhs": _pack_sizes(plan.lhs, *plan.lhs.packers[::-1], plan.problem.b),
+            "pack_rhs": _pack_sizes(plan.rhs, *plan.rhs.packers, plan.rhs_batches),
             "multiply": (plan.grid, group),
         }
 
@@ -74,10 +91,14 @@ class Gemm:
     ) -> list[Command]:
         """The commands that run on every call."""
         commands: list[Command] = []
-        if self.plan.lhs.packed:
+        if not (layout := self.plan.lhs).in_place(job.lhs):
             matrix, lhs = lhs, allocate(self._lhs_bytes)
             commands.append(self._pack("pack_lhs", matrix, lhs, job))
-        buffers, constants = (lhs, rhs.memory, *target), (self._encode(job), *self._scratch)
+            if isinstance(layout, AlignedLayout):  # whose multiply reads any operand through a view
+                job = job._replace(lhs=View.dense(self.plan.problem.b, layout.extent, layout.pitch))
+        workspace = target.workspace.at_least(self._workspace_bytes) if self._workspace_bytes else None
+        buffers = lhs, rhs.memory, target.out, target.bias, target.scales, workspace
+        constants = self._encode(job), *self._scratch
         commands.append(KernelRun(self.kernels["multiply"], self.sizes["multiply"], buffers, constants))
         return commands
 
@@ -103,10 +124,11 @@ def rehearse(context: Context, queue: cl.CommandQueue, operator: Gemm) -> None:
         return context.zeros(size, next(places))
 
     packed = gemm.pack_rhs(zeros(), KernelJob(), zeros)
-    commands = packed.commands + gemm.multiply(zeros(), packed, Destination(zeros()), KernelJob(), zeros)
+    target = Destination(zeros(), Workspace(context))
+    commands = packed.commands + gemm.multiply(zeros(), packed, target, KernelJob(), zeros)
     enqueue(queue, commands)[-1].wait()
     context.rehearsed.add(key)
 
 
-def _pack_sizes(*items: int) -> WorkSizes:
-    return tuple(map(round_up, items, _PACK_GROUP)), _PACK_GROUP
+def _pack_sizes(layout: OperandLayout, *items: int) -> WorkSizes:
+    return tuple(map(round_up, items, layout.pack_group)), layout.pack_group

@@ -3,13 +3,14 @@
 import math
 import struct
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from mlgo.gemm.config import Config, Strategy
 from mlgo.gemm.problem import ITEM_SIZE, Problem
 from mlgo.opencl.device import Device
 
 LANE_BYTES = 4  # a lane is what one register holds: a float, a byte, or four bytes of K
+LINE_BYTES = 128  # of K, that a warp group takes at a step
 _GPU_LOAD_BYTES = 16
 
 JOB = struct.Struct("32i4I6i2f")
@@ -38,7 +39,9 @@ class OperandLayout:
     interleave: bool = False
     image: bool = False
     alignment: int = 1  # of a packed row, in values
-    fragments: bool = False  # packed for matrix units, by the formula in kernels/fragment.cl
+
+    # Fixed, because PoCL compiles a kernel again for each work-group size that it meets.
+    pack_group: ClassVar[tuple[int, int, int]] = (16, 4, 1)
 
     @property
     def line(self) -> int:
@@ -60,16 +63,68 @@ class OperandLayout:
 
     @property
     def packers(self) -> tuple[int, int]:
-        """The work-items that pack it, along i and along K. Each writes a line, or 16 bytes of a fragment."""
+        """The work-items that pack it, along i and along K. Each writes a line."""
         steps = ceil_div(self.k, self.k0)
-        if self.fragments:
-            return self.tiles * 8, steps * 8
         return (self.tiles * self.size, steps) if self.k_fast else (self.tiles, steps * self.k0)
 
     @property
     def values(self) -> int:
         """The values in one batch."""
         return self.rows * self.pitch if self.packed else self.extent * self.k
+
+    def in_place(self, view: "View | None") -> bool:
+        """Whether the multiply reads the operand where it lies. With no `view`, it is row-major."""
+        return not self.packed
+
+
+class FragmentLayout(OperandLayout):
+    """The right operand of a warp: strips of 16 columns, in steps of 64 bytes. See kernels/fragment.cl."""
+
+    @classmethod
+    def of(cls, problem: Problem) -> "FragmentLayout":
+        return cls(problem.n, problem.k, 16, 64 // ITEM_SIZE[problem.dtype], k_fast=True, packed=True)
+
+    @property
+    def packers(self) -> tuple[int, int]:
+        """Each writes 16 bytes of a fragment."""
+        return self.tiles * 8, ceil_div(self.k, self.k0) * 8
+
+
+class SwizzledLayout(OperandLayout):
+    """The right operand of a warp group, as one row: steps of 128 bytes. See kernels/swizzle.cl."""
+
+    pack_group = (16, 32, 1)
+
+    @classmethod
+    def of(cls, problem: Problem) -> "SwizzledLayout":
+        step, blocks = LINE_BYTES // ITEM_SIZE[problem.dtype], ceil_div(problem.n, 32)
+        return cls(problem.n, problem.k, 32, step, k_fast=True, packed=True, blocks=blocks)
+
+    @property
+    def pitch(self) -> int:
+        item = LINE_BYTES // self.k0
+        if item == 1:  # each column's sum follows
+            return super().pitch + 4 * self.blocks * self.size
+        return super().pitch * (2 if item == 4 else 1)  # a float has two parts
+
+    @property
+    def packers(self) -> tuple[int, int]:
+        """Each writes 16 bytes. Bytes are also summed, so there one work-group goes along all of K."""
+        return self.blocks * self.size, self.pack_group[1] if self.k0 == LINE_BYTES else ceil_div(
+            self.k, self.k0
+        ) * 8
+
+
+class AlignedLayout(OperandLayout):
+    """The left operand of a warp group: rows of whole, aligned chunks. Only others need to be packed."""
+
+    @classmethod
+    def of(cls, problem: Problem) -> "AlignedLayout":
+        return cls(problem.m, problem.k, 1, 16 // ITEM_SIZE[problem.dtype], k_fast=True, packed=True)
+
+    def in_place(self, view: "View | None") -> bool:
+        offset, _, outer, inner, row, col = view or View.dense(1, self.extent, self.k)
+        return col == 1 and math.gcd(self.k, offset, outer, inner, row) % self.k0 == 0
 
 
 class View(NamedTuple):
@@ -142,6 +197,10 @@ def fold_of(device: Device, dtype: str, config: Config) -> int:
     return 4 if dtype == "qasymm8" and device.dot and config.transpose_rhs and config.k0 % 4 == 0 else 1
 
 
+def output_item_size(dtype: str) -> int:
+    return 2 if dtype == "f16" else 4
+
+
 def chunk(count: int) -> int:
     """The most lanes that a GPU moves at once, among `count` that start aligned."""
     return math.gcd(count, _GPU_LOAD_BYTES // LANE_BYTES)
@@ -164,12 +223,6 @@ def rhs_layout(device: Device, problem: Problem, config: Config) -> OperandLayou
     return OperandLayout(
         *sizes, config.transpose_rhs, True, config.h0, config.interleave_rhs, image, alignment
     )
-
-
-def fragment_layout(problem: Problem) -> OperandLayout:
-    """The right operand on matrix units: strips of 16 columns, in steps of 64 bytes."""
-    step = 64 // ITEM_SIZE[problem.dtype]
-    return OperandLayout(problem.n, problem.k, 16, step, k_fast=True, packed=True, fragments=True)
 
 
 def ceil_div(a: int, b: int) -> int:

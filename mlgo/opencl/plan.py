@@ -11,16 +11,19 @@ from mlgo.gemm.config import Config, clamp, config_obstacle
 from mlgo.gemm.ip import device_ip
 from mlgo.gemm.problem import ITEM_SIZE, Problem
 from mlgo.opencl.device import Device
-from mlgo.opencl.families import derive, matrix
-from mlgo.opencl.families.launch import Launch, Macros, Tiling
+from mlgo.opencl.families import derive, settle, team_of, warp_group
+from mlgo.opencl.families.launch import Launch, Macros, Team, Tiling
 from mlgo.opencl.layout import (
     JOB,
+    AlignedLayout,
+    FragmentLayout,
     KernelJob,
     OperandLayout,
+    SwizzledLayout,
     View,
     chunk,
-    fragment_layout,
     lhs_layout,
+    output_item_size,
     rhs_layout,
 )
 from mlgo.store.setup import OUR_KERNELS, Setup
@@ -29,7 +32,7 @@ MAX_VALUES = 2**31 - 2**24  # in a buffer: the kernels index with an int, and lo
 
 # Part of every setup. Raise it with any change to the kernels or the launch rule that can move a time:
 # tests/opencl/test_version.py fails until that is decided.
-KERNEL_VERSION = "3"
+KERNEL_VERSION = "4"
 
 _COMMON_SOURCES = ("types", "job", "output")
 
@@ -59,7 +62,7 @@ class Plan:
 
     @property
     def grid(self) -> tuple[int, ...]:
-        return self.launch.grid(self.tiling)
+        return self.launch.grid(self.device, self.tiling)
 
     def encode(self, job: KernelJob) -> bytes:
         (m, n, k, b), lhs, rhs = self.problem.shape, self.lhs, self.rhs
@@ -93,20 +96,24 @@ def make_plan(
     """Plan a config on a problem, or raise `Unrunnable`. With no `launch`, one is derived."""
     if reason := config_obstacle(config, problem.dtype):
         raise Unrunnable(reason)
-    if on_matrix_units(device, problem, config, launch):
-        tiling, rhs = Tiling.of_warps(problem, config), fragment_layout(problem)
-    else:
-        config = fit(config, problem)
-        tiling, rhs = Tiling.of(device, problem, config), rhs_layout(device, problem, config)
-    launch = launch or derive(device, tiling)
-    plan = Plan(device, problem, config, tiling, launch, lhs_layout(problem, config), rhs, shared_rhs)
-    if reason := _obstacle(plan):
-        raise Unrunnable(reason)
-    return plan
+    if not (launch and launch.team is Team.WARP_GROUP and config in warp_group.all_configs(problem.dtype)):
+        config = settle(device, problem, config)
+    team = launch.team if launch else team_of(device, problem, config)
+    if team is Team.WARP_GROUP and config not in warp_group.all_configs(problem.dtype):
+        raise Unrunnable("it is not a tile of warp groups")
+    config = fit(config, problem) if team is Team.WORK_ITEM else config
+    tiling, layouts = Tiling.of(device, problem, config, team), _layouts(device, problem, config, team)
+    plan = Plan(device, problem, config, tiling, launch or derive(device, tiling), *layouts, shared_rhs)
+    if not (reason := _obstacle(plan)):
+        return plan
+    if team is Team.WARP_GROUP and not launch:  # the weights of a warp may fit where these do not
+        return without_warp_groups(plan)
+    raise Unrunnable(reason)
 
 
-def on_matrix_units(device: Device, problem: Problem, config: Config, launch: Launch | None) -> bool:
-    return launch.on_matrix_units if launch else matrix.takes(device, problem, config)
+def without_warp_groups(plan: Plan) -> Plan:
+    device = replace(plan.device, warp_groups=False)
+    return make_plan(device, plan.problem, plan.config, shared_rhs=plan.shared_rhs)
 
 
 def fit(config: Config, problem: Problem) -> Config:
@@ -125,10 +132,6 @@ def buffer_obstacle(device: Device, values: int, item_size: int) -> str | None:
     return None
 
 
-def output_item_size(dtype: str) -> int:
-    return 2 if dtype == "f16" else 4
-
-
 def setup_of(device: Device) -> Setup:
     # A CPU device can be given fewer threads, and its timings then differ.
     driver = device.driver + (f", {device.compute_units} threads" if device.kind == "CPU" else "")
@@ -145,9 +148,9 @@ def variant_of(plan: Plan) -> Variant:
         "K0": config.k0,
         **launch.macros(plan.tiling),
     }
-    if launch.on_matrix_units:
-        macros |= {f"MATRIX_{plan.device.matrix}": True, "OUT_UNIT": 4}
-    else:
+    if launch.team is Team.WARP:
+        macros[f"MATRIX_{plan.device.matrix}"] = True
+    elif launch.team is Team.WORK_ITEM:
         macros |= _work_item_macros(plan)
     workaround = () if plan.device.wide_calls else ("wide",)
     return Variant((*workaround, *_COMMON_SOURCES, *launch.sources), tuple(macros.items()))
@@ -169,22 +172,25 @@ def kernel_file(name: str) -> str:
     return "".join(word.sub(side, text).replace("SIDE", side.upper()) for side in ("lhs", "rhs"))
 
 
+def _layouts(
+    device: Device, problem: Problem, config: Config, team: Team
+) -> tuple[OperandLayout, OperandLayout]:
+    if team is Team.WARP_GROUP:
+        return AlignedLayout.of(problem), SwizzledLayout.of(problem)
+    rhs = FragmentLayout.of(problem) if team is Team.WARP else rhs_layout(device, problem, config)
+    return lhs_layout(problem, config), rhs
+
+
 def _obstacle(plan: Plan) -> str | None:
     device, problem = plan.device, plan.problem
-    if plan.launch.on_matrix_units and not device.matrix:
-        return "the device has no matrix units"
+    if reason := plan.launch.obstacle(device, plan.tiling):
+        return reason
     if plan.rhs.image:
         size = plan.rhs.pitch // 4, plan.rhs.rows * plan.rhs_batches
         if device.max_image is None:
             return "the device has no images"
         if size[0] > device.max_image[0] or size[1] > device.max_image[1]:
             return "an image of {}×{} pixels is past the device's {}×{}".format(*size, *device.max_image)
-    if plan.launch.group_size > device.max_group:
-        return f"the device's work-groups hold at most {device.max_group} items"
-    if plan.local_bytes > device.local_bytes:
-        return (
-            f"it needs {plan.local_bytes:,} bytes of local memory, and the device has {device.local_bytes:,}"
-        )
     operand = max(plan.lhs.values * problem.b, plan.rhs.values * plan.rhs_batches)
     return buffer_obstacle(device, operand, ITEM_SIZE[problem.dtype]) or buffer_obstacle(
         device, problem.m * problem.n * problem.b, output_item_size(problem.dtype)

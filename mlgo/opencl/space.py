@@ -12,22 +12,22 @@ from itertools import product
 from mlgo.gemm.config import Config, Level, Strategy, config_obstacle
 from mlgo.gemm.problem import ITEM_SIZE
 from mlgo.opencl.device import Device
-from mlgo.opencl.families import options
+from mlgo.opencl.families import any_tile, options, usual_tiles
 from mlgo.opencl.families.direct import PlainLaunch, SplitLaunch
-from mlgo.opencl.families.launch import Launch
+from mlgo.opencl.families.launch import Launch, Team
 from mlgo.opencl.families.matrix import matrix_config
+from mlgo.opencl.families.warp_group import all_configs, warp_group_config
 from mlgo.opencl.layout import ceil_div, power_of_two
 from mlgo.opencl.plan import Plan
 
 _REACH = {"rapid": 0, "normal": 1, "exhaustive": 3}
-# A warp's tiles on matrix units, by steps: thin layers want a small one, to fill the GPU, and large ones
-# the biggest that the registers hold. Other heights help where they share the tiles out more evenly.
+# The tiles on matrix units beyond the usual ones, by steps. They may share the work out more evenly.
 _WARP_TILES = {
-    0: ((2, 4), (1, 2), (2, 2), (4, 4), (4, 8)),
-    1: ((3, 4), (8, 4), (6, 8), (8, 8)),
+    1: ((3, 4), (4, 8), (8, 4), (6, 8), (8, 8)),
     2: ((1, 4), (4, 2), (3, 8), (6, 4)),
     3: ((5, 4), (5, 8), (7, 4)),
 }
+_GROUP_TILES = (128, 64), (64, 128), (128, 128), (128, 192)  # one step away; the rest are three
 _LARGEST_WARP_TILE = {"f32": 32, "f16": 64, "qasymm8": 48}  # m0 × n0
 
 _GROUP_LIMITS = (64, 32, 32)  # on each axis, in ACL's CLTuner
@@ -39,7 +39,7 @@ def default(dtype: str, device: Device | None) -> Config:
         # Eight rows hide a multiply-add's latency, and each fills a vector register.
         return Config(Strategy.RESHAPED_ONLY_RHS, 8, 16 if device.vector_width >= 16 else 8, 4)
     if device and device.matrix:
-        return matrix_config(dtype, 2, 4)
+        return any_tile(dtype)
     # A middling tile, as deep as one load.
     k0, transposed = 16 // ITEM_SIZE[dtype], dtype == "qasymm8"
     return Config(Strategy.RESHAPED_ONLY_RHS, 4, 4, k0, h0=16, interleave_rhs=True, transpose_rhs=transposed)
@@ -52,16 +52,16 @@ def candidates(device: Device, dtype: str, level: Level, *, images: bool) -> lis
     allowed = (c for c in within if (images and device.max_image) or not c.export_cl_image)
     if device.matrix and level != "exhaustive":
         allowed = (config for config in allowed if not _loses_to_matrix_units(config))
-    on_matrix_units = _matrix_configs(dtype, level) if device.matrix else []
+    on_matrix_units = _matrix_configs(device, dtype, level) if device.matrix else []
     return list(dict.fromkeys((default(dtype, device), *on_matrix_units, *allowed)))
 
 
 def rivals(plan: Plan, level: Level) -> list[Launch]:
     """Other launches for a plan, most promising first: those that the rule weighed, then the nearest."""
     device, derived = plan.device, plan.launch
-    if derived.on_matrix_units:  # each of whose groups is a build
-        others = (launch for launch in options(device, plan.tiling) if launch != derived)
-        return sorted(others, key=lambda launch: launch.cycles(device, plan.tiling))
+    if derived.team is not Team.WORK_ITEM:  # whose kernels are built for one group
+        cycles = {launch: launch.cycles(device, plan.tiling) for launch in options(device, plan.tiling)}
+        return sorted((x for x in cycles if x != derived and cycles[x] < math.inf), key=cycles.__getitem__)
     across, down = power_of_two(plan.tiling.across), power_of_two(plan.tiling.down)  # as in ACL's grid
     # Where a launch splits K, its third axis counts slices.
     third = (
@@ -104,25 +104,31 @@ def _loses_to_matrix_units(config: Config) -> bool:
     return config.m0 * config.n0 >= (64 if config.k0 == 2 else 32)
 
 
-def _matrix_configs(dtype: str, level: Level) -> list[Config]:
-    return [
-        matrix_config(dtype, m0, n0)
-        for steps, tiles in _WARP_TILES.items()
-        for m0, n0 in tiles
-        if steps <= _REACH[level] and m0 * n0 <= _LARGEST_WARP_TILE[dtype]
-    ]
+def _matrix_configs(device: Device, dtype: str, level: Level) -> list[Config]:
+    """Beside warp groups, which win on all large products, a warp's large tiles wait for the last level."""
+    configs, reach = list(usual_tiles(dtype, warp_groups=device.warp_groups)), _REACH[level]
+    largest = 16 if device.warp_groups and level != "exhaustive" else _LARGEST_WARP_TILE[dtype]
+    if device.warp_groups and reach >= 1:
+        near = (warp_group_config(dtype, *tile) for tile in _GROUP_TILES)
+        configs += (config for config in near if config in all_configs(dtype))
+        configs += all_configs(dtype) if reach >= 3 else ()
+    for steps, tiles in _WARP_TILES.items():
+        configs += (matrix_config(dtype, m0, n0) for m0, n0 in tiles if steps <= reach and m0 * n0 <= largest)
+    return configs
 
 
 @cache
 def _ranked(cpu: bool, dtype: str) -> list[tuple[int, Config]]:
     steps = _cpu_steps if cpu else _gpu_steps
     pairs = [
-        (steps(config, dtype), config) for config in _all_configs() if not config_obstacle(config, dtype)
+        (steps(config, dtype), config)
+        for config in _work_item_configs()
+        if not config_obstacle(config, dtype)
     ]
     return sorted(pairs, key=lambda pair: (pair[0], -pair[1].m0 * pair[1].n0))
 
 
-def _all_configs() -> Iterator[Config]:
+def _work_item_configs() -> Iterator[Config]:
     for m0, n0, k0 in product(range(1, 9), (2, 4, 8, 16), (2, 4, 8, 16)):
         yield Config(Strategy.NATIVE, m0, n0, k0)
         for blocks, transposed, image in product((1, 4, 16), (False, True), (False, True)):

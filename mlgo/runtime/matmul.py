@@ -14,12 +14,13 @@ from pyopencl.array import Array, to_device
 from mlgo.errors import MlgoError, warn
 from mlgo.gemm.config import Config, Strategy
 from mlgo.gemm.problem import Problem
+from mlgo.opencl.audit import is_sound
 from mlgo.opencl.commands import INPUT_TYPES, Command, Enqueued, enqueue
 from mlgo.opencl.context import Context
 from mlgo.opencl.families import parse_launch
 from mlgo.opencl.gemm import Allocator, Destination, Gemm, rehearse
 from mlgo.opencl.layout import INTEGER_BIAS, NO_BIAS, REAL_BIAS, Epilogue, KernelJob, View
-from mlgo.opencl.plan import Unrunnable, make_plan
+from mlgo.opencl.plan import Unrunnable, make_plan, without_warp_groups
 from mlgo.opencl.space import default
 from mlgo.runtime import forks, ordering
 from mlgo.runtime.operands import (
@@ -60,6 +61,7 @@ def decide(context: Context, signature: Signature, predicted: Choice) -> Decisio
         except Unrunnable as size:
             raise MlgoError(f"{problem} is too large for {device.name}: {size}") from None
         warn(f"{reason}: the default config runs instead")
+    plan = plan if is_sound(context, plan) else without_warp_groups(plan)
     return Decision(predicted, choice, Gemm(context, plan))
 
 
@@ -100,7 +102,8 @@ def encode(stream: Stream, gemm: Gemm, call: Call, allocate: Allocator, reuse: b
 
     product = out.base_data if out_view else allocate(sign.size * out_type.itemsize)
     commands += packed.commands
-    commands += gemm.multiply(lhs, packed, Destination(product, bias, scales_buffer), job, allocate)
+    target = Destination(product, stream.workspace, bias, scales_buffer)
+    commands += gemm.multiply(lhs, packed, target, job, allocate)
     return Encoded(commands, product, packing, packed)
 
 

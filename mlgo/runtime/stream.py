@@ -17,7 +17,7 @@ from pyopencl.tools import DeferredAllocator, MemoryPool
 from mlgo.errors import MlgoError
 from mlgo.opencl.commands import Enqueued, KernelRun, enqueue
 from mlgo.opencl.context import Context
-from mlgo.opencl.gemm import Allocator, Gemm, Packed
+from mlgo.opencl.gemm import Allocator, Gemm, Packed, Workspace
 from mlgo.opencl.layout import KernelJob, Quantization, round_up
 from mlgo.runtime import ordering
 from mlgo.runtime.quantized import Quantized, flip
@@ -85,6 +85,7 @@ class Stream:
         self.context, self._given = context, given
         self.queue = given if given and ordering.in_order(given) else context.new_queue(profiling=profiling)
         self.lock = ordering.lock_of(self.queue)
+        self.workspace = Workspace(context)
         self._pool = Pool(context.cl)
         # Products on a queue that does not run in order could be read at any time.
         pooled = pooled and given in (None, self.queue)

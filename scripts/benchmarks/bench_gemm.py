@@ -2,7 +2,8 @@
 
     python scripts/benchmarks/bench_gemm.py models/h200.mlgo --dtype f32 f16 qasymm8 [--square 1024 4096]
 
-Each layer runs the config that the file picks. A figure is a share of the reference library's speed.
+Each layer runs the config that the file picks. A figure is a speed relative to the strongest peer: cuBLAS
+from a CUDA graph, or OpenBLAS.
 """
 
 import argparse
@@ -41,11 +42,17 @@ def race(entrants: dict[str, Entrant], clock: str) -> dict[str, float]:
     return {name: statistics.median(times[name] for times in rounds[1:]) for name in entrants}
 
 
-def measure(opencl: OpenCL, predictor: mlgo.Predictor, workloads: dict[str, Layers]) -> dict[str, Times]:
+def measure(
+    opencl: OpenCL, predictor: mlgo.Predictor, bare: mlgo.Predictor, workloads: dict[str, Layers]
+) -> dict[str, Times]:
     on_cpu = opencl.context.device.kind == "CPU"
     clocks: dict[str, Times] = {clock: defaultdict(dict) for clock in (["wall_us"] if on_cpu else CLOCKS)}
     for workload, layers in workloads.items():
-        entrants = opencl.ours(predictor, layers) | ({} if on_cpu else cublas(layers))
+        entrants = (
+            opencl.ours(predictor, layers)
+            | {"mlgo, bind, no file": opencl.bound(bare, layers)}
+            | ({} if on_cpu else cublas(layers))
+        )
         if layers[0].dtype == "f32":
             entrants |= opencl.clblast(layers) | (openblas(layers) if on_cpu else {})
         for clock, times in clocks.items():
@@ -56,7 +63,7 @@ def measure(opencl: OpenCL, predictor: mlgo.Predictor, workloads: dict[str, Laye
 
 def shares(times: Times) -> Times:
     """Of the reference's speed, which is our own where there is no other library."""
-    reference = times.get("cuBLAS") or times.get("OpenBLAS") or times["mlgo, bind"]
+    reference = times.get("cuBLAS, graph") or times.get("OpenBLAS") or times["mlgo, bind"]
     return {name: {key: reference[key] / own[key] for key in own} for name, own in times.items()}
 
 
@@ -81,7 +88,7 @@ def plot(path: str, device: str, by_dtype: dict[str, Times]) -> None:
         axes.bar_label(axes.bar(places, ours.values(), width, label=dtype), fmt="%.2f", fontsize=8)
         axes.set_xticks(range(len(ours)), ours, fontsize=9)
     axes.axhline(1, color="black", linewidth=0.8)
-    axes.set(ylabel="share of the vendor library's speed", title=f"Whole networks through bind, on {device}")
+    axes.set(ylabel="speed relative to the strongest peer", title=f"Whole networks through bind, on {device}")
     axes.legend()
     figure.savefig(path)
 
@@ -104,8 +111,8 @@ def main() -> None:
     for dtype in arguments.dtype:
         workloads = {Path(s).stem: layers_of(s, dtype) for s in (*arguments.networks, *arguments.also)}
         workloads |= {f"{n}³": [mlgo.Problem(n, n, n, dtype=dtype)] * SQUARE_LAYERS for n in arguments.square}
-        with mlgo.Predictor(arguments.file, **choosing) as predictor:
-            for clock, times in measure(opencl, predictor, workloads).items():
+        with mlgo.Predictor(arguments.file, **choosing) as predictor, mlgo.Predictor(**choosing) as bare:
+            for clock, times in measure(opencl, predictor, bare, workloads).items():
                 report(f"{device}, {dtype}, {CLOCKS[clock]}", times, networks)
                 plotted.setdefault(dtype, times)
     if arguments.plot:

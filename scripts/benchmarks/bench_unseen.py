@@ -137,7 +137,7 @@ def compare(opencl: OpenCL, file: Path, network: str, dtype: str) -> None:
         pauses, entrants = {}, {}
         for name, predictor in predictors.items():
             pauses[name] = [opencl.first_bind_ms(predictor, problem) for problem in dict.fromkeys(layers)]
-            entrants[name] = opencl.ours(predictor, layers)["mlgo, bind"]
+            entrants[name] = opencl.bound(predictor, layers)
         times = race(entrants, "device_us")
     speeds = ", ".join(f"{times['no file'] / times[name]:.3f}x with {name}" for name in list(times)[1:])
     print(f"{network} in {dtype}: {speeds}", flush=True)

@@ -66,22 +66,18 @@ class OpenCL:
         self.queue, self._gate = self.context.queue, Gate(self.context)
         self._mark = cl.Kernel(self.context.build("kernel void mark() {}"), "mark")
 
+    def bound(self, predictor: mlgo.Predictor, layers: Layers) -> Entrant:
+        return self.entrant([run for run, *_ in self._bind(predictor, layers)])
+
     def ours(self, predictor: mlgo.Predictor, layers: Layers) -> dict[str, Entrant]:
-        arrays = {p: [self._operand(values) for values in operands(p)] for p in dict.fromkeys(layers)}
-        outs = {problem: predictor.matmul(*pair) for problem, pair in arrays.items()}
         bound, repacking, called = [], [], []
-        for problem in layers:
-            (a, b), out = arrays[problem], outs[problem]
-            weights = predictor.prepare(b)
-            bound.append(predictor.bind(a, weights, out=out))
-            called.append(partial(predictor.matmul, a, weights, out=out))
+        for problem, (run, a, weights) in zip(layers, self._bind(predictor, layers), strict=True):
+            bound.append(run)
+            called.append(partial(predictor.matmul, a, weights, out=run.out))
             if problem.b > 1:  # as attention is, whose right operand is new in each pass
-                repacking.append(predictor.bind(a, self._operand(operands(problem)[1]), out=out))
+                repacking.append(predictor.bind(a, self._operand(operands(problem)[1]), out=run.out))
             else:
-                repacking.append(bound[-1])
-        for problem, run in dict(zip(layers, bound, strict=True)).items():
-            run.out.set(np.zeros(run.out.shape, run.out.dtype))
-            check(problem, run().get())
+                repacking.append(run)
         entrants = {"mlgo, bind": self.entrant(bound), "mlgo, matmul": self.entrant(called)}
         return entrants | {"mlgo, bind, packing attention": self.entrant(repacking)}
 
@@ -116,6 +112,17 @@ class OpenCL:
         wall = partial(wall_us, calls, self.queue.finish)
         on_cpu = self.context.device.kind == "CPU"  # where a gate would take a core
         return Entrant(wall if on_cpu else partial(self._gated_us, calls), wall)
+
+    def _bind(self, predictor: mlgo.Predictor, layers: Layers) -> list[tuple[Any, Any, Any]]:
+        """Each layer's bound product, which is checked, and its operands."""
+        arrays = {p: [self._operand(values) for values in operands(p)] for p in dict.fromkeys(layers)}
+        outs = {problem: predictor.matmul(*pair) for problem, pair in arrays.items()}
+        prepared = [(arrays[p][0], predictor.prepare(arrays[p][1])) for p in layers]
+        runs = [predictor.bind(*pair, out=outs[p]) for p, pair in zip(layers, prepared, strict=True)]
+        for problem, run in dict(zip(layers, runs, strict=True)).items():
+            run.out.set(np.zeros(run.out.shape, run.out.dtype))
+            check(problem, run().get())
+        return [(run, *pair) for run, pair in zip(runs, prepared, strict=True)]
 
     def _gated_us(self, calls: Sequence[Call]) -> float:
         gate, results = self._gate.burst([*calls, partial(self._mark, self.queue, (1,), (1,))])

@@ -31,7 +31,7 @@ def watch(monkeypatch, on_multiply, on_sweep=lambda: None):
     def launch(queue, kernel, *others):
         real, time_us = enqueue(queue, kernel, *others), 0
         if kernel.function_name == "multiply":
-            _, weights, out, _, _, job, *_ = arguments[kernel].values()
+            _, weights, out, _, _, _, job, *_ = arguments[kernel].values()
             shape = struct.unpack_from("4i", job)
             time_us = on_multiply(SimpleNamespace(shape=shape, weights=weights, out=out, queue=queue))
         elif kernel.function_name == "sweep":

@@ -1,4 +1,4 @@
-"""Runs any config under any launch, and checks it against a float64 or integer product.
+"""Runs any config under any launch, and checks it against a float64 product.
 
 Run as a script, it checks the cases of the families named, or of all: that is how Oclgrind gets them.
 """
@@ -19,7 +19,7 @@ from mlgo.opencl.context import Context
 from mlgo.opencl.discovery import all_devices, find_device
 from mlgo.opencl.families import FAMILIES, parse_launch
 from mlgo.opencl.families.matrix import matrix_config
-from mlgo.opencl.gemm import Destination, Gemm
+from mlgo.opencl.gemm import Destination, Gemm, Workspace
 from mlgo.opencl.layout import SUMS, KernelJob, Quantization
 from mlgo.opencl.plan import make_plan
 
@@ -52,7 +52,10 @@ def multiply(context, plan, a, b, quantization=ZERO_POINTS):
     lhs, rhs, out = (upload(context, array) for array in (a, b, product))
     job = KernelJob(quantization=quantization)
     packed = gemm.pack_rhs(rhs, job, allocate)
-    enqueue(context.queue, packed.commands + gemm.multiply(lhs, packed, Destination(out), job, allocate))
+    enqueue(
+        context.queue,
+        packed.commands + gemm.multiply(lhs, packed, Destination(out, Workspace(context)), job, allocate),
+    )
     cl.enqueue_copy(context.queue, product, out)
     return product
 
@@ -70,6 +73,11 @@ def require_matrix_family():
         )
 
 
+def require_warp_groups():
+    if not context().device_for("f16").warp_groups:
+        pytest.skip("this device has no warp groups: an H100 or H200 runs this")
+
+
 def check(label, problem, launch=None, *, like_gpu=False, shared_rhs=False, on=None):
     """`like_gpu` compiles the kernels as for a GPU with a dot product and matrix units, and
     derives a GPU's launch."""
@@ -82,7 +90,7 @@ def check(label, problem, launch=None, *, like_gpu=False, shared_rhs=False, on=N
     a, b = operands(problem, shared_rhs)
     product = multiply(on, plan, a, b)
     if problem.dtype == "qasymm8":
-        np.testing.assert_array_equal(product, (a.astype(np.int64) - 3) @ (b.astype(np.int64) - 200))
+        np.testing.assert_array_equal(product, (a - 3.0) @ (b - 200.0))
         return plan
     exact, size = a.astype(float) @ b.astype(float), np.abs(a).astype(float) @ np.abs(b).astype(float)
     # A k-term sum in float, in any order, and a last rounding to half, whose least step is 2^-24.
@@ -116,12 +124,12 @@ CASES = [(label, launch) for number, label in enumerate(LABELS) for launch in LA
 
 CASES.append(("reshaped-only-rhs[1 2 2 1 0 0 0]", "split 2 2 4 0"))  # more slices than sums
 
-# m0, n0 and a launch: lone and split warps, each loop, and fragments that the warps cannot share out evenly.
+# m0, n0 and a launch: lone and split warps, and each depth.
 MATRIX_CASES = [
     (1, 2, "matrix 32 1 1 1"),
     (2, 4, "matrix 32 2 2 2"),
-    (3, 2, "matrix-staged 64 1 2 2"),
-    (1, 2, "matrix-staged 32 3 1 3"),
+    (3, 2, "matrix 64 1 2 1"),
+    (1, 2, "matrix 32 3 1 2"),
 ]
 
 

@@ -18,7 +18,7 @@ from mlgo.opencl.commands import enqueue
 from mlgo.opencl.context import Context
 from mlgo.opencl.discovery import all_devices
 from mlgo.opencl.families import parse_launch
-from mlgo.opencl.gemm import Destination, Gemm
+from mlgo.opencl.gemm import Destination, Gemm, Workspace
 from mlgo.opencl.layout import SUMS_AS_BYTES, KernelJob, Quantization
 from mlgo.opencl.plan import make_plan
 from tests.opencl import products
@@ -143,9 +143,8 @@ def test_packed_layouts_follow_acls_formula(transposed, interleave_lhs):
 
     lhs, rhs = products.upload(context, a), products.upload(context, b)
     packed, out = gemm.pack_rhs(rhs, KernelJob(), allocate), allocate(14 * 18 * 8)
-    enqueue(
-        context.queue, packed.commands + gemm.multiply(lhs, packed, Destination(out), KernelJob(), allocate)
-    )
+    target = Destination(out, Workspace(context))
+    enqueue(context.queue, packed.commands + gemm.multiply(lhs, packed, target, KernelJob(), allocate))
     for buffer, expected in (
         (made[0], [packed_as_documented(x.T, 4, 2, 3, transposed, not interleave_lhs) for x in b]),
         (made[2], [packed_as_documented(x, 3, 2, 2, transposed, interleave_lhs) for x in a]),
@@ -164,7 +163,7 @@ def test_f16_under_every_launch():
 @pytest.mark.parametrize("file", ["test_kernels.py", "test_matrix.py", "test_fused.py"])
 def test_all_of_these_on_intels_runtime(intel_opencl, file):
     """It has half arithmetic, views of a buffer as an image, and splits into many slices that are right."""
-    chosen = "not oclgrind and not intels_runtime and not under_its_own_launch"
+    chosen = "not oclgrind and not intels_runtime and not under_its_own_launch and not warp-group"
     command = [sys.executable, "-m", "pytest", Path(__file__).with_name(file), "-qx", "-k", chosen]
     environment = os.environ | intel_opencl | {"MLGO_TEST_PLATFORM": "Intel"}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600)

@@ -13,11 +13,13 @@ from mlgo.gemm.problem import DTYPES
 from mlgo.opencl.device import Device
 from mlgo.opencl.families import parse_launch
 from mlgo.opencl.families.matrix import matrix_config
+from mlgo.opencl.families.warp_group import warp_group_config
 from mlgo.opencl.plan import Unrunnable, make_plan, variant_of
 from mlgo.opencl.space import candidates, group_sizes, rivals
 
 DESKTOP = Device("Big", "discrete GPU", "1", 132, 1024, 49152, True, 1 << 36, 1 << 34, (32768, 32768))
 MATRIX = replace(DESKTOP, matrix="PTX")
+HOPPER = replace(MATRIX, warp_groups=True)
 MOBILE = replace(DESKTOP, kind="integrated GPU", compute_units=4, max_group=256, real_local=False)
 CPU = replace(MOBILE, kind="CPU")
 TILE = from_label("reshaped-only-rhs[4 4 4 16 1 0 0]")
@@ -39,23 +41,23 @@ def test_a_derived_launch_fits_its_device(shape, dtype, data):
         plan = make_plan(device, Problem(*shape, dtype=dtype), config)
         assert math.prod(plan.launch.group) <= device.max_group
         assert plan.launch.family != "staged" or device.real_local
-        items, side = (32, 8) if plan.launch.on_matrix_units else (1, 1)
+        items, side = (32, 8) if plan.launch.family == "matrix" else (1, 1)
         assert plan.grid[0] // items * side * plan.config.n0 >= shape[1]
         assert plan.grid[1] * side * plan.config.m0 >= shape[0]
 
 
-def test_on_matrix_units_a_thin_layer_splits_k_and_a_large_one_is_staged():
+def test_on_matrix_units_a_thin_layer_splits_k_and_a_large_one_does_not():
     thin = make_plan(MATRIX, Problem(1, 256, 2048, dtype="f16"), matrix_config("f16", 1, 2)).launch
     large = make_plan(MATRIX, Problem(4096, 4096, 4096, dtype="f16"), matrix_config("f16", 8, 8)).launch
     assert (thin.family, thin.group[2]) == ("matrix", 16)
-    assert (large.family, large.group[2]) == ("matrix-staged", 1)
+    assert (large.family, large.group[2]) == ("matrix", 1)
 
 
 def test_the_other_families_take_what_matrix_units_cannot():
     config = matrix_config("f32", 4, 4)
-    assert make_plan(MATRIX, Problem(64, 64, 16), config).launch.on_matrix_units
-    assert not make_plan(MATRIX, Problem(64, 64, 15), config).launch.on_matrix_units
-    assert not make_plan(DESKTOP, Problem(64, 64, 16), config).launch.on_matrix_units
+    assert make_plan(MATRIX, Problem(64, 64, 16), config).launch.family == "matrix"
+    assert make_plan(MATRIX, Problem(64, 64, 15), config).launch.family == "split"
+    assert make_plan(DESKTOP, Problem(64, 64, 16), config).launch.family == "split"
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -63,7 +65,7 @@ def test_matrix_units_only_add_candidates(dtype):
     with_units, without = (set(candidates(d, dtype, "exhaustive", images=True)) for d in (MATRIX, DESKTOP))
     assert without < with_units
     assert all(
-        make_plan(MATRIX, Problem(9, 9, 99, dtype=dtype), c).launch.on_matrix_units
+        make_plan(MATRIX, Problem(9, 9, 99, dtype=dtype), c).launch.family == "matrix"
         for c in with_units - without
     )
 
@@ -78,7 +80,7 @@ def test_one_build_serves_every_shape_on_a_cpu():
     assert len({variant_of(make_plan(CPU, Problem(*shape), TILE)) for shape in shapes}) == 1
 
 
-@pytest.mark.parametrize("device", [DESKTOP, CPU])
+@pytest.mark.parametrize("device", [DESKTOP, MATRIX, HOPPER, CPU])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_levels_nest(device, dtype):
     rapid, normal, exhaustive = (
@@ -102,9 +104,9 @@ def test_acls_three_lists():
     assert len(group_sizes((128, 3, 2), "exhaustive")) == 64 * 3 * 2 - 1
 
 
-@pytest.mark.parametrize("device", [DESKTOP, MATRIX, MOBILE, CPU])
+@pytest.mark.parametrize("device", [DESKTOP, MATRIX, HOPPER, MOBILE, CPU])
 def test_every_launch_that_the_tuner_can_store_parses(device):
-    for config in TILE, matrix_config("f32", 4, 4):
+    for config in TILE, matrix_config("f32", 4, 4), warp_group_config("f32", 64, 32):
         plan = make_plan(device, Problem(200, 300, 400, b=2), config)
         launches = [plan.launch, *rivals(plan, "exhaustive")]
         assert [parse_launch(str(launch)) for launch in launches] == launches

@@ -8,12 +8,13 @@ from itertools import product
 from mlgo import Problem
 from mlgo.gemm.config import from_label
 from mlgo.gemm.problem import DTYPES
+from mlgo.opencl.families import any_tile, usual_tiles
 from mlgo.opencl.families.matrix import matrix_config
 from mlgo.opencl.plan import KERNEL_VERSION, make_plan, variant_of
 from tests.opencl.products import LABELS
-from tests.opencl.test_rules import CPU, DESKTOP, MATRIX, MOBILE
+from tests.opencl.test_rules import CPU, DESKTOP, HOPPER, MATRIX, MOBILE
 
-DIGESTS = {"1": "6fa959951e772b69", "2": "976aa9f80752c743", "3": "63feb287ce31b9e6"}
+DIGESTS = {"1": "6fa959951e772b69", "2": "976aa9f80752c743", "3": "63feb287ce31b9e6", "4": "1f1f7dccb83fdf54"}
 
 
 def sources():
@@ -25,9 +26,13 @@ def sources():
 
 def launches():
     sizes = 1, 49, 512, 4096
-    for device, dtype, *shape in product((DESKTOP, MATRIX, MOBILE, CPU), DTYPES, sizes, sizes, sizes):
-        warp_tiles = (matrix_config(dtype, m0, n0) for m0, n0 in ((1, 2), (4, 4), (8, 8)))
-        for config in warp_tiles if device.matrix else map(from_label, LABELS[:-1]):
+    for device, dtype, *shape in product((DESKTOP, MATRIX, HOPPER, MOBILE, CPU), DTYPES, sizes, sizes, sizes):
+        tiles = (
+            any_tile(dtype),
+            matrix_config(dtype, 8, 8),
+            *usual_tiles(dtype, warp_groups=device.warp_groups),
+        )
+        for config in tiles if device.matrix else map(from_label, LABELS[:-1]):
             plan = make_plan(device, Problem(*shape, dtype=dtype), config)
             yield f"{plan.launch} {plan.grid} {plan.local_bytes} {variant_of(plan)}"
 

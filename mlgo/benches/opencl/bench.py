@@ -29,7 +29,9 @@ from mlgo.gemm.config import LEVELS, Candidate, Config, Level, config_obstacle
 from mlgo.gemm.problem import DTYPES, ITEM_SIZE, Problem
 from mlgo.opencl import space
 from mlgo.opencl.device import Device
-from mlgo.opencl.families import parse_launch
+from mlgo.opencl.families import parse_launch, settle, team_of
+from mlgo.opencl.families.launch import Team
+from mlgo.opencl.layout import output_item_size
 from mlgo.opencl.plan import (
     Plan,
     Unrunnable,
@@ -37,8 +39,6 @@ from mlgo.opencl.plan import (
     buffer_obstacle,
     fit,
     make_plan,
-    on_matrix_units,
-    output_item_size,
     setup_of,
     variant_of,
 )
@@ -379,9 +379,11 @@ class KernelBench(Bench):
     def _form(self, problem: Problem, candidate: Candidate) -> Hashable:
         if not candidate.config or config_obstacle(candidate.config, problem.dtype):
             return candidate
-        if on_matrix_units(self.device(problem.dtype), problem, candidate.config, None):
-            return candidate  # which is never clamped
-        fields = vars(config := fit(candidate.config, problem)) | {
+        device = self.device(problem.dtype)
+        config = settle(device, problem, candidate.config)
+        if team_of(device, problem, config) is not Team.WORK_ITEM:
+            return config  # which is never clamped
+        fields = vars(config := fit(config, problem)) | {
             # A block that is alone in its row has nothing to interleave with.
             "interleave_lhs": config.interleave_lhs and config.v0 > 1,
             "interleave_rhs": config.interleave_rhs and config.h0 > 1,

@@ -1,30 +1,27 @@
-"""The families of kernels/matrix.cl, which multiplies on a GPU's matrix units.
+"""The family of kernels/matrix.cl, which multiplies on a GPU's matrix units.
 
 The costs are round figures, fitted to half of a sweep of launches on an NVIDIA H200.
 """
 
 import math
-from abc import abstractmethod
 from collections.abc import Iterator
 from functools import cache
 
 from mlgo.gemm.config import Config, Strategy
 from mlgo.gemm.problem import ITEM_SIZE, Problem
 from mlgo.opencl.device import Device
-from mlgo.opencl.families.launch import WARP_SIDE, Launch, Macros, Tiling
+from mlgo.opencl.families.launch import WARP_SIDE, Launch, Macros, Team, Tiling
 from mlgo.opencl.layout import ceil_div
 
 _WARP = 32  # work-items
-_FRAGMENT_BYTES = 16 * _WARP
 _LEAST_F32_K = 16  # three TF32 products err as much as a dozen float additions, which a shorter sum may not
 _MOST_SUMS = 128  # of a work-item, which has 255 registers
 _SUM_BYTES, _SUM_PADDING = 4, 4
 _PASS_BYTES = 36 << 10
 
 # Warps along N and M, and slices of K. Each is a build of its own, so there are few.
-_DIRECT_SHAPES = ((2, 2, 1), (4, 1, 1), (2, 1, 2), (1, 1, 4), (1, 1, 8), (1, 1, 16))
-_STAGED_SHAPE, _MOST_STAGES = (2, 2, 1), 4
-_SMALL_TILE, _LARGE_TILE = 8, 16  # m0 × n0. A small one always loads two turns ahead; a large one may stage.
+_SHAPES = ((2, 2, 1), (4, 1, 1), (2, 1, 2), (1, 1, 4), (1, 1, 8), (1, 1, 16))
+_SMALL_TILE = 8  # m0 × n0, up to which it always loads two turns ahead
 
 _SCHEDULERS = 4  # warps that a compute unit runs at once
 _LANE_REGISTERS = 2048  # of a compute unit, for each lane of a warp
@@ -33,7 +30,8 @@ _SPILL_ALLOWED = 1.1  # the estimate is rough, and the compiler finds a few
 _STEP_CYCLES = {1: 35, 2: 7, 4: 12}  # for each of m0 × n0, by the values in a word: f32, f16 and 8-bit
 _SETUP_CYCLES, _STORE_CYCLES = 170, 28  # of a warp; the second for each of m0 × n0
 _FETCH_CYCLES = 8  # for each fragment that a group brings in
-_LOAD_WAIT_CYCLES, _BARRIER_CYCLES = 520, 260
+_START_CYCLES, _LOAD_WAIT_CYCLES = 5400, 520
+_RAGGED_SLOWDOWN = {1: 1.5, 2: 2, 4: 3.5}  # from a left operand that is read a value at a time
 _FINISH_WAIT_CYCLES = 160  # for each of m0 × n0, which the slices share out
 
 
@@ -53,19 +51,32 @@ def takes(device: Device, problem: Problem, config: Config) -> bool:
         and config == matrix_config(problem.dtype, config.m0, config.n0)
         and config.n0 % 2 == 0
         and 2 * config.m0 * config.n0 <= _MOST_SUMS
-        and (problem.dtype != "f32" or problem.k >= _LEAST_F32_K)
+        and keeps_precision(problem)
     )
 
 
-class _MatrixLaunch(Launch):
-    """A launch on matrix units.
+def keeps_precision(problem: Problem) -> bool:
+    return problem.dtype != "f32" or problem.k >= _LEAST_F32_K
+
+
+class MatrixLaunch(Launch):
+    """A launch on matrix units, in which every warp loads for itself.
 
     `group` counts work-items: a warp for each tile along N, then tiles along M and slices of K.
     `depth` counts the turns of K that are on their way from global memory at once.
     """
 
+    family = "matrix"
+    sources = ("mma", "tf32", "fragment", "warp_tile", "matrix_direct", "matrix")
     splits_k = True
-    on_matrix_units = True
+    team = Team.WARP
+
+    @classmethod
+    def options(cls, device: Device, tiling: Tiling) -> Iterator[Launch]:
+        depths = (2,) if tiling.m0 * tiling.n0 <= _SMALL_TILE else (1, 2)
+        launches = [cls((_WARP * x, y, slices), depth) for x, y, slices in _SHAPES for depth in depths]
+        # A tile too large for the registers is slow, but it runs.
+        yield from [launch for launch in launches if launch.fits(device, tiling)] or [cls((_WARP, 1, 1), 1)]
 
     @property
     def warps(self) -> tuple[int, int, int]:
@@ -83,40 +94,32 @@ class _MatrixLaunch(Launch):
         traffic = groups * (x * tiling.n0 + y * tiling.m0) * steps * _FETCH_CYCLES
         # Only groups that fit in the registers together share a wait.
         resident = max(1, _LANE_REGISTERS // (warps * min(self._registers(tiling), _MOST_REGISTERS)))
-        wait = self._wait_cycles(turns) + _FINISH_WAIT_CYCLES * area / slices
-        return math.hypot(arithmetic, traffic) + ceil_div(groups, resident) * wait
+        wait = ceil_div(turns, self.depth) * _LOAD_WAIT_CYCLES + _FINISH_WAIT_CYCLES * area / slices
+        cycles = math.hypot(arithmetic, traffic) + ceil_div(groups, resident) * wait
+        return _START_CYCLES + cycles * (_RAGGED_SLOWDOWN[tiling.fold] if tiling.ragged_k else 1)
 
     def macros(self, tiling: Tiling) -> Macros:
         x, y, slices = self.warps
         sizes = {"WARPS_N": x, "WARPS_M": y, "SLICES": slices, "DEPTH": self.depth}
-        return {**sizes, "PASS_ROWS": self._pass_rows(tiling), "LOCAL_BYTES": self.local_bytes(tiling)}
+        passes = {"PASS_ROWS": self._pass_rows(tiling), "OUT_UNIT": 4}
+        return {**sizes, **passes, "LOCAL_BYTES": self.local_bytes(tiling)}
 
-    def grid(self, tiling: Tiling) -> tuple[int, ...]:
-        return super().grid(tiling._replace(across=tiling.across * _WARP))
+    def grid(self, device: Device, tiling: Tiling) -> tuple[int, ...]:
+        return super().grid(device, tiling._replace(across=tiling.across * _WARP))
 
     def local_bytes(self, tiling: Tiling) -> int:
         return self._pass_rows(tiling) * self._row_bytes(tiling)
 
+    def obstacle(self, device: Device, tiling: Tiling) -> str | None:
+        return super().obstacle(device, tiling) if device.matrix else "the device has no matrix units"
+
     def fits(self, device: Device, tiling: Tiling) -> bool:
         registers = min(_MOST_REGISTERS, _LANE_REGISTERS // math.prod(self.warps))
-        return (
-            self._registers(tiling) <= _SPILL_ALLOWED * registers
-            and self.group_size <= device.max_group
-            and self.local_bytes(tiling) <= device.local_bytes
-        )
-
-    @abstractmethod
-    def _wait_cycles(self, turns: int) -> int:
-        """What a group spends waiting for its operands."""
-
-    @property
-    @abstractmethod
-    def _steps_held(self) -> int:
-        """The steps of K that a work-item holds in its registers."""
+        return self._registers(tiling) <= _SPILL_ALLOWED * registers and not self.obstacle(device, tiling)
 
     def _registers(self, tiling: Tiling) -> int:
         """A work-item's registers. Beside each fragment, f32 keeps its remainders, 8-bit its sums along K."""
-        copies = self._steps_held + (tiling.fold != 2)
+        copies = self.depth + (tiling.fold != 2)
         return _BASE_REGISTERS + 2 * tiling.m0 * tiling.n0 + 4 * copies * (tiling.m0 + tiling.n0)
 
     def _pass_rows(self, tiling: Tiling) -> int:
@@ -129,51 +132,3 @@ class _MatrixLaunch(Launch):
     def _row_bytes(self, tiling: Tiling) -> int:
         x, y, slices = self.warps
         return y * slices * (x * WARP_SIDE * tiling.n0 + _SUM_PADDING) * _SUM_BYTES
-
-
-class MatrixDirectLaunch(_MatrixLaunch):
-    """A launch for thin layers: every warp loads for itself."""
-
-    family = "matrix"
-    sources = ("mma", "fragment", "warp_tile", "matrix_direct", "matrix")
-
-    @classmethod
-    def options(cls, device: Device, tiling: Tiling) -> Iterator[Launch]:
-        depths = (2,) if tiling.m0 * tiling.n0 <= _SMALL_TILE else (1, 2)
-        launches = [cls((_WARP * x, y, slices), depth) for x, y, slices in _DIRECT_SHAPES for depth in depths]
-        # A tile too large for the registers is slow, but it runs.
-        yield from [launch for launch in launches if launch.fits(device, tiling)] or [cls((_WARP, 1, 1), 1)]
-
-    def _wait_cycles(self, turns: int) -> int:
-        return ceil_div(turns, self.depth) * _LOAD_WAIT_CYCLES
-
-    @property
-    def _steps_held(self) -> int:
-        return self.depth
-
-
-class MatrixStagedLaunch(_MatrixLaunch):
-    """A launch for large products: the warps share what they load through local memory."""
-
-    family = "matrix-staged"
-    sources = ("mma", "fragment", "warp_tile", "matrix_staged", "matrix")
-
-    @classmethod
-    def options(cls, device: Device, tiling: Tiling) -> Iterator[Launch]:
-        x, y, slices = _STAGED_SHAPE
-        if tiling.m0 * tiling.n0 >= _LARGE_TILE:
-            deepest_first = (cls((_WARP * x, y, slices), depth) for depth in range(_MOST_STAGES, 1, -1))
-            yield from [launch for launch in deepest_first if launch.fits(device, tiling)][:1]
-
-    def local_bytes(self, tiling: Tiling) -> int:
-        """The stages, whose memory the sums then reuse."""
-        x, y, slices = self.warps
-        stage = slices * (x * tiling.n0 + y * tiling.m0) * _FRAGMENT_BYTES
-        return max(self.depth * stage, super().local_bytes(tiling))
-
-    def _wait_cycles(self, turns: int) -> int:
-        return turns * _BARRIER_CYCLES
-
-    @property
-    def _steps_held(self) -> int:
-        return 1

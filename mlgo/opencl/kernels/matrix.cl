@@ -1,4 +1,4 @@
-// The multiply on a GPU's matrix units, around one of the two loops along K.
+// The multiply on a GPU's matrix units, in which each warp has a tile of its own.
 
 #define WARP ((SLICE * WARPS_M + WARP_Y) * WARPS_N + WARP_X)
 #define WARPS (WARPS_N * WARPS_M * SLICES)
@@ -10,7 +10,7 @@
 
 // Turn the tiles upright in local memory, PASS_ROWS of each at a time, and emit each unit of the output.
 // One work-item adds up a unit's slices in order, so it has the same bits on every run.
-INLINE void finish(const Tile *tile, local Sum *shares, Source source, Target target, Job job, const Columns *columns, int col) {
+INLINE void finish(const Tile *tile, local Sum *shares, Source source, Target target, Job job, const Columns *columns, int col, bool bare) {
     local Sum *mine = shares + ((SLICE * WARPS_M + WARP_Y) * PASS_ROWS + LANE % 4 * 2) * PITCH + WARP_X * 8 * N0 + LANE / 4;
     int top = get_group_id(1) * (WARPS_M * 8 * M0);
     LOOP(first, min(8 * M0, job.m - top), PASS_ROWS) {
@@ -32,7 +32,8 @@ INLINE void finish(const Tile *tile, local Sum *shares, Source source, Target ta
             if (!all(isfinite(total.v))) EACH(u, OUT_UNIT, 1)
                 if (!isfinite(total.s[u]) && col + u < job.n) total.s[u] = plain_sum(source, job, row, col + u);
 #endif
-            emit(target, job, columns, row, col, job.n - col, total);
+            if (bare) WRITE(OUT_UNIT, target.out + (target.origin + row * job.out.row + col), total.v);
+            else emit(target, job, columns, row, col, job.n - col, total);
         }
     }
 }
@@ -42,16 +43,18 @@ void multiply(global const Bits *restrict lhs, global const uint4 *restrict rhs,
     local uint4 scratch[LOCAL_BYTES / 16 + WARPS * EXCHANGE_WORDS / 4];
     int batch = get_group_id(2), left = get_group_id(0) * WIDTH, col = left + ITEM % ROW_UNITS * OUT_UNIT;
     Source source = {lhs + origin(job.lhs.view, batch), rhs + first_strip(job, batch), get_global_id(1) * 8 * M0, left + WARP_X * 8 * N0};
-    Columns columns = read_columns(TARGET(batch), job, col, job.n - col);  // now, so that nothing waits for them
+    Target target = TARGET(batch);
+    bool bare = is_bare(job) && is_aligned(job.out, job.n, OUT_UNIT);
+    Columns columns = read_columns(target, job, col, job.n - col);  // now, so that nothing waits for them
     Tile tile;
     clear(&tile, (local uint *)scratch + LOCAL_BYTES / 4 + WARP * EXCHANGE_WORDS);
 
-    if (is_aligned(job.lhs.view, job.k, K0)) sum_along_k(&tile, source, job, scratch);
+    if (is_aligned(job.lhs.view, job.k, K0)) sum_along_k(&tile, source, job);
     else LOOP(turn, count_turns(job), 1) {
         Step step;
         load_carefully(&step, source, job, turn);
         update(&tile, &step, job);
     }
     settle(&tile, job);
-    finish(&tile, (local Sum *)scratch, source, TARGET(batch), job, &columns, col);
+    finish(&tile, (local Sum *)scratch, source, target, job, &columns, col, bare);
 }

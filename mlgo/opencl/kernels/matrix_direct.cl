@@ -1,4 +1,4 @@
-// The matrix family's loop for thin layers. A warp loads its own fragments, DEPTH turns ahead of their use.
+// The matrix family's loop along K. A warp loads its own fragments, DEPTH turns ahead of their use.
 
 // Where a work-item's next DEPTH turns start.
 typedef struct { global const uint4 *lhs[M0], *rhs[N0 / 2]; } Cursor;
@@ -18,7 +18,7 @@ INLINE void make_round(Tile *tile, Step *ahead, Cursor *cursor, Job job, int k, 
     }
 }
 
-INLINE void sum_along_k(Tile *tile, Source source, Job job, local uint4 *scratch) {
+INLINE void sum_along_k(Tile *tile, Source source, Job job) {
     Cursor cursor;
     EACH(i, M0, 1) cursor.lhs[i] = (global const uint4 *)(lhs_row(source, job, i) + FIRST_K);
     EACH(j, N0 / 2, 1) cursor.rhs[j] = rhs_fragment(source, job, 2 * j);

@@ -7,9 +7,6 @@
 //   a    = A[g][t], A[g + 8][t], A[g][t + 4], A[g + 8][t + 4]
 //   b    = B[t][g], B[t + 4][g]
 //   sums = C[g][2t], C[g][2t + 1], C[g + 8][2t], C[g + 8][2t + 1]
-//
-// start_copy() brings 16 bytes to local memory in the background, or zeros if they are not `inside`. end_copies()
-// closes a set of such copies, and await_copies() returns when at most `pending` of this work-item's sets are unfinished.
 
 #define Sum4 VEC(Sum, 4)
 #define PER_WORD (4 / (int)sizeof(Bits))
@@ -36,11 +33,6 @@ INLINE Sum4 mma(uint4 a, uint2 b, Sum4 sums, local uint *exchange) {
 }
 
 #define EXCHANGE_WORDS 0
-// Through the first-level cache (.ca), without which large products in half take a third longer.
-#define start_copy(to, from, inside) asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 16, %2;" \
-    :: "r"((uint)(size_t)(to)), "l"(from), "r"((inside) ? 16 : 0) : "memory")
-#define end_copies() asm volatile("cp.async.commit_group;" ::: "memory")
-#define await_copies(pending) asm volatile("cp.async.wait_group %0;" :: "n"(pending) : "memory")
 
 #elif MATRIX_PLAIN  // no instruction; lets the family be tested on any device. The whole group must call together.
 
@@ -73,8 +65,5 @@ INLINE Sum4 mma(uint4 a, uint2 b, Sum4 sums, local uint *exchange) {
 }
 
 #define EXCHANGE_WORDS (24 * 8)  // of local memory for each warp
-#define start_copy(to, from, inside) (*(to) = (inside) ? *(from) : 0)
-#define end_copies()
-#define await_copies(pending)
 
 #endif

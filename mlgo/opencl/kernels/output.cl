@@ -17,7 +17,8 @@
 #endif
 #define BIASES_PER_WORD (4 / (int)sizeof(Bias))
 
-#define TARGET_ARGUMENTS global Output *restrict out, global const Bias *bias, global const float *scales
+// Only warp groups use the workspace, for sums that are not finished yet.
+#define TARGET_ARGUMENTS global Output *restrict out, global const Bias *bias, global const float *scales, global uint *workspace
 #define TARGET(batch) (Target){out, bias, scales, origin(job.out, batch)}
 
 typedef struct { global Output *out; global const Bias *bias; global const float *scales; int origin; } Target;

@@ -56,7 +56,16 @@
 #define Sum float
 #define Output half
 #define READ(w, p) JOIN(vloada_half, w)(0, p)
+#if CPU
 #define WRITE(w, p, sums) JOIN(vstorea_half, w)(sums, 0, p)
+#else  // NVIDIA's vstorea_half would store each half on its own
+typedef ushort halves1; typedef uint halves2; typedef uint2 halves4; typedef uint4 halves8;
+#define WRITE(w, p, sums) do { \
+    VEC(halves, w) bits; \
+    JOIN(vstorea_half, w)(sums, 0, (half *)&bits); \
+    *(global VEC(halves, w) *)(p) = bits; \
+} while (0)
+#endif
 
 #elif QASYMM8
 #define Value uchar

@@ -4,7 +4,7 @@ typedef struct {
     Sum4 sums[M0][N0 / 2];
     local uint *exchange;
 #if F32
-    uint least;  // twice the bits of the smallest magnitude above zero, less one
+    uint least;  // see split()
 #elif QASYMM8  // each operand's sums along K, times the other's zero point
     Sum4 lhs_sums[M0], rhs_sums[N0 / 2];
 #endif
@@ -24,25 +24,12 @@ INLINE void clear(Tile *tile, local uint *exchange) {
 #define PAIR(words, pair) ((pair) ? (words).hi : (words).lo)
 
 #if F32
-// A float is the sum of two TF32s, to within its last two bits. Below 2^-113 the lower one loses bits to underflow,
-// and from 2^115 the split overflows into a NaN. Either way the sum ends as a NaN, and is worked out again.
-#define LEAST_SPLIT 0x1p-113f
-
-typedef struct { uint4 high, low; } Split;
-
-INLINE Split split(Tile *tile, uint4 bits) {
-    uint4 magnitudes = 2 * bits - 1;
-    tile->least = min(min(min(tile->least, magnitudes.x), magnitudes.y), min(magnitudes.z, magnitudes.w));
-    float4 x = as_float4(bits), high = fma(x, -8192.0f, fma(x, 8192.0f, x));  // Veltkamp's rounding to 11 bits
-    return (Split){as_uint4(high), as_uint4(x - high)};
-}
-
 // The unit truncates as it adds. So a step starts from zero, takes its small terms first, and is added in float.
 INLINE void update(Tile *tile, const Step *step, Job job) {
     Split b[M0];
-    EACH(i, M0, 1) b[i] = split(tile, step->lhs[i]);
+    EACH(i, M0, 1) b[i] = split(step->lhs[i], &tile->least);
     EACH(j, N0 / 2, 1) {
-        Split a[2] = {split(tile, step->rhs[2 * j]), split(tile, step->rhs[2 * j + 1])};
+        Split a[2] = {split(step->rhs[2 * j], &tile->least), split(step->rhs[2 * j + 1], &tile->least)};
         float4 parts[M0];
         EACH(i, M0, 1) parts[i] = 0;
         EACH(term, 3, 1) EACH(pair, 2, 1) EACH(i, M0, 1) {
@@ -55,7 +42,7 @@ INLINE void update(Tile *tile, const Step *step, Job job) {
 
 // One more instruction carries a NaN to every row and column of a work-item that met too small a value.
 INLINE void settle(Tile *tile, Job job) {
-    uint mark = tile->least < 2 * as_uint(LEAST_SPLIT) - 1 ? as_uint(NAN) : 0;
+    uint mark = met_underflow(tile->least) ? as_uint(NAN) : 0;
     float4 marks = mma(mark, mark, 0, tile->exchange);
     EACH(i, M0, 1) EACH(j, N0 / 2, 1) tile->sums[i][j] += marks;
 }
