@@ -32,11 +32,11 @@ _OPERANDS = {1: "k8.f32.tf32.tf32", 2: "k16.f32.f16.f16", 4: "k32.s32.u8.u8"}
 _MODIFIERS = {1: ", 1, 1", 2: ", 1, 1, 0", 4: ""}
 
 _START_CYCLES, _TILE_CYCLES = 4000, 2000
-_PRODUCT_CYCLES = {1: 7, 2: 2.5, 4: 2.5}  # of a warp group's step, for each column
+_PRODUCT_CYCLES = {1: 6, 2: 2, 4: 2}  # of a warp group's step, for each column
 _STORE_CYCLES, _RAGGED_STORE_CYCLES = 5, 60  # for each column of a warp group's tile
 _SPLIT_CYCLES, _GATHER_CYCLES = 3400, 3  # the second for each column of each split
 _COPY_CYCLES = 4000  # of a launch that aligns the left operand
-_UNIT_BYTES, _MEMORY_BYTES, _COPY_BYTES = 55, 2500, 400  # a cycle: into a compute unit, from memory, copied
+_UNIT_BYTES, _MEMORY_BYTES, _COPY_BYTES = 60, 2500, 400  # a cycle: into a compute unit, from memory, copied
 
 
 @cache
@@ -98,7 +98,7 @@ class WarpGroupLaunch(Launch):
         tiles, steps, columns = _tiles(tiling), ceil_div(tiling.k, tiling.step), tiling.m0 * tiling.n0
         if self.splits > min(steps, max(1, device.compute_units // tiles)):
             return math.inf
-        step = max(_stage_bytes(tiling) / _UNIT_BYTES, columns * _PRODUCT_CYCLES[tiling.fold])
+        step = math.hypot(_stage_bytes(tiling) / _UNIT_BYTES, columns * _PRODUCT_CYCLES[tiling.fold])
         storing = columns * (_RAGGED_STORE_CYCLES if tiling.ragged_n else _STORE_CYCLES)
         tile = ceil_div(steps, self.splits) * step + storing + _TILE_CYCLES
         reading = tiling.across * tiling.batches * steps * _weight_bytes(tiling) / _MEMORY_BYTES
