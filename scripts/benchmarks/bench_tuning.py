@@ -92,8 +92,8 @@ def network(root: Path, _: argparse.Namespace) -> None:
     folders = []
     for _run in range(2):
         empty_caches(root)
-        folders.append(run(root, "tune resnet50, cold caches (target 15 s)", "tune", "resnet50", "--verbose"))
-    run(root, "tune resnet50, programs cached (target 6 s)", "tune", "resnet50", "--verbose")
+        folders.append(run(root, "tune resnet50, cold caches", "tune", "resnet50", "--verbose"))
+    run(root, "tune resnet50, programs cached", "tune", "resnet50", "--verbose")
     usage = load_workload(ShapeOptions(sources=["resnet50"])).problems
     both = [picks(folder, list(usage)) for folder in folders]
     with kernels() as bench:
@@ -140,7 +140,7 @@ def score(chosen: Mapping[mlgo.Problem, str]) -> str:
         offer = inspected[problems[0]].offer
         default, candidates = offer.default, offer.levels["normal"]
         # With the large tiles that `normal` leaves out where there are matrix units.
-        plain = replace(bench.device("f32"), matrix=None)
+        plain = replace(bench.device("f32"), matrix=None, warp_groups=False)
         candidates = [*candidates, *map(str, space.candidates(plain, "f32", "normal", images=True))]
         roomy = [c for c in candidates if (tile := Candidate(c).config).m0 * tile.n0 >= 16]
         first = times(bench, {p: roomy if p.flops > LARGE_FLOPS else candidates for p in problems}, 1)
