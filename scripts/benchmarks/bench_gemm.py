@@ -46,9 +46,7 @@ def measure(
     opencl: OpenCL, predictor: mlgo.Predictor, bare: mlgo.Predictor, workloads: dict[str, Layers]
 ) -> dict[str, Times]:
     on_cpu = opencl.context.device.kind == "CPU"
-    clocks: dict[str, Times] = {
-        clock: defaultdict(dict) for clock in (CLOCKS if opencl.has_clock else ["wall_us"])
-    }
+    clocks: dict[str, Times] = {clock: defaultdict(dict) for clock in (["wall_us"] if on_cpu else CLOCKS)}
     for workload, layers in workloads.items():
         entrants = (
             opencl.ours(predictor, layers)

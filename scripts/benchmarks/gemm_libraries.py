@@ -18,17 +18,12 @@ from pyopencl.array import Array, to_device
 import mlgo
 from mlgo.opencl.commands import INPUT_TYPES
 from mlgo.opencl.context import Context
+from mlgo.opencl.timer import Gate
 
 Call = Callable[[], object]
 Layers = Sequence[mlgo.Problem]
 Pointer, Size = ctypes.c_void_p, ctypes.c_size_t
 ZERO_POINT = 128
-STAMP = """
-long now(void) { long time; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time)); return time; }
-kernel void stamp(global long *times, int which, long wait_ns) {
-    for (long start = now(); now() - start < wait_ns;);
-    times[which] = now();
-}"""
 
 
 @dataclass
@@ -66,15 +61,10 @@ def check(problem: mlgo.Problem, product: np.ndarray) -> None:
 
 
 class OpenCL:
-    """Its queue does not profile, as an application's does not. That would add to every launch."""
-
     def __init__(self, device: cl.Device) -> None:
         self.context = Context.on(device)
-        self.queue = self.context.new_queue(profiling=False)
-        self.has_clock = "NVIDIA" in device.platform.name
-        if self.has_clock:
-            self._stamp = cl.Kernel(self.context.build(STAMP), "stamp")
-            self._stamps = to_device(self.queue, np.zeros(2, np.int64))
+        self.queue, self._gate = self.context.queue, Gate(self.context)
+        self._mark = cl.Kernel(self.context.build("kernel void mark() {}"), "mark")
 
     def bound(self, predictor: mlgo.Predictor, layers: Layers) -> Entrant:
         return self.entrant([run for run, *_ in self._bind(predictor, layers)])
@@ -120,7 +110,8 @@ class OpenCL:
 
     def entrant(self, calls: Sequence[Call]) -> Entrant:
         wall = partial(wall_us, calls, self.queue.finish)
-        return Entrant(partial(self._gated_us, calls) if self.has_clock else wall, wall)
+        on_cpu = self.context.device.kind == "CPU"  # where a gate would take a core
+        return Entrant(wall if on_cpu else partial(self._gated_us, calls), wall)
 
     def _bind(self, predictor: mlgo.Predictor, layers: Layers) -> list[tuple[Any, Any, Any]]:
         """Each layer's bound product, which is checked, and its operands."""
@@ -133,19 +124,10 @@ class OpenCL:
             check(problem, run().get())
         return [(run, *pair) for run, pair in zip(runs, prepared, strict=True)]
 
-    def _gated_us(self, calls: Sequence[Call], wait_us: int = 30) -> float:
-        """The calls line up behind a kernel that waits `wait_us` for each of them."""
+    def _gated_us(self, calls: Sequence[Call]) -> float:
+        gate, results = self._gate.burst([*calls, partial(self._mark, self.queue, (1,), (1,))])
         self.queue.finish()
-        stamp = partial(self._stamp, self.queue, (1,), (1,), self._stamps.data)
-        gate = stamp(np.int32(0), np.int64(1000 * wait_us * (len(calls) + 10)))
-        self.queue.flush()
-        for call in calls:
-            call()
-        stamp(np.int32(1), np.int64(0))
-        self.queue.flush()
-        if gate.command_execution_status == cl.command_execution_status.COMPLETE:
-            return self._gated_us(calls, 2 * wait_us)
-        return np.diff(self._stamps.get())[0] / 1000
+        return (results[-1].profile.start - gate.profile.end) * self.context.tick_ns / 1000
 
     def _operand(self, values: np.ndarray) -> Any:
         array = to_device(self.queue, values)

@@ -14,7 +14,7 @@ from mlgo.opencl.plan import KERNEL_VERSION, make_plan, variant_of
 from tests.opencl.products import LABELS
 from tests.opencl.test_rules import CPU, DESKTOP, HOPPER, MATRIX, MOBILE
 
-DIGESTS = {"1": "6fa959951e772b69", "2": "976aa9f80752c743", "3": "63feb287ce31b9e6", "4": "ca66fdcd9f9c3772"}
+DIGESTS = {"1": "6fa959951e772b69", "2": "976aa9f80752c743", "3": "63feb287ce31b9e6", "4": "102cee73aef6cb54"}
 
 
 def sources():

@@ -12,8 +12,8 @@
 // Slots past the matrix's edge hold zero. No block size appears, so one packing serves all the family's configs.
 
 // A work-group is WARPS_N x WARPS_M warps with a tile each, times SLICES. In one turn, each slice takes a step.
-#define LANE ((int)get_local_id(0) % 32)
-#define WARP_X (WARPS_N > 1 ? (int)get_local_id(0) / 32 : 0)
+#define LANE ((int)get_local_id(0) & 31)
+#define WARP_X (WARPS_N > 1 ? (int)get_local_id(0) >> 5 : 0)
 #define WARP_Y (WARPS_M > 1 ? (int)get_local_id(1) : 0)
 #define SLICE (SLICES > 1 ? (int)get_local_id(2) : 0)
 #define STEP_VALUES (4 * K0)  // K0 values fill 16 bytes

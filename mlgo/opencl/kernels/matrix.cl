@@ -6,7 +6,7 @@
 #define PITCH (WIDTH + 4)  // padded, so that a warp's stores fall in different banks
 #define ROW_UNITS (WIDTH / OUT_UNIT)
 #define PASS_HEIGHT (WARPS_M * PASS_ROWS)
-#define ITEM (WARP * 32 + LANE)
+#define ITEM ((uint)WARP * 32 + LANE)
 
 // Turn the tiles upright in local memory, PASS_ROWS of each at a time, and emit each unit of the output.
 // One work-item adds up a unit's slices in order, so it has the same bits on every run.
@@ -43,13 +43,18 @@ void multiply(global const Bits *restrict lhs, global const uint4 *restrict rhs,
     local uint4 scratch[LOCAL_BYTES / 16 + WARPS * EXCHANGE_WORDS / 4];
     int batch = get_group_id(2), left = get_group_id(0) * WIDTH, col = left + ITEM % ROW_UNITS * OUT_UNIT;
     Source source = {lhs + origin(job.lhs.view, batch), rhs + first_strip(job, batch), get_global_id(1) * 8 * M0, left + WARP_X * 8 * N0};
+    bool aligned = is_aligned(job.lhs.view, job.k, K0);
+    Step ahead[DEPTH];
+    Cursor cursor = start_loading(ahead, source, job, aligned);
+
+    // All that the output needs is found while the first weights are on their way.
     Target target = TARGET(batch);
     bool bare = is_bare(job) && is_aligned(job.out, job.n, OUT_UNIT);
-    Columns columns = read_columns(target, job, col, job.n - col);  // now, so that nothing waits for them
+    Columns columns = read_columns(target, job, col, job.n - col);
     Tile tile;
     clear(&tile, (local uint *)scratch + LOCAL_BYTES / 4 + WARP * EXCHANGE_WORDS);
 
-    if (is_aligned(job.lhs.view, job.k, K0)) sum_along_k(&tile, source, job);
+    if (aligned) sum_along_k(&tile, ahead, cursor, job);
     else LOOP(turn, count_turns(job), 1) {
         Step step;
         load_carefully(&step, source, job, turn);

@@ -18,13 +18,16 @@ INLINE void make_round(Tile *tile, Step *ahead, Cursor *cursor, Job job, int k, 
     }
 }
 
-INLINE void sum_along_k(Tile *tile, Source source, Job job) {
+// Load the first DEPTH turns, if the left operand's rows are `aligned`.
+INLINE Cursor start_loading(Step *ahead, Source source, Job job, bool aligned) {
     Cursor cursor;
     EACH(i, M0, 1) cursor.lhs[i] = (global const uint4 *)(lhs_row(source, job, i) + FIRST_K);
     EACH(j, N0 / 2, 1) cursor.rhs[j] = rhs_fragment(source, job, 2 * j);
-    Step ahead[DEPTH];
-    EACH(turn, DEPTH, 1) load(&ahead[turn], &cursor, turn, turn * TURN_VALUES + FIRST_K < job.k);
+    EACH(turn, DEPTH, 1) load(&ahead[turn], &cursor, turn, turn * TURN_VALUES + FIRST_K < (aligned ? job.k : 0));
+    return cursor;
+}
 
+INLINE void sum_along_k(Tile *tile, Step *ahead, Cursor cursor, Job job) {
     int k = 0, stride = DEPTH * TURN_VALUES;
     _Pragma("unroll 1") for (; k + 2 * stride <= job.k; k += stride) make_round(tile, ahead, &cursor, job, k, false);
     _Pragma("unroll 1") for (; k < job.k; k += stride) make_round(tile, ahead, &cursor, job, k, true);
