@@ -13,7 +13,7 @@ import math
 import random
 import tempfile
 from collections.abc import Generator, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from statistics import fmean, median
@@ -34,6 +34,7 @@ from mlgo.learn.gaussian_process import Array
 from mlgo.learn.shapes import Shapes
 from mlgo.opencl import space
 from mlgo.opencl.device import Device
+from mlgo.opencl.families import any_tile
 from mlgo.options import HEURISTICS, CollectOptions, ShapeOptions
 from mlgo.shapes.workload import load_workload
 from mlgo.store.records import Cell, Timing
@@ -119,8 +120,10 @@ def recorded(name: str, labels: Sequence[str] | None, *, pace: float = 1, smooth
 
 
 def our_configs(kind: str, matrix: str | None = None) -> list[str]:
+    """The baseline is one fixed tile. A default that picks its own tile leaves too little to find."""
     device = Device("", kind, "", 2, 1024, 49152, True, 1 << 33, 1 << 31, None, 8, matrix=matrix)
-    return list(map(str, space.candidates(device, "f32", "normal", images=False)))
+    configs = space.candidates(replace(device, warp_groups=bool(matrix)), "f32", "normal", images=False)
+    return [str(config) for config in configs if config != any_tile("f32")]
 
 
 @cache
@@ -129,9 +132,9 @@ def machine(name: str) -> Machine:
         case "cpu":
             return Machine(recorded("epyc_f32.csv.gz", our_configs("CPU"), smooth=True), 2.4, 2, is_cpu=True)
         case "gpu":
-            return Machine(recorded("h200_general.csv.gz", our_configs("discrete GPU", "PTX")), 3, 16, 0.0005)
+            return Machine(recorded("h200.csv.gz", our_configs("discrete GPU", "PTX")), 3, 16, 0.0005)
         case "slow-gpu":  # at a CPU's pace, and timed as one is
-            truth = recorded("h200_general.csv.gz", our_configs("discrete GPU", "PTX"), pace=130)
+            truth = recorded("h200.csv.gz", our_configs("discrete GPU", "PTX"), pace=130)
             return Machine(truth, 2.4, 2, is_cpu=True)
         case "acl":  # at a phone's pace, with far more configs than can be built
             return Machine(recorded("acl_h200_f32.csv.gz", None, pace=30), 1.0, 1, ranked=False)

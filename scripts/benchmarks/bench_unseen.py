@@ -3,7 +3,7 @@
     python scripts/benchmarks/bench_unseen.py recorded [--seeds 3]
     python scripts/benchmarks/bench_unseen.py networks [--dtype f32 f16]
 
-recorded  Needs no device. Trains on part of datasets/h200_general.csv.gz, and scores a Predictor on the rest.
+recorded  Needs no device. Trains on part of datasets/h200.csv.gz, and scores a Predictor on the rest.
           Timing a shortlist is modelled: the winner has the least recorded time, give or take 2 %.
 networks  Runs `tune resnet50`, and then each built-in network through `bind`, in turns with no file.
 """
@@ -30,6 +30,8 @@ import mlgo
 from mlgo.cli.terminal import print_table
 from mlgo.learn.distil import folds
 from mlgo.opencl.discovery import find_device
+from mlgo.opencl.families import any_tile
+from mlgo.opencl.plan import KERNEL_VERSION
 from mlgo.options import ShapeOptions
 from mlgo.outputs import output_at
 from mlgo.shapes.suites import GENERAL, SUITES
@@ -43,9 +45,9 @@ from mlgo.trees.scores import Times
 from mlgo.workflows.collect import sample_of_general
 from mlgo.workflows.trees import export, train
 
-TABLE = Path(__file__).resolve().parents[2] / "datasets" / "h200_general.csv.gz"
-SETUP = Setup(OUR_KERNELS, "2", "derived", "NVIDIA H200", "580.178.04", "nvidia-h200")
-DEFAULTS = {"f32": "reshaped-only-rhs[2 4 4 8 1 1 0]", "f16": "reshaped-only-rhs[2 4 8 8 1 1 0]"}
+TABLE = Path(__file__).resolve().parents[2] / "datasets" / "h200.csv.gz"
+SETUP = Setup(OUR_KERNELS, KERNEL_VERSION, "derived", "NVIDIA H200", "580.178.04", "nvidia-h200")
+DEFAULTS = {dtype: str(any_tile(dtype)) for dtype in ("f32", "f16")}
 NOISE = 0.02
 
 Choices = list[tuple[mlgo.Problem, str]]
