@@ -6,13 +6,16 @@ from dataclasses import replace
 import pytest
 
 from mlgo import MlgoError, Problem
-from mlgo.runtime.search import ProblemTuner
+from mlgo.benches.base import Request
+from mlgo.runtime.search import LaunchSearch, ProblemTuner, time_shortlist
 from mlgo.store.records import SearchResult
 from mlgo.store.store import Store
 from tests.collect.simulated import LABELS, Simulated, true_us
 
 PROBLEM = Problem(64, 64, 64)
 WINNER = min(LABELS, key=lambda label: true_us(PROBLEM, label))
+# The runner-up is about 6 % behind. At this noise, a single heat misses the winner about one time in four.
+NOISE, SEEDS, MOST = 0.04, range(40), 36
 
 
 class Tunable(Simulated):
@@ -35,8 +38,8 @@ class Tunable(Simulated):
 class Launching(Tunable):
     """A launch multiplies the time by each of its factors in turn, and then by the last."""
 
-    def __init__(self, **factors):
-        super().__init__()
+    def __init__(self, noise=0.0, seed=0, **factors):
+        super().__init__(noise=noise, seed=seed)
         self.factors = {"derived": [1]} | factors
 
     def launches(self, problem, candidate, level):
@@ -63,6 +66,34 @@ def test_the_fastest_launch_of_the_fastest_config_wins(tmp_path):
 @pytest.mark.parametrize("factors", [[0.99], [0.5, 1.1]], ids=["within the noise", "lucky once"])
 def test_the_derived_launch_stays_unless_it_is_clearly_beaten(tmp_path, factors):
     assert tuned(Launching(rival=factors), tmp_path).launch is None
+
+
+def test_a_launch_that_there_is_no_time_to_repeat_is_not_believed():
+    bench = Launching(lucky=[0.5, 1.1])
+    search = LaunchSearch(bench, Request(PROBLEM, WINNER), "derived", {})
+    assert search.run(["lucky"], deadline=0.09) == (None, False)
+    assert search.standings.heats == {"derived": 1, "lucky": 1}
+
+
+def test_on_a_noisy_device_close_configs_meet_again_until_the_fastest_wins(tmp_path_factory):
+    benches = [Tunable(noise=NOISE, seed=seed) for seed in SEEDS]
+    winners = [tuned(bench, tmp_path_factory.mktemp("seed"), budget=1000).candidate for bench in benches]
+    assert winners.count(WINNER) >= MOST
+
+
+def test_on_a_noisy_device_a_shortlist_meets_again_until_the_fastest_wins():
+    *shortlist, answer = sorted(LABELS, key=lambda label: true_us(PROBLEM, label))[:4]
+    benches = [Tunable(noise=NOISE, seed=seed) for seed in SEEDS]
+    winners = [time_shortlist(bench, PROBLEM, answer, shortlist, math.inf).candidate for bench in benches]
+    assert winners.count(WINNER) >= MOST
+
+
+def test_on_a_noisy_device_close_launches_meet_again_until_the_fastest_wins():
+    factors = {"best": [0.9], "good": [0.95], "fair": [0.97], "level": [1.0], "slow": [1.05]}
+    benches = [Launching(NOISE, seed, **factors) for seed in SEEDS]
+    searches = [LaunchSearch(bench, Request(PROBLEM, WINNER), "derived", {}) for bench in benches]
+    winners = [search.run(list(factors), math.inf)[0] for search in searches]
+    assert winners.count("best") >= MOST
 
 
 def test_a_bench_with_no_launches_is_tuned_all_the_same(tmp_path):
