@@ -31,7 +31,6 @@ USUAL_RUNS = 6  # of a cell, warm-up included
 _STREAK = 12  # this many failures in a row put the device in doubt
 _WITNESS_S = 0.5  # past a deadline, for a cell that shows whether the device still works
 
-Clock = Callable[[], float]
 Cells = Mapping[Problem, Sequence[Candidate]]
 
 
@@ -221,7 +220,7 @@ class Bench(ABC):
             )
 
     # Every deadline and budget goes by this, so that a simulated device can keep its own time.
-    clock: Clock = staticmethod(time.monotonic)
+    clock: Callable[[], float] = staticmethod(time.monotonic)
 
 
 @dataclass(frozen=True, slots=True)

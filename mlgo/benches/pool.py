@@ -76,17 +76,10 @@ class BenchServer:
         self._run: Future[None] | None = None
         self._cells: deque[Cell] = deque()
 
-    def inspect(self, cells: Cells) -> dict[Problem, Inspection]:
+    def forward(self, method: str, *arguments: object) -> Any:
+        """Call any method of the bench but `measure`."""
         self._halt()
-        return self.bench.inspect(cells)
-
-    def rules(self, problems: Sequence[Problem]) -> Rules:
-        self._halt()
-        return self.bench.rules(problems)
-
-    def prepare(self, problems: Sequence[Problem], candidates: Sequence[Candidate]) -> None:
-        self._halt()
-        self.bench.prepare(problems, candidates)
+        return getattr(self.bench, method)(*arguments)
 
     def begin(self, requests: Sequence[Request], seconds: float, witness: Cell | None) -> ResultBatch:
         """Start to measure in a thread, so that the device does not wait while results travel."""
@@ -240,57 +233,31 @@ class RemoteWorker:
                     result.set_result(value)
 
 
-class WorkerPool:
-    """The workers that have one setup. They may join, leave or die at any time."""
+class PooledBench(Bench):
+    """The workers that have one setup. They may join, leave or die at any time.
+
+    A heat runs whole on one of them, so their speeds need not agree.
+    """
 
     def __init__(
         self, description: Description, stop: threading.Event, grace_s: float, deadline: float
     ) -> None:
-        self.description, self._stop = description, stop
+        self._description, self._stop = description, stop
         self._grace_s, self._deadline = grace_s, deadline
         self.workers: list[RemoteWorker] = []  # the farm appends those that join
-
-    @property
-    def size(self) -> int:
-        return max(sum(not worker.lost for worker in self.workers), 1)
-
-    def living(self, deadline: float) -> list[RemoteWorker]:
-        """The workers that are not lost. If there is none, it waits a while for one, until `deadline`."""
-        patience = min(time.monotonic() + self._grace_s, deadline)
-        while not self._stop.is_set():
-            if living := [worker for worker in self.workers if not worker.lost]:
-                return living
-            if time.monotonic() > patience:
-                device = self.description.setup.device
-                raise DeviceLostError(f"no worker with {device} is left: {self.workers[-1].lost}")
-            self._stop.wait(_TICK_S)
-        raise KeyboardInterrupt
-
-    def ask(self, method: Callable[..., T], *arguments: Any) -> T:
-        """What any one of the servers answers."""
-        while (answer := self.living(self._deadline)[0].call(method, *arguments).result()) is None:
-            pass
-        return answer
-
-
-class PooledBench(Bench):
-    """The farm's devices of one setup. A heat runs whole on one of them, so their speeds need not agree."""
-
-    def __init__(self, pool: WorkerPool) -> None:
-        self._pool = pool
         self._homes: dict[Problem, RemoteWorker] = {}  # which has the problem's builds
 
     def describe(self) -> Description:
-        return replace(self._pool.description, devices=self._pool.size)
+        return replace(self._description, devices=max(sum(not worker.lost for worker in self.workers), 1))
 
     def inspect(self, cells: Cells) -> dict[Problem, Inspection]:
-        return self._pool.ask(BenchServer.inspect, cells)
+        return dict(self._ask("inspect", cells))
 
     def rules(self, problems: Sequence[Problem]) -> Rules:
-        return self._pool.ask(BenchServer.rules, problems)
+        return tuple(self._ask("rules", problems))
 
     def prepare(self, problems: Sequence[Problem], candidates: Sequence[Candidate]) -> None:
-        wait([worker.call(BenchServer.prepare, problems, candidates) for worker in self._pool.workers])
+        wait([worker.call(BenchServer.forward, "prepare", problems, candidates) for worker in self.workers])
 
     def measure(self, requests: Sequence[Request], deadline: float) -> Generator[Cell, None, None]:
         return self.measure_with_witness(requests, deadline, None)
@@ -303,7 +270,7 @@ class PooledBench(Bench):
         running: dict[Future[ResultBatch | None], tuple[RemoteWorker, _Heats]] = {}
         while (running or waiting) and time.monotonic() < deadline + (_OVERTIME_S if running else 0):
             busy = [worker for worker, _ in running.values()]
-            for worker in self._pool.living(deadline):
+            for worker in self._living(deadline):
                 if waiting and worker not in busy and (seconds := deadline - time.monotonic()) > 0:
                     work, waiting = self._share(worker, waiting)
                     begun = worker.call(BenchServer.begin, list(chain(*work)), seconds, witness)
@@ -315,12 +282,31 @@ class PooledBench(Bench):
                     continue
                 if not batch.finished:
                     running[worker.call(BenchServer.proceed)] = worker, work
-                self._pool.description = replace(self._pool.description, costs=batch.costs)
+                self._description = replace(self._description, costs=batch.costs)
                 yield from batch.cells
+
+    def _living(self, deadline: float) -> list[RemoteWorker]:
+        """The workers that are not lost. If there is none, it waits a while for one, until `deadline`."""
+        patience = min(time.monotonic() + self._grace_s, deadline)
+        while not self._stop.is_set():
+            if living := [worker for worker in self.workers if not worker.lost]:
+                return living
+            if time.monotonic() > patience:
+                device = self._description.setup.device
+                raise DeviceLostError(f"no worker with {device} is left: {self.workers[-1].lost}")
+            self._stop.wait(_TICK_S)
+        raise KeyboardInterrupt
+
+    def _ask(self, method: str, *arguments: object) -> Any:
+        """What any one of the workers' benches answers."""
+        answer = None
+        while answer is None:
+            answer = self._living(self._deadline)[0].call(BenchServer.forward, method, *arguments).result()
+        return answer
 
     def _share(self, worker: RemoteWorker, waiting: _Heats) -> tuple[_Heats, _Heats]:
         """A bundle of heats for `worker`, and the rest. Those of another's problems come last."""
-        room = min(sum(map(len, waiting)) / (2 * self._pool.size), _BUNDLE_CELLS)
+        room = min(sum(map(len, waiting)) / (2 * self.describe().devices), _BUNDLE_CELLS)
         waiting = sorted(waiting, key=lambda heat: self._homes.get(heat[0].problem, worker) is not worker)
         count = bisect_left(list(accumulate(map(len, waiting))), room) + 1
         for heat in waiting[:count]:
@@ -344,7 +330,7 @@ def run_farm(
     longer than its own deadline, and an inspection no longer than `deadline`.
     """
     workers: dict[str, RemoteWorker] = {}
-    pools: dict[Setup, WorkerPool] = {}
+    pools: dict[Setup, PooledBench] = {}
     runs: list[Future[T]] = []
     closing: list[Future[None]] = []  # Dask forgets a task that nobody holds
     stop, started = threading.Event(), time.monotonic()
@@ -362,11 +348,10 @@ def run_farm(
                     if worker.opening and worker.opening.done():
                         opened, worker.opening = worker.opening.result(), None
                         if opened:
-                            pool = pools.setdefault(opened.setup, WorkerPool(opened, stop, grace_s, deadline))
-                            pool.workers.append(worker)
-                runs += [
-                    threads.submit(work, PooledBench(pool)) for pool in list(pools.values())[len(runs) :]
-                ]
+                            if opened.setup not in pools:
+                                pools[opened.setup] = PooledBench(opened, stop, grace_s, deadline)
+                            pools[opened.setup].workers.append(worker)
+                runs += [threads.submit(work, pool) for pool in list(pools.values())[len(runs) :]]
                 if not runs:
                     _require_a_worker(workers, started)
                 time.sleep(_POLL_S)

@@ -65,16 +65,20 @@ class Launch:
             }
             return {place: words for place, words in found.items() if words}
 
+        def agreeing(changed: dict[int, Memory]) -> _Result | None:
+            return next((result for result in results if not differences(changed, result.memories)), None)
+
         for index in range(len(self.configs)):
             try:
                 changed = self._changes(index, memories, before)
             except Exception as error:
                 self.errors[index] = error.with_traceback(None)  # whose frames hold the copies
                 continue
-            if len(results) == 1 and differences(changed, results[0].memories):
+            same = agreeing(changed)
+            if not same and len(results) == 1:
                 again = self._changes(results[0].configs[0], memories, before)
                 unsteady |= differences(again, results[0].memories).keys()
-            same = next((result for result in results if not differences(changed, result.memories)), None)
+                same = agreeing(changed)
             if not same:
                 results.append(same := _Result(changed))
             same.configs.append(index)

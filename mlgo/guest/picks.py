@@ -226,8 +226,8 @@ def _tree_for(identity: str, dtype: str) -> str:
     kernel, gpu = _kernels[identity], gpu_name()
     if identity not in _versions:
         _versions[identity] = version_of(kernel)
-    name, versions = kernel.base_fn.__name__, (_versions[identity], "any")
-    trees = [tree.split() for tree in _TREES if tree.split()[2] == ip_of(gpu)]
+    name, versions, ip = kernel.base_fn.__name__, (_versions[identity], "any"), ip_of(gpu)
+    trees = [words for words in map(str.split, _TREES) if words[2] == ip]
     own = {words[3]: " ".join(words) for words in trees if words[0] == name and words[1] in versions}
     if not trees:
         _warn(f"there are no picks for {gpu}")

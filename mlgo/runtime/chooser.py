@@ -159,7 +159,7 @@ class ConfigChooser:
                 return sources.measured(search), ""
             if (timed := sources.shortlisted.get(problem)) and sources.trees.shortlist(problem):
                 return sources.measured(timed), ""
-            return sources.trees.covering(config), ""
+            return Choice(config, "tree", f"the trees in {sources.trees.name} cover this shape"), ""
         if search and not self._needs_search(problem):
             return sources.measured(search), ""
         return None, miss

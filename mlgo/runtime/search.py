@@ -26,8 +26,6 @@ from mlgo.store.records import SearchResult, Usage
 from mlgo.store.standings import Standings, standings_of
 from mlgo.store.store import Store
 
-Searches = Mapping[Problem, SearchResult]
-
 _WAVE = 32  # configs asked for at once, which keeps parallel builds busy
 _FEWEST_SIMILAR, _SIMILAR_SHARE = 8, 1 / 8  # of a level's configs, those most like the best may beat it
 _CONTENDER = 1.25  # times a neighbour's best; a config that was slower there is unlikely to win here
@@ -106,7 +104,7 @@ class ProblemTuner:
         problem: Problem,
         level: Level,
         leads: Sequence[str],
-        searches: Searches,
+        searches: Mapping[Problem, SearchResult],
     ) -> None:
         """`leads` are the configs to time first, and `searches` are those of all the tuned problems."""
         inspection = bench.inspect({problem: ()})[problem]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple, cast
 
 from mlgo.errors import MlgoError, warn, warn_on_error
@@ -21,8 +21,6 @@ from mlgo.trees.load import load_trees
 if TYPE_CHECKING:
     from mlgo.runtime.tuning_file import TuningFile
     from mlgo.store.records import SearchResult
-
-_obstacle = lru_cache(maxsize=1024)(config_obstacle)
 
 _LEADING_NEIGHBOURS = 3  # whose winners a search times first
 
@@ -57,7 +55,7 @@ class Trees:
                 else "lacks a tree that this shape needs"
             )
             return None, f"{self.name} {why}"
-        if reason := _obstacle(config, problem.dtype):
+        if reason := config_obstacle(config, problem.dtype):
             return None, f"{self.name} gives {config}, which is invalid: {reason}"
         if (facts := self._facts.get(problem.dtype)) and not facts.covers(problem):
             return config, f"the shape lies far outside those that {self.name} was trained on"
@@ -67,10 +65,6 @@ class Trees:
         """The configs that are worth timing on a shape that was not measured, if the card has any."""
         facts = self._facts.get(problem.dtype)
         return facts.shortlist(problem) if facts else ()
-
-    def covering(self, config: Config) -> Choice:
-        """The answer where `ask` finds no miss."""
-        return _covering(config, self.name)
 
     def other_drivers(self, setup: Setup) -> list[str]:
         """Remarks on trees that were timed on this device, but under another driver or other kernels."""
@@ -196,11 +190,6 @@ class Sources:
                 origin = f"the config that won on {tuned} with another version of the kernels"
                 return Guess(winners[tuned], "neighbour", origin)
         return None
-
-
-@lru_cache(maxsize=1024)
-def _covering(config: Config, file: str) -> Choice:
-    return Choice(config, "tree", f"the trees in {file} cover this shape")
 
 
 def _trees_for(path: StrPath, ip: str) -> Trees:

@@ -41,7 +41,8 @@ def read_suite(name: str, dims: Dims) -> Network:
             for suite, (build, axes) in _NETWORKS.items()
             for layer in build(**axes)
         ]
-        return Network(list(layers), [(problem, RANDOM) for problem in _first_problems()])
+        drawn = _random_problems(_RANDOM_PROBLEMS, [_RANGES], scale=1, seed=0)
+        return Network(list(layers), [(problem, RANDOM) for problem in drawn])
     return built_network(name, *_NETWORKS[name], dims)
 
 
@@ -109,11 +110,6 @@ def variations(
         if len(found) == count:
             break
     return list(found)
-
-
-def _first_problems() -> list[Problem]:
-    """The random problems that `general` starts with."""
-    return _random_problems(_RANDOM_PROBLEMS, [_RANGES], scale=1, seed=0)
 
 
 def _random_problems(count: int, ranges: Sequence[_Ranges], scale: int, seed: int) -> list[Problem]:

@@ -3,7 +3,7 @@
 from mlgo.errors import MlgoError
 
 MAX_PROBLEMS = 500_000
-MAX_CANDIDATES = 10_000  # as in a bench file; a replay compares every two
+MAX_CANDIDATES = 10_000  # in a bench file too; a replay compares every two
 MAX_DTYPES = 200  # each is trained apart
 MAX_GRID = 15_000_000  # problems × candidates; training keeps about 140 bytes for each, measured or not
 

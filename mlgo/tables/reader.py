@@ -13,6 +13,7 @@ import re
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from itertools import islice
 from operator import itemgetter
 from typing import NamedTuple
@@ -49,7 +50,6 @@ _BLANK = re.compile(r"[\s:=-]*")  # or a rule, as under a header in Markdown
 _TOTAL = frozenset({"Total", "TOTAL", "total", "Grand Total"})
 _HEAD = 1000  # lines searched for the header, and rows searched for the decimal mark
 _HEAD_CHARACTERS = 1 << 19  # in which the header must start
-_MOST_KNOWN = 1 << 16
 _NUMERIC_COLUMNS = ("count", "time_us", "acl_default_us", "Runtime")
 _FLAGS: dict[str, Value] = {"true": True, "false": False, "yes": True, "no": False}
 _DEFAULTS = {"b": "1", "dtype": "f32", "count": "1"}
@@ -95,7 +95,7 @@ class Sheet:
         # A line is surely a row if it has digits in this column, which is quick to see.
         self._anchor = next((x for x in columns.required if sample and sample[0][x].isdigit()), self._anchor)
         self._first: tuple[Keys, int] | None = None  # the first row's keys, and its line
-        self._known: dict[str, int] = {}  # sizes by their text, which a long list repeats
+        self.whole = lru_cache(maxsize=1 << 16)(self.numbers.whole)  # a long list repeats its sizes
 
     @contextmanager
     def rows(self, *extra: str) -> Iterator[Iterator[tuple[str, ...]]]:
@@ -149,16 +149,11 @@ class Sheet:
 
     def problem(self, *cells: str) -> Problem:
         """The problem of a row's first cells: one for each key, and then the data type's."""
-        dtype, known = parse_dtype(cells[-1].strip() or "f32"), self._known.get
-        if self.columns.keys == SIZES:  # a list may have a million, so the cache is asked here
+        dtype, whole = parse_dtype(cells[-1].strip() or "f32"), self.whole
+        if self.columns.keys == SIZES:  # a list may have a million, and `Problem.of` is slow
             m, n, k, b, _ = cells
-            return Problem(
-                known(m) or self.whole("m", m),
-                known(n) or self.whole("n", n),
-                known(k) or self.whole("k", k),
-                b=known(b) or self.whole("b", b.strip() or "1"),
-                dtype=dtype,
-            )
+            b = b.strip() or "1"
+            return Problem(whole("m", m), whole("n", n), whole("k", k), b=whole("b", b), dtype=dtype)
         values = {key: self._value(key, cell) for key, cell in zip(self.columns.keys, cells, strict=False)}
         problem = Problem.of(**values, dtype=dtype)
         first, line = self._first = self._first or (problem.keys, self.line)
@@ -179,14 +174,6 @@ class Sheet:
         if key in self._sizes:
             return self.whole(key, cell if key != "b" else cell.strip() or "1")
         return int(cell) if cell.isdecimal() and len(cell) < 10 else parse_value(key, cell, self.numbers)
-
-    def whole(self, column: str, cell: str) -> int:
-        if size := self._known.get(cell):
-            return size
-        size = self.numbers.whole(column, cell)
-        if len(self._known) < _MOST_KNOWN:
-            self._known[cell] = size
-        return size
 
     def _rows(self, names: Sequence[str]) -> Iterator[tuple[str, ...]]:
         self.line = self._skip
@@ -331,16 +318,16 @@ def format_shape(problem: Problem) -> str:
     return f"{','.join(cells)},{problem.dtype}"
 
 
-def read_content(path: StrPath, *, limit: int = MAX_BYTES) -> bytes:
-    """The bytes of a table or a log, gzipped or not. Once expanded, they may number up to `limit`."""
-    content = read_file(path, limit=limit)
+def read_content(path: StrPath) -> bytes:
+    """The bytes of a table or a log, gzipped or not."""
+    content = read_file(path, limit=MAX_BYTES)
     if content.startswith(b"\x1f\x8b"):
         try:
-            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(limit + 1)
+            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_BYTES + 1)
         except (EOFError, OSError, zlib.error) as error:
             raise FormatError(f"{path} is a truncated or damaged gzip file: {error}") from None
-        if len(content) > limit:
-            raise FormatError(f"{path} expands past the limit of {limit >> 20} MiB for a table or a log")
+        if len(content) > MAX_BYTES:
+            raise FormatError(f"{path} expands past the limit of {MAX_BYTES >> 20} MiB for a table or a log")
     if (lines := _count_lines(content)) > MAX_LINES:
         raise FormatError(
             f"{path} has {lines:,} lines, blank ones included, and the limit for a table or a log is "

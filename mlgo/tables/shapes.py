@@ -13,15 +13,7 @@ from mlgo.gemm.problem import Problem, keys_of
 from mlgo.store.records import Usage
 from mlgo.tables import cutlass
 from mlgo.tables.headings import Columns, heading_key
-from mlgo.tables.reader import (
-    MAX_BYTES,
-    Sheet,
-    format_shape,
-    format_text,
-    parse_text,
-    read_content,
-    telling_columns,
-)
+from mlgo.tables.reader import Sheet, format_shape, format_text, parse_text, read_content, telling_columns
 from mlgo.text import first_few
 
 _OTHERS = "dtype", "count", "name"
@@ -29,9 +21,9 @@ _BETWEEN_NAMES = " | "
 _MAX_CELL = 32_000  # characters; a spreadsheet's cell holds little more
 
 
-def read_shapes(path: StrPath, *, limit: int = MAX_BYTES) -> dict[Problem, Usage]:
-    """Problems in the order first seen. Equal rows merge. The file may expand to `limit` bytes."""
-    return parse_shapes(path, read_content(path, limit=limit))[0]
+def read_shapes(path: StrPath) -> dict[Problem, Usage]:
+    """Problems in the order first seen. Equal rows merge."""
+    return parse_shapes(path, read_content(path))[0]
 
 
 def parse_shapes(

@@ -88,7 +88,7 @@ def read_table(
     """The times and their noise in several files taken as one, and remarks to print."""
     entries, remarks = _read(paths, keys, candidate)
     times = {p: {label: _time(e) for label, e in row.items()} for p, row in entries.items()}
-    repeats = _repeats(entries)
+    repeats = {(p, label): e for p, row in entries.items() for label, e in row.items() if isinstance(e, list)}
     rounds = {cell: len(found) for cell, found in repeats.items()}
     defaults: dict[str, str] = {p.dtype: ACL_DEFAULT for p, row in times.items() if ACL_DEFAULT in row}
     wrong = {label for row in entries.values() for label, entry in row.items() if entry is WRONG}
@@ -138,7 +138,6 @@ def _read(
             continue
         sheets.append(sheet := _sheet(path, content, keys, candidate))
         doubts, repeats = _add_runs(_runs_of(sheet, read))
-        keys_of(read.entries)
         spreads = {cell: max(times) / min(times) for cell, times in repeats.items()}
         if news := {cell: x for cell, x in spreads.items() if x > _DISCORD and cell not in discordant}:
             remarks.append(_discord_remark(sheets, news))
@@ -153,7 +152,7 @@ def _read(
             remarks.append(f"{path}: took {', '.join(parts)} for the candidate; --candidate names others.")
         if sheet.ignored:  # one of them may hold the batch or the type. Else a warning would be only noise.
             remarks += sheet.default_remarks({})
-    keys_of(read.entries)
+    keys_of(read.entries)  # which refuses tables whose keys differ
     return read.entries, remarks
 
 
@@ -254,10 +253,6 @@ def _add_runs(runs: Iterable[_Run]) -> tuple[dict[Failure, list[int]], _Repeats]
 
 def _doubts(path: StrPath, doubts: dict[Failure, list[int]]) -> list[str]:
     return [f"{path}, {line_numbers(lines)}: taken as failed: {x.detail}" for x, lines in doubts.items()]
-
-
-def _repeats(entries: _RawCells) -> _Repeats:
-    return {(p, label): e for p, row in entries.items() for label, e in row.items() if isinstance(e, list)}
 
 
 def _repeat_noise(repeats: Iterable[Sequence[float]]) -> float | None:

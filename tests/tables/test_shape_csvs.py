@@ -83,7 +83,8 @@ def test_what_cannot_be_read_says_why(text, cause):
         parse(text)
 
 
-def test_gzip_is_read_up_to_the_limit(tmp_path):
+def test_gzip_is_read_up_to_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("mlgo.tables.reader.MAX_BYTES", 1 << 20)
     path = tmp_path / "shapes.csv.gz"
     path.write_bytes(whole := gzip.compress(b"m,n,k\n1,2,3\n"))
     assert list(read_shapes(path)) == [Problem(1, 2, 3)]
@@ -93,7 +94,7 @@ def test_gzip_is_read_up_to_the_limit(tmp_path):
     ):
         path.write_bytes(data)
         with pytest.raises(FormatError, match=f"shapes.csv.gz.*{cause}"):
-            read_shapes(path, limit=1 << 20)
+            read_shapes(path)
 
 
 def test_a_name_stays_text_in_a_spreadsheet():

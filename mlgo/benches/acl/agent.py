@@ -60,7 +60,9 @@ class Kernel(NamedTuple):
 Kernels = tuple[Kernel, ...]
 
 
-def multiply(kernels: Iterable[Kernel]) -> Kernel | None:
+def multiply(kernels: Iterable[Kernel] | Failure) -> Kernel | None:
+    if isinstance(kernels, Failure):
+        return None
     return next((kernel for kernel in kernels if _MULTIPLY.match(kernel.name)), None)
 
 
@@ -78,10 +80,6 @@ def config_of(kernel: Kernel) -> Config | None:
         "export_cl_image": "texture" in words,
     }
     return from_leaf(strategy, [fields[name] for name in FIELDS[strategy]])
-
-
-def is_mmul(kernel: Kernel) -> bool:
-    return "mmul" in kernel.name
 
 
 @dataclass(frozen=True, slots=True)

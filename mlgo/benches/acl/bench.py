@@ -23,7 +23,6 @@ from mlgo.benches.acl.agent import (
     Run,
     Runner,
     config_of,
-    is_mmul,
     multiply,
 )
 from mlgo.benches.acl.shell import (
@@ -191,20 +190,17 @@ class AgentBench(LayerBench):
     def _as_asked(self, request: Request, run: Run) -> Timing | Failure:
         """The run's timing, unless ACL fell back on its own choice, which it does without a word."""
         asked, kernel = request.candidate.config, multiply(run.kernels)
-        ran = config_of(kernel) if kernel and not is_mmul(kernel) else None
+        ran = _nameable_config(kernel)
         obedient = [self._clamped(asked, request.problem, to_a_line=cut) for cut in (False, True) if asked]
         if request.candidate == ACL_DEFAULT or ran in obedient:
             return run.timing
         return Failure(Fault.INVALID, f"ACL ran {ran or (kernel and kernel.name)} in its place")
 
     def _own_kernel(self, problem: Problem) -> Kernel | None:
-        planned = self._runner.plan(self._job(problem, ACL_DEFAULT))
-        return None if isinstance(planned, Failure) else multiply(planned)
+        return multiply(self._runner.plan(self._job(problem, ACL_DEFAULT)))
 
     def _own_config(self, problem: Problem) -> Config | None:
-        """The config of ACL's own choice; None where no file could name it."""
-        kernel = self._own_kernel(problem)
-        return config_of(kernel) if kernel and not is_mmul(kernel) else None
+        return _nameable_config(self._own_kernel(problem))
 
     def _require_a_working_driver(self) -> None:
         (result,) = self._runner.time([jobs.Job(jobs.gemm(_PROBE))], math.inf)
@@ -218,6 +214,11 @@ class AgentBench(LayerBench):
             "Arm's driver, libmali. ACL takes the first OpenCL platform: OCL_ICD_VENDORS on the device can "
             "name another"
         )
+
+
+def _nameable_config(kernel: Kernel | None) -> Config | None:
+    """The config of a multiply; None where no file could name it."""
+    return config_of(kernel) if kernel and "mmul" not in kernel.name else None
 
 
 def _ip(hello: Greeting, asked: str | None) -> str:
@@ -238,11 +239,11 @@ class _CostMeter:
         self._builds: set[Hashable] = set()
         self._built: set[str] = set()  # candidates whose build serves other problems too
         self._spent_s = {built: deque([guess], _REMEMBERED) for built, guess in _FIRST_GUESS_S.items()}
-        self._mean_s = dict(_FIRST_GUESS_S)
 
     def costs(self) -> Costs:
-        build_s = max(self._mean_s[False] - self._mean_s[True], 0)
-        return Costs(self._mean_s[True], build_s, frozenset(self._built), LAUNCHES, builds_by_shape=True)
+        cell_s = fmean(self._spent_s[True])
+        build_s = max(fmean(self._spent_s[False]) - cell_s, 0)
+        return Costs(cell_s, build_s, frozenset(self._built), LAUNCHES, builds_by_shape=True)
 
     def note(self, cell: Cell, seconds: float) -> None:
         if not isinstance(cell.result, Timing):
@@ -255,7 +256,6 @@ class _CostMeter:
             self._built.add(cell.candidate)
         runs, was_built = LAUNCHES if len(cell.result.samples_us) > 1 else 2, build in self._builds
         self._spent_s[was_built].append(max(seconds - runs * cell.time_us / 1e6, 0))
-        self._mean_s[was_built] = fmean(self._spent_s[was_built])
         self._builds.add(build)
 
 
@@ -397,7 +397,7 @@ def _cannot_run(failure: Failure) -> str:
 
 def _label(planned: Kernels | Failure) -> Candidate:
     """A label for what a file does, where that is not what its trees seem to say."""
-    kernel = None if isinstance(planned, Failure) else multiply(planned)
+    kernel = multiply(planned)
     return Candidate((kernel and config_of(kernel)) or "what the file gives")
 
 

@@ -196,21 +196,16 @@ class Shell:
             self._process.stdin.write(os.fsencode(script) + b"\n")
 
     def _await(self, seconds: float) -> Reply:
-        if reply := self._listen(seconds):
-            return reply
-        raise self._dropped(f"gave no answer in {seconds:.0f} s")
-
-    def _listen(self, seconds: float) -> Reply | None:
         assert self._process
         assert self._process.stdout
-        start, stream = time.monotonic(), self._process.stdout
+        deadline, stream = time.monotonic() + seconds, self._process.stdout
 
         def readable(timeout: float) -> bool:
             return bool(select.select([stream], [], [], timeout)[0])
 
         while not (end := re.search(rb"%b (\d+)\s" % self._mark.encode(), self._heard)):
-            if time.monotonic() >= start + seconds or not interrupts.wait_until(readable, start + seconds):
-                return None
+            if time.monotonic() >= deadline or not interrupts.wait_until(readable, deadline):
+                raise self._dropped(f"gave no answer in {seconds:.0f} s")
             if not (more := stream.read(1 << 16)):
                 raise self._dropped("ended")
             self._heard = (self._heard + more)[-_KEPT_BYTES:]

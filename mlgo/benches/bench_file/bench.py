@@ -100,7 +100,6 @@ class FileBench(Bench):
         self._witness_s, self._longest_s = math.inf, 0.0
         self._cells_s: deque[float] = deque(maxlen=_REMEMBERED)
         self._builds_s: deque[float] = deque(maxlen=_REMEMBERED)
-        self._cell_s = self._build_s = 0.0
 
         device = declared.device or _processor()
         ip = options.ip or device_ip(device.lower())  # in lower case, so that no Mali gets ACL's name
@@ -117,7 +116,8 @@ class FileBench(Bench):
         self._offer = Offer(next(iter(self._columns)), dict.fromkeys(LEVELS, tuple(self._columns)))
 
     def describe(self) -> Description:
-        return replace(self._description, costs=Costs(self._cell_s, self._build_s, frozenset(self._warm)))
+        costs = Costs(median(self._cells_s or [0]), fmean(self._builds_s or [0]), frozenset(self._warm))
+        return replace(self._description, costs=costs)
 
     def inspect(self, cells: Cells) -> dict[Problem, Inspection]:
         self._ask_valid(cells)
@@ -305,9 +305,7 @@ class FileBench(Bench):
         build_s = max(calls_s[0] - calls_s[-1], 0) if is_first else 0
         if is_first:
             self._builds_s.append(build_s)
-            self._build_s = fmean(self._builds_s)
         self._cells_s.append(max(sum(calls_s) - build_s - USUAL_RUNS * run_s, 0))
-        self._cell_s = median(self._cells_s)
 
 
 def parse(path: Path) -> ast.Module:

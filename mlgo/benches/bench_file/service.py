@@ -22,12 +22,12 @@ from mlgo.errors import MlgoError
 from mlgo.gemm.keys import SIZES, require_key_names
 from mlgo.gemm.problem import Problem
 from mlgo.store.records import Failure, Fault, Rules
+from mlgo.tables.limits import MAX_CANDIDATES
 from mlgo.text import printable
 from mlgo.trees.labels import label_of
 
 T = TypeVar("T")
 
-_MOST_CANDIDATES = 10_000
 _LEAST_US, _MOST_US = 1e-12, 1e12  # wide enough for a time in seconds, which gets a warning
 _SLIPS = NameError, AttributeError, TypeError, LookupError, ImportError  # of Python, and not of a device
 _NEEDED = {
@@ -121,9 +121,9 @@ class Service:
                 f"{place}: `candidates` is of type {type(candidates).__name__}, but it must be a list, "
                 "whose first item is the default"
             )
-        if not 0 < len(candidates) <= _MOST_CANDIDATES:
+        if not 0 < len(candidates) <= MAX_CANDIDATES:
             raise MlgoError(
-                f"{place}: `candidates` has {len(candidates):,} items: list from 1 to {_MOST_CANDIDATES:,}"
+                f"{place}: `candidates` has {len(candidates):,} items: list from 1 to {MAX_CANDIDATES:,}"
             )
         labelled: dict[str, object] = {}
         for number, candidate in enumerate(candidates):

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -22,7 +22,6 @@ _ACTIVATIONS = {
     "HardSwish": "hard_swish",
 }
 
-_Axes = dict[str, int]  # the size of each index of an Einsum
 _Readers = dict[str, Callable[[Step], list[Layer]]]
 
 
@@ -190,7 +189,7 @@ def _einsum(step: Step) -> list[Layer]:
         if any(left[index] != right[index] for index in shared):
             raise ValueError(f"the operands of {name_of(step.node)} do not fit its equation")
         groups = kept - right.keys(), kept - left.keys(), shared - kept, shared & kept
-        m, n, k, batch = (_einsum_size(sizes, group) for group in groups)
+        m, n, k, batch = (math.prod(sizes[index] for index in group) for group in groups)
         left = {index: sizes[index] for index in kept}
         if not shared - kept:
             continue
@@ -202,7 +201,7 @@ def _einsum(step: Step) -> list[Layer]:
     return layers
 
 
-def _einsum_axes(term: str, shape: Sizes) -> _Axes:
+def _einsum_axes(term: str, shape: Sizes) -> dict[str, int]:
     """The size of each index of an operand.
 
     An ellipsis stands for axes that are numbered from its end. An axis of 1 broadcasts, so is dropped.
@@ -210,10 +209,6 @@ def _einsum_axes(term: str, shape: Sizes) -> _Axes:
     before, _, after = term.partition("...")
     unnamed = map(str, range(len(shape) - len(before) - len(after), 0, -1))
     return {index: size for index, size in zip((*before, *unnamed, *after), shape, strict=True) if size != 1}
-
-
-def _einsum_size(sizes: _Axes, indices: Iterable[str]) -> int:
-    return math.prod(sizes[index] for index in indices)
 
 
 def _standard_attention(step: Step) -> list[Layer]:

@@ -59,9 +59,7 @@ def _from_file(path: str, graph: onnx.GraphProto, opset: int, dims: Dims) -> Net
     network = Network(axes=set(axes))
     unsized: list[Unsized] = []
     for binding in bindings(dims, axes):
-        steps = Walk(opset, binding).steps(graph, {})
-        unsized += _add_layers(network, path, steps)
-        _note_guesses(network, path, steps)
+        unsized += _add_layers(network, path, Walk(opset, binding).steps(graph, {}))
     if unsized and (unbound := [axis for axis in free if axis not in dims]):
         raise unbound_axes(path, unbound)
     if by_data := {layer.name for layer in unsized if layer.doubt.by_data}:
@@ -77,9 +75,7 @@ def _from_run(path: str, model: onnx.ModelProto, opset: int, source: Path) -> Ne
     check_sample(sample := read_sample(source), source, path, model.graph)
     network = Network(assumed=[f"{path} has the shapes of one run on {source}."], ran=True)
     whole = _inlined(path, model, keep_weights=True)
-    steps = list(steps_on(sample, path, whole, opset, inlined=whole is not model))
-    _add_layers(network, path, steps)
-    _note_guesses(network, path, steps)
+    _add_layers(network, path, list(steps_on(sample, path, whole, opset, inlined=whole is not model)))
     if unused := sorted(set(sample) - {given.name for given in fed_inputs(model.graph)}):
         network.assumed.append(f"{source} also holds {', '.join(unused)}, which {path} does not take.")
     network.axes = set(_name_free_axes(model.graph))
@@ -87,7 +83,7 @@ def _from_run(path: str, model: onnx.ModelProto, opset: int, source: Path) -> Ne
 
 
 def _add_layers(network: Network, path: str, steps: list[Step]) -> list[Unsized]:
-    """Add the layers of `steps` to the network, and return any that could not be sized."""
+    """Add the layers of `steps` and any guesses to the network, and return the layers that have no size."""
     unsized = []
     for layer, times in fused_layers(steps):
         if len(network.layers) + times > MAX_LAYERS:
@@ -99,15 +95,12 @@ def _add_layers(network: Network, path: str, steps: list[Step]) -> list[Unsized]
             network.layers.append(layer)
         else:
             network.layers += [layer] * times
-    return unsized
-
-
-def _note_guesses(network: Network, path: str, steps: list[Step]) -> None:
     guessed = {step.node.op_type: step.unknown_operator for step in steps if step.unknown_operator}
     for operator, why in guessed.items():
         network.assumed.append(
             f"{path}: {operator} is taken to keep the shape of its first input ({why.text})."
         )
+    return unsized
 
 
 def _name_free_axes(graph: onnx.GraphProto) -> list[str]:
