@@ -4,6 +4,7 @@ Each source goes to the reader for its kind, and the layers that it finds are lo
 """
 
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -144,12 +145,10 @@ def load_workloads(options: ShapeOptions, keys: Sequence[str] = SIZES) -> list[W
 
 def _name_of(source: str) -> str:
     """Every transformer's file has the same name, so it goes by its folder's."""
-    folder, name = os.path.split(os.path.abspath(source))
-    if name == "config.json":
-        folder, name = os.path.split(folder)
-    if os.path.basename(folder) == "snapshots":  # in Hugging Face's cache, it is named after a commit
-        name = os.path.basename(os.path.dirname(folder)).rpartition("--")[2]
-    return name or source
+    path = os.path.abspath(source).removesuffix("/config.json")
+    # In Hugging Face's cache, that folder is named after a commit.
+    cached = re.search(r"/models--(?:[^/]*--)?([^/]+)/snapshots/[^/]+$", path)
+    return cached[1] if cached else os.path.basename(path) or source
 
 
 def _read_source(source: str, dims: Dims, sample: Path | None, keys: Sequence[str]) -> Network:

@@ -103,6 +103,15 @@ def test_a_file_and_its_folder_go_by_the_models_name(tmp_path):
         workload_of([str(tmp_path)])
 
 
+def test_a_users_own_folder_of_snapshots_renames_nothing(tmp_path, monkeypatch):
+    (tmp_path / "snapshots/step-9").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "snapshots")
+    Path("step-9/config.json").write_text(json.dumps(LLAMA))
+    Path("shapes.csv").write_text("m,n,k\n1,2,3\n")
+    sources = ["step-9", "shapes.csv", "resnet50"]
+    assert [workload_of([source]).name for source in sources] == sources
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
