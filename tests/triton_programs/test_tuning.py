@@ -103,6 +103,27 @@ for dtype in torch.float32, torch.float16:
     assert failed == {(t, *x) for t in ("f32", "f16") for x in (("8", "wrong"), ("3", "run-failed"))}
 
 
+def test_an_operand_that_differs_on_every_run_makes_no_config_wrong(program, mlgo_cli):
+    command = program(
+        """
+def draw(arguments):
+    arguments["ticket"].uniform_()
+
+@triton.autotune([triton.Config({"BLOCK": size}, pre_hook=draw) for size in (8, 16, 32, 64)], key=[])
+@triton.jit
+def ticket_kernel(ticket, out, BLOCK: tl.constexpr):
+    tl.store(out, 1 + (BLOCK == 32))
+
+torch.manual_seed(0)
+ticket_kernel[(1,)](torch.zeros(4), torch.zeros(1))
+"""
+    )
+    mlgo_cli("collect", "--triton", command)
+    rows = dumped(mlgo_cli, "ticket_kernel")
+    statuses = {re.search(r"\d+", row["candidate"])[0]: row["status"] for row in rows}
+    assert statuses == {"8": "ok", "16": "ok", "32": "wrong", "64": "ok"}
+
+
 def test_several_processes_lose_no_timing(program, mlgo_cli):
     """Two ranks side by side, then one that is sent SIGTERM as a pool's worker is, and one that is killed."""
     program("import sys\nfor n in 100, int(sys.argv[1]):\n    add(n)", "rank.py")
