@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from keyword import iskeyword
 from pathlib import Path
 from textwrap import indent
 from typing import ClassVar, NamedTuple
@@ -376,11 +377,14 @@ class _PythonModule(_Code):
 
     def call(self, entries: Sequence[Entry]) -> str:
         name, module, dtype = self._function, self.path.stem, entries[0].dtype
-        if for_triton(entries):
+        is_importable = module.isidentifier() and not iskeyword(module)
+        if for_triton(entries) and is_importable:
             return f"import {module}\n{module}.install()"
+        if for_triton(entries):  # torch.compile needs a real module, which runpy does not make
+            return f"import importlib\nimportlib.import_module({module!r}).install()"
         load = f"from {module} import {name}"
-        if not module.isidentifier():
-            load = f"{name} = runpy.run_path({str(self.path)!r})[{name!r}]"
+        if not is_importable:
+            load = f"import runpy; {name} = runpy.run_path({str(self.path)!r})[{name!r}]"
         shape = "m, n, k" if entries[0].keys == GEMM else ", ".join(entries[0].keys.names)
         return f"{load}\ncandidate = {name}({shape}{'' if dtype == 'f32' else f', dtype={dtype!r}'})"
 

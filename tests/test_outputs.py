@@ -10,6 +10,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from textwrap import dedent
 
 import numpy as np
 import pytest
@@ -232,6 +233,13 @@ def test_export_replaces_an_edited_file_only_by_name(files):
     assert contents() == before
     run(f"export {file}")
     assert contents()[file.name] != before[file.name]
+
+
+@pytest.mark.parametrize("name", ["fast.py", "my-pick.py", "pick.v2.py", "lambda.py"])
+def test_the_lines_that_call_exported_python_run_as_they_stand(files, capsys, name):
+    run(f"export {name}")
+    lines = dedent(capsys.readouterr().out.partition("To call it:\n")[2])
+    subprocess.run([sys.executable, "-c", f"m = n = k = 64\n{lines}\nassert candidate"], check=True)
 
 
 def test_a_mlgo_file_with_no_card_is_replaced_only_by_name(files):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from textwrap import dedent
 
 import pytest
 
@@ -166,3 +167,6 @@ def test_tritons_cache_becomes_picks(program, python, mlgo_cli, tmp_path):
     assert "mlgo export picks.py" in mlgo_cli("train").stderr
     mlgo_cli("export", "picks.py")
     assert python(INSTALLED + "print(double(333), double(888), TIMED)").stdout == "256 64 []\n"
+    # No `import` statement can name this one.
+    lines = dedent(mlgo_cli("export", "my-picks.py").stdout.partition("To call it:\n")[2])
+    assert python(f"{lines}from kernels import *\nprint(double(333), TIMED)").stdout == "256 []\n"
