@@ -17,7 +17,8 @@ from mlgo.gemm.expression import ALWAYS, NEVER
 from mlgo.gemm.keys import GEMM, MAX_DIMENSION, Keys
 from mlgo.gemm.problem import Problem
 from mlgo.learn.evaluation import Evaluation
-from mlgo.outputs import Output, for_triton, output_at, warnings_of
+from mlgo.outputs import Output, output_at, warnings_of
+from mlgo.report.install import default_output
 from mlgo.tables.dtypes import parse_dtype
 from mlgo.tables.reader import parse_value, read_content
 from mlgo.tables.shapes import parse_shapes
@@ -77,6 +78,7 @@ def train(
     else:
         print_training(entries)
         _print_a_config(entries)
+        _print_if_only_default(entries)
         for warning in warnings_of(entries):
             warn(warning)
         print_text(f"Wrote {model}.")
@@ -131,6 +133,7 @@ def export(
     models = models or [options.MODEL]
     entries = export(output, models, ip)
     print_contents(output, entries)
+    _print_if_only_default(entries)
     for warning in warnings_of(entries):
         warn(warning)
     print_text(f"\n{output.instructions(entries)}")
@@ -297,17 +300,33 @@ def _print_a_config(entries: Sequence[Entry]) -> None:
         print(f"The config {config} {describe_config(config)}.")
 
 
+def _print_if_only_default(entries: Sequence[Entry]) -> None:
+    """A tree that is only the default looks like any other in a table of leaves."""
+    for entry in entries:
+        if not (default := entry.scores.default):
+            continue
+        # With rules, the default is the first candidate that they allow.
+        usual = entry.fallbacks if entry.rules else [(default.candidate, ALWAYS)]
+        if any(entry.answers_in_order(leaf.value) != usual for leaf in leaves(entry.tree)):
+            continue
+        on = f" on {entry.ip}" if len({other.ip for other in entries}) > 1 else ""
+        named = "" if len(usual) > 1 else f", {label(usual[0][0])}"
+        if entry.pins:
+            effect = f"The choice differs only on {count(len(entry.pins), 'measured shape')}."
+        else:
+            effect = "It changes nothing: more timings, or other candidates, may find a gain."
+        print_text(f"For {entry.title}{on}, the tree is only the default{named}. {effect}")
+
+
 def _sizes(entry: Entry) -> dict[str, int]:
     return {"leaves": len(leaves(entry.tree)), "pins": len(entry.pins), "chosen": len(entry.answers)}
 
 
 def _export_command(entries: Sequence[Entry], model: Path) -> str:
     named = "" if model == options.MODEL else f" --model {shlex.quote(str(model))}"
-    if for_triton(entries):
-        return f"mlgo export {options.PICKS}{named}{'' if entries[0].ip else ' --ip NAME'}"
-    if not all(entry.forest for entry in entries):
-        return f"mlgo export pick.py{named}, or pick.h for C"
-    return f"mlgo export {options.HEURISTICS}{named}{'' if entries[0].ip else ' --ip NAME'}"
+    if (output := default_output(entries)) == options.CODE:
+        return f"mlgo export {output}{named}, or pick.h for C"
+    return f"mlgo export {output}{named}{'' if entries[0].ip else ' --ip NAME'}"
 
 
 def _print_evaluation(evaluation: Evaluation) -> None:

@@ -1,55 +1,56 @@
 """One self-contained page. The templates escape every value, so names and labels stay text."""
 
-import math
-import os
-import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from math import inf
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 import mlgo
 from mlgo import text
-from mlgo.acl.advice import export_warnings, how_to_load
+from mlgo.acl.advice import export_warnings
 from mlgo.errors import MlgoError
 from mlgo.files import Kind, StrPath, write_file
 from mlgo.gemm.config import ACL_DEFAULT, FIELDS, Strategy, from_leaf
 from mlgo.gemm.expression import ALWAYS
 from mlgo.gemm.features import features
-from mlgo.gemm.ip import device_ip
-from mlgo.gemm.keys import GEMM
+from mlgo.gemm.keys import GEMM, MAX_DIMENSION
 from mlgo.gemm.problem import Problem
-from mlgo.options import CODE, HEURISTICS, MODEL, PICKS, STORE, WORK_GROUPS
-from mlgo.outputs import Output, for_acl, output_at
+from mlgo.options import MODEL, WORK_GROUPS
+from mlgo.outputs import DotMlgoFile, Output, for_acl, output_at
 from mlgo.report import plots
+from mlgo.report.failures import Failures, failures_of, grave_failures
+from mlgo.report.install import Instructions, Step, default_output, stored_flags
+from mlgo.report.lookup import lookup_data
 from mlgo.report.verdict import (
     KEEP,
     Statement,
-    interval,
+    Terms,
+    baseline_title,
     not_raced,
     state,
     terms_of,
-    verify_command,
     worth_installing,
 )
-from mlgo.store.records import Cell, Chosen, Failure, Fault, Table, Usage
+from mlgo.shapes.suites import RANDOM
+from mlgo.store.records import Chosen, Table, Usage
 from mlgo.store.setup import Setup
 from mlgo.store.store import Store
-from mlgo.store.verdicts import RacedProblem, Verdict
+from mlgo.store.verdicts import CLEAR_LOSS, RacedProblem, Verdict
 from mlgo.text import count
 from mlgo.trees.entry import Entry
 from mlgo.trees.forest import CONFIG_KINDS, STRATEGY_KIND, deferring_leaves
 from mlgo.trees.formula import is_shortlist
-from mlgo.trees.scores import Times
+from mlgo.trees.scores import Score, score
 from mlgo.trees.tree import Leaf, Tree, answer, assemble, leaves, nodes, outline
 
 _MOST_LINES = 200  # of a tree
-_NUMPY_TYPES = {"f32": "float32", "f16": "float16", "qasymm8": "uint8"}
-
+_STALE = "The stored timings promised more than the race found, so they are stale."
 
 _TEMPLATES = Environment(
     loader=PackageLoader("mlgo.report"),
@@ -76,13 +77,27 @@ class Listing:
     omitted: int  # leaves beyond the last line
 
 
+class _ScoreRow(NamedTuple):
+    name: str
+    score: Score
+    candidate: str | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class _NetworkSection:
     """What the page shows of one network in one data type."""
 
+    title: str
     verdict: Verdict | None
     statement: Statement
+    next_step: Step | None  # where there is no gain
     layers: list[RacedProblem]
+
+    @property
+    def tone(self) -> str:
+        if self.verdict and self.verdict.autotune:
+            return "faster" if self.verdict.passes else "slower"
+        return self.verdict.race.outcome if self.verdict else ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,13 +107,17 @@ class _TypeSection:
     entry: Entry
     networks: list[_NetworkSection]
     verdict: Verdict | None  # the one that tried new shapes, if any did
-    cells: int
-    failures: Mapping[Fault, Sequence[Cell]]
+    scores: list[_ScoreRow]
+    is_stale: bool  # a race contradicts the stored timings
+    cells: int  # less those that were declined
+    failures: list[Failures]
+    declined: list[Failures]
     territories: list[plots.Territory]
     marks: dict[str | None, plots.Mark]
     maps: dict[plots.Plane, str]
     tree: Listing
     written: dict[str, Listing]
+    lookup: dict[str, Any]
 
 
 def write_report(
@@ -109,43 +128,58 @@ def write_report(
     *,
     model: StrPath = MODEL,
     output: Output | None = None,
+    tuned_with: Sequence[str] | None = None,
 ) -> list[str]:
     """Write the page, and return its verdict as plain sentences. That is the latest race of these trees.
 
-    `model` and `output` are the files that the instructions name, which need not exist yet.
+    `model` and `output` are the files that the instructions name, which need not exist yet. `tuned_with` is
+    the flags that named the bench, if `tune` is writing the output along with the page.
     """
-    origin, parts, remarks = store.setups()[setup], [], list[str]()
-    flags = ["--store", str(store.path)] if store.path.resolve() != STORE.resolve() else []
-    command, matched = verify_command(os.fspath(model), origin, flags), list[Entry]()
+    origin = store.setups()[setup]
+    output = output or output_at(default_output([replace(entry, setup=origin) for entry in entries]))
+    instructions = Instructions(
+        page=Path(path),
+        store=store.path,
+        model=Path(model),
+        output=output,
+        is_written=tuned_with is not None or output.path.exists(),
+        entries=list(entries),
+        setup=origin,
+        setup_id=setup if len(store.setups()) > 1 else None,
+        bench_flags=tuned_with or stored_flags(origin),
+    )
+    terms, is_picker = terms_of(origin), not isinstance(output, DotMlgoFile)
+    if is_picker and not origin.kernel:
+        terms = replace(terms, file="the picker", layer="shape")
+    parts, remarks = list[_TypeSection](), list[str]()
     for number, own in _by_setup(entries, store, setup).items():
         table, races = store.table(number), store.verdicts(number)
-        matched += (found := _matching(own, store, number, table))
-        parts += [_part(entry, store, number, table, _verdicts_on(entry, races), command) for entry in found]
+        found = _matching(own, store, number, table)
+        parts += (_part(x, store, number, table, _verdicts_on(x, races), terms, instructions) for x in found)
         remarks += _notices(own, found, table, store.choices(number))
-    networks = [network for part in parts for network in part.networks]
+    matched, networks = [part.entry for part in parts], [x for part in parts for x in part.networks]
+    if any(layer.names for network in networks for layer in network.layers):
+        terms = replace(terms, layer="layer")
+    elif not origin.kernel:
+        terms = replace(terms, layer="shape")
     raced = [network.verdict for network in networks if network.verdict]
     keep = KEEP if raced and not worth_installing(raced) else None
-    is_file = origin.readers and all(entry.forest for entry in matched)
-    output = output or output_at(HEURISTICS if is_file else PICKS if origin.kernel else CODE)
+    work_groups = WORK_GROUPS if any(verdict.programs for verdict in raced) else None
+    steps = instructions.install(matched[0], networks[0].layers[0].problem, work_groups)
     page = _TEMPLATES.get_template("page.html").render(
         parts=parts,
+        networks=networks,
         keep=keep,
-        verify=None if raced else command,
+        steps=steps if raced else [instructions.race(), *steps],
         notices=remarks,
         cautions=_cautions(matched, origin, table.cautions),
         setup=origin,
         setup_id=setup,
         store=store.path.name,
         noise=table.noise,
-        model=os.fspath(model),
-        terms=terms_of(origin),
-        output=output,
-        how_to_call=output.call(matched),
-        for_acl=for_acl(matched),
-        how_to_load=how_to_load(
-            output.path, WORK_GROUPS if any(verdict.programs for verdict in raced) else None
-        ),
-        snippet=partial(_snippet, str(output.path), matched[0].ip, origin, networks[0].layers[0].problem),
+        terms=terms,
+        is_picker=is_picker,
+        for_predictor=not (is_picker or for_acl(matched)),
     )
     write_file(path, Kind.PAGE, page.encode(errors="backslashreplace"))  # a name may hold a lone surrogate
     sentences = [sentence for network in networks for sentence in network.statement.sentences]
@@ -168,20 +202,35 @@ def _by_setup(entries: Sequence[Entry], store: Store, setup: int) -> dict[int, l
 
 
 def _part(
-    entry: Entry, store: Store, setup: int, table: Table, verdicts: Sequence[Verdict], command: str
+    entry: Entry,
+    store: Store,
+    setup: int,
+    table: Table,
+    verdicts: Sequence[Verdict],
+    terms: Terms,
+    instructions: Instructions,
 ) -> _TypeSection:
     times = {problem: row for problem, row in table.times.items() if problem.dtype == entry.dtype}
-    networks = [
-        _NetworkSection(verdict, state(verdict, store.setups()[setup]), _layers(entry, verdict, table))
-        for verdict in verdicts
-    ] or [_NetworkSection(None, not_raced(entry.dtype, command), _layers(entry, None, table))]
+    failures = failures_of(entry, store, setup, times, terms)
+    declined = [x for x in failures if x.is_declined]
+    networks = [_network(entry, verdict, table, terms, instructions) for verdict in verdicts] or [
+        _NetworkSection(
+            entry.title, None, not_raced(entry.title, instructions.verify), None, _layers(entry, None, table)
+        )
+    ]
+    first = networks[0].statement
+    cautions = *first.cautions, *grave_failures(entry, failures, terms)
+    networks[0] = replace(networks[0], statement=replace(first, cautions=cautions))
     territories = plots.territories(times, (layer.candidate for x in networks for layer in x.layers))
     return _TypeSection(
         entry,
         networks,
         max(verdicts, key=lambda verdict: verdict.unseen is not None, default=None),
-        cells=sum(map(len, times.values())),
-        failures=_failures(store, setup, times),
+        scores=list(_scores(entry, verdicts, table, terms)),
+        is_stale=any(_contradicts(verdict, table) for verdict in verdicts),
+        cells=sum(map(len, times.values())) - sum(len(x.problems) for x in declined),
+        failures=[x for x in failures if not x.is_declined],
+        declined=declined,
         territories=territories,
         marks={territory.label: territory.mark for territory in territories},
         maps={
@@ -189,7 +238,60 @@ def _part(
         },
         tree=_listing(entry.tree, entry.problems),
         written=_as_written(entry),
+        lookup=lookup_data(entry),
     )
+
+
+def _network(
+    entry: Entry, verdict: Verdict, table: Table, terms: Terms, instructions: Instructions
+) -> _NetworkSection:
+    statement = state(verdict, instructions.setup, terms)
+    if _contradicts(verdict, table):
+        statement = replace(statement, cautions=(*statement.cautions, _STALE))
+    next_step = statement.remedy and instructions.tune(statement.remedy, verdict, entry)
+    title = f"{verdict.network}, {entry.dtype}"
+    return _NetworkSection(title, verdict, statement, next_step, _layers(entry, verdict, table))
+
+
+def _contradicts(verdict: Verdict, table: Table) -> bool:
+    """Whether a race shows that the timings which chose and scored the trees no longer hold."""
+    if not (gain := verdict.race.gain) or verdict.autotune:
+        return False
+    before = after = 0.0
+    for raced in verdict.race.problems:
+        if not (row := table.times.get(raced.problem)):  # so the race was of other shapes than were stored
+            return False
+        if raced.gain and row.get(raced.baseline, inf) + row.get(raced.candidate, inf) < inf:
+            before += raced.count * row[raced.baseline]
+            after += raced.count * row[raced.candidate]
+    if before <= after:
+        return False
+    # Whole layers have other kernels too, so they always gain less than their GEMMs.
+    falls_short = not verdict.layers and (gain.high or gain.ratio) < CLEAR_LOSS * before / after
+    return falls_short or gain.outcome == "slower"
+
+
+def _scores(entry: Entry, verdicts: Sequence[Verdict], table: Table, terms: Terms) -> Iterator[_ScoreRow]:
+    """The best single candidate is the one that raced, so that the verdict and these scores name the same."""
+    scores = entry.scores
+    for which, own in ("unseen", scores.unseen), ("measured", scores.measured):
+        if own:
+            yield _ScoreRow(f"Trees, {which} {terms.shape}s", own)
+    singles = defaultdict(list)
+    for verdict in verdicts:
+        stand_in = verdict.race.problems[0].baseline if verdict.baseline_is_single else None
+        if single := verdict.race.single or stand_in:
+            singles[single].append(verdict.network)
+    if scores.single and not singles:
+        yield _ScoreRow("Best single", scores.single.score, scores.single.candidate)
+    known = set(entry.candidates)
+    times = {p: {c: t for c, t in table.times.get(p, {}).items() if c in known} for p in entry.problems}
+    for single, networks in singles.items():
+        if own := score(times, dict.fromkeys(times, single)):
+            where = f" for {text.first_few(networks, 2)}" if len(singles) > 1 else ""
+            yield _ScoreRow(f"Best single{where}", own, single)
+    if scores.default:
+        yield _ScoreRow("Default", scores.default.score, scores.default.candidate)
 
 
 def _cautions(entries: Sequence[Entry], setup: Setup, of_bench: Sequence[str]) -> list[str]:
@@ -200,19 +302,18 @@ def _cautions(entries: Sequence[Entry], setup: Setup, of_bench: Sequence[str]) -
 
 
 _TEMPLATES.globals.update(version=mlgo.__version__, fields=FIELDS, other=plots.OTHER, tie=plots.TIE)
-_TEMPLATES.globals.update(gemm=GEMM, always=ALWAYS)
+_TEMPLATES.globals.update(gemm=GEMM, always=ALWAYS, largest=MAX_DIMENSION, baseline_title=baseline_title)
 _TEMPLATES.globals.update(no_score=text.NO_SCORE, failure_counts=text.FAILURE_COUNTS)
+_TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 _TEMPLATES.tests.update(shortlist=is_shortlist)
 _TEMPLATES.filters.update(
     counted=text.count,
     duration=text.duration,
     figure=text.figure,
-    interval=interval,
     label=text.label,
     percent=text.percent,
     ratio=text.ratio,
     shape=text.shape,
-    quote=shlex.quote,
 )
 
 
@@ -240,18 +341,9 @@ def _layers(entry: Entry, verdict: Verdict | None, table: Table) -> list[RacedPr
             )
             for p, use in (asked or dict.fromkeys(entry.problems, Usage())).items()
         ]
+    # A shape that was drawn at random is known by its sizes.
+    rows = [replace(row, names=()) if row.names == RANDOM.names else row for row in rows]
     return sorted(rows, key=lambda row: (-row.count * (row.file_us or 0), -row.count * row.problem.work))
-
-
-def _failures(store: Store, setup: int, times: Times) -> Mapping[Fault, Sequence[Cell]]:
-    found = defaultdict(list)
-    with store.together():
-        for cell in store.cells(
-            setup, [problem for problem, row in times.items() if math.inf in row.values()]
-        ):
-            if isinstance(cell.result, Failure):
-                found[cell.result.fault].append(cell)
-    return found
 
 
 def _matching(entries: Sequence[Entry], store: Store, setup: int, table: Table) -> list[Entry]:
@@ -342,22 +434,3 @@ def _as_written(entry: Entry) -> dict[str, Listing]:
     for strategy, tree in entry.forest.configs.items():
         found[CONFIG_KINDS[strategy]] = _listing(tree, label=partial(config_label, strategy))
     return found
-
-
-def _snippet(file: str, ip: str, setup: Setup, problem: Problem) -> str:
-    """One call of `problem`, with its weights prepared beforehand, as every timing assumes."""
-    m, n, k, b = problem.shape
-    batch = (b,) if b > 1 else ()
-    a, w = (f"np.ones({(*batch, *size)}, np.{_NUMPY_TYPES[problem.dtype]})" for size in ((m, k), (k, n)))
-    if problem.dtype == "qasymm8":
-        a, w = (f"mlgo.Quantized({values}, scale=1.0, zero_point=0)" for values in (a, w))
-    named = f", ip={ip!r}" if ip and ip != device_ip(setup.device) else ""
-    return f"""\
-import mlgo
-import numpy as np
-
-a = {a}
-w = {w}
-with mlgo.Predictor({file!r}{named}) as predictor:
-    weights = predictor.prepare(w)  # once: the times above do not count packing the weights
-    c = predictor.matmul(a, weights)"""

@@ -83,6 +83,13 @@ class RaceResult:
             return self.gain.outcome
         return "slower" if any(problem.loses for problem in self.problems) else "same"
 
+    @property
+    def single_loses(self) -> bool:
+        """Whether the candidate that the stored timings took for the best was slower than the baseline."""
+        if not (self.single_us and self.baseline_us):
+            return False
+        return Gain(self.baseline_us / self.single_us).outcome == "slower"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Search:

@@ -56,6 +56,12 @@ def trees_at(path: Path) -> tuple[TreeFile, list[Entry]]:
     return file, []
 
 
+def output_of(model: Path) -> Output | None:
+    """The file that was written from a model, if it is where `tune` would have put it."""
+    paths = Path(str(model).removesuffix(f".{MODEL}")), *DEFAULT_OUTPUTS
+    return next((output_at(path) for path in paths if _is_made_from(path, model)), None)
+
+
 def _models_of(output: Output) -> list[Path]:
     """The models that a file may have come from: its own, or the one that `mlgo train` writes."""
     places = output.model, output.own_model, output.path.with_name(MODEL.name), MODEL
@@ -79,8 +85,10 @@ def _model_of(output: Output) -> tuple[Path, list[Entry]]:
 
 def _is_the_other_defaults(output: Output) -> bool:
     """Whether `model.json` is taken: each output that has its default name uses it, if it can."""
-    for other in set(DEFAULT_OUTPUTS) - {output.path}:
-        with suppress(MlgoError, OSError):
-            if other.exists() and output_at(other).made_from(read_model(MODEL)):
-                return True
+    return any(_is_made_from(path, MODEL) for path in DEFAULT_OUTPUTS if path != output.path)
+
+
+def _is_made_from(path: Path, model: Path) -> bool:
+    with suppress(MlgoError, OSError):
+        return path.exists() and bool(output_at(path).made_from(read_model(model)))
     return False

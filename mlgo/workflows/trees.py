@@ -26,6 +26,7 @@ from mlgo.trees.entry import Entry, in_order
 from mlgo.trees.load import TreeFile
 from mlgo.trees.model import read_model, write_model
 from mlgo.workflows.data import choose_setup
+from mlgo.workflows.incumbent import output_of
 
 _NO_ANSWER = "none is known to be valid"
 
@@ -176,7 +177,7 @@ def report(
         entries, chosen = read_model(model), choose_setup(opened, setup, listener)
         from mlgo.report.page import write_report
 
-        sentences = write_report(page, opened, chosen, entries, model=model)
+        sentences = write_report(page, opened, chosen, entries, model=model, output=output_of(model))
     warnings = (line for entry in entries if entry.ip for line in export_warnings(entry))
     return Report(sentences, list(dict.fromkeys(warnings)))
 

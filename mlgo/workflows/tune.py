@@ -88,7 +88,10 @@ def tune(
             for e in entries
             if e.ip in (summary.setup.ip, "")
         ]
-        write_report(output.report, store, summary.setup_id, raced, model=output.model, output=output)
+        flags = _bench_flags(options)
+        write_report(
+            output.report, store, summary.setup_id, raced, model=output.model, output=output, tuned_with=flags
+        )
     return Tuned(output, entries, results, written, is_new=not before)
 
 
@@ -165,6 +168,16 @@ def _with_results(
 
 def _as_exported(output: Output, entries: Sequence[Entry]) -> list[Entry]:
     return [replace(entry, networks=()) for entry in output.share_of(entries)]
+
+
+def _bench_flags(options: CollectOptions) -> list[str]:
+    """For the page's commands. A Triton program's is left out, since it may hold a secret."""
+    if options.triton:
+        return []
+    names = "device", "replay", "bench", "acl", "ssh", "adb", "scheduler", "ip"
+    given = {f"--{name}": getattr(options, name) for name in names} | {"--for": options.reader}
+    flags = [word for flag, value in given.items() if value for word in (flag, str(value))]
+    return flags + ["--no-images"] * options.no_images
 
 
 def _inputs(options: CollectOptions) -> list[StrPath]:

@@ -34,7 +34,7 @@ from mlgo.workflows.measuring import (
 )
 from mlgo.workflows.triton import against_autotune
 
-_NO_PICKS = "the file has no tree for this version of it on this GPU"
+_NO_PICKS = "the picks have no tree for this version of it on this GPU"
 _UNSEEN = "a flag or word that was not tuned for, so Triton tunes by itself"
 
 

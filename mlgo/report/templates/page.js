@@ -17,5 +17,27 @@ for (const heading of document.querySelectorAll("table.sortable th")) {
     for (const other of heading.parentElement.cells) other.removeAttribute("aria-sort");
     heading.setAttribute("aria-sort", descending ? "descending" : "ascending");
     body.append(...rows.map(([, row]) => row));
+    heading.closest(".frame").scrollTop = 0;
   });
+}
+
+// A row stays if each word that is typed is in its names, its shape or its choice.
+document.querySelector("#filter").addEventListener("input", ({ target }) => {
+  const words = target.value.toLowerCase().split(/\s+/);
+  const rows = [...document.querySelectorAll("#layers tbody tr")];
+  for (const row of rows) {
+    const text = [row.firstChild.textContent, row.dataset.shape, row.lastChild.textContent].join(" ").toLowerCase();
+    row.hidden = !words.every((word) => text.includes(word));
+  }
+  const shown = rows.filter((row) => !row.hidden).length;
+  target.nextElementSibling.value = target.value ? `${shown} of ${rows.length} rows` : "";
+});
+
+// Unlike navigator.clipboard, this works over plain HTTP too, and at worst leaves the text selected.
+for (const button of document.querySelectorAll(".code button")) {
+  button.addEventListener("click", () => {
+    getSelection().selectAllChildren(button.previousElementSibling);
+    if (document.execCommand("copy")) button.textContent = "Copied";
+  });
+  button.addEventListener("blur", () => (button.textContent = "Copy"));
 }
