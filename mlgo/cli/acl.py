@@ -5,9 +5,8 @@ from __future__ import annotations
 import shlex
 from collections import Counter
 from dataclasses import asdict
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
@@ -25,16 +24,6 @@ if TYPE_CHECKING:
     from mlgo.workflows.tools import Check
 
 _NAMED = 10  # layers that got slower
-
-
-class Format(StrEnum):
-    JSON = "json"
-    CSV = "csv"
-
-
-class Method(StrEnum):
-    MEAN = "mean"
-    MIN = "min"
 
 
 def check(
@@ -142,10 +131,12 @@ def gemm_tuner(
         Option("-t", "--tolerance", metavar="MS", help="A config this close to the fastest gets a vote."),
     ] = 0.01,
     debug: Annotated[bool, Option("-D", "--debug", help="Print every vote, and save every record.")] = False,
-    layout: Annotated[Format, Option("--format", help="Today's JSON files, or 19.11's CSVs.")] = Format.JSON,
+    layout: Annotated[
+        Literal["json", "csv"], Option("--format", help="Today's JSON files, or 19.11's CSVs.")
+    ] = "json",
     method: Annotated[
-        Method, Option("--method", help="How a file's iterations give one time.")
-    ] = Method.MEAN,
+        Literal["mean", "min"], Option("--method", help="How a file's iterations give one time.")
+    ] = "mean",
 ) -> None:
     """Find the most-voted config of each strategy, as Arm's GemmTuner.py does.
 
@@ -159,8 +150,8 @@ def gemm_tuner(
         output,
         Printer(),
         tolerance_ms=tolerance,
-        minimum=method is Method.MIN,
-        as_csv=layout is Format.CSV,
+        minimum=method == "min",
+        as_csv=layout == "csv",
         save_all=debug,
     )
     print_text(f"Results: {votes.results:,}. Rejected or failed, and left out: {votes.failures:,}.\n")
@@ -276,12 +267,13 @@ def _breakdown_verdict(breakdown: Breakdown) -> list[str]:
 def _print_comparison(comparison: Comparison, *, json: bool) -> None:
     verdict = _comparison_verdict(comparison)
     if json:
-        layers = [_times(layer) | _kernels(layer) for layer in comparison.layers]
+        times = "name", "before_us", "after_us", "speedup", "outcome"
+        fields = *times, "kernels_changed", "before_kernels", "after_kernels"
         print_json(
             {
                 "clock": comparison.clock,
-                "layers": layers,
-                "total": _times(comparison.total),
+                "layers": [{key: getattr(layer, key) for key in fields} for layer in comparison.layers],
+                "total": {key: getattr(comparison.total, key) for key in times},
                 "verdict": verdict,
             }
         )
@@ -343,11 +335,3 @@ def _row(change: Change) -> tuple[str, ...]:
     speedup = f"{change.speedup:.2f}x" if change.speedup else "-"
     outcome = "" if change.outcome == "same" else change.outcome
     return change.name, f"{change.before_us:.1f}", f"{change.after_us:.1f}", speedup, outcome, kernels
-
-
-def _times(change: Change) -> dict[str, object]:
-    return {key: getattr(change, key) for key in ("name", "before_us", "after_us", "speedup", "outcome")}
-
-
-def _kernels(change: Change) -> dict[str, object]:
-    return {key: getattr(change, key) for key in ("kernels_changed", "before_kernels", "after_kernels")}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import fields, is_dataclass
 from functools import wraps
 from inspect import Parameter, Signature, signature
-from typing import Annotated, Any, NoReturn, get_args, get_type_hints
+from typing import Annotated, Any, get_args, get_type_hints
 
 import typer
 from typer import Argument, BadParameter, Option
@@ -70,13 +70,10 @@ def main() -> None:
     try:
         app(prog_name="mlgo")
     except MlgoError as error:
-        _fail(str(error))
+        sys.exit(f"error: {error}")
     except OSError as error:
-        _fail(f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else str(error))
-
-
-def _fail(message: str) -> NoReturn:
-    sys.exit(f"error: {message}")
+        cause = f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else error
+        sys.exit(f"error: {cause}")
 
 
 def _with_flags(command: Callable[..., None]) -> Callable[..., None]:

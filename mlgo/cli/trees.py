@@ -18,11 +18,20 @@ from mlgo.gemm.keys import GEMM, MAX_DIMENSION, Keys
 from mlgo.gemm.problem import Problem
 from mlgo.learn.evaluation import Evaluation
 from mlgo.outputs import Output, output_at, warnings_of
-from mlgo.report.install import default_output
 from mlgo.tables.dtypes import parse_dtype
 from mlgo.tables.reader import parse_value, read_content
 from mlgo.tables.shapes import parse_shapes
-from mlgo.text import FAILURE_COUNTS, NO_SCORE, count, describe_config, first_few, label, percent, ratio
+from mlgo.text import (
+    FAILURE_COUNTS,
+    NO_SCORE,
+    count,
+    describe_config,
+    first_few,
+    label,
+    percent,
+    ratio,
+    shape,
+)
 from mlgo.trees.entry import Entry, Origin, fields_of
 from mlgo.trees.load import load_trees
 from mlgo.trees.scores import Score, Scores
@@ -104,8 +113,8 @@ def evaluate(
     else:
         for evaluation in evaluations:
             _print_evaluation(evaluation)
-    shape = "M N K" if trees.keys == GEMM else " ".join(trees.keys.names).upper()
-    next_step(f"mlgo predict {shlex.quote(str(file))} {shape}")
+    sizes = "M N K" if trees.keys == GEMM else " ".join(trees.keys.names).upper()
+    next_step(f"mlgo predict {shlex.quote(str(file))} {sizes}")
 
 
 def export(
@@ -323,6 +332,8 @@ def _sizes(entry: Entry) -> dict[str, int]:
 
 
 def _export_command(entries: Sequence[Entry], model: Path) -> str:
+    from mlgo.report.install import default_output
+
     named = "" if model == options.MODEL else f" --model {shlex.quote(str(model))}"
     if (output := default_output(entries)) == options.CODE:
         return f"mlgo export {output}{named}, or pick.h for C"
@@ -381,7 +392,7 @@ def _print_scores(scores: Scores, trees: Mapping[str, Score | None], *, gains: b
             print_text(f"  {name}: failed on {count(score.failed, 'problem')}, {FAILURE_COUNTS}.")
     if first and (worst := rows[first].worst_problems):
         print(f"\nWorst shapes ({first}):")
-        lines = ((",".join(map(str, w.problem.shape)), percent(w.share), w.chosen, w.best) for w in worst)
+        lines = ((shape(w.problem), percent(w.share), w.chosen, w.best) for w in worst)
         print_table((str(worst[0].problem.keys), "share", "chosen", "best"), lines, align="<>")
 
 

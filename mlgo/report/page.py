@@ -1,6 +1,6 @@
 """One self-contained page. The templates escape every value, so names and labels stay text."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -47,7 +47,7 @@ from mlgo.trees.entry import Entry
 from mlgo.trees.forest import CONFIG_KINDS, STRATEGY_KIND, deferring_leaves
 from mlgo.trees.formula import is_shortlist
 from mlgo.trees.scores import Score, score
-from mlgo.trees.tree import Leaf, Tree, answer, assemble, leaves, nodes, outline
+from mlgo.trees.tree import Leaf, OutlineLine, Tree, answer, assemble, leaves, nodes, outline
 
 _MOST_LINES = 200  # of a tree
 _STALE = "The stored timings promised more than the race found, so they are stale."
@@ -61,18 +61,15 @@ _TEMPLATES = Environment(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Line:
-    depth: int
-    keyword: str  # if, elif or else; empty for a tree of one leaf
-    condition: str
-    leaf: Sequence[str]  # a ranking, or a .mlgo file's one answer; empty where a further test follows
-    problems: int
+@dataclass(slots=True)
+class Answer:
+    labels: Sequence[str]  # a ranking, or a .mlgo file's one answer
+    problems: int = 0  # that reach it
 
 
 @dataclass(frozen=True, slots=True)
 class Listing:
-    lines: list[Line]
+    lines: list[OutlineLine[Answer]]
     leaves: int
     omitted: int  # leaves beyond the last line
 
@@ -403,18 +400,14 @@ def _listing(
     tree: Tree[Any], problems: Iterable[Problem] = (), label: Callable[[Any], Sequence[str]] = tuple
 ) -> Listing:
     """A tree as lines of if, elif and else. Each leaf comes with the number of `problems` that reach it."""
-    labels = [label(leaf.value) for leaf in leaves(tree)]
-    # Leaves are numbered, so that two with one label are counted apart.
-    numbers = iter(range(len(labels)))
-    numbered = assemble(
-        Leaf(next(numbers)) if isinstance(n, Leaf) else (n.feature, n.op, n.threshold) for n in nodes(tree)
+    counted = assemble(
+        Leaf(Answer(label(n.value))) if isinstance(n, Leaf) else (n.feature, n.op, n.threshold)
+        for n in nodes(tree)
     )
-    reached = Counter(answer(numbered, features(problem)) for problem in problems)
-    lines = []
-    for line in islice(outline(numbered), _MOST_LINES):
-        leaf, through = (labels[line.leaf.value], reached[line.leaf.value]) if line.leaf else ((), 0)
-        lines.append(Line(line.depth, line.keyword, line.condition, leaf, through))
-    return Listing(lines, len(labels), len(labels) - sum(bool(line.leaf) for line in lines))
+    for reached in filter(None, (answer(counted, features(problem)) for problem in problems)):
+        reached.problems += 1
+    lines, total = list(islice(outline(counted), _MOST_LINES)), len(leaves(tree))
+    return Listing(lines, total, total - sum(bool(line.leaf) for line in lines))
 
 
 def _as_written(entry: Entry) -> dict[str, Listing]:

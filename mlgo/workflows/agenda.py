@@ -54,7 +54,7 @@ def agenda_for(
     if output:
         _require_room(output, entries, description, options)
     named = []
-    if options.sources or description.usage or not description.on_device or not entries:
+    if options.sources or options.triton or not description.on_device or not entries:
         named = each_by_type(named_workloads(options, bench, listener))
     keys_of([*problems_of(named), *(problem for entry in own.values() for problem in entry.problems[:1])])
     entries = with_networks(entries, named, options.store)

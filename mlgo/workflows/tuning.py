@@ -71,7 +71,7 @@ def train_and_race(
             ]
             entries = {(entry.setup, entry.ip, entry.dtype): entry for entry in (*incumbent, *decided)}
             agenda = agenda_for(bench, options, output, list(entries.values()), listener)
-            if drop_stale_timings(bench, options, started, listener) and not bench.describe().usage:
+            if drop_stale_timings(bench, options, started, listener) and not options.triton:
                 agenda = replace(agenda, tuned=agenda.networks)
             results.append(
                 _Tuning(bench, trainer, options, agenda, listener).run(output, started, fresh=fresh)
@@ -135,7 +135,7 @@ class _Tuning:
         deployed = self._prepare(output, workload) if output else {}
         seconds = seconds_left(bench, options, started)
         end = math.inf if seconds is None else bench.clock() + seconds
-        if seconds and description.usage:
+        if seconds and options.triton:
             seconds -= (autotune_s := _AUTOTUNE_SHARE * seconds)
             end -= autotune_s
         if seconds and description.on_device:
@@ -160,7 +160,7 @@ class _Tuning:
             challengers, contests = self._race(referee, store, setup, end)
             decisions = [challenger.decide(contests) for challenger in challengers]
             verdicts, work_groups = self._deployed(referee, decisions, contests)
-            if description.usage:
+            if options.triton:
                 verdicts = list(self._against_autotune(verdicts, decisions, store.table(setup)))
             with store.together(write=True):
                 for decision in decisions:

@@ -62,6 +62,38 @@ def test_a_store_and_a_table_go_into_one_file(mlgo_cli, tmp_path):
     assert "Far from the shapes in training: 1 problem" in mlgo_cli("evaluate", "h.mlgo", "other.csv").stdout
 
 
+@pytest.mark.parametrize(
+    ("faster", "words"),
+    [
+        ("False", "the tree is only the default. It changes nothing"),
+        ("problem.m == 300", "the tree is only the default. The choice differs only on 1 measured shape."),
+        ("True", None),
+    ],
+)
+def test_train_and_export_say_if_the_tree_is_only_the_default(mlgo_cli, tmp_path, faster, words):
+    """The default is `wide` where that is valid, and `plain` elsewhere."""
+    (tmp_path / "kernels.py").write_text(f"""
+device, candidates = "Sim", ["wide", "plain", "other"]
+def valid(problem, candidate):
+    return candidate != "wide" or problem.n % 8 == 0
+def measure(problem, candidate):
+    return {{"wide": 10, "plain": 11, "other": 5 if {faster} else 20}}[candidate]
+""")
+    rows = (f"{m},{8 + m % 200 // 100},8\n" for m in range(100, 1300, 100))
+    (tmp_path / "shapes.csv").write_text("m,n,k\n" + "".join(rows))
+    mlgo_cli("collect", "shapes.csv", "--bench", "kernels.py", "--level", "exhaustive")
+    for printed in mlgo_cli("train").stdout, mlgo_cli("export", "pick.py").stdout:
+        assert words in printed if words else "only the default" not in printed
+
+
+def test_the_default_config_is_named_where_it_is_all_that_a_file_has(mlgo_cli, tmp_path):
+    with Store(tmp_path / "timings.db", write=True) as store:
+        setup = store.register(Setup("mlgo", "1", "derived", "GPU", "1", "gpu"), {"f32": THIN})
+        store.add(setup, [Cell(Problem(8, 64, 64), c, Timing(t)) for c, t in ((THIN, 1), (WIDE, 2))])
+    for command in "train", "export":
+        assert f"For f32, the tree is only the default, {THIN}. It changes" in mlgo_cli(command).stdout
+
+
 def test_opaque_labels_work_through_the_model(mlgo_cli, tmp_path):
     write_table(tmp_path / "t.csv", [1, 2, 4, 100, 200], ("thin", "wide"), extra="1,64,64,1,broken,0\n")
     done = mlgo_cli("train", "t.csv", "--json")

@@ -18,7 +18,7 @@ def test_a_replayed_table_goes_from_collect_to_report(tmp_path, mlgo_cli):
     assert "`mlgo verify model.json --replay times.csv`" in mlgo_cli("report").stdout
     mlgo_cli("verify", "model.json", "--replay", "times.csv")
     done = mlgo_cli("report")
-    assert "400 us with the best single candidate, 203 us with the file" in done.stdout
+    assert "400 us with the best single candidate, 203 us with the picker" in done.stdout
     assert "Next: " in done.stderr
     assert "mlgo export pick.py --model model.json" in (tmp_path / "report.html").read_text()
 
@@ -46,7 +46,7 @@ def test_the_command_that_exports_code_keeps_the_functions_name(tmp_path, name, 
     number = fill(tmp_path / "timings.db", TIMES)
     with Store(tmp_path / "timings.db") as store:
         write_report(tmp_path / "r.html", store, number, [entry(TIMES)], output=output_at("pick.h", name))
-    assert f"<pre>mlgo export pick.h --model model.json{flags}</pre>" in (tmp_path / "r.html").read_text()
+    assert f">mlgo export pick.h --model model.json{flags}</pre>" in (tmp_path / "r.html").read_text()
 
 
 def test_a_model_of_another_setup_is_refused_with_the_remedy(tmp_path, mlgo_cli):

@@ -2,20 +2,17 @@
 
 import html
 import re
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
 
 from mlgo.gemm.layers import LeftOut, Omission
-from mlgo.opencl.discovery import describe, find_device
-from mlgo.opencl.plan import setup_of
-from mlgo.outputs import output_at
-from mlgo.report.verdict import state
+from mlgo.report.page import write_report
+from mlgo.report.verdict import Remedy, state
 from mlgo.store.records import Usage
-from mlgo.store.verdicts import Gain, RaceResult, Verdict
-from tests.report.made import ACL, DEFAULT, FAILED, FAST, GPU, THIRD, A, B, C, entry, raced, report
+from mlgo.store.store import Store
+from mlgo.store.verdicts import Gain, RaceResult, Search, Verdict
+from tests.report.made import ACL, DEFAULT, FAILED, FAST, GPU, THIRD, A, B, C, entry, fill, raced, report
 
 DEPTHWISE = "depthwise", Omission.NO_GEMM
 
@@ -125,17 +122,49 @@ def test_each_data_type_has_its_own_verdict(tmp_path):
     assert "has qasymm8 timings, but the model has no trees" in sentences[-1]
 
 
-@pytest.mark.parametrize(("dtype", "ip"), [("f32", None), ("qasymm8", "renamed")])
-def test_the_snippet_runs_on_the_files_trees_with_prepared_weights(tmp_path, dtype, ip):
-    here, times = (
-        setup_of(describe(find_device(None))),
-        {replace(A, b=2, dtype=dtype): {DEFAULT: 100, FAST: 50}},
-    )
-    model = entry(times, setup=here, dtype=dtype, ip=ip or here.ip)
-    output_at(tmp_path / "it's.mlgo").write([model])
-    report(tmp_path, times, [model], setup=here, heuristics="it's.mlgo")
-    (code,) = re.findall(r'<pre id="snippet">(.*?)</pre>', page(tmp_path), re.DOTALL)
-    checks = "\nassert type(weights).__name__ == 'Weights'\nprint(c.shape, c.min(), c.max())"
-    command = [sys.executable, "-c", code + checks]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (done.stdout.replace(".0", ""), done.stderr) == ("(2, 9, 64) 64 64\n", "")  # no warning, no tuning
+@pytest.mark.parametrize(
+    ("gain", "words"),
+    [
+        (Gain(1.3141, 1.3131, 1.3152), "1.314x (95 % interval 1.313x to 1.315x)"),
+        (Gain(1.3141, 1.3, 1.33), "1.31x (95 % interval 1.30x to 1.33x)"),
+    ],
+)
+def test_a_gain_has_the_decimals_of_its_interval(gain, words):
+    assert words in state(Verdict(network="net", dtype="f32", race=RaceResult(gain=gain)), GPU).headline
+
+
+@pytest.mark.parametrize(
+    ("headroom", "why", "remedy"),
+    [
+        (None, "No timings of these shapes are stored", Remedy.TUNE_AGAIN),
+        (1.02, "already within 2.0% of the best", Remedy.MORE_CANDIDATES),
+        (1.5, "promise up to 1.50x, but the race did not bear that out", Remedy.MORE_TIME),
+    ],
+)
+def test_no_gain_has_a_reason_that_fits_the_stored_timings(headroom, why, remedy):
+    search = headroom and Search(offered=3, tried=3, headroom=headroom, noise=0.001)
+    statement = state(Verdict(network="net", dtype="f32", race=RaceResult(gain=Gain(1)), search=search), GPU)
+    assert (why in statement.why, statement.remedy) == (True, remedy)
+
+
+@pytest.mark.parametrize(("fresh_us", "is_stale"), [(50, False), (54, False), (80, True), (145, True)])
+def test_scores_that_the_race_contradicts_are_marked_stale(tmp_path, fresh_us, is_stale):
+    stored, fresh = ({A: {DEFAULT: 100, FAST: time_us}} for time_us in (50, fresh_us))
+    number, model = fill(tmp_path / "timings.db", stored), entry(stored)
+    with Store(tmp_path / "timings.db", write=True) as store:
+        store.add_verdict(number, Verdict(network="net", dtype="f32", race=raced(fresh, model, single=FAST)))
+        write_report(tmp_path / "report.html", store, number, [model])
+    box, _, rest = page(tmp_path).partition('id="layers"')
+    assert ("so they are stale" in box, "Stale:" in rest) == (is_stale, is_stale)
+    is_loss = fresh_us > 100
+    assert ("gains" in box, "Best single" in box, "mlgo tune" in box) == (not is_loss, not is_loss, is_loss)
+
+
+def test_the_best_single_candidate_is_the_same_all_over_the_page(tmp_path):
+    """THIRD has the least total time, though FAST has the best mean share."""
+    times = {A: {DEFAULT: 9, FAST: 1, THIRD: 8}, B: {DEFAULT: 900, FAST: 500, THIRD: 400}}
+    assert entry(times).scores.single.candidate == FAST
+    report(tmp_path, times, single=THIRD)
+    assert f"Against the best single candidate, {THIRD}" in page(tmp_path)
+    (row,) = re.findall(r'(?s)<td class="left">Best single.*?</tr>', page(tmp_path))
+    assert (THIRD in row, "35.4 %" in row) == (True, True)
