@@ -161,6 +161,20 @@ def test_a_file_for_matmul_is_run_on_its_trees_with_prepared_weights(tmp_path, d
     assert ("Fill in NAME" in words()) == (ip == "")
 
 
+def test_several_networks_each_get_their_own_next_step():
+    """The table has a gain for one network, and none for the other."""
+    times = {(1, DEFAULT): 1, (1, FAST): 9, (2, DEFAULT): 2, (2, FAST): 1, (3, DEFAULT): 1, (3, FAST): 1}
+    rows = (f"{m},8,8,{config},{time_us}\n" for (m, config), time_us in times.items())
+    Path("times.csv").write_text("m,n,k,candidate,time_us\n" + "".join(rows))
+    Path("gains.csv").write_text("m,n,k\n1,8,8\n2,8,8\n")
+    Path("even.csv").write_text("m,n,k\n3,8,8\n")
+    run("mlgo tune gains.csv even.csv --replay times.csv --ip sim")
+    assert words().count("Next, try every candidate") == 1
+    before, printed = Path("heuristics.mlgo").read_bytes(), follow(then="print(c.shape)")
+    assert ("For even.csv" in printed["sh"], printed["python"]) == (True, "(2, 8)\n")
+    assert Path("heuristics.mlgo").read_bytes() == before
+
+
 def test_a_file_for_acl_is_written_and_checked(tmp_path):
     config = "reshaped-only-rhs[4 4 4 4 1 1 0]"
     times = {A: {DEFAULT: 100, config: 50}}

@@ -131,5 +131,5 @@ def test_typing_gives_the_choice_or_what_is_wrong(browser, tmp_path):
         browser.ask("document.querySelector('.lookup input').select()")
         browser.call("Input.insertText", text=text)
         said.append(browser.ask("document.querySelector('.lookup output').innerText").strip())
-    assert said[:2] == [f"{FAST} A pin: this shape was measured.", f"{DEFAULT} By the tree."]
+    assert said[:2] == [f"{FAST}\nA pin: this shape was measured.", f"{DEFAULT}\nBy the tree."]
     assert [text[:3] for text in said[2:]] == ["m: ", "m: "]

@@ -196,7 +196,7 @@ def test_failures_have_their_range_and_guard_and_are_apart_from_what_valid_decli
         f"{THIRD} crashed on 2 shapes: m 100–1000, n 8–32, k 16–256, b 1.",
         "It may be chosen only where (n is a multiple of 8 or k is not 20) and m is at most 20.",
     ]
-    assert texts(browser, "#health dd")[0].startswith("f32: 2 of 10 cells")
+    assert texts(browser, "#health dd")[-1].startswith("f32: 2 of 10 cells")
     browser.click("document.querySelector('#health summary')")
     assert texts(browser, ".declined div")[0] == f"{THIRD} was declined on 1 shape: m 20, n 20, k 20, b 1."
 

@@ -105,7 +105,7 @@ def test_a_true_gain_is_claimed_with_its_interval():
         "first.csv in f32, the file is faster than the default config: 2.00x (95 % interval 2.00x to 2.00x)"
     )
     assert claim in printed
-    assert claim in Path("report.html").read_text()
+    assert claim in " ".join(Path("report.html").read_text().split())
     assert all(map(Path.exists, map(Path, ("heuristics.mlgo", "model.json", "timings.db"))))
 
 
