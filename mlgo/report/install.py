@@ -61,7 +61,6 @@ def stored_flags(setup: Setup) -> list[str]:
 class Instructions:
     """The steps for one page, to be followed in the folder in which it was made."""
 
-    page: Path
     store: Path
     model: Path
     output: Output
@@ -76,9 +75,9 @@ class Instructions:
         return _command("verify", self.model, *self.bench_flags, *_flag("--store", self.store, STORE))
 
     def race(self) -> Step:
-        flags = *_flag("--store", self.store, STORE), *_flag("--model", self.model, MODEL)
-        flags += *_flag("--setup", self.setup_id), *_flag("-o", self.page, REPORT)
-        text = "First see whether the trees are faster than none, and write this report again:"
+        flags = _flag("--store", self.store, STORE) + _flag("--model", self.model, MODEL)
+        flags += _flag("--setup", self.setup_id)
+        text = f"First see whether the trees are faster than none, and write the verdict to `{REPORT}`:"
         return Step(text, f"{self.verify}\n{_command('report', *flags)}")
 
     def tune(self, remedy: Remedy, verdict: Verdict, entry: Entry) -> Step:

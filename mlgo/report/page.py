@@ -135,7 +135,6 @@ def write_report(
     origin = store.setups()[setup]
     output = output or output_at(default_output([replace(entry, setup=origin) for entry in entries]))
     instructions = Instructions(
-        page=Path(path),
         store=store.path,
         model=Path(model),
         output=output,

@@ -121,7 +121,7 @@ def test_a_page_with_no_race_leads_to_one_that_has():
     run("mlgo report --store my.db --model my.json -o my.html")
     assert "the gain is not verified" in words("my.html")
     assert "'width': 16" in follow("my.html")["python"]
-    assert "the picker is faster" in words("my.html")
+    assert "the picker is faster" in words()
 
 
 def test_with_no_gain_the_next_command_finds_one_once_there_is_one(monkeypatch):
