@@ -256,6 +256,16 @@ class DotMlgoFile(Output):
         return f"mlgo verify {shlex.quote(str(self.path))}, to see whether it is faster than none"
 
 
+def function_in(code: str) -> str | None:
+    """The name of the function in exported Python or C."""
+    named = re.search(r"^(?:def (\w+)\(|#ifndef MLGO_(\w+)_H\s*$)", code, re.MULTILINE)
+    return named[1] or named[2] if named else None
+
+
+def is_importable(module: str) -> bool:
+    return module.isidentifier() and not iskeyword(module)
+
+
 class _Code(Output):
     """A function that depends on nothing, for one device."""
 
@@ -278,9 +288,9 @@ class _Code(Output):
         """Code has the device that comes first. A function that was not named keeps the name that it has."""
         content = read_file(self.path, limit=MAX_BYTES)
         text = content.decode(errors="replace")
-        if not (named := re.search(r"^(?:def (\w+)\(|#ifndef MLGO_(\w+)_H\s*$)", text, re.MULTILINE)):
+        if not (function := function_in(text)):
             return None
-        self._function = named[1] or named[2]
+        self._function = function
         self.is_renamed = self.name not in (None, self._function)
         try:
             for ip in dict.fromkeys(entry.ip for entry in entries):
@@ -377,13 +387,12 @@ class _PythonModule(_Code):
 
     def call(self, entries: Sequence[Entry]) -> str:
         name, module, dtype = self._function, self.path.stem, entries[0].dtype
-        is_importable = module.isidentifier() and not iskeyword(module)
-        if for_triton(entries) and is_importable:
+        if for_triton(entries) and is_importable(module):
             return f"import {module}\n{module}.install()"
         if for_triton(entries):  # torch.compile needs a real module, which runpy does not make
             return f"import importlib\nimportlib.import_module({module!r}).install()"
         load = f"from {module} import {name}"
-        if not is_importable:
+        if not is_importable(module):
             load = f"import runpy; {name} = runpy.run_path({str(self.path)!r})[{name!r}]"
         shape = "m, n, k" if entries[0].keys == GEMM else ", ".join(entries[0].keys.names)
         return f"{load}\ncandidate = {name}({shape}{'' if dtype == 'f32' else f', dtype={dtype!r}'})"

@@ -13,7 +13,7 @@ from mlgo.files import Kind, kind_of_file
 from mlgo.gemm.ip import device_ip
 from mlgo.gemm.problem import Problem
 from mlgo.options import CODE, HEURISTICS, MODEL, PICKS, REPORT, STORE
-from mlgo.outputs import DotMlgoFile, Output, for_acl, for_triton
+from mlgo.outputs import DotMlgoFile, Output, for_acl, for_triton, function_in, is_importable
 from mlgo.report.verdict import Remedy
 from mlgo.shapes.suites import SUITES
 from mlgo.store.setup import ACL_AGENT, ACL_BENCHMARKS, BENCH_FILE, TABLE, TRITON, Setup
@@ -114,7 +114,7 @@ class Instructions:
 
     def _picker(self, entry: Entry, problem: Problem, unless: str) -> Iterator[Step]:
         path, entries = self.output.path, [x for x in self.entries if x.ip in (entry.ip, "")]
-        name = self.output.name or _function_in(path)
+        name = self.output.name or _name_at(path)
         flags = [*_flag("--name", name, NAME), *(["--ip", entry.ip] if entries != self.entries else [])]
         in_c = path.suffix.lower() != ".py"
         steps = {path: (f"Write the picker{unless}. It depends on nothing:", in_c)}
@@ -149,12 +149,10 @@ def _flag(flag: str, value: object, default: object = None) -> list[str]:
     return [] if value == default else [flag, str(value)]
 
 
-def _function_in(path: Path) -> str:
+def _name_at(path: Path) -> str:
     """The function of the picker at `path`. `tune` keeps its name, so an export must too."""
     is_picker = path.is_file() and kind_of_file(str(path)) is Kind.CODE
-    code = path.read_text(errors="replace") if is_picker else ""
-    named = re.search(r"^(?:def (\w+)\(|#ifndef MLGO_(\w+)_H\s*$)", code, re.MULTILINE)
-    return named[1] or named[2] if named else NAME
+    return function_in(path.read_text(errors="replace") if is_picker else "") or NAME
 
 
 def _matmul(path: Path, ip: str | None, problem: Problem) -> str:
@@ -177,7 +175,7 @@ with mlgo.Predictor({str(path)!r}{f", ip={ip!r}" if ip else ""}) as predictor:
 
 def _python_call(path: Path, name: str, problem: Problem) -> str:
     load = f"from {path.stem} import {name}"
-    if not str(path).removesuffix(".py").isidentifier():
+    if not is_importable(str(path).removesuffix(".py")):
         load = f"import runpy\n\n{name} = runpy.run_path({str(path)!r})[{name!r}]"
     arguments = [*map(repr, problem.shape), *([] if problem.dtype == "f32" else [f"dtype={problem.dtype!r}"])]
     return f"{load}\n\nprint({name}({', '.join(arguments)}))  # {', '.join(problem.keys.names)}"
