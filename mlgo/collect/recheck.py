@@ -11,7 +11,7 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import median, pstdev
 
 import numpy as np
 
@@ -31,7 +31,7 @@ _FULLEST_ROWS = 60  # among which those are chosen first, so that candidates mee
 _PLACES = 8  # in a heat
 _REPEATS, _WITNESSES = 4, 3  # further heats for a suspect, and the trusted candidates that join each
 _LEAST_CHANGE, _ERRORS = 0.04, 2.5  # that counts: as a logarithm, and in standard deviations of the noise
-_QUIET = 0.01  # with less noise than this, a change on one problem is believed
+_QUIET, _QUIET_ERRORS = 0.01, 8  # with less noise, fewer problems do, if their changes add up to so many
 _MOST_PACE = math.log(2.5)  # no device's own speed moves further
 
 _CellKey = tuple[Problem, str]
@@ -171,7 +171,11 @@ class _Retiming:
     def _is_shown(self, label: str, changes: Mapping[Problem, float]) -> bool:
         alike = max(Counter(change > 0 for change in changes.values()).values())
         stored = sum(label in labels for labels in self._runnable.values())
-        return alike >= min(_PROBLEMS, stored) or self._noise.timing < _QUIET
+        if alike >= min(_PROBLEMS, stored):
+            return True
+        # The store may have few repeats, which can agree by luck. So the fresh timings' scatter counts too.
+        noise = max(self._noise.timing, median(pstdev(self._changes[p, label]) for p in changes))
+        return self._noise.timing < _QUIET and abs(sum(changes.values())) > _QUIET_ERRORS * noise
 
     def _next_to(self, changes: Mapping[Problem, float], label: str) -> list[Problem]:
         """The problems not yet timed that are most like the one on which a candidate changed most."""
