@@ -133,7 +133,7 @@ class _Learner:
         self._baseline = baseline_ranking(matrix.baselines, self._conditional)
 
     def tree(self, max_leaves: int | None) -> Policy:
-        """Under a cap, the tree shrinks until its fence fits too."""
+        """Under a cap, the tree shrinks until its guarded candidates and its fence fit too."""
         matrix, most = self._matrix, max_leaves
         while most != 0:
             base = relabel(fit_tree(matrix.only(self._basic), most, self._seed), self._basic.__getitem__)
@@ -143,7 +143,7 @@ class _Learner:
             policy = self._policy(tree, {})
             if max_leaves is None or len(leaves(policy.tree)) <= max_leaves:
                 return policy
-            most = len(leaves(tree)) // 2
+            most = min(most or max_leaves, len(leaves(tree))) // 2
         return self._policy(Leaf(self._baseline), {})
 
     def formula(self) -> Policy | None:
@@ -270,13 +270,8 @@ def _with_guarded(
     rivals = np.column_stack([otherwise, regret[:, list(guards)]])[kept]
     rivals -= rivals.min(axis=1, keepdims=True)
     penalty = np.column_stack([np.zeros(len(penalty)), penalty[:, list(guards)]])[kept]
-    most = max_leaves
-    while True:
-        second = distil(contested.shapes, rivals, penalty, contested.weights, contested.noise, most, seed)
-        tree = replace_leaves(second, shapes, subtree)
-        if max_leaves is None or len(leaves(tree)) <= max_leaves:
-            return tree
-        most = len(leaves(second)) // 2
+    second = distil(contested.shapes, rivals, penalty, contested.weights, contested.noise, max_leaves, seed)
+    return replace_leaves(second, shapes, subtree)
 
 
 def _largest(forest: Forest) -> int:
