@@ -38,12 +38,8 @@ def strategies(dtype: str) -> tuple[Strategy, ...]:
 
 def obeyed(config: Config, dtype: str) -> bool:
     """Whether ACL runs just this answer when both trees give it, and cannot crash on it."""
-    return config.strategy in strategies(dtype) and safe(config, dtype)
-
-
-def safe(config: Config, dtype: str) -> bool:
-    """Whether `config` may stand as a leaf of its strategy's config tree."""
-    return not config_obstacle(config, dtype) and not crash(config, dtype)
+    is_safe = not config_obstacle(config, dtype) and not crash(config, dtype)
+    return config.strategy in strategies(dtype) and is_safe
 
 
 def crash(config: Config, dtype: str) -> str | None:

@@ -127,8 +127,7 @@ def _graft(
     """Put `fallback_tree` wherever `tree` chooses another strategy than `strategy`."""
     if all(leaf.value.strategy is not strategy for leaf in leaves(tree)):
         # Where no problem leads, any one config will do.
-        part = reached(fallback_tree, shapes) if len(shapes) else leaves(fallback_tree)[-1]
-        return relabel(part, lambda config: config)
+        return reached(fallback_tree, shapes) if len(shapes) else leaves(fallback_tree)[-1]
     if isinstance(tree, Leaf):
         return tree
     yes = goes_yes(tree, shapes)

@@ -5,7 +5,7 @@ have only `<=` branches.
 """
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, TypeVar
@@ -13,8 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 import scipy
 
-from mlgo.gemm.features import features, float32
-from mlgo.gemm.problem import Problem
+from mlgo.gemm.features import float32
 from mlgo.learn.gaussian_process import Array
 from mlgo.learn.shapes import Shapes
 from mlgo.trees.tree import Branch, Leaf, Tree
@@ -182,14 +181,6 @@ def goes_yes(branch: Branch[Any], shapes: Shapes) -> Array:
     return shapes.feature(branch.feature) <= branch.threshold
 
 
-def divide(branch: Branch[T], problems: Iterable[Problem]) -> tuple[list[Problem], list[Problem]]:
-    """The problems that go each way."""
-    sides: dict[bool, list[Problem]] = {True: [], False: []}
-    for problem in problems:
-        sides[features(problem)[branch.feature] <= branch.threshold].append(problem)
-    return sides[True], sides[False]
-
-
 def leaf_rows(tree: Tree[T], shapes: Shapes) -> Iterator[tuple[T, Array]]:
     """Each leaf's value, with the numbers of the rows that reach it."""
     stack = [(tree, np.arange(len(shapes)))]
@@ -241,5 +232,4 @@ def reached(tree: Tree[T], shapes: Shapes) -> Tree[T]:
     yes = goes_yes(tree, shapes)
     if yes.all() or not yes.any():
         return reached(tree.yes if yes.all() else tree.no, shapes)
-    sides = reached(tree.yes, shapes[yes]), reached(tree.no, shapes[~yes])
-    return Branch(tree.feature, tree.op, tree.threshold, *sides)
+    return with_sides(tree, reached(tree.yes, shapes[yes]), reached(tree.no, shapes[~yes]))

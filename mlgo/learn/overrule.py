@@ -101,11 +101,7 @@ def mended(entry: Entry, table: Table) -> Entry:
             _fenced_off(forest.strategy, losses, config.strategy, entry.problems),
             {**forest.configs, config.strategy: _fenced_off(configs, losses, config.leaf, entry.problems)},
         )
-    entry = replace(entry, tree=tree)
-    pins = {problem: label for problem, label in choices.items() if label != entry.choose_unpinned(problem)}
-    if forest and _defers(entry):
-        forest = deferring_forest(relabel(tree, lambda ranking: ranking[0]), pins, entry.dtype)
-    return replace(entry, pins=pins, forest=forest)
+    return _pinned_to(replace(entry, tree=tree, forest=forest), choices)
 
 
 def overruled(entry: Entry, choices: Choices) -> Entry:
@@ -114,23 +110,26 @@ def overruled(entry: Entry, choices: Choices) -> Entry:
     if len(problems) == len(entry.problems) and all(entry.choose(p) == c for p, c in choices.items()):
         return entry
     entry = replace(entry, problems=problems)  # which may bring a new flag or word
-    answers = sorted({**entry.pins, **choices}.items())
-    pins = {problem: str(label) for problem, label in answers if label != entry.choose_unpinned(problem)}
-    forest = entry.forest
-    if forest and _defers(entry):
-        forest = deferring_forest(relabel(entry.tree, lambda ranking: ranking[0]), pins, entry.dtype)
-    elif forest:
+    if entry.forest and not _defers(entry):
         changes = {problem: label for problem, label in choices.items() if label != entry.choose(problem)}
-        forest = _overruled_forest(forest, problems, changes)
-    strangers = tuple(sorted(set(pins.values()) - set(entry.candidates)))  # which only an incumbent has timed
+        entry = replace(entry, forest=_overruled_forest(entry.forest, problems, changes))
+    entry = _pinned_to(entry, dict(sorted({**entry.pins, **choices}.items())))
+    strangers = tuple(sorted({*entry.pins.values()} - {*entry.candidates}))  # only an incumbent timed them
     return replace(
         entry,
         ranges=ranges_of(problems),
         candidates=entry.candidates + strangers,
         pins_only=entry.pins_only + strangers,
-        pins=pins,
-        forest=forest,
     )
+
+
+def _pinned_to(entry: Entry, answers: Choices) -> Entry:
+    """The entry with a pin for each answer that its tree does not give. A forest that defers follows it."""
+    pins = {p: str(label) for p, label in answers.items() if label != entry.choose_unpinned(p)}
+    forest = entry.forest
+    if forest and _defers(entry):
+        forest = deferring_forest(relabel(entry.tree, lambda ranking: ranking[0]), pins, entry.dtype)
+    return replace(entry, pins=pins, forest=forest)
 
 
 def _baseline_everywhere(trained: Entry, table: Table, choices: Choices) -> Entry | None:

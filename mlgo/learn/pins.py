@@ -12,14 +12,14 @@ from typing import TypeVar
 import numpy as np
 import scipy
 
-from mlgo.gemm.features import float32
+from mlgo.gemm.features import features, float32
 from mlgo.gemm.keys import GEMM, SIZES
 from mlgo.gemm.problem import Problem
 from mlgo.learn.baseline import LEAST_WIN, wins_over_baseline
 from mlgo.learn.completion import best_single, measured_regret
 from mlgo.learn.dataset import Dataset, TimeMatrix
 from mlgo.learn.gaussian_process import Array, quantise
-from mlgo.learn.grow import between, divide, with_sides
+from mlgo.learn.grow import between, with_sides
 from mlgo.learn.shapes import Shapes
 from mlgo.store.records import Table
 from mlgo.store.standings import TIE, usual_noise
@@ -114,7 +114,8 @@ def with_pins(tree: Tree[T], pins: Mapping[Problem, T]) -> Tree[T]:
         return _match(
             tree, {tuple(map(float32, p.shape)): value for p, value in pins.items() if value != tree.value}
         )
-    yes, no = ({problem: pins[problem] for problem in side} for side in divide(tree, pins))
+    yes = {p: value for p, value in pins.items() if features(p)[tree.feature] <= tree.threshold}
+    no = {p: value for p, value in pins.items() if p not in yes}
     return replace(tree, yes=with_pins(tree.yes, yes), no=with_pins(tree.no, no))
 
 

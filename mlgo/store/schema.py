@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mlgo.errors import FormatError
+from mlgo.gemm.config import LEVELS
 from mlgo.gemm.problem import MAX_DTYPE_LENGTH
 from mlgo.store.records import Fault, Skip
 
@@ -168,7 +169,7 @@ _SOUND = {
         "candidate": _TEXT,
         "launch": _OPTIONAL + _TEXT,
         "time_us": _POSITIVE,
-        "level": _TEXT,
+        "level": _one_of((*LEVELS, "shortlist")),
         "budget": _OPTIONAL + _NUMBER,
     },
     "baselines": {"candidate": _TEXT},

@@ -18,7 +18,6 @@ from typing import Any, NamedTuple, Self
 from mlgo.document import decode, encode
 from mlgo.errors import FormatError, MlgoError
 from mlgo.files import Kind, StrPath, replacing, require_writable
-from mlgo.gemm.config import LEVELS
 from mlgo.gemm.expression import require_expression
 from mlgo.gemm.keys import Keys
 from mlgo.gemm.problem import Problem, keys_of
@@ -340,20 +339,16 @@ class Store:
 
     def searches(self, setup: int) -> dict[Problem, SearchResult]:
         """What the runtime's searches have found."""
-        found = {}
         with self._transaction() as sql:
-            for shape, dtype, candidate, launch, time_us, level, complete, budget in sql.execute(
+            rows = sql.execute(
                 """SELECT shape, dtype, candidate, launch, time_us, level, complete,
                 coalesce(budget, 9e999) FROM searches JOIN problems ON id = problem WHERE setup = ?""",
                 (setup,),
-            ):
-                if level not in (*LEVELS, "shortlist"):
-                    raise FormatError(
-                        f"{self.path} has a damaged record of a search: {level!r:.40} is not a level"
-                    )
-                search = SearchResult(candidate, launch, time_us, level, bool(complete), budget)
-                found[_problem(shape, dtype)] = search
-        return found
+            )
+            return {
+                _problem(shape, dtype): SearchResult(label, launch, time_us, level, bool(complete), budget)
+                for shape, dtype, label, launch, time_us, level, complete, budget in rows
+            }
 
     def add_launches(self, setup: int, problem: Problem, candidate: str, times: Mapping[str, float]) -> None:
         """Keep the time of one cell under each of some launches; infinite where it failed."""

@@ -52,6 +52,7 @@ def store(tmp_path, monkeypatch):
         ("UPDATE cells SET heat = 'first'", "heat"),
         ("INSERT INTO searches VALUES (1, 'native[4 4 4]', NULL, 'fast', 'rapid', 1, NULL)", "time_us"),
         ("INSERT INTO searches VALUES (1, 'native[4 4 4]', NULL, 1.5, 'rapid', 1, 'long')", "budget"),
+        ("INSERT INTO searches VALUES (1, 'native[4 4 4]', NULL, 1.5, 'deep', 1, NULL)", "level"),
         ("UPDATE cells SET skip = 'bored' WHERE fault NOT NULL", "skip"),
     ],
 )
