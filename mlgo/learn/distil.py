@@ -48,7 +48,7 @@ _WORST_CASE = 0.02  # the weight of a leaf's worst regret beside its mean
 
 
 @dataclass(frozen=True, slots=True)
-class _Hyperparameters:
+class Hyperparameters:
     """The settings of the teacher's Gaussian process."""
 
     inverse_length_scales: Array
@@ -85,7 +85,7 @@ def distil(
     most = min(max_leaves or _MOST_LEAVES, _MOST_LEAVES, len(shapes) // _PROBLEMS_PER_LEAF + 1)
     if len(columns) > 1 and most > 1:
         losses = _targets(regret[:, columns], penalty[:, columns])
-        hyperparameters = _fit_hyperparameters(shapes, losses, rng)
+        hyperparameters = fit_hyperparameters(shapes, losses, rng)
         proven = _predictable(*_leave_one_out(shapes, losses, hyperparameters, rng))
         columns = [columns[kept] for kept in _with_clear_winners(proven, costs[:, columns], weights)]
     risk = _WORST_CASE * np.minimum(costs.max(axis=0), 1)
@@ -177,7 +177,7 @@ def _targets(regret: Array, penalty: Array) -> Array:
     return losses - quantise(losses.mean(axis=1, keepdims=True), STEPS)
 
 
-def _fit_hyperparameters(shapes: Shapes, losses: Array, rng: np.random.RandomState) -> _Hyperparameters:
+def fit_hyperparameters(shapes: Shapes, losses: Array, rng: np.random.RandomState) -> Hyperparameters:
     """Find which dimensions matter on this device, by a coordinate search on the marginal likelihood."""
     rows = rng.permutation(len(shapes))[:_TUNING_ROWS]
     points, centred = shapes.coordinates[rows], losses[rows] - losses[rows].mean(axis=0)
@@ -198,11 +198,11 @@ def _fit_hyperparameters(shapes: Shapes, losses: Array, rng: np.random.RandomSta
                 if (value := negative_log_likelihood(trial)) < least - _LEAST_IMPROVEMENT:
                     best, least = trial, value
                     break
-    return _Hyperparameters(best[:-1], best[-1])
+    return Hyperparameters(best[:-1], best[-1])
 
 
 def _leave_one_out(
-    shapes: Shapes, losses: Array, hyperparameters: _Hyperparameters, rng: np.random.RandomState
+    shapes: Shapes, losses: Array, hyperparameters: Hyperparameters, rng: np.random.RandomState
 ) -> tuple[Array, Array]:
     """Some rows of `losses`, and what the process expects of each when it is left out."""
     rows = rng.permutation(len(shapes))[:_PROCESS_ROWS]
@@ -212,10 +212,10 @@ def _leave_one_out(
     return losses[rows], quantise(process.leave_one_out(losses[rows]), STEPS)
 
 
-def _teacher_losses(
+def teacher_losses(
     shapes: Shapes,
     losses: Array,
-    hyperparameters: _Hyperparameters,
+    hyperparameters: Hyperparameters,
     asked: Shapes,
     rng: np.random.RandomState,
 ) -> Array:
@@ -255,13 +255,13 @@ def _training_set(
     regret: Array,
     losses: Array,
     weights: Array,
-    hyperparameters: _Hyperparameters,
+    hyperparameters: Hyperparameters,
     samples: int,
     rng: np.random.RandomState,
 ) -> _TrainingSet:
     copies = min(1 + samples // len(shapes), 100)
     synthetic = shapes.synthetic(copies, rng)
-    taught = _teacher_losses(shapes, losses, hyperparameters, synthetic, rng)
+    taught = teacher_losses(shapes, losses, hyperparameters, synthetic, rng)
     # A problem that runs often says no more about its neighbours than any other does.
     lent = np.floor(np.minimum(weights, _UNIT) * (1 - _MEASURED_SHARE))
     shares = np.concatenate([(weights - lent) * copies, np.tile(lent, copies)])
