@@ -150,6 +150,8 @@ def test_guarded_and_plain_kernels_each_keep_their_regions():
     (entry,) = train(Table({p: row(p) for p in problems(120, 0)}))
     for p in (Problem(m, n, k) for m in (10, 400) for n in (96, 100) for k in (10, 400)):
         assert row(p)[entry.choose(p)] == min(row(p).values())
+    (capped,) = train(Table({p: row(p) for p in problems(120, 0)}), max_leaves=3)
+    assert len(leaves(capped.tree)) <= 3 < len(leaves(entry.tree))
 
 
 def test_configs_get_no_guard_since_their_file_could_not_hold_it():
