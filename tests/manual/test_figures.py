@@ -30,7 +30,7 @@ def test_python_examples_run(page, clone):
     shell("python examples.py")
 
 
-@pytest.mark.parametrize("page", ["acl-benchmarks.md", "performance.md", "training.md"])
+@pytest.mark.parametrize("page", ["acl.md", "performance.md", "training.md"])
 def test_commands_print_what_is_shown(page, clone):
     assert follow(blocks(read(f"docs/{page}"), "console"), figures=SAME_LIBRARIES)
 
@@ -40,7 +40,7 @@ def test_no_other_page_has_an_example_that_is_never_run():
         page.name for page in PAGES if any(blocks(page.read_text(), kind) for kind in ("python", "console"))
     }
     guides = {"README.md", "mali.md", "matmul.md", "own-kernels.md", "triton.md"}
-    assert with_examples == guides | {"acl-benchmarks.md", "performance.md", "python.md", "training.md"}
+    assert with_examples == guides | {"acl.md", "performance.md", "python.md", "training.md"}
 
 
 @pytest.mark.parametrize("script", sorted(BENCHMARKS))
