@@ -11,6 +11,9 @@ from tests.shapes import test_compare
 
 needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
 
+LAYER = "m,n,k\n196,256,1024\n"  # one of ResNet-50's
+BRIEFLY = "layer.csv --level rapid --max-measurements 2"
+
 
 def sample(page):
     (block,) = blocks(page, "text")
@@ -25,11 +28,19 @@ def assert_same_files(page, printed):
 
 def test_the_readmes_matmul_runs_on_the_file_that_tune_wrote(clone):
     page = read("README.md")
-    Path("layer.csv").write_text("m,n,k\n196,256,1024\n")  # one of ResNet-50's, in place of scripts/run
-    assert_same_files(page, shell("mlgo tune layer.csv --level rapid --max-measurements 2"))
-    (example,) = blocks(page, "python")
+    Path("layer.csv").write_text(LAYER)  # in place of scripts/run
+    assert_same_files(page, shell(f"mlgo tune {BRIEFLY}"))
+    example, _ = blocks(page, "python")
     Path("example.py").write_text(example.text + "print(c.shape, c.min(), c.max())")
     assert shell("python example.py") == "(196, 256) 1024.0 1024.0\n"
+
+
+def test_the_readmes_steps_make_a_file_that_predicts(folder):
+    section = read("README.md").partition("## One step at a time")[2]
+    Path("layer.csv").write_text(LAYER)
+    commands, example = blocks(section.replace("resnet50 --budget 30s", BRIEFLY))
+    follow([commands, example._replace(name="example.py")])
+    assert re.fullmatch(r"[a-z-]+\[[\d ]+\] tree\n", shell("python example.py"))
 
 
 @needs_cc
@@ -40,13 +51,12 @@ def test_the_readmes_picker(clone):
 
 
 def test_a_fast_matmul(folder):
-    page = read("docs/matmul.md")
-    assert_same_files(page, follow(blocks(page)))
+    assert_same_files(read("README.md"), follow(blocks(read("docs/matmul.md"))))
 
 
 @needs_cc
 def test_a_picker_for_your_own_kernels(folder):
-    page = read("docs/own-kernels.md")
+    page = read("docs/own-kernels.md").partition("## Bench files")[0]
     printed = follow(blocks(page))
     assert set(wording(sample(page))) <= set(wording(printed))
     assert shell("python use.py") == f"{{'rows': {shell('./main').split()[0]}}}\n"
