@@ -1,4 +1,4 @@
-"""Fits one small tree to a matrix of regrets, by way of a teacher. docs/how-it-works.md has the idea.
+"""Fits one small tree to a matrix of regrets, by way of a teacher. docs/training.md has the idea.
 
 The teacher predicts each candidate's loss on any shape, better than a small tree learns it unaided. It is the
 mean of a Gaussian process, which follows trends, and extra-trees, which follow cliffs.
