@@ -31,7 +31,7 @@ _AXES, _GATHER_GROUP = 8, 64  # as many axes as kernels/gather.cl takes
 _contexts: WeakValueDictionary[tuple[cl.Context | None, cl.Device], Context] = WeakValueDictionary()
 _contexts_lock = threading.Lock()
 
-_PACKINGS = 8  # kept at once; each is as large as the weights
+_PACKINGS = 8  # kept at once; each is as large as the weights, or twice that
 
 
 ArrayShape = tuple[int, ...]
