@@ -110,9 +110,8 @@ class SwizzledLayout(OperandLayout):
     @property
     def packers(self) -> tuple[int, int]:
         """Each writes 16 bytes. Bytes are also summed, so there one work-group goes along all of K."""
-        return self.blocks * self.size, self.pack_group[1] if self.k0 == LINE_BYTES else ceil_div(
-            self.k, self.k0
-        ) * 8
+        is_summed, chunks = self.k0 == LINE_BYTES, ceil_div(self.k, self.k0) * 8
+        return self.blocks * self.size, self.pack_group[1] if is_summed else chunks
 
 
 class AlignedLayout(OperandLayout):
