@@ -81,7 +81,7 @@ def test_no_wait_gives_up_while_tiles_of_nans_are_worked_out_again():
     assert np.isnan(products.multiply(products.context(), plan, a, b)).all()
 
 
-def test_split_products_on_two_queues_at_once_repeat_to_the_bit():
+def test_split_products_on_two_queues_repeat_to_the_bit():
     a, b = (x[0] for x in products.operands(Problem(49, 128, 4608)))
     with layers.runner(smallest_tile) as run:
         queues, options = (
@@ -92,8 +92,6 @@ def test_split_products_on_two_queues_at_once_repeat_to_the_bit():
         weights = run.engine.prepare(to_device(run.queue, b))
         alone = [run("arrays", left, weights).get() for left in lefts]
         calls = [run.engine.bind(left, weights, options, smallest_tile) for _ in range(200) for left in lefts]
-        for queue in queues:  # hold both, so that their launches meet
-            cl.enqueue_fill_buffer(queue, cl.Buffer(queue.context, 0, 2**32), np.uint8(0), 0, 2**32)
         outs = [call() for call in calls]
         for number, out in enumerate(outs):
             np.testing.assert_array_equal(out.get(), alone[number % 2])

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pyopencl as cl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,6 +16,7 @@ from mlgo.gemm.problem import DTYPES, ITEM_SIZE
 from mlgo.opencl.context import Prober
 from mlgo.opencl.families import parse_launch
 from mlgo.opencl.families.warp_group import all_configs, warp_group_config
+from mlgo.opencl.gemm import Gemm
 from mlgo.opencl.plan import Unrunnable, make_plan, variant_of
 from mlgo.opencl.space import candidates, default, rivals
 from mlgo.runtime.sources import Choice
@@ -129,3 +131,18 @@ def test_where_the_family_does_not_build_the_probe_says_so_and_matmul_falls_back
             found = [run("arrays", to_device(run.queue, a[:rows]), b).get() for rows in (70, 9)]
     assert len(warnings) == 1
     np.testing.assert_allclose(found[0], a @ b, atol=1e-4)
+
+
+def test_each_queue_keeps_a_workspace_of_its_own(monkeypatch):
+    given, multiply = [], Gemm.multiply
+
+    def watched(gemm, lhs, rhs, target, *others):
+        given.append(target.workspace.at_least(8192).int_ptr)
+        return multiply(gemm, lhs, rhs, target, *others)
+
+    monkeypatch.setattr(Gemm, "multiply", watched)
+    with layers.runner(lambda _: Choice(default("f32", CPU), "tree", "")) as run:
+        for queue in [run.queue, cl.CommandQueue(run.queue.context)] * 2:
+            run("arrays", to_device(queue, np.ones((8, 8), np.float32)), np.ones((8, 8), np.float32))
+    first, second, *again = given
+    assert (first != second, again) == (True, [first, second])
