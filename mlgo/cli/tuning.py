@@ -12,7 +12,7 @@ from typer import Argument, Option
 from mlgo.cli.terminal import next_step, note, print_json, print_table, print_text
 from mlgo.cli.trees import print_contents, print_training
 from mlgo.options import CODE, HEURISTICS, PICKS, STORE, CollectOptions, FunctionName, Json, VerifyOptions
-from mlgo.outputs import for_triton
+from mlgo.outputs import DotMlgoFile, for_triton
 from mlgo.report import autotune
 from mlgo.report.verdict import KEEP, autotune_remarks, plain_verdict, state, worth_installing
 from mlgo.store.setup import Setup
@@ -161,7 +161,8 @@ def _print_files(tuned: Tuned, store: Path) -> None:
         output.work_groups: "has the work-group sizes that those times assume",
     }
     files = {str(path): purpose for path, purpose in purposes.items() if path in tuned.written}
-    shown = "key's config" if for_triton(tuned.entries) else "layer's gain"
+    row = "layer" if isinstance(output, DotMlgoFile) else "shape"
+    shown = "key's config" if for_triton(tuned.entries) else f"{row}'s gain"
     files[str(output.report)] = f"shows each {shown}, and how to use the result"
     if output.model in tuned.written:
         files[f"{output.model}, {store}"] = "keep the trees and timings, for later commands"
