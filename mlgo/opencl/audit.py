@@ -68,14 +68,9 @@ def _product(context: Context, plan: Plan, a: NDArray[Any], b: NDArray[Any]) -> 
     queue, gemm = context.new_queue(profiling=False), Gemm(context, plan)
     product = np.zeros((len(a), b.shape[1]), OUTPUT_TYPES[plan.problem.dtype])
     lhs, rhs, out = (cl.Buffer(context.cl, cl.mem_flags.COPY_HOST_PTR, hostbuf=x) for x in (a, b, product))
-    job, allocate = (
-        KernelJob(quantization=_ZERO_POINTS),
-        partial(cl.Buffer, context.cl, cl.mem_flags.READ_WRITE),
-    )
+    job, target = KernelJob(quantization=_ZERO_POINTS), Destination(out, Workspace(context))
+    allocate = partial(cl.Buffer, context.cl, cl.mem_flags.READ_WRITE)
     packed = gemm.pack_rhs(rhs, job, allocate)
-    commands = packed.commands + gemm.multiply(
-        lhs, packed, Destination(out, Workspace(context)), job, allocate
-    )
-    enqueue(queue, commands)
+    enqueue(queue, packed.commands + gemm.multiply(lhs, packed, target, job, allocate))
     cl.enqueue_copy(queue, product, out)
     return product

@@ -48,10 +48,11 @@ def default_output(entries: Sequence[Entry]) -> Path:
 
 def stored_flags(setup: Setup) -> list[str]:
     """The flags that open a setup's bench again, as far as a store records them."""
+    naming = _flag("--ip", setup.ip, "")
     if setup.bench in (ACL_AGENT, ACL_BENCHMARKS):
-        return ["--acl", "DIR", *(["--ip", setup.ip] if setup.ip else [])]
+        return ["--acl", "DIR", *naming]
     return {
-        TABLE: ["--replay", setup.device, *(["--ip", setup.ip] if setup.ip else [])],
+        TABLE: ["--replay", setup.device, *naming],
         BENCH_FILE: ["--bench", setup.kernels.partition(", by ")[0]],
         TRITON: ["--triton", "COMMAND"],
     }.get(setup.bench, [])

@@ -132,7 +132,8 @@ def write_report(
     `model` and `output` are the files that the instructions name, which need not exist yet. `tuned_with` is
     the flags that named the bench, if `tune` is writing the output along with the page.
     """
-    origin = store.setups()[setup]
+    setups = store.setups()
+    origin = setups[setup]
     output = output or output_at(default_output([replace(entry, setup=origin) for entry in entries]))
     instructions = Instructions(
         store=store.path,
@@ -141,7 +142,7 @@ def write_report(
         is_written=tuned_with is not None or output.path.exists(),
         entries=list(entries),
         setup=origin,
-        setup_id=setup if len(store.setups()) > 1 else None,
+        setup_id=setup if len(setups) > 1 else None,
         bench_flags=tuned_with or stored_flags(origin),
     )
     terms, is_picker = terms_of(origin), not isinstance(output, DotMlgoFile)

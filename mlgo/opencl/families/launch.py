@@ -16,9 +16,9 @@ Macros = dict[str, int | str]
 
 WARP_SIDE = 8  # on matrix units, a warp's tile is this many times a config's, each way
 GROUP_ROWS = 64  # of a warp group's tile
+SUM_BYTES = 4  # a float or an int
 
 _PASS_SUMS = 32  # that a work-item puts in local memory at once, when slices of K are added up
-_SUM_BYTES = 4
 _BANKS = 32  # of local memory; kernels/tile.cl pads its sums by this
 _LEAST_LOCAL_BYTES = 16  # a kernel's local argument cannot be empty
 
@@ -114,7 +114,7 @@ class Launch(ABC):
         if not self.splits_k or slices == 1:
             return _LEAST_LOCAL_BYTES
         pitch = x * y * slices + x * y % _BANKS
-        return max(pitch * tiling.pass_rows * tiling.n0 * _SUM_BYTES, _LEAST_LOCAL_BYTES)
+        return max(pitch * tiling.pass_rows * tiling.n0 * SUM_BYTES, _LEAST_LOCAL_BYTES)
 
     def workspace_bytes(self, tiling: Tiling) -> int:
         """The global memory that it needs for itself."""

@@ -10,13 +10,13 @@ from functools import cache
 from mlgo.gemm.config import Config, Strategy
 from mlgo.gemm.problem import ITEM_SIZE, Problem
 from mlgo.opencl.device import Device
-from mlgo.opencl.families.launch import WARP_SIDE, Launch, Macros, Team, Tiling
+from mlgo.opencl.families.launch import SUM_BYTES, WARP_SIDE, Launch, Macros, Team, Tiling
 from mlgo.opencl.layout import ceil_div
 
 _WARP = 32  # work-items
 _LEAST_F32_K = 16  # three TF32 products err as much as a dozen float additions, which a shorter sum may not
 _MOST_SUMS = 128  # of a work-item, which has 255 registers
-_SUM_BYTES, _SUM_PADDING = 4, 4
+_SUM_PADDING = 4
 _PASS_BYTES = 36 << 10
 
 # Warps along N and M, and slices of K. Each is a build of its own, so there are few.
@@ -131,4 +131,4 @@ class MatrixLaunch(Launch):
 
     def _row_bytes(self, tiling: Tiling) -> int:
         x, y, slices = self.warps
-        return y * slices * (x * WARP_SIDE * tiling.n0 + _SUM_PADDING) * _SUM_BYTES
+        return y * slices * (x * WARP_SIDE * tiling.n0 + _SUM_PADDING) * SUM_BYTES

@@ -11,7 +11,7 @@ from functools import cache
 from mlgo.gemm.config import Config, Strategy
 from mlgo.gemm.problem import ITEM_SIZE, Problem
 from mlgo.opencl.device import Device
-from mlgo.opencl.families.launch import GROUP_ROWS, Launch, Macros, Team, Tiling
+from mlgo.opencl.families.launch import GROUP_ROWS, SUM_BYTES, Launch, Macros, Team, Tiling
 from mlgo.opencl.families.matrix import keeps_precision
 from mlgo.opencl.layout import LINE_BYTES, ceil_div
 
@@ -22,7 +22,7 @@ _GROUP = 3 * 128, 1, 1  # two warp groups multiply, and one loads
 _N0 = 16
 _MOST_K = 1 << 21  # see quotient() and patience() in ring.cl
 _LEAST_STAGES, _MOST_STAGES = 4, 12
-_SUM_BYTES, _SIGNAL_BYTES = 4, 16
+_SIGNAL_BYTES = 16
 _COLUMN_BYTES = 12  # a bias, a scale and an offset
 _SPLITS = (1, 2, 3, 4, 5, 6, 8)
 _STRIPS = 2048  # of 16 rows of a tile, that have a count in the workspace
@@ -158,4 +158,4 @@ def _stage_bytes(tiling: Tiling) -> int:
 
 
 def _sum_bytes(tiling: Tiling) -> int:
-    return tiling.m0 * GROUP_ROWS * tiling.n0 * _SUM_BYTES
+    return tiling.m0 * GROUP_ROWS * tiling.n0 * SUM_BYTES
